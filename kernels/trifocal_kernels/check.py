@@ -1,0 +1,114 @@
+"""Compares a backend with the float32 reference on seeded inputs. Run at every start, and by the tests."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from trifocal_kernels.operands import Activation, Norm, Rotation, Sequences
+from trifocal_kernels.reference import Kernels
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    page_size: int
+    causal: bool  # a decoder, whose cache has the weights' dtype; otherwise a vision tower
+
+
+@dataclass(frozen=True)
+class Comparison:
+    kernel: str
+    error: float  # the largest difference, as a share of the largest expected value
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+class _Inputs:
+    """The same values for every backend: those that `dtype` can hold exactly."""
+
+    def __init__(self, kernels: Kernels, dtype: torch.dtype) -> None:
+        self.kernels, self.dtype = kernels, dtype
+        self.generator = torch.Generator().manual_seed(0)
+
+    def floats(self, *shape: int, scale: float = 1.0) -> Tensor:
+        values = (torch.randn(shape, generator=self.generator) * scale).to(self.dtype)
+        return values.to(self.kernels.device, self.kernels.activation_dtype)
+
+    def integers(self, values: list | Tensor) -> Tensor:
+        return torch.as_tensor(values).to(self.kernels.device, torch.int32)
+
+
+def _linear(activation: Activation, rows: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
+    layer = kernels.pack(inputs.floats(172, 75, scale=0.1), inputs.floats(172), activation)
+    norm = Norm(inputs.floats(75), None if activation == Activation.GATED_SILU else inputs.floats(75), 1e-6)
+    return kernels.linear(inputs.floats(rows, 75), layer, norm, inputs.floats(rows, layer.outputs))
+
+
+def _norm(has_bias: bool, kernels: Kernels, inputs: _Inputs) -> Tensor:
+    norm = Norm(inputs.floats(200), inputs.floats(200) if has_bias else None, 1e-6)
+    return kernels.normalize(inputs.floats(5, 200), norm)
+
+
+def _lookup(kernels: Kernels, inputs: _Inputs) -> Tensor:
+    return kernels.lookup(kernels.pack(inputs.floats(70, 24)), inputs.integers(torch.arange(70).flip(0)))
+
+
+def _attention(shape: AttentionShape, chunks: list[list[int]], kernels: Kernels, inputs: _Inputs) -> Tensor:
+    """Feed sequences their tokens chunk by chunk, through pages in shuffled order."""
+    count, half = len(chunks[0]), shape.head_dim // 2
+    width = -(-max(map(sum, zip(*chunks, strict=True))) // shape.page_size)
+    dtype = inputs.dtype if shape.causal else kernels.activation_dtype
+    cache = kernels.new_cache(count * width, shape.page_size, shape.kv_heads, shape.head_dim, dtype)
+    table = torch.randperm(count * width, generator=inputs.generator).view(count, width)
+    all_slots = (table[:, :, None] * shape.page_size + torch.arange(shape.page_size)).flatten(1)
+    frequencies = (50.0 ** -(torch.arange(half) / half)).to(kernels.device)
+    lengths = [0] * count
+    outputs: list[Tensor] = []
+    for sizes in chunks:
+        slots = torch.cat([row[n : n + size] for row, n, size in zip(all_slots, lengths, sizes, strict=True)])
+        lengths = [length + size for length, size in zip(lengths, sizes, strict=True)]
+        qkv = inputs.floats(sum(sizes), (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+        positions = inputs.integers(torch.randint(5000, (3, sum(sizes)), generator=inputs.generator))
+        rotation = Rotation(positions, frequencies, inputs.integers(torch.arange(half) % 3))
+        kernels.rotate_and_cache(qkv, rotation if shape.causal or outputs else None, cache, inputs.integers(slots))
+        starts, counts, pages = map(inputs.integers, ([0, *accumulate(sizes)], lengths, table))
+        outputs.append(kernels.attend(qkv, cache, Sequences(starts, counts, pages, max(sizes), shape.causal)))
+    return torch.cat(outputs)
+
+
+def _cutoff(kernels: Kernels, inputs: _Inputs) -> Tensor:
+    scores = inputs.floats(4, 1003).float()
+    targets = torch.tensor([0.5, 40.0, 900.0, 2000.0], device=kernels.device)
+    return (scores >= kernels.cutoff(scores, torch.ones_like(scores), targets)[:, None]).float()
+
+
+def compare_with_reference(kernels: Kernels, shapes: list[AttentionShape]) -> Iterator[Comparison]:
+    cases: dict[str, Callable[[Kernels, _Inputs], Tensor]] = {
+        "RMSNorm": partial(_norm, False),
+        "LayerNorm": partial(_norm, True),
+        "lookup": _lookup,
+        "cutoff": _cutoff,
+    }
+    for activation in Activation:
+        for rows in 1, 29:
+            cases[f"linear, {activation.name}, {rows} rows"] = partial(_linear, activation, rows)
+    for shape in shapes:
+        chunks = [[shape.page_size + 5, 1, 19], [7, 33, 1], [1, 1, 1]]
+        cases[f"rotary, cache write and attention, {shape}"] = partial(_attention, shape, chunks)
+
+    reference = Kernels(kernels.device, torch.float32)
+    for name, case in cases.items():
+        actual = case(kernels, _Inputs(kernels, kernels.dtype)).float()
+        expected = case(reference, _Inputs(reference, kernels.dtype))
+        coarsest = kernels.dtype if "attention" in name else kernels.activation_dtype
+        error = (actual - expected).abs().max() / expected.abs().max()
+        yield Comparison(name, error.item(), max(2e-5, 3 * torch.finfo(coarsest).eps))

@@ -1,0 +1,21 @@
+"""Memory for weights, on huge pages: decoding reads them all at every step, and would keep missing the TLB."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_BLOCK = 256 << 20  # NumPy asks the system for huge pages for large arrays. What is not used is never resident.
+_ALIGNMENT = 64
+
+
+class Arena:
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def place(self, tensor: Tensor) -> Tensor:
+        """A contiguous copy that starts on a cache line."""
+        if len(self._free) < tensor.nbytes + _ALIGNMENT:
+            self._free = torch.from_numpy(np.empty(max(_BLOCK, tensor.nbytes + _ALIGNMENT), np.uint8))
+        start = -self._free.data_ptr() % _ALIGNMENT
+        memory, self._free = self._free[start : start + tensor.nbytes], self._free[start + tensor.nbytes :]
+        return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -1,0 +1,92 @@
+"""The CPU kernels behind the common interface. Activations are float32 whatever the weights are."""
+
+import torch  # isort: skip  (before Numba, so that both use torch's OpenMP library)
+import numba
+import numpy as np
+from torch import Tensor
+
+from trifocal_kernels.cpu import target
+from trifocal_kernels.cpu.arena import Arena
+from trifocal_kernels.cpu.attention import attend
+from trifocal_kernels.cpu.cutoff import cutoff
+from trifocal_kernels.cpu.linear import in_strips, linear, pack_panels
+from trifocal_kernels.cpu.norm import normalize
+from trifocal_kernels.cpu.panel import stored_column
+from trifocal_kernels.cpu.rotary import rotate_and_cache
+from trifocal_kernels.cpu.target import PANEL
+from trifocal_kernels.operands import Activation, KvCache, Linear, Norm, Rotation, Sequences, shared_array
+from trifocal_kernels.reference import Kernels
+
+_NO_NORM = np.empty((0, 0), np.float32)
+_NO_ROTATION = np.empty((0, 0, 0), np.float32)
+
+
+class CpuKernels(Kernels):
+    """The kernels index raw memory: tensors must be contiguous, and of the shapes that the interface names."""
+
+    name = "cpu"
+    best_rows = 1024
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.activation_dtype = torch.float32
+        self.threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(self.threads)
+        self._arena = Arena()
+
+    def describe(self) -> str:
+        return f"cpu (Numba, {target.NAME}, {self.threads} threads)"
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE) -> Linear:
+        gated = activation == Activation.GATED_SILU
+        outputs, inputs = weight.shape
+        bias = torch.zeros(outputs) if bias is None else bias.to(self.dtype).float()
+        panels = shared_array(self._arena.place(pack_panels(weight.to(self.dtype), gated)))
+        return Linear(panels, in_strips(bias, gated).flatten().numpy(), activation, inputs, outputs // (1 + gated))
+
+    def lookup(self, table: Linear, ids: Tensor) -> Tensor:
+        panel, column = np.divmod(ids.numpy(), PANEL)
+        rows = table.weight[panel, :, stored_column(column, self.dtype == torch.bfloat16)]
+        return torch.from_numpy(rows).view(self.dtype).float().contiguous()
+
+    def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        source = x.numpy()
+        if residual is None:
+            out = np.empty((len(source), layer.outputs), np.float32)
+        else:
+            out = residual.numpy()
+        weights, epsilon = (_NO_NORM, 0.0) if norm is None else (norm.array, norm.epsilon)
+        activation, add = int(layer.activation), residual is not None
+        linear(out, source, layer.weight, layer.bias, activation, add, weights, epsilon, self.threads)
+        return torch.from_numpy(out) if residual is None else residual
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        out = torch.empty_like(x)
+        normalize(out.numpy(), x.numpy(), norm.array, norm.epsilon)
+        return out
+
+    def new_cache(self, pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> KvCache:
+        keys = torch.empty(pages, kv_heads, page_size // PANEL, head_dim, PANEL, dtype=dtype)
+        values = torch.empty(pages, kv_heads, -(-head_dim // PANEL), page_size, PANEL, dtype=dtype)
+        return KvCache(keys, values, page_size, kv_heads, head_dim)
+
+    def copy_pages(self, caches: list[KvCache], sources: list[int], destinations: list[int]) -> None:
+        for cache in caches:
+            for array in cache.arrays:
+                for source, destination in zip(sources, destinations, strict=True):
+                    array[destination] = array[source]
+
+    def rotate_and_cache(self, qkv: Tensor, rotation: Rotation | None, cache: KvCache, slots: Tensor) -> None:
+        cos_sin = _NO_ROTATION if rotation is None else rotation.cos_sin.numpy()
+        rotate_and_cache(qkv.numpy(), cos_sin, *cache.arrays, slots.numpy())
+
+    def attend(self, qkv: Tensor, cache: KvCache, sequences: Sequences) -> Tensor:
+        source = qkv.numpy()
+        out = np.empty((len(source), source.shape[1] - 2 * cache.kv_heads * cache.head_dim), np.float32)
+        attend(out, source, *cache.arrays, *sequences.arrays, sequences.causal, self.threads)
+        return torch.from_numpy(out)
+
+    def cutoff(self, scores: Tensor, weights: Tensor, targets: Tensor) -> Tensor:
+        out = torch.empty_like(targets)
+        cutoff(out.numpy(), scores.contiguous().numpy(), weights.contiguous().numpy(), targets.contiguous().numpy())
+        return out

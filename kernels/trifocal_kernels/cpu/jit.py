@@ -1,0 +1,42 @@
+"""How kernels are compiled, and where the compiled code is kept."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import config
+
+from trifocal_kernels.cpu import target
+
+# OpenMP is the pool that torch uses too. With two pools, each would spin on the cores that the other needs.
+config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+
+
+def _cache_folder() -> str:
+    # Numba notices a change to a kernel's own file, but not to the files that it calls into.
+    digest = hashlib.sha256(repr((target.NAME, sorted(target.FEATURES))).encode())
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(source.read_bytes())
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return str(Path(config.CACHE_DIR or home / "trifocal") / f"kernels-{digest.hexdigest()[:16]}")
+
+
+_CACHE_FOLDER = _cache_folder()
+
+
+def routine(function: Callable[..., Any]) -> Any:
+    """Compile a function that only kernels call."""
+    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls: it may use `prange`, releases the GIL, and is cached on disk."""
+    only_prange = dict.fromkeys(["comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil"], False)
+    usual, config.CACHE_DIR = config.CACHE_DIR, _CACHE_FOLDER
+    try:
+        return numba.njit(error_model="numpy", nogil=True, cache=True, parallel=only_prange)(function)
+    finally:
+        config.CACHE_DIR = usual

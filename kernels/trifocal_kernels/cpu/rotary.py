@@ -1,0 +1,56 @@
+"""Rotary positions, and the write of keys and values into the panels that attention reads."""
+
+import numpy as np
+from numba import prange
+
+from trifocal_kernels.cpu.jit import kernel, routine
+from trifocal_kernels.cpu.panel import stored_column
+from trifocal_kernels.cpu.simd import Pointer, at, holds_bfloat16, load_until, put, store_until
+from trifocal_kernels.cpu.target import LANES, PANEL
+
+_FEW_TOKENS = 8  # so few are done faster than threads start
+
+
+@routine
+def _rotate(head: Pointer, cos_sin: Pointer, half: int) -> None:
+    upper, sines = at(head, half), at(cos_sin, half)
+    for i in range(0, half, LANES):
+        cos, sin = load_until(cos_sin, i, half, 0.0), load_until(sines, i, half, 0.0)
+        low, high = load_until(head, i, half, 0.0), load_until(upper, i, half, 0.0)
+        store_until(head, i, half, low * cos - high * sin)
+        store_until(upper, i, half, high * cos + low * sin)
+
+
+@routine
+def _write_token(token: int, qkv: np.ndarray, cos_sin: np.ndarray, keys: np.ndarray, values: np.ndarray, slot: int) -> None:
+    _, kv_heads, value_panels, page_size, _ = values.shape
+    head_dim = keys.shape[3]
+    heads = qkv.shape[1] // head_dim - 2 * kv_heads
+    row = at(qkv, token * qkv.shape[1])
+    if len(cos_sin):
+        for head in range(heads + kv_heads):
+            _rotate(at(row, head * head_dim), at(cos_sin, token * head_dim), head_dim // 2)
+    page, offset = divmod(slot, page_size)
+    paired = holds_bfloat16(keys)
+    for head in range(kv_heads):
+        key, value = at(row, (heads + head) * head_dim), at(row, (heads + kv_heads + head) * head_dim)
+        block = page * kv_heads + head
+        column = at(keys, (block * page_size + offset // PANEL * PANEL) * head_dim + stored_column(offset % PANEL, paired))
+        for i in range(head_dim):
+            put(column, i * PANEL, key[i])
+        for panel in range(value_panels):
+            line = at(values, ((block * value_panels + panel) * page_size + offset) * PANEL)
+            for i in range(PANEL):
+                dimension = panel * PANEL + i
+                put(line, stored_column(i, paired), value[dimension] if dimension < head_dim else 0.0)
+
+
+@kernel
+def rotate_and_cache(qkv: np.ndarray, cos_sin: np.ndarray, keys: np.ndarray, values: np.ndarray, slots: np.ndarray) -> None:
+    """cos_sin: [tokens, 2, head_dim / 2], or empty for no rotation."""
+    if len(qkv) <= _FEW_TOKENS:
+        for token in range(len(qkv)):
+            _write_token(token, qkv, cos_sin, keys, values, slots[token])
+    else:
+        for token in prange(len(qkv)):
+            _write_token(np.int64(token), qkv, cos_sin, keys, values, slots[token])

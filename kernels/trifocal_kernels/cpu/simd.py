@@ -1,0 +1,215 @@
+"""Vectors and pointers as Numba values, so that kernels read as ordinary loops.
+
+A `Vector` is LANES float32 values in a register. Its operators take a vector or a number on either
+side. Nothing here lets LLVM reorder arithmetic, so results depend on the source alone.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from trifocal_kernels.cpu.target import LANES
+
+Vector: TypeAlias = Any
+Pointer: TypeAlias = Any
+Emitter: TypeAlias = Callable[..., Any]
+
+I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+BFLOAT16, FLOAT16 = types.uint16, types.int16  # see operands.shared_array
+
+
+class VectorType(types.Type):
+    pass
+
+
+vector = VectorType("vector")
+
+
+@register_model(VectorType)
+class VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, FLOATS)
+
+
+def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def spread(builder: Any, value: Any) -> Any:
+    one = builder.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, I32(0))
+    return builder.shuffle_vector(one, one, WORDS([0] * LANES))
+
+
+def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
+
+
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    return value if kind == vector else spread(builder, context.cast(builder, value, kind, types.float32))
+
+
+def _elementwise(emit: Emitter, arity: int, result: Any = vector, function: Any = None) -> Any:
+    """Define `function` (by default a new one) on vectors and numbers as `emit(builder, *vectors)`."""
+    is_operator = function is not None
+    function = function or (lambda *args: None)
+
+    def typer(a: Any, b: Any = None, c: Any = None) -> Any:
+        kinds = (a, b, c)[:arity]
+        accepted = all(kind == vector or isinstance(kind, types.Number) for kind in kinds)
+        return result if accepted and (vector in kinds or not is_operator) else None
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return emit(builder, *(_as_vector(context, builder, *arg) for arg in zip(args, signature.args, strict=True)))
+
+    type_callable(function)(lambda context: typer)
+    if is_operator:
+        for kinds in (vector, vector), (vector, types.Number), (types.Number, vector):
+            lower_builtin(function, *kinds)(lower)
+    else:
+        lower_builtin(function, *[types.Any] * arity)(lower)
+    return function
+
+
+def _fold(combine: Emitter) -> Emitter:
+    """Combine a vector's lanes pairwise, in a fixed order."""
+
+    def emit(builder: Any, v: Any) -> Any:
+        step = LANES
+        while step := step // 2:
+            v = combine(builder, v, builder.shuffle_vector(v, v, WORDS([lane ^ step for lane in range(LANES)])))
+        return builder.extract_element(v, I32(0))
+
+    return emit
+
+
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _shift_into_exponent(builder: Any, v: Any) -> Any:
+    return builder.bitcast(builder.shl(builder.bitcast(v, WORDS), WORDS([23] * LANES)), FLOATS)
+
+
+_elementwise(ir.IRBuilder.fadd, 2, function=operator.add)
+_elementwise(ir.IRBuilder.fsub, 2, function=operator.sub)
+_elementwise(ir.IRBuilder.fmul, 2, function=operator.mul)
+_elementwise(ir.IRBuilder.fdiv, 2, function=operator.truediv)
+
+splat = _elementwise(lambda builder, v: v, 1)
+fma = _elementwise(multiply_add, 3)
+maximum = _elementwise(_larger, 2)  # gives the second operand where either is NaN
+minimum = _elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b), 2)
+copysign = _elementwise(lambda builder, a, b: call(builder, f"llvm.copysign.v{LANES}f32", FLOATS, a, b), 2)
+shift_into_exponent = _elementwise(_shift_into_exponent, 1)
+where_at_least = _elementwise(  # (a, b, v): v where a >= b, else zero
+    lambda builder, a, b, v: builder.select(builder.fcmp_ordered(">=", a, b), v, FLOATS([0.0] * LANES)), 3
+)
+lane_sum = _elementwise(_fold(ir.IRBuilder.fadd), 1, types.float32)
+lane_max = _elementwise(_fold(_larger), 1, types.float32)
+
+
+def _intrinsic(define: Callable[..., Any]) -> Any:
+    return intrinsic(define)
+
+
+@_intrinsic
+def at(_: Any, base: Any, offset: Any) -> Any:
+    """A pointer `offset` elements into a contiguous array, or past another pointer."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        start = context.make_array(base)(context, builder, args[0]).data if isinstance(base, types.Array) else args[0]
+        return builder.gep(start, [args[1]])
+
+    return types.CPointer(base.dtype)(base, types.int64), emit
+
+
+@_intrinsic
+def load(_: Any, source: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.gep(args[0], [args[1]]), align=4, typ=FLOATS)
+
+    return vector(source, types.int64), emit
+
+
+@_intrinsic
+def store(_: Any, destination: Any, offset: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], builder.bitcast(builder.gep(args[0], [args[1]]), FLOATS.as_pointer()), align=4)
+
+    return types.void(destination, types.int64, vector), emit
+
+
+def _lanes_before(builder: Any, offset: Any, end: Any) -> Any:
+    count = spread(builder, builder.trunc(builder.sub(end, offset), I32))
+    return builder.icmp_signed("<", WORDS(list(range(LANES))), count)
+
+
+@_intrinsic
+def load_until(_: Any, source: Any, offset: Any, end: Any, filler: Any) -> Any:
+    """Like `load`, but lanes from `end` on are not read, and hold `filler`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, mask = builder.gep(args[0], [args[1]]), _lanes_before(builder, args[1], args[2])
+        return call(builder, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, address, I32(4), mask, spread(builder, args[3]))
+
+    return vector(source, types.int64, types.int64, types.float32), emit
+
+
+@_intrinsic
+def store_until(_: Any, destination: Any, offset: Any, end: Any, value: Any) -> Any:
+    """Like `store`, but lanes from `end` on are not written."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.gep(args[0], [args[1]])
+        # A masked store is very slow on AMD processors, so whole vectors branch around it.
+        with builder.if_else(builder.icmp_signed("<=", builder.add(args[1], I64(LANES)), args[2]), True) as branches:
+            with branches[0]:
+                builder.store(args[3], builder.bitcast(address, FLOATS.as_pointer()), align=4)
+            with branches[1]:
+                mask = _lanes_before(builder, args[1], args[2])
+                call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), args[3], address, I32(4), mask)
+
+    return types.void(destination, types.int64, types.int64, vector), emit
+
+
+@_intrinsic
+def put(_: Any, destination: Any, offset: Any, value: Any) -> Any:
+    """Store one float32, rounded to nearest even if the destination is 16-bit."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        number = args[2]
+        if destination.dtype == BFLOAT16:
+            bits = builder.bitcast(number, I32)
+            half = builder.add(builder.and_(builder.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))
+            number = builder.trunc(builder.lshr(builder.add(bits, half), I32(16)), I16)
+        elif destination.dtype == FLOAT16:
+            number = builder.bitcast(builder.fptrunc(number, ir.HalfType()), I16)
+        builder.store(number, builder.gep(args[0], [args[1]]))
+
+    return types.void(destination, types.int64, types.float32), emit
+
+
+@_intrinsic
+def fetch_and_increment(_: Any, counter: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", args[0], I64(1), "monotonic")
+
+    return types.int64(counter), emit
+
+
+@_intrinsic
+def keep(_: Any, array: Any) -> Any:
+    """Keep an array alive up to here. Numba frees it after its last use, and a pointer into it is no use."""
+    return types.void(array), lambda *emit_arguments: None
+
+
+@_intrinsic
+def holds_bfloat16(_: Any, array: Any) -> Any:
+    return types.boolean(array), lambda *emit_arguments: ir.IntType(1)(array.dtype == BFLOAT16)

@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA GPUs, in Triton. Plain matrix products stay with cuBLAS."""

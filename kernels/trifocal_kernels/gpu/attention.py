@@ -1,0 +1,68 @@
+"""Paged attention, for decoding, prefill and vision towers alike."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def attend(
+    out: tl.tensor,  # [tokens, KV_HEADS * GROUP * HEAD_DIM]
+    qkv: tl.tensor,  # [tokens, KV_HEADS * (GROUP + 2) * HEAD_DIM]
+    keys: tl.tensor,  # [pages, PAGE_SIZE, KV_HEADS, HEAD_DIM]
+    values: tl.tensor,
+    query_starts: tl.tensor,
+    key_counts: tl.tensor,
+    page_table: tl.tensor,
+    table_width: tl.tensor,
+    scale: tl.tensor,  # includes log2(e)
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """One program per (block of queries, sequence, key head).
+
+    The heads that share a key head are rows of one block, so that a decode step reads its keys once.
+    """
+    first, sequence, kv_head = tl.program_id(0) * BLOCK_Q, tl.program_id(1), tl.program_id(2)
+    start = tl.load(query_starts + sequence)
+    tokens = tl.load(query_starts + sequence + 1) - start
+    if first >= tokens * GROUP:
+        return
+    length = tl.load(key_counts + sequence)
+    rows, dims = first + tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_D)
+    token = rows // GROUP
+    last_visible = length - tokens + token
+    if CAUSAL:
+        length = tl.minimum(length, length - tokens + (first + BLOCK_Q - 1) // GROUP + 1)
+
+    row = (start + token).to(tl.int64)[:, None]
+    columns = (kv_head * GROUP + rows % GROUP)[:, None] * HEAD_DIM + dims[None, :]
+    is_query = (token < tokens)[:, None] & (dims < HEAD_DIM)[None, :]
+    query = tl.load(qkv + row * (KV_HEADS * (GROUP + 2) * HEAD_DIM) + columns, is_query, 0.0)
+
+    highest = tl.full([BLOCK_Q], float("-inf"), tl.float32)
+    total = tl.zeros([BLOCK_Q], tl.float32)
+    mixed = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
+    for block in range(0, length, BLOCK_K):
+        index = block + tl.arange(0, BLOCK_K)
+        exists = index < length
+        page = tl.load(page_table + sequence * table_width + index // PAGE_SIZE, exists, 0).to(tl.int64)
+        stored = ((page * PAGE_SIZE + index % PAGE_SIZE) * KV_HEADS + kv_head)[:, None] * HEAD_DIM + dims[None, :]
+        is_stored = exists[:, None] & (dims < HEAD_DIM)[None, :]
+        key = tl.load(keys + stored, is_stored, 0.0)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        visible = exists[None, :]
+        if CAUSAL:
+            visible = visible & (index[None, :] <= last_visible[:, None])
+        scores = tl.where(visible, scores, float("-inf"))
+        raised = tl.maximum(highest, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - raised[:, None]), tl.exp2(highest - raised)
+        value = tl.load(values + stored, is_stored, 0.0)
+        mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
+        highest, total = raised, total * fade + tl.sum(weights, 1)
+    tl.store(out + row * (KV_HEADS * GROUP * HEAD_DIM) + columns, mixed / total[:, None], is_query)

@@ -1,0 +1,90 @@
+"""The Triton kernels behind the common interface."""
+
+import math
+
+import torch
+import triton
+from torch import Tensor
+
+from trifocal_kernels.gpu.attention import attend
+from trifocal_kernels.gpu.rotary import rotate_and_cache
+from trifocal_kernels.gpu.rowwise import cutoff, gated_silu, rms_norm
+from trifocal_kernels.operands import Activation, KvCache, Norm, Rotation, Sequences
+from trifocal_kernels.reference import Kernels
+
+
+class TritonKernels(Kernels):
+    """The kernels index raw memory: tensors must be contiguous, and of the shapes that the interface names."""
+
+    name = "triton"
+    best_rows = 16384
+
+    def describe(self) -> str:
+        return f"triton (Triton {triton.__version__}, with cuBLAS for matrix products)"
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.bias is not None:
+            return super().normalize(x, norm)
+        out, (rows, width) = torch.empty_like(x), x.shape
+        block = triton.next_power_of_2(width)
+        rms_norm[(rows,)](out, x, norm.weight, norm.epsilon, width, block, num_warps=8 if block > 2048 else 4)
+        return out
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        if activation != Activation.GATED_SILU:
+            return super().activate(x, activation)
+        rows, width, block = len(x), x.shape[1] // 2, 1024
+        out = x.new_empty(rows, width)
+        gated_silu[rows, triton.cdiv(width, block)](out, x, width, block)
+        return out
+
+    def rotate_and_cache(self, qkv: Tensor, rotation: Rotation | None, cache: KvCache, slots: Tensor) -> None:
+        all_heads, half, block_heads = qkv.shape[1] // cache.head_dim, cache.head_dim // 2, 16
+        angles: tuple = (None, None, None, 0)
+        if rotation is not None:
+            angles = rotation.positions, rotation.frequencies, rotation.axes, rotation.positions.stride(0)
+        rotate_and_cache[len(qkv), triton.cdiv(all_heads, block_heads)](
+            qkv,
+            cache.keys,
+            cache.values,
+            slots,
+            *angles,
+            HEADS=all_heads - 2 * cache.kv_heads,
+            KV_HEADS=cache.kv_heads,
+            HALF=half,
+            BLOCK_HEADS=block_heads,
+            BLOCK_HALF=triton.next_power_of_2(half),
+        )
+
+    def attend(self, qkv: Tensor, cache: KvCache, sequences: Sequences) -> Tensor:
+        group = qkv.shape[1] // (cache.kv_heads * cache.head_dim) - 2
+        out = qkv.new_empty(len(qkv), cache.kv_heads * group * cache.head_dim)
+        rows = sequences.max_queries * group
+        block_q = 16 if rows <= 16 else 64  # decode, or prefill
+        count, table_width = sequences.page_table.shape
+        attend[triton.cdiv(rows, block_q), count, cache.kv_heads](
+            out,
+            qkv,
+            cache.keys,
+            cache.values,
+            sequences.query_starts,
+            sequences.key_counts,
+            sequences.page_table,
+            table_width,
+            math.log2(math.e) / math.sqrt(cache.head_dim),
+            KV_HEADS=cache.kv_heads,
+            GROUP=group,
+            HEAD_DIM=cache.head_dim,
+            PAGE_SIZE=cache.page_size,
+            CAUSAL=sequences.causal,
+            BLOCK_Q=block_q,
+            BLOCK_K=128 // qkv.element_size(),
+            BLOCK_D=max(16, triton.next_power_of_2(cache.head_dim)),
+            num_stages=2,
+        )
+        return out
+
+    def cutoff(self, scores: Tensor, weights: Tensor, targets: Tensor) -> Tensor:
+        out, (rows, width) = torch.empty_like(targets), scores.shape
+        cutoff[(rows,)](out, scores.contiguous(), weights.contiguous(), targets.contiguous(), width, 8192, num_warps=16)
+        return out

@@ -1,0 +1,45 @@
+"""Three-axis rotary positions, fused with the write of keys and values into their pages."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit(do_not_specialize=["axis_stride"])
+def rotate_and_cache(
+    qkv: tl.tensor,  # [tokens, (HEADS + 2 * KV_HEADS) * 2 * HALF]
+    keys: tl.tensor,  # [slots, KV_HEADS, 2 * HALF]
+    values: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,  # [3, tokens], or None for no rotation
+    frequencies: tl.tensor,
+    axes: tl.tensor,
+    axis_stride: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+) -> None:
+    """One program per (token, block of heads). Query, key and value heads are numbered in one run."""
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    pair = tl.arange(0, BLOCK_HALF)[None, :]
+    exists = (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
+    is_query, is_value = exists & (head < HEADS), exists & (head >= HEADS + KV_HEADS)
+    is_key = exists & (head >= HEADS) & (head < HEADS + KV_HEADS)
+
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * (2 * HALF) + pair
+    low, high = tl.load(source, exists, 0.0).to(tl.float32), tl.load(source + HALF, exists, 0.0).to(tl.float32)
+    stored = (tl.load(slots + token).to(tl.int64) * KV_HEADS + head - HEADS) * (2 * HALF) + pair
+    tl.store(values + stored - KV_HEADS * 2 * HALF, low, is_value)
+    tl.store(values + stored - KV_HEADS * 2 * HALF + HALF, high, is_value)
+
+    if positions is not None:
+        position = tl.load(positions + tl.load(axes + pair, pair < HALF, 0) * axis_stride + token)
+        angle = position.to(tl.float32) * tl.load(frequencies + pair, pair < HALF, 0.0)
+        cos, sin = tl.cos(angle), tl.sin(angle)
+        low, high = low * cos - high * sin, high * cos + low * sin
+        tl.store(source, low, is_query)
+        tl.store(source + HALF, high, is_query)
+    tl.store(keys + stored, low, is_key)
+    tl.store(keys + stored + HALF, high, is_key)

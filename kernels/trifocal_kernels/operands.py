@@ -1,0 +1,98 @@
+"""What the kernels work on, apart from plain tensors. Every backend takes the same types."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Activation(IntEnum):
+    NONE = 0
+    GELU = 1
+    GELU_TANH = 2
+    QUICK_GELU = 3
+    GATED_SILU = 4  # the weight's first half is the gate, so the output is half as wide as the weight
+
+
+def shared_array(tensor: Tensor) -> np.ndarray:
+    """A CPU tensor's memory as an array. Numba has no 16-bit floats: bfloat16 goes as uint16, float16 as int16."""
+    carrier = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}.get(tensor.dtype, tensor.dtype)
+    return tensor.view(carrier).numpy()
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A weight in the layout of the backend that packed it."""
+
+    weight: Any
+    bias: Any
+    activation: Activation
+    inputs: int
+    outputs: int
+
+    @property
+    def flops_per_row(self) -> int:
+        return 2 * self.inputs * self.outputs * (2 if self.activation == Activation.GATED_SILU else 1)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """LayerNorm if it has a bias, RMSNorm if not."""
+
+    weight: Tensor  # [width]
+    bias: Tensor | None
+    epsilon: float
+
+    @cached_property
+    def array(self) -> np.ndarray:  # [1 or 2, width]
+        return torch.stack([self.weight] if self.bias is None else [self.weight, self.bias]).numpy()
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """Rotary angles: dimensions `i` and `i + head_dim / 2` turn by `positions[axes[i]] * frequencies[i]`."""
+
+    positions: Tensor  # [3, tokens], int32
+    frequencies: Tensor  # [head_dim / 2], float32
+    axes: Tensor  # [head_dim / 2], int32
+
+    @cached_property
+    def cos_sin(self) -> Tensor:  # [tokens, 2, head_dim / 2]
+        # The product is float32, as in transformers. Taking its cosine in float64 makes the
+        # rounded result independent of where in the tensor it stands.
+        angles = (self.positions[self.axes].T * self.frequencies).double()
+        return torch.stack([angles.cos(), angles.sin()], dim=1).float().contiguous()
+
+
+@dataclass(frozen=True)
+class KvCache:
+    """One layer's keys and values. Pages are the first dimension; the layout in a page is the backend's own."""
+
+    keys: Tensor
+    values: Tensor
+    page_size: int
+    kv_heads: int
+    head_dim: int
+
+    @cached_property
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        return shared_array(self.keys), shared_array(self.values)
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Which keys each query sees. Under `causal`, a sequence's queries are its last tokens."""
+
+    query_starts: Tensor  # [sequences + 1], int32
+    key_counts: Tensor  # [sequences], int32
+    page_table: Tensor  # [sequences, pages], int32
+    max_queries: int
+    causal: bool
+
+    @cached_property
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.query_starts.numpy(), self.key_counts.numpy(), self.page_table.numpy()
