@@ -1,0 +1,1 @@
+"""One decoder, one vision transformer, and a folder for each model family."""

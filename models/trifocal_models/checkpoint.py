@@ -1,0 +1,68 @@
+"""A checkpoint's folder, and the settings in it. No code from a checkpoint is ever run."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+
+class CheckpointError(Exception):
+    """The checkpoint cannot be served. The message is one line, fit to show to the user."""
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, sha: str | None = None) -> None:
+        self.folder = folder
+        self.sha = sha
+
+    def read_json(self, name: str) -> Json:
+        """The file's content, or nothing if there is no such file."""
+        try:
+            return json.loads((self.folder / name).read_text(encoding="utf-8-sig"))
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"cannot read {self.folder / name}: {error}") from error
+
+    @cached_property
+    def config(self) -> Json:
+        if config := self.read_json("config.json"):
+            return config
+        raise CheckpointError(f"{self.folder} has no config.json")
+
+    @cached_property
+    def text_config(self) -> Json:
+        """The decoder's settings, which some configs nest and some do not."""
+        return self.config.get("text_config") or self.config
+
+    @cached_property
+    def image_config(self) -> Json:
+        nested = self.read_json("processor_config.json").get("image_processor")
+        if config := nested or self.read_json("preprocessor_config.json"):
+            return config
+        raise CheckpointError(f"{self.folder} has no preprocessor_config.json")
+
+    @cached_property
+    def generation_config(self) -> Json:
+        return self.read_json("generation_config.json")
+
+    @cached_property
+    def eos_token_ids(self) -> list[int]:
+        for config in self.generation_config, self.config, self.text_config:
+            if (ids := config.get("eos_token_id")) is not None:
+                return ids if isinstance(ids, list) else [ids]
+        return []
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        if (file := self.folder / "chat_template.jinja").exists():
+            return file.read_text(encoding="utf-8")
+        for name in "chat_template.json", "tokenizer_config.json":
+            template = self.read_json(name).get("chat_template")
+            if isinstance(template, list):
+                template = {entry["name"]: entry["template"] for entry in template}.get("default")
+            if template:
+                return template
+        return None

@@ -1,0 +1,26 @@
+"""The table of model families. Each is a package with a torch-free `processor` and a torch `model` module."""
+
+from importlib import import_module
+from types import ModuleType
+from typing import Literal
+
+from trifocal_models.checkpoint import Checkpoint, CheckpointError
+
+FAMILIES = {  # by `model_type` in config.json
+    "idefics3": "trifocal_models.idefics3",
+    "qwen2_vl": "trifocal_models.qwen2_vl",
+}
+
+
+def family_module(checkpoint: Checkpoint, half: Literal["processor", "model"]) -> ModuleType:
+    config = checkpoint.config
+    if config.get("model_type") not in FAMILIES:
+        architecture = ", ".join(config.get("architectures") or ["unnamed"])
+        raise CheckpointError(
+            f"the architecture {architecture} (model_type {config.get('model_type')!r}) is not supported; "
+            f"the supported model types are {', '.join(FAMILIES)}"
+        )
+    if quantization := config.get("quantization_config"):
+        method = quantization.get("quant_method", "an unknown method")
+        raise CheckpointError(f"the checkpoint is quantised with {method}, which is not supported; use its 16-bit original")
+    return import_module(f"{FAMILIES[config['model_type']]}.{half}")

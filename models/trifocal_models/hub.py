@@ -1,0 +1,46 @@
+"""Finds a checkpoint by its folder or its hub id."""
+
+import logging
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+
+from trifocal_models.checkpoint import Checkpoint, CheckpointError
+from trifocal_models.families import family_module
+
+logger = logging.getLogger(__name__)
+
+_FILES = ["*.json", "*.jinja", "merges.txt", "model*.safetensors"]
+
+
+def find_checkpoint(model_id: str, revision: str | None = None) -> Checkpoint:
+    """Download the model unless it is a folder. One that cannot be served is refused before its weights come."""
+    if (folder := Path(model_id).expanduser()).is_dir():
+        checkpoint = Checkpoint(folder.resolve())
+        family_module(checkpoint, "processor")
+        return checkpoint
+    try:
+        folder = Path(hf_hub_download(model_id, "config.json", revision=revision)).parent
+        family_module(Checkpoint(folder), "processor")
+        logger.info("Fetching %s", model_id)
+        snapshot_download(model_id, revision=revision, allow_patterns=_FILES, ignore_patterns=["*/*"])
+    except CheckpointError:
+        raise
+    except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
+        raise CheckpointError(f"cannot get the model {model_id!r}: {_reason(error, revision)}") from error
+    return Checkpoint(folder, sha=folder.name)
+
+
+def _reason(error: Exception, revision: str | None) -> str:
+    match error:
+        case HFValidationError():
+            return "it is neither a folder nor a hub id"
+        case GatedRepoError():
+            return "it is gated; accept its terms on the hub, and set HF_TOKEN"
+        case RepositoryNotFoundError():
+            return "there is no such folder, and no such model on the hub (for a private one, set HF_TOKEN)"
+        case RevisionNotFoundError():
+            return f"it has no revision {revision!r}"
+    cause = str(error.__cause__ or error).strip().partition("\n")[0]
+    return f"it is not a folder, and the hub did not deliver it ({cause})"

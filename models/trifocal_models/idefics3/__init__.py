@@ -1,0 +1,1 @@
+"""Idefics3 and SmolVLM: an image is a grid of square tiles and a thumbnail."""

@@ -1,0 +1,53 @@
+"""Builds a family's model from a checkpoint."""
+
+from dataclasses import dataclass
+
+import torch
+
+from trifocal_kernels.check import AttentionShape
+from trifocal_kernels.reference import Kernels
+from trifocal_models import patches
+from trifocal_models.checkpoint import Checkpoint, CheckpointError
+from trifocal_models.decoder import Decoder
+from trifocal_models.decoder_config import DecoderConfig
+from trifocal_models.families import family_module
+from trifocal_models.vision import VisionConfig, VisionTower
+from trifocal_models.weights import Weights
+
+
+@dataclass(frozen=True)
+class Model:
+    decoder: Decoder
+    tower: VisionTower
+
+
+class Blueprint:
+    """What is known of a model before its weights are read."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.family = family_module(checkpoint, "model")
+        try:
+            self.decoder: DecoderConfig = self.family.decoder_config(checkpoint)
+            self.vision: VisionConfig = self.family.vision_config(checkpoint)
+        except KeyError as error:
+            raise CheckpointError(f"config.json lacks {error}") from error
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        configs = self.checkpoint.config, self.checkpoint.text_config
+        names = [config[key] for config in configs for key in ("dtype", "torch_dtype") if config.get(key)]
+        return getattr(torch, names[0]) if names else torch.float32
+
+    def attention_shapes(self, page_size: int) -> list[AttentionShape]:
+        decoder, vision = self.decoder, self.vision
+        return [
+            AttentionShape(decoder.heads, decoder.kv_heads, decoder.head_dim, page_size, causal=True),
+            AttentionShape(vision.heads, vision.heads, vision.head_dim, patches.PAGE_SIZE, causal=False),
+        ]
+
+    def load(self, kernels: Kernels) -> Model:
+        weights = Weights(self.checkpoint, self.family.rename, kernels)
+        model = Model(Decoder(self.decoder, weights), self.family.Tower(self.vision, self.checkpoint, weights))
+        weights.finish()
+        return model

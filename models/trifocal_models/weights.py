@@ -1,0 +1,78 @@
+"""Reads a checkpoint's tensors by name, and notices those that are missing, misshapen or left over."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from tqdm import tqdm
+
+from trifocal_kernels.operands import Activation, Linear, Norm
+from trifocal_kernels.reference import Kernels
+from trifocal_models.checkpoint import Checkpoint, CheckpointError
+
+
+class Weights:
+    """Hands out layers, packed for `kernels`. On the meta device it needs only the index, and no tensor file."""
+
+    def __init__(self, checkpoint: Checkpoint, rename: Callable[[str], str], kernels: Kernels) -> None:
+        self.kernels = kernels
+        self._folder = checkpoint.folder
+        files = checkpoint.read_json("model.safetensors.index.json").get("weight_map")
+        files = files or dict.fromkeys(self._open("model.safetensors").keys(), "model.safetensors")
+        self._unread = {rename(stored): (stored, file) for stored, file in files.items()}
+        self._progress = tqdm(total=len(files), desc="Loading weights", unit=" tensors", leave=False, delay=0.5)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        if name not in self._unread:
+            raise CheckpointError(f"the checkpoint lacks the weight {name}")
+        stored, file = self._unread.pop(name)
+        self._progress.update()
+        if self.kernels.device.type == "meta":
+            return torch.empty(shape, device="meta")
+        # A file is opened for each tensor, so that what has been packed does not also stay mapped.
+        tensor = self._open(file).get_tensor(stored)
+        if tensor.shape != shape:
+            raise CheckpointError(f"the weight {stored} is {list(tensor.shape)}, but the config implies {list(shape)}")
+        return tensor
+
+    def plain(self, name: str, *shape: int) -> Tensor:
+        """A tensor that takes part in the arithmetic as it is."""
+        kernels = self.kernels
+        return self.tensor(name, *shape).to(kernels.dtype).to(kernels.device, kernels.activation_dtype, copy=True)
+
+    def linear(self, parts: dict[str, int], inputs: int, activation: Activation = Activation.NONE, *, bias: bool) -> Linear:
+        """One layer that stacks the named projections, each with its number of outputs."""
+        weight = torch.cat([self.tensor(f"{name}.weight", outputs, inputs) for name, outputs in parts.items()])
+        biases = torch.cat([self.tensor(f"{name}.bias", outputs) for name, outputs in parts.items()]) if bias else None
+        return self.kernels.pack(weight, biases, activation)
+
+    def rms_norm(self, name: str, width: int, epsilon: float) -> Norm:
+        return Norm(self.plain(f"{name}.weight", width), None, epsilon)
+
+    def layer_norm(self, name: str, width: int, epsilon: float) -> Norm:
+        return Norm(self.plain(f"{name}.weight", width), self.plain(f"{name}.bias", width), epsilon)
+
+    def finish(self) -> None:
+        self._progress.close()
+        if unknown := sorted(stored for stored, _ in self._unread.values()):
+            more = f" and {len(unknown) - 3} more" if len(unknown) > 3 else ""
+            raise CheckpointError(f"the checkpoint has weights that its config does not: {', '.join(unknown[:3])}{more}")
+
+    def _open(self, file: str) -> Any:
+        try:
+            return safe_open(self._folder / file, framework="pt")
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(f"cannot read {self._folder / file}: {error}") from error
+
+
+def replace_prefix(name: str, prefixes: dict[str, str]) -> str:
+    """Rename by the first prefix that matches."""
+    for old, new in prefixes.items():
+        if name.startswith(old):
+            return new + name.removeprefix(old)
+    return name
