@@ -80,7 +80,7 @@ def _attention(shape: AttentionShape, chunks: list[list[int]], kernels: Kernels,
         positions = inputs.integers(torch.randint(5000, (3, sum(sizes)), generator=inputs.generator))
         rotation = Rotation(positions, frequencies, inputs.integers(torch.arange(half) % 3))
         kernels.rotate_and_cache(qkv, rotation if shape.causal or outputs else None, cache, inputs.integers(slots))
-        starts, counts, pages = map(inputs.integers, ([0, *accumulate(sizes)], lengths, table))
+        starts, counts, pages = map(inputs.integers, ([0, *accumulate(sizes)], lengths, table.tolist()))
         outputs.append(kernels.attend(qkv, cache, Sequences(starts, counts, pages, max(sizes), shape.causal)))
     return torch.cat(outputs)
 

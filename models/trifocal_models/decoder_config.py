@@ -46,7 +46,7 @@ def read_decoder_config(checkpoint: Checkpoint, defaults: Json) -> DecoderConfig
         mlp_size=text["intermediate_size"],
         layers=text["num_hidden_layers"],
         heads=heads,
-        kv_heads=text.get("num_key_value_heads", heads),
+        kv_heads=text.get("num_key_value_heads") or heads,
         head_dim=head_dim,
         context_length=text["max_position_embeddings"],
         epsilon=text["rms_norm_eps"],

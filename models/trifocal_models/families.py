@@ -22,5 +22,7 @@ def family_module(checkpoint: Checkpoint, half: Literal["processor", "model"]) -
         )
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method", "an unknown method")
-        raise CheckpointError(f"the checkpoint is quantised with {method}, which is not supported; use its 16-bit original")
+        raise CheckpointError(
+            f"the checkpoint is quantised with {method}, which is not supported; use its 16-bit original"
+        )
     return import_module(f"{FAMILIES[config['model_type']]}.{half}")

@@ -39,7 +39,9 @@ class Patches:
         lengths = np.array([len(part) for part in pixels], np.int32)
         pages = -(-lengths // PAGE_SIZE)
         first_pages = np.cumsum(pages) - pages
-        slots = np.concatenate([first * PAGE_SIZE + np.arange(n) for first, n in zip(first_pages, lengths, strict=True)])
+        slots = np.concatenate(
+            [first * PAGE_SIZE + np.arange(n) for first, n in zip(first_pages, lengths, strict=True)]
+        )
         page_table = (first_pages[:, None] + np.arange(pages.max())).astype(np.int32)
         joined = torch.cat(positions, dim=1).contiguous().to(device)
         return cls(torch.cat(pixels), joined, torch.from_numpy(slots).to(device, torch.int32), lengths, page_table)

@@ -142,7 +142,9 @@ class VisionTower(ABC):
     def _merge(self, x: Tensor, budget: Budget) -> Generator[None, None, list[Tensor]]:
         tokens = x.unflatten(0, (-1, self.config.merge_size**2))
         parts = []
-        for rows in budget.ranges(len(tokens), sum(layer.flops_per_row for layer in self.merger), self.kernels.best_rows):
+        for rows in budget.ranges(
+            len(tokens), sum(layer.flops_per_row for layer in self.merger), self.kernels.best_rows
+        ):
             part = self.kernels.normalize(tokens[rows].flatten(0, 1), self.merger_norm).view(-1, self.merger[0].inputs)
             for layer in self.merger:
                 part = self.kernels.linear(part, layer)

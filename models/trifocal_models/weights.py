@@ -22,7 +22,7 @@ class Weights:
         files = checkpoint.read_json("model.safetensors.index.json").get("weight_map")
         files = files or dict.fromkeys(self._open("model.safetensors").keys(), "model.safetensors")
         self._unread = {rename(stored): (stored, file) for stored, file in files.items()}
-        self._progress = tqdm(total=len(files), desc="Loading weights", unit=" tensors", leave=False, delay=0.5)
+        self._progress = tqdm(total=len(files), desc="Loading weights", unit=" tensors", delay=0.5, mininterval=1)
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
@@ -45,7 +45,9 @@ class Weights:
         kernels = self.kernels
         return self.tensor(name, *shape).to(kernels.dtype).to(kernels.device, kernels.activation_dtype, copy=True)
 
-    def linear(self, parts: dict[str, int], inputs: int, activation: Activation = Activation.NONE, *, bias: bool) -> Linear:
+    def linear(
+        self, parts: dict[str, int], inputs: int, activation: Activation = Activation.NONE, *, bias: bool
+    ) -> Linear:
         """One layer that stacks the named projections, each with its number of outputs."""
         weight = torch.cat([self.tensor(f"{name}.weight", outputs, inputs) for name, outputs in parts.items()])
         biases = torch.cat([self.tensor(f"{name}.bias", outputs) for name, outputs in parts.items()]) if bias else None
@@ -61,7 +63,9 @@ class Weights:
         self._progress.close()
         if unknown := sorted(stored for stored, _ in self._unread.values()):
             more = f" and {len(unknown) - 3} more" if len(unknown) > 3 else ""
-            raise CheckpointError(f"the checkpoint has weights that its config does not: {', '.join(unknown[:3])}{more}")
+            raise CheckpointError(
+                f"the checkpoint has weights that its config does not: {', '.join(unknown[:3])}{more}"
+            )
 
     def _open(self, file: str) -> Any:
         try:

@@ -51,10 +51,7 @@ class CpuKernels(Kernels):
 
     def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         source = x.numpy()
-        if residual is None:
-            out = np.empty((len(source), layer.outputs), np.float32)
-        else:
-            out = residual.numpy()
+        out = np.empty((len(source), layer.outputs), np.float32) if residual is None else residual.numpy()
         weights, epsilon = (_NO_NORM, 0.0) if norm is None else (norm.array, norm.epsilon)
         activation, add = int(layer.activation), residual is not None
         linear(out, source, layer.weight, layer.bias, activation, add, weights, epsilon, self.threads)

@@ -35,7 +35,10 @@ def cutoff(out: np.ndarray, scores: np.ndarray, weights: np.ndarray, targets: np
         low, high = -_INFINITY, _INFINITY
         while high - low > 1:
             middle = (low + high) // 2
-            if _weight_from(_float_ranked(middle), at(scores, row * count), at(weights, row * count), count) >= targets[row]:
+            if (
+                _weight_from(_float_ranked(middle), at(scores, row * count), at(weights, row * count), count)
+                >= targets[row]
+            ):
                 low = middle
             else:
                 high = middle

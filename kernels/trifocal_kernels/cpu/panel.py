@@ -12,7 +12,19 @@ from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
 from trifocal_kernels.cpu.jit import routine
-from trifocal_kernels.cpu.simd import BFLOAT16, FLOAT16, FLOATS, I32, I64, WORDS, Pointer, at, call, multiply_add, spread
+from trifocal_kernels.cpu.simd import (
+    BFLOAT16,
+    FLOAT16,
+    FLOATS,
+    I32,
+    I64,
+    WORDS,
+    Pointer,
+    at,
+    call,
+    multiply_add,
+    spread,
+)
 from trifocal_kernels.cpu.target import LANES, PANEL, ROWS, VECTORS
 
 _UNROLL = 4

@@ -22,7 +22,9 @@ def _rotate(head: Pointer, cos_sin: Pointer, half: int) -> None:
 
 
 @routine
-def _write_token(token: int, qkv: np.ndarray, cos_sin: np.ndarray, keys: np.ndarray, values: np.ndarray, slot: int) -> None:
+def _write_token(
+    token: int, qkv: np.ndarray, cos_sin: np.ndarray, keys: np.ndarray, values: np.ndarray, slot: int
+) -> None:
     _, kv_heads, value_panels, page_size, _ = values.shape
     head_dim = keys.shape[3]
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
@@ -35,7 +37,9 @@ def _write_token(token: int, qkv: np.ndarray, cos_sin: np.ndarray, keys: np.ndar
     for head in range(kv_heads):
         key, value = at(row, (heads + head) * head_dim), at(row, (heads + kv_heads + head) * head_dim)
         block = page * kv_heads + head
-        column = at(keys, (block * page_size + offset // PANEL * PANEL) * head_dim + stored_column(offset % PANEL, paired))
+        column = at(
+            keys, (block * page_size + offset // PANEL * PANEL) * head_dim + stored_column(offset % PANEL, paired)
+        )
         for i in range(head_dim):
             put(column, i * PANEL, key[i])
         for panel in range(value_panels):
@@ -46,7 +50,9 @@ def _write_token(token: int, qkv: np.ndarray, cos_sin: np.ndarray, keys: np.ndar
 
 
 @kernel
-def rotate_and_cache(qkv: np.ndarray, cos_sin: np.ndarray, keys: np.ndarray, values: np.ndarray, slots: np.ndarray) -> None:
+def rotate_and_cache(
+    qkv: np.ndarray, cos_sin: np.ndarray, keys: np.ndarray, values: np.ndarray, slots: np.ndarray
+) -> None:
     """cos_sin: [tokens, 2, head_dim / 2], or empty for no rotation."""
     if len(qkv) <= _FEW_TOKENS:
         for token in range(len(qkv)):

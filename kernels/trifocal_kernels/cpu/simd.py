@@ -157,7 +157,9 @@ def load_until(_: Any, source: Any, offset: Any, end: Any, filler: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address, mask = builder.gep(args[0], [args[1]]), _lanes_before(builder, args[1], args[2])
-        return call(builder, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, address, I32(4), mask, spread(builder, args[3]))
+        return call(
+            builder, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, address, I32(4), mask, spread(builder, args[3])
+        )
 
     return vector(source, types.int64, types.int64, types.float32), emit
 

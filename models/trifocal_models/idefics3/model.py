@@ -41,7 +41,10 @@ class Tower(VisionTower):
         convolution = weights.tensor("vision.embeddings.patch_embedding.weight", width, 3, patch, patch)
         bias = weights.tensor("vision.embeddings.patch_embedding.bias", width)
         self.patch_embedding = self.kernels.pack(convolution.movedim(1, -1).flatten(1), bias)
-        side, tile_side = vision["image_size"] // patch, checkpoint.image_config["max_image_size"]["longest_edge"] // patch
+        side, tile_side = (
+            vision["image_size"] // patch,
+            checkpoint.image_config["max_image_size"]["longest_edge"] // patch,
+        )
         table = weights.plain("vision.embeddings.position_embedding.weight", side * side, width)
         nearest = _position_buckets(tile_side, side).to(table.device)
         self.position_embeddings = table.view(side, side, width)[nearest][:, nearest]

@@ -36,7 +36,9 @@ class Processor(processor.Processor):
             text += "\n"
         frames.append(image.resize((tile, tile), resample))
         token_ids = self.encode(f"{text}{_BORDER}<global-img>{self.tile_text}{_BORDER}")
-        return self._prepared(np.stack([np.asarray(frame) for frame in frames]), token_ids, text_positions(len(token_ids)))
+        return self._prepared(
+            np.stack([np.asarray(frame) for frame in frames]), token_ids, text_positions(len(token_ids))
+        )
 
     def _resizes(self, size: Size) -> tuple[Size, Size]:
         """An image is resized twice: to a longest edge, and then up to whole tiles."""

@@ -1,0 +1,1 @@
+"""HTTP, intake and scheduling, on asyncio. Nothing here imports torch."""

@@ -1,0 +1,27 @@
+"""The HTTP application. It answers 503 until `app.state.engine` is set."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.requests import ClientDisconnect
+
+from trifocal_router.api import openai, tgi
+from trifocal_router.errors import RequestError
+
+
+def create_app() -> FastAPI:
+    app = FastAPI(title="Trifocal", openapi_url=None)
+    app.state.engine = None
+    app.include_router(tgi.routes)
+    app.include_router(openai.routes)
+
+    @app.exception_handler(RequestError)
+    async def refuse(request: Request, error: RequestError) -> Response:
+        dialect = openai if request.url.path.startswith(openai.routes.prefix) else tgi
+        status, body = dialect.error_reply(error)
+        return JSONResponse(body, status)
+
+    @app.exception_handler(ClientDisconnect)
+    async def drop(request: Request, error: ClientDisconnect) -> Response:
+        return Response(status_code=499)  # which nobody is left to read
+
+    return app

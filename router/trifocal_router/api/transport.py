@@ -1,0 +1,121 @@
+"""What the dialects share of HTTP: reading a body, noticing a disconnect, and server-sent events."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import aclosing, suppress
+from typing import Any, TypeVar
+
+from fastapi import Request, Response
+from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from trifocal_router.engine import Engine
+from trifocal_router.errors import InvalidRequestError, UnavailableError
+
+T = TypeVar("T")
+Body = TypeVar("Body", bound=BaseModel)
+
+MAX_BODY_BYTES = 256 << 20
+KEEP_ALIVE_SECONDS = 15.0
+
+
+class BodyTooLargeError(InvalidRequestError):
+    pass
+
+
+def engine_of(request: Request) -> Engine:
+    if request.app.state.engine is None:
+        raise UnavailableError("the model is still loading")
+    return request.app.state.engine
+
+
+async def read_body(request: Request, model: type[Body]) -> Body:
+    too_large = BodyTooLargeError(f"the request's body is larger than the limit of {MAX_BODY_BYTES} bytes")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    data = bytearray()
+    async for chunk in request.stream():
+        data += chunk
+        if len(data) > MAX_BODY_BYTES:
+            raise too_large
+    return await asyncio.to_thread(parse_json, data, model)
+
+
+def parse_json(data: bytes | bytearray, model: type[Body]) -> Body:
+    try:
+        return model.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+    except ValidationError as error:
+        raise InvalidRequestError(describe(error)) from None
+
+
+def describe(error: ValidationError) -> str:
+    """The most specific of the complaints, without the input, which may be a whole image."""
+    deepest = max(error.errors(include_input=False), key=lambda detail: len(detail["loc"]))
+    path = ".".join(str(part) for part in deepest["loc"] if "[" not in str(part))
+    return f"`{path}`: {deepest['msg']}" if path else deepest["msg"]
+
+
+async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+    """Do the work, but cancel it if the client leaves. The body must have been read."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        task.cancel()
+
+    task, watcher = asyncio.create_task(work), asyncio.create_task(watch())
+    try:
+        return await task
+    except asyncio.CancelledError:
+        if watcher.done():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        watcher.cancel()
+
+
+class EventStream(Response):
+    """Sends each event as JSON, or as it is if it is text. Calls `on_close` however the stream ends."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, events: AsyncGenerator[Any, None], on_close: Callable[[], None] = lambda: None) -> None:
+        self._events, self._on_close = events, on_close
+        self.status_code, self.background = 200, None
+        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            with suppress(ClientDisconnect):
+                await unless_disconnected(receive, self._stream(send))
+        finally:
+            self._on_close()
+
+    async def _stream(self, send: Send) -> None:
+        last_sent = time.monotonic()
+
+        async def write(text: str) -> None:
+            nonlocal last_sent
+            last_sent = time.monotonic()
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+
+        async def keep_alive() -> None:
+            while True:
+                await asyncio.sleep(last_sent + KEEP_ALIVE_SECONDS - time.monotonic())
+                if time.monotonic() >= last_sent + KEEP_ALIVE_SECONDS:
+                    await write(":\n\n")
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        ticker = asyncio.create_task(keep_alive())
+        try:
+            async with aclosing(self._events) as events:
+                async for event in events:
+                    await write(
+                        f"data: {event if isinstance(event, str) else json.dumps(event, separators=(',', ':'))}\n\n"
+                    )
+        finally:
+            ticker.cancel()
+        await send({"type": "http.response.body", "body": b""})

@@ -1,0 +1,1 @@
+"""From a request as the user wrote it to tokens, positions and pixels."""

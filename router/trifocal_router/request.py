@@ -1,0 +1,142 @@
+"""The one request type, into which every dialect and the Python API translate."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from trifocal_router.errors import InvalidRequestError
+
+MAX_CHOICES = 64
+MAX_BEAM_WIDTH = 32
+MAX_TOP_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+
+ImageSource = str | Path | Image.Image  # a data URI; or, from Python only, a file or an image
+
+
+@dataclass(frozen=True)
+class RawPrompt:
+    """Text that reaches the model as it is: control tokens work, and each image marker stands for an image."""
+
+    text: str
+    images: Sequence[ImageSource] = ()
+    keep_last: int | None = None  # tokens
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    """Messages for the chat template, in which each `{"type": "image"}` part stands for an image."""
+
+    messages: list[dict[str, Any]]
+    images: Sequence[ImageSource] = ()
+
+
+@dataclass(frozen=True)
+class Params:
+    """How to generate. None means unset: the checkpoint's default if `with_defaults` is used, and otherwise off."""
+
+    max_tokens: int | None = None  # unset: all the room that there is
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    n: int = 1
+    best_of: int | None = None  # generate this many, and keep the `n` likeliest
+    beam_width: int | None = None
+    length_penalty: float = 1.0
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
+    # Where the dialects differ.
+    keep_stop_text: bool = False
+    processed_logprobs: bool = False
+    frequency_counts_prompt: bool = False
+
+    def __post_init__(self) -> None:
+        for name, kind, low, high in _RANGES:
+            _check_number(name, getattr(self, name), kind, low, high)
+        for name in "top_p", "typical_p", "repetition_penalty":
+            if getattr(self, name) == 0:
+                raise InvalidRequestError(f"`{name}` must be greater than 0")
+        for bias in self.logit_bias.values():
+            _check_number("logit_bias", bias, float, -100, 100)
+        if len(self.stop) > MAX_STOP_STRINGS:
+            raise InvalidRequestError(
+                f"`stop` supports up to {MAX_STOP_STRINGS} stop sequences. Given: {len(self.stop)}"
+            )
+        if not all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in self.stop):
+            raise InvalidRequestError(f"each of `stop` must be a string of at most {MAX_STOP_LENGTH} characters")
+        for smaller, larger in ("min_tokens", "max_tokens"), ("n", "best_of"), ("n", "beam_width"):
+            if (limit := getattr(self, larger)) is not None and (value := getattr(self, smaller)) > limit:
+                raise InvalidRequestError(f"`{smaller}` ({value}) must not exceed `{larger}` ({limit})")
+
+    @property
+    def rows(self) -> int:
+        return self.beam_width or self.best_of or self.n
+
+    @property
+    def is_sampled(self) -> bool:
+        return not self.beam_width and (self.temperature is None or self.temperature >= 1e-5)
+
+    def with_defaults(self, generation_config: Mapping[str, Any]) -> "Params":
+        """Fill what is unset from a checkpoint's generation_config.json.
+
+        Temperature, top-k and top-p go together: Qwen2-VL ships `top_k: 1`, which would undo a user's temperature.
+        """
+        names = ["min_p", "typical_p", "repetition_penalty"]
+        if self.temperature is None and self.top_k is None and self.top_p is None:
+            names += ["temperature", "top_k", "top_p"]
+        defaults = {**generation_config, **({"temperature": 0} if generation_config.get("do_sample") is False else {})}
+        return replace(
+            self, **{name: defaults[name] for name in names if getattr(self, name) is None and name in defaults}
+        )
+
+
+_RANGES: list[tuple[str, type, float, float]] = [
+    ("max_tokens", int, 1, math.inf),
+    ("min_tokens", int, 0, math.inf),
+    ("temperature", float, 0, math.inf),
+    ("top_k", int, -1, math.inf),
+    ("top_p", float, 0, 1),
+    ("min_p", float, 0, 1),
+    ("typical_p", float, 0, 1),
+    ("repetition_penalty", float, 0, math.inf),
+    ("frequency_penalty", float, -2, 2),
+    ("presence_penalty", float, -2, 2),
+    ("seed", int, -(2**63), 2**64 - 1),
+    ("beam_width", int, 1, MAX_BEAM_WIDTH),
+    ("n", int, 1, MAX_CHOICES),
+    ("best_of", int, 1, MAX_CHOICES),
+    ("length_penalty", float, -10, 10),
+    ("top_logprobs", int, 0, MAX_TOP_LOGPROBS),
+]
+
+
+def _check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
+    is_of_kind = hasattr(value, "__index__" if kind is int else "__float__")
+    if value is not None and not (is_of_kind and low <= value <= high and value != math.inf):
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise InvalidRequestError(
+            f"`{name}` must be {'an integer' if kind is int else 'a number'} {bounds}. Given: {value!r}"
+        )
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: RawPrompt | ChatPrompt
+    params: Params

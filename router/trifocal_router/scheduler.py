@@ -1,0 +1,124 @@
+"""Decides which calls the shard gets next. It does no I/O."""
+
+import heapq
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import count
+
+from trifocal_proto import generate_pb2 as pb
+from trifocal_router.errors import GenerationError
+from trifocal_router.generation import Generation
+from trifocal_router.pace import Pace
+
+Call = pb.FilterCall | pb.PrefillCall | pb.ConcatenateCall | pb.DecodeCall
+
+_RUNNING, _JOINING = 0, 1  # batch ids
+
+
+@dataclass
+class _Turn:
+    """A Prefill or Decode that has been sent and has not ended, and what it brings that the shard's news lacks."""
+
+    steps_left: int = 1
+    pages: int = 0
+    digests: set[bytes] = field(default_factory=set)
+
+
+class Scheduler:
+    """Keeps one turn queued behind the one that is running, so that the model never waits for the router."""
+
+    def __init__(self, shard: pb.ShardInfo, max_stall_seconds: float) -> None:
+        self.queued: dict[int, Generation] = {}
+        self.admitted: dict[int, Generation] = {}
+        self._order: list[int] = []  # a heap of the queued ids; cancelled ones are skipped when they surface
+        self._unwanted: list[pb.FilterCall.Rows] = []
+        self._turns: deque[_Turn] = deque()
+        self._news = pb.StepReply(free_pages=shard.pages)  # the shard's latest reply
+        self._page_size = shard.page_size
+        self._pace = Pace(shard, max_stall_seconds)
+        self._request_ids, self._call_numbers = count(), count()
+
+    def submit(self, generation: Generation) -> int:
+        request_id = next(self._request_ids)
+        self._enqueue(request_id, generation)
+        return request_id
+
+    def forget(self, request_id: int) -> None:
+        """Call this when a generation ends, for whatever reason."""
+        self.queued.pop(request_id, None)
+        generation = self.admitted.pop(request_id, None)
+        if generation and not all(choice.finish for choice in generation.choices):
+            self._unwanted.append(pb.FilterCall.Rows(request_id=request_id))
+
+    def next_calls(self) -> list[Call]:
+        """The calls to make now, in order, if any. Ask again whenever something has happened."""
+        if len(self._turns) > 1 or (self._turns and self._turns[0].steps_left > self._pace.lead_steps):
+            return []
+        calls: list[Call] = []
+        if self._unwanted:
+            calls.append(pb.FilterCall(rows=self._unwanted))
+            self._unwanted = []
+        turn = _Turn()
+        requests = self._admit(turn)
+        if requests or (self.admitted and (self._news.waiting_rows or any(sent.pages for sent in self._turns))):
+            prefill = pb.PrefillCall(batch_id=_RUNNING, new_batch_id=_JOINING, requests=requests)
+            prefill.flops, prefill.idle_flops = self._pace.flops, self._pace.idle_flops
+            self._add_pixels(prefill, turn)
+            calls += [prefill, pb.ConcatenateCall(batch_ids=[_RUNNING, _JOINING])]
+        elif self.admitted:
+            turn.steps_left = self._pace.decode_steps
+            calls.append(pb.DecodeCall(batch_id=_RUNNING, steps=turn.steps_left))
+        if self.admitted:
+            self._turns.append(turn)
+        for call in calls:
+            call.number = next(self._call_numbers)
+        return calls
+
+    def absorb(self, reply: pb.StepReply) -> None:
+        """Take a reply to the oldest turn."""
+        self._news = reply
+        self._pace.observe(reply)
+        turn = self._turns[0]
+        turn.steps_left, turn.pages, turn.digests = turn.steps_left - 1, 0, set()
+        for done in reply.prompts_done:
+            if generation := self.admitted.get(done.request_id):
+                generation.note_prompt(done)
+        for token in reply.tokens:
+            if (generation := self.admitted.get(token.request_id)) and generation.add(token) == "stop_string":
+                self._unwanted.append(pb.FilterCall.Rows(request_id=token.request_id, choice=token.choice))
+        for failure in reply.failures:
+            if generation := self.admitted.get(failure.request_id):
+                generation.end(GenerationError(failure.message))
+        for request_id in reply.preempted:
+            if generation := self.admitted.pop(request_id, None):
+                self._enqueue(request_id, generation)
+
+    def end_turn(self) -> None:
+        self._turns.popleft()
+
+    def _enqueue(self, request_id: int, generation: Generation) -> None:
+        self.queued[request_id] = generation
+        heapq.heappush(self._order, request_id)
+
+    def _admit(self, turn: _Turn) -> list[pb.Request]:
+        """Oldest first, while there is room for what they need now. What they may need later is left to preemption."""
+        room = self._news.free_pages - sum(sent.pages for sent in self._turns)
+        requests = []
+        while self._order:
+            if generation := self.queued.get(request_id := self._order[0]):
+                pages = generation.pages_to_start(self._page_size)
+                if turn.pages + pages > room and self.admitted:
+                    break
+                turn.pages += pages
+                self.admitted[request_id] = self.queued.pop(request_id)
+                requests.append(generation.message(request_id))
+            heapq.heappop(self._order)
+        return requests
+
+    def _add_pixels(self, call: pb.PrefillCall, turn: _Turn) -> None:
+        for wanted in self._news.wanted_images:
+            generation = self.admitted.get(wanted.request_id)
+            if generation and not any(wanted.digest in sent.digests for sent in self._turns):
+                image = next(image for _, image in generation.prompt.images if image.digest == wanted.digest)
+                call.pixels.add(digest=image.digest, data=image.pixels.tobytes())
+                turn.digests.add(image.digest)

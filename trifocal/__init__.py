@@ -1,0 +1,1 @@
+"""Trifocal: an inference server for vision-language models."""

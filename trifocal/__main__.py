@@ -1,0 +1,3 @@
+from trifocal.cli import main
+
+main()

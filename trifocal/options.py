@@ -1,0 +1,86 @@
+"""The engine's settings. Each is declared once: the flags, their help and the Python arguments follow from here."""
+
+import argparse
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+GPU_MODEL = "Qwen/Qwen2-VL-2B-Instruct"
+CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def _option(default: Any, kind: type, help: str, choices: tuple[str, ...] = (), least: int = 1) -> Any:
+    return field(default=default, metadata={"kind": kind, "help": help, "choices": choices, "least": least})
+
+
+@dataclass(frozen=True)
+class Options:
+    model_id: str | None = _option(
+        None, str, f"A hub id or a folder. Default: {GPU_MODEL} on a GPU, {CPU_MODEL} on a CPU."
+    )
+    revision: str | None = _option(None, str, "The branch, tag or commit on the hub.")
+    device: str = _option("auto", str, "`auto` takes a GPU if torch sees one.", ("auto", "cpu", "cuda"))
+    dtype: str = _option(
+        "auto", str, "Of weights and KV cache. `auto` is the checkpoint's.", ("auto", "bfloat16", "float16", "float32")
+    )
+    max_total_tokens: int | None = _option(
+        None,
+        int,
+        "The most tokens in one request, prompt and answer. Default: the model's context, or the cache if smaller.",
+        least=2,
+    )
+    max_batch_total_tokens: int | None = _option(
+        None,
+        int,
+        "The KV cache's size. Default: 85% of a GPU's free memory; on a CPU 1 GiB, or one full request if larger.",
+    )
+    max_batch_prefill_tokens: int = _option(4096, int, "The most prompt tokens that one step computes.")
+    max_stall_ms: int = _option(
+        150, int, "The gap between tokens that running streams should see while prompts are computed."
+    )
+    max_concurrent_requests: int = _option(128, int, "Requests queued or running. Beyond it, HTTP answers 429.")
+    max_pixels: int | None = _option(
+        None,
+        int,
+        "The most pixels in an image after resizing. Default: the checkpoint's rule, "
+        "but on a CPU 1048576 for Qwen models and for the default model.",
+    )
+    prefix_caching: bool = _option(True, bool, "Reuse the keys and values of earlier prompts and answers.")
+    image_cache_mb: int = _option(
+        128, int, "The size in MiB of each image cache: the router's pixels, the shard's embeddings.", least=0
+    )
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value, rules = getattr(self, option.name), option.metadata
+            if value is None and option.default is None:
+                continue
+            if rules["choices"] and value not in rules["choices"]:
+                raise ValueError(f"{flag(option.name)} must be one of {', '.join(rules['choices'])}, not {value!r}")
+            if rules["kind"] is int and not (isinstance(value, int) and rules["least"] <= value < 2**31):
+                raise ValueError(
+                    f"{flag(option.name)} must be an integer from {rules['least']} to {2**31 - 1}, not {value!r}"
+                )
+        if self.max_batch_total_tokens and (self.max_total_tokens or 0) > self.max_batch_total_tokens:
+            raise ValueError("--max-total-tokens must not exceed --max-batch-total-tokens")
+
+    @classmethod
+    def add_flags(cls, parser: argparse.ArgumentParser) -> None:
+        for option in fields(cls):
+            kind, text = option.metadata["kind"], option.metadata["help"].replace("%", "%%")
+            settings = {
+                "type": kind,
+                "choices": option.metadata["choices"] or None,
+                "metavar": "N" if kind is int else None,
+            }
+            if kind is bool:
+                settings = {"action": argparse.BooleanOptionalAction}
+            default = "" if option.default is None else f" Default: {option.default}."
+            parser.add_argument(flag(option.name), default=option.default, help=text + default, **settings)
+
+    @classmethod
+    def from_flags(cls, arguments: argparse.Namespace) -> "Options":
+        return cls(**{option.name: getattr(arguments, option.name) for option in fields(cls)})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

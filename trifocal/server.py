@@ -1,0 +1,71 @@
+"""`trifocal serve`: the engine behind an HTTP port."""
+
+import asyncio
+import contextlib
+import json
+import signal
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+import uvloop
+
+from trifocal.launcher import launch, resolve
+from trifocal.options import Options
+from trifocal_router.api.app import create_app
+from trifocal_router.model_files import Checkpoint
+
+
+class ListenError(Exception):
+    pass
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # `_run` handles them, because it has more to stop than this server
+
+
+def serve(options: Options, hostname: str, port: int) -> None:
+    """Run until SIGINT or SIGTERM."""
+    _listen(hostname, port).close()  # a port in use should not come to light only after a long download
+    options, checkpoint = resolve(options)
+    with contextlib.suppress(asyncio.CancelledError):
+        uvloop.run(_run(options, checkpoint, _listen(hostname, port)))
+
+
+def _listen(hostname: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in hostname else socket.AF_INET
+        return socket.create_server((hostname, port), family=family)
+    except (OSError, OverflowError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise ListenError(
+            f"cannot listen on {hostname}:{port}: {reason}; choose another --port or --hostname"
+        ) from error
+
+
+async def _run(options: Options, checkpoint: Checkpoint, listener: socket.socket) -> None:
+    this_task = asyncio.current_task()
+    assert this_task is not None
+    for stop_signal in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(stop_signal, this_task.cancel)
+    app = create_app()
+    config = uvicorn.Config(app, log_config=None, log_level="warning", lifespan="off", timeout_graceful_shutdown=2)
+    server = _HttpServer(config)
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        async with launch(options, checkpoint) as (engine, failure):
+            app.state.engine = engine
+            print(_invitation(*listener.getsockname()[:2]), flush=True)
+            await failure
+    finally:
+        server.should_exit = True
+        await serving
+
+
+def _invitation(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    body = json.dumps({"messages": [{"role": "user", "content": "What is a trifocal lens?"}], "max_tokens": 64})
+    return f"Ready at {url}. Try:\ncurl {url}/v1/chat/completions -H 'Content-Type: application/json' -d '{body}'"
