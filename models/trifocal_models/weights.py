@@ -35,7 +35,10 @@ class Weights:
         if self.kernels.device.type == "meta":
             return torch.empty(shape, device="meta")
         # A file is opened for each tensor, so that what has been packed does not also stay mapped.
-        tensor = self._open(file).get_tensor(stored)
+        try:
+            tensor = self._open(file).get_tensor(stored)
+        except SafetensorError as error:
+            raise CheckpointError(f"cannot read the weight {stored} from {self._folder / file}: {error}") from error
         if tensor.shape != shape:
             raise CheckpointError(f"the weight {stored} is {list(tensor.shape)}, but the config implies {list(shape)}")
         return tensor

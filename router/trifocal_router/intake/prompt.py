@@ -60,7 +60,7 @@ class PromptBuilder:
             image_tokens += len(prepared.token_ids)
         if isinstance(source, RawPrompt) and source.keep_last:
             pieces = _last_tokens(pieces, source.keep_last)
-        prompt = _join(pieces)
+        prompt = join_pieces(pieces)
         if not len(prompt):
             raise InvalidRequestError("the prompt has no tokens")
         return prompt
@@ -97,7 +97,7 @@ def _last_tokens(pieces: list[Piece], count: int) -> list[Piece]:
     return kept
 
 
-def _join(pieces: list[Piece]) -> Prompt:
+def join_pieces(pieces: list[Piece]) -> Prompt:
     ids, positions, images = [], [], []
     length = next_position = 0
     for piece in pieces:

@@ -1,0 +1,1 @@
+"""Measurements of speed, memory and accuracy. Compare timings only within one run."""

@@ -1,0 +1,117 @@
+"""In float32 the answers are transformers', whatever else is in the batch."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.support import twins
+from tests.support.engines import chat, finished, greedy, one_by_one, running, staggered, together
+from tests.support.oracle import Oracle
+from tests.support.pictures import picture
+from trifocal_router.generation import Generation
+from trifocal_router.request import RawPrompt
+
+TOLERANCE = 1e-3
+
+
+def cases():
+    wide, tall, tiny = picture(1, 210, 120), picture(2, 70, 190), picture(3, 30, 33)
+    prompts = [
+        chat(wide, "What is in the picture?"),
+        chat("Tell a long story."),
+        chat("Compare ", tall, " with ", wide, tiny, "in detail."),
+        chat(tall, "Describe it."),
+        chat("Count from 1 to   20,\n\n1 at a time."),
+        chat(tiny, "Which colours are there? 색깔 🎨"),
+        chat("Hi"),
+        chat("What is this?", wide),
+        chat("Why is the sky blue? " * 12),
+    ]
+    return [greedy(prompt, length) for prompt, length in zip(prompts, [40, 33, 12, 25, 9, 17, 30, 1, 21], strict=True)]
+
+
+def assert_matches(generation, expected):
+    prompt_ids, ids, logprobs = expected
+    assert generation.prompt.token_ids.tolist() == prompt_ids
+    assert generation.choices[0].token_ids == ids
+    np.testing.assert_allclose(
+        [token.logprob for token in generation.choices[0].tokens], logprobs, atol=TOLERANCE, rtol=0
+    )
+
+
+@pytest.fixture(scope="module", params=["qwen", "idefics", "smolvlm"])
+def folder(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module")
+def oracle(folder):
+    return Oracle(folder)
+
+
+@pytest.fixture(scope="module")
+def expected(oracle):
+    return [oracle.greedy(case.prompt, case.params.max_tokens) for case in cases()]
+
+
+@pytest.fixture(scope="module")
+async def engine(folder):
+    async with running(folder, dtype="float32", prefix_caching=False) as engine:
+        yield engine
+
+
+async def test_alone(engine, expected):
+    for generation, answer in zip(await one_by_one(engine, cases()), expected, strict=True):
+        assert_matches(generation, answer)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4, 9])
+async def test_in_a_batch_that_rows_join_and_leave(engine, expected, size):
+    merges = (await engine.shard.health()).merges
+    # A twin's row can end before the next arrives, and nothing would be merged: so the first outlasts the others.
+    first = greedy(cases()[0].prompt, 1000, ignore_eos=True)
+    await anext(aiter(long := await engine.start(first)))
+    generations = await staggered(engine, cases()[1:size])
+    long.end()
+    for generation, answer in zip(generations, expected[1:], strict=False):
+        assert_matches(generation, answer)
+    assert (await engine.shard.health()).merges > merges
+    for generation, answer in zip(await together(engine, cases()[:size]), expected, strict=False):
+        assert_matches(generation, answer)
+
+
+async def test_prompt_logprobs(engine, oracle):
+    prompt = chat("Look: ", picture(1, 210, 120), "What is in the picture? " * 20)
+    generation = await finished(engine, greedy(prompt, 1, prompt_logprobs=True))
+    np.testing.assert_allclose(generation.prompt_logprobs, oracle.score(prompt), atol=TOLERANCE, rtol=0)
+
+
+async def test_a_tiled_photo_on_the_real_model(smolvlm_as_published):
+    prompt = chat(picture(4, 900, 400), "What is in the picture?")
+    expected = Oracle(smolvlm_as_published, size={"longest_edge": 1024}).greedy(prompt, 12)
+    async with running(smolvlm_as_published, dtype="float32", max_pixels=1024**2) as engine:
+        assert_matches(await finished(engine, greedy(prompt, 12)), expected)
+
+
+async def test_a_tied_head(tmp_path):
+    folder = twins.write_qwen2_vl(tmp_path, tie_word_embeddings=True)
+    prompt = RawPrompt("What is <|vision_start|><|image_pad|><|vision_end|>?", [picture(5)])
+    async with running(folder, dtype="float32") as engine:
+        assert_matches(await finished(engine, greedy(prompt, 12)), Oracle(folder).greedy(prompt, 12))
+
+
+@pytest.mark.parametrize("axes", [[0, 1, 1], [0, 2, 1], [1, 1, 2]], ids=["no width", "transposed", "no time"])
+async def test_the_twin_would_notice_wrong_positions(qwen, monkeypatch, axes):
+    correct = Generation.message
+
+    def with_wrong_positions(self, request_id):
+        self.prompt = replace(self.prompt, position_ids=self.prompt.position_ids[axes])
+        return correct(self, request_id)
+
+    monkeypatch.setattr(Generation, "message", with_wrong_positions)
+    case = cases()[0]
+    async with running(qwen, dtype="float32") as engine:
+        generation = await finished(engine, case)
+    with pytest.raises(AssertionError):
+        assert_matches(generation, Oracle(qwen).greedy(case.prompt, case.params.max_tokens))

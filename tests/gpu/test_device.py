@@ -1,0 +1,60 @@
+"""`make gpu-check`. It needs no network. `make test` runs the same checks on the CPU, so that they cannot rot."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.engines import chat, greedy, running, together
+from tests.support.oracle import Oracle
+from tests.support.pictures import picture
+from trifocal_kernels.check import AttentionShape, compare_with_reference
+from trifocal_kernels.select import tuned_kernels
+from trifocal_models.checkpoint import Checkpoint
+from trifocal_router.request import Params, Request
+
+SHAPES = [
+    AttentionShape(9, 3, 64, 32, causal=True),  # SmolVLM-256M
+    AttentionShape(12, 12, 64, 128, causal=False),
+    AttentionShape(12, 2, 128, 32, causal=True),  # Qwen2-VL-2B
+    AttentionShape(28, 4, 128, 32, causal=True),  # Qwen2-VL-7B
+    AttentionShape(16, 16, 80, 128, causal=False),
+]
+
+
+@pytest.fixture(scope="module")
+def device(request):
+    name = request.config.getoption("--device")
+    if name == "cuda" and not torch.cuda.is_available():
+        pytest.exit("torch finds no GPU", returncode=1)
+    return name
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_kernels_match_the_reference(device, dtype):
+    results = list(compare_with_reference(tuned_kernels(torch.device(device), dtype), SHAPES))
+    assert [result for result in results if not result.passed] == []
+
+
+@pytest.mark.parametrize("family", ["qwen", "idefics"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.15)])
+async def test_twins_match_transformers(device, family, dtype, tolerance, request):
+    """transformers scores the tokens that we chose, so that a near tie in 16 bits does not derail the comparison."""
+    folder = request.getfixturevalue(family)
+    prompts = [chat("Tell a story."), chat(picture(1, 210, 120), "What?"), chat(picture(2), "and", picture(3, 70, 190))]
+    requests = [greedy(prompt, 40, ignore_eos=True, logit_bias=no_markers(folder)) for prompt in prompts]
+    requests += [
+        Request(prompts[1], Params(max_tokens=40, seed=1, top_k=20, top_p=0.9, n=3, logit_bias=no_markers(folder))),
+        greedy(prompts[1], 20, beam_width=3, n=3, logit_bias=no_markers(folder)),
+    ]
+    async with running(folder, device, dtype=dtype, max_batch_total_tokens=4096, max_batch_prefill_tokens=50) as engine:
+        generations = await together(engine, requests)
+    oracle = Oracle(folder)
+    for asked, generation in zip(requests, generations, strict=True):
+        for choice in generation.choices:
+            expected = oracle.score(asked.prompt, choice.token_ids)[-len(choice.tokens) :]
+            np.testing.assert_allclose([token.logprob for token in choice.tokens], expected, atol=tolerance, rtol=0)
+
+
+def no_markers(folder):
+    """transformers would look for an image behind a generated marker."""
+    return {Checkpoint(folder).config["image_token_id"]: -100}

@@ -1,0 +1,137 @@
+"""What can be shown of the Triton kernels without a GPU."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+from tests.support.engines import chat
+from tests.support.pictures import picture
+from trifocal_kernels.check import AttentionShape
+from trifocal_kernels.gpu.backend import TritonKernels
+from trifocal_kernels.operands import Activation, Norm, Rotation, Sequences
+from trifocal_models.checkpoint import Checkpoint
+from trifocal_models.model import Blueprint
+from trifocal_router.generation import Generation
+from trifocal_router.intake.prompt import PromptBuilder
+from trifocal_router.request import Params
+from trifocal_shard.batch import VlmBatch
+from trifocal_shard.images import ImageStore
+from trifocal_shard.pages import PagePool
+from trifocal_shard.rows import Chunk, Request
+from trifocal_shard.runner import Runner
+
+META = torch.device("meta")
+SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10}
+REAL_SHAPES = [
+    AttentionShape(9, 3, 64, 32, causal=True),  # SmolVLM-256M
+    AttentionShape(12, 12, 64, 128, causal=False),
+    AttentionShape(28, 4, 128, 32, causal=True),  # Qwen2-VL-7B
+    AttentionShape(16, 16, 80, 128, causal=False),
+]
+
+INTERPRETED = """
+import sys, torch
+from trifocal_kernels.check import AttentionShape, compare_with_reference
+from trifocal_kernels.gpu.backend import TritonKernels
+shapes = [AttentionShape(9, 3, 64, 32, True), AttentionShape(14, 2, 24, 32, True), AttentionShape(2, 2, 80, 128, False)]
+results = list(compare_with_reference(TritonKernels(torch.device("cpu"), getattr(torch, sys.argv[1])), shapes))
+assert results and all(result.passed for result in results), results
+"""
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])  # the interpreter's bfloat16 `dot` is wrong
+def test_interpreted_kernels_match_the_reference(dtype):
+    subprocess.run([sys.executable, "-c", INTERPRETED, dtype], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Notes each distinct launch, as (kernel, signature, constants, options), in place of running it."""
+    noted = {}
+
+    def note(kernel, *args, grid, warmup, **keywords):
+        options = {name: keywords.pop(name) for name in ("num_warps", "num_stages") if name in keywords}
+        given = dict(zip(kernel.arg_names, args, strict=False)) | keywords
+        assert all(value.device == META for value in given.values() if isinstance(value, torch.Tensor))
+        assert all(size > 0 for size in grid)
+        constants = {p.name: given[p.name] for p in kernel.params if p.is_constexpr or given[p.name] is None}
+        signature = {name: "constexpr" if name in constants else mangle_type(given[name]) for name in kernel.arg_names}
+        noted[repr((kernel.__name__, signature, constants, options))] = kernel, signature, constants, options
+
+    monkeypatch.setattr(JITFunction, "run", note)
+    return noted.values()
+
+
+def launch_everything(kernels, shapes):
+    def empty(*shape, dtype=kernels.dtype):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    def integers(*shape):
+        return empty(*shape, dtype=torch.int32)
+
+    for shape in shapes:
+        for tokens in [1, 300] if shape.causal else [300]:
+            qkv, half = empty(tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim), shape.head_dim // 2
+            cache = kernels.new_cache(9, shape.page_size, shape.kv_heads, shape.head_dim, kernels.dtype)
+            for rotation in None, Rotation(integers(3, tokens), empty(half, dtype=torch.float32), integers(half)):
+                kernels.rotate_and_cache(qkv, rotation, cache, integers(tokens))
+            kernels.attend(qkv, cache, Sequences(integers(2), integers(1), integers(1, 9), tokens, shape.causal))
+    gate_up = kernels.pack(empty(2 * 18944, 3584), None, Activation.GATED_SILU)
+    kernels.linear(empty(5, 3584), gate_up, Norm(empty(3584), None, 1e-6))
+    kernels.cutoff(*[empty(5, 152064, dtype=torch.float32)] * 2, empty(5, dtype=torch.float32))
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize(
+    ("dtype", "shapes"), [(torch.bfloat16, REAL_SHAPES), (torch.float32, REAL_SHAPES[2:3])], ids=["bf16", "f32"]
+)
+def test_every_kernel_compiles_and_fits(launches, capability, dtype, shapes):
+    launch_everything(TritonKernels(META, dtype), shapes)
+    assert {kernel.__name__ for kernel, *_ in launches} == {
+        "attend",
+        "rotate_and_cache",
+        "rms_norm",
+        "gated_silu",
+        "cutoff",
+    }
+    for kernel, signature, constants, options in launches:
+        # At a real launch Triton sees that the pointers are aligned, and so pipelines loads through shared memory.
+        aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind.startswith("*")}
+        compiled = triton.compile(
+            ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", capability, 32), options
+        )
+        assert compiled.asm["cubin"]
+        assert compiled.metadata.shared <= SHARED_MEMORY[capability]
+
+
+@pytest.mark.parametrize("family", ["qwen", "idefics"])
+def test_the_model_runs_on_the_meta_device(launches, family, request):
+    """There, reading a value back raises, and so does mixing in a tensor that was left on the CPU."""
+    checkpoint = Checkpoint(request.getfixturevalue(family))
+    model = Blueprint(checkpoint).load(TritonKernels(META, torch.bfloat16))
+    builder = PromptBuilder(checkpoint, None, False, 0)
+    prompt = builder.build(chat(picture(0), "What?"), 4096)
+    generation = Generation(prompt, Params(max_tokens=9), builder.tokenizer, [])
+    ((_, image),) = prompt.images
+
+    images, pool, runner = ImageStore(model.tower, 0), PagePool(64, False), Runner(model.decoder, 64)
+    waiting, decoding = Request(generation.message(0)).rows[0], Request(generation.message(1)).rows[0]
+    images.retain(waiting.request.images)
+    images.receive(image.digest, image.pixels.tobytes())
+    images.budget.left = 1e18
+    assert images.encode(waiting.request.images[0])
+    decoding.append(5)
+    for row in waiting, decoding:
+        pool.reserve(row, len(row), [])
+    pool.advance(decoding, len(prompt))
+    hidden = runner.forward(VlmBatch.from_rows([decoding]), [Chunk(waiting, 0, len(prompt))], [(0, 1)], images)
+    logits = model.decoder.logits(hidden)
+    assert (logits.device, logits.shape) == (META, (1 + len(prompt), model.decoder.config.vocab_size))
+    assert {"attend", "rotate_and_cache", "rms_norm", "gated_silu"} == {kernel.__name__ for kernel, *_ in launches}

@@ -1,0 +1,122 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
+
+from tests.support.pictures import picture
+from trifocal_kernels.reference import Kernels
+from trifocal_kernels.select import tuned_kernels
+from trifocal_models.budget import Budget
+from trifocal_models.checkpoint import Checkpoint, CheckpointError
+from trifocal_models.model import Blueprint
+from trifocal_models.weights import Weights
+from trifocal_router.intake.prompt import PromptBuilder
+
+CPU = torch.device("cpu")
+
+
+def load(folder, kernels=None):
+    return Blueprint(Checkpoint(folder)).load(kernels or Kernels(CPU, torch.float32))
+
+
+def edit_json(file, change):
+    content = json.loads(file.read_text())
+    change(content)
+    file.write_text(json.dumps(content))
+
+
+@pytest.fixture
+def copy(qwen, tmp_path):
+    return shutil.copytree(qwen, tmp_path / "copy")
+
+
+@pytest.mark.parametrize("name", ["Qwen2-VL-2B-Instruct", "Qwen2-VL-7B-Instruct"])
+def test_real_configs_take_exactly_the_weights_in_their_indexes(real_metadata, name):
+    """Loading raises on a missing or an unknown name. The index has no shapes, but its total size checks them."""
+    folder, sizes = real_metadata(name), []
+    tensor = Weights.tensor
+
+    def counting(self, name, *shape):
+        sizes.append((result := tensor(self, name, *shape)).numel())
+        return result
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Weights, "tensor", counting)
+        model = load(folder, Kernels(torch.device("meta"), torch.bfloat16))
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    assert (len(sizes), 2 * sum(sizes)) == (len(index["weight_map"]), index["metadata"]["total_size"])
+    assert (model.decoder.head is model.decoder.embeddings) == ("2B" in name)
+
+
+def test_a_checkpoint_saved_by_transformers_loads_the_same(qwen, copy):
+    for file in copy.glob("model*"):
+        file.unlink()
+    AutoModelForImageTextToText.from_pretrained(qwen).save_pretrained(copy, save_original_format=False)
+    assert "text_config" in Checkpoint(copy).config
+    old, new = load(qwen), load(copy)
+    assert torch.equal(old.decoder.frequencies, new.decoder.frequencies)
+    assert torch.equal(old.decoder.axes, new.decoder.axes)
+    assert torch.equal(old.decoder.layers[1].qkv.weight, new.decoder.layers[1].qkv.weight)
+    assert torch.equal(old.tower.merger[1].weight, new.tower.merger[1].weight)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_hidden_layers": 3}, "lacks the weight decoder.layers.2"),
+        ({"num_hidden_layers": 1}, "config does not: model.layers.1"),
+        ({"intermediate_size": 100}, r"gate_proj.weight is \[136, 96\], but the config implies \[100, 96\]"),
+        ({"model_type": "llava", "architectures": ["LlavaForConditionalGeneration"]}, "LlavaForConditionalGeneration"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"rope_scaling": {"type": "yarn", "mrope_section": [2, 5, 5]}}, "'yarn' is not supported"),
+        ({"vocab_size": None}, "config.json lacks 'vocab_size'"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused_by_name(copy, change, message):
+    edit_json(copy / "config.json", lambda config: config.update(change))
+    with pytest.raises(CheckpointError, match=message):
+        load(copy)
+
+
+def test_a_damaged_weight_file_is_named(copy):
+    file = copy / "model-00002-of-00002.safetensors"
+    file.write_bytes(file.read_bytes()[:1000])
+    with pytest.raises(CheckpointError, match=file.name):
+        load(copy)
+
+
+def test_a_weight_that_only_the_index_has_is_named(copy):
+    file = copy / "model-00002-of-00002.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    name, _ = tensors.popitem()
+    save_file(tensors, file)
+    with pytest.raises(CheckpointError, match=name):
+        load(copy)
+
+
+@pytest.mark.parametrize("family", ["qwen", "idefics"])
+def test_the_tower_gives_the_same_bits_however_it_is_paused_or_grouped(family, request):
+    folder = request.getfixturevalue(family)
+    tower = load(folder, tuned_kernels(CPU, torch.bfloat16)).tower
+    processor = PromptBuilder(Checkpoint(folder), None, False, 0).processor
+    images = [torch.tensor(processor.prepare(picture(0, *size)).pixels) for size in [(60, 90), (100, 50), (600, 500)]]
+
+    def encode(pixels, flops_per_slice):
+        budget, most_overdrawn, slices = Budget(flops_per_slice), 0, 1
+        progress = tower.encode(pixels, budget)
+        try:
+            while True:
+                next(progress)
+                if budget.left <= 0:
+                    most_overdrawn, slices, budget.left = max(most_overdrawn, -budget.left), slices + 1, flops_per_slice
+        except StopIteration as finished:
+            return finished.value, slices, most_overdrawn
+
+    alone = [encode([image], 1e18)[0][0] for image in images]
+    total = sum(tower.flops(image.shape) for image in images)
+    together, slices, overdrawn = encode(images, total / 30)
+    assert all(map(torch.equal, alone, together))
+    assert slices > 20 and overdrawn < total / 60

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from tests.support.engines import chat
+from tests.support.oracle import Oracle
+from tests.support.pictures import picture
+from trifocal_models.checkpoint import Checkpoint
+from trifocal_router.errors import InvalidRequestError
+from trifocal_router.intake.prompt import PromptBuilder
+
+
+def builder_of(folder, max_pixels=None, on_cpu=False):
+    return PromptBuilder(Checkpoint(folder), max_pixels, on_cpu, 0)
+
+
+@pytest.fixture(scope="module", params=["qwen", "idefics"])
+def pair(request):
+    folder = request.getfixturevalue(request.param)
+    return builder_of(folder), Oracle(folder)
+
+
+@settings(max_examples=40)
+@given(st.integers(5, 900), st.integers(5, 900))
+@example(1, 1)
+@example(26, 28)
+@example(22, 3)
+@example(150, 1)
+@example(690, 15420)
+def test_tokens_pixels_and_positions_are_those_of_transformers(pair, width, height):
+    builder, oracle = pair
+    asked = chat("Before", picture(0, width, height), "after")
+    prompt, expected = builder.build(asked, 4096), oracle.inputs(asked)
+    assert prompt.token_ids.tolist() == expected["input_ids"][0].tolist()
+    config, pixels = builder.processor.config, prompt.images[0][1].pixels
+    pixels = (pixels / 255 - config["image_mean"]) / config["image_std"]
+    if oracle.is_qwen:
+        _, rows, columns = expected["image_grid_thw"][0].tolist()
+        theirs = expected["pixel_values"].view(rows // 2, columns // 2, 2, 2, 3, 2, 14, 14)[..., 0, :, :]
+        theirs = theirs.permute(0, 2, 5, 1, 3, 6, 4).reshape(1, rows * 14, columns * 14, 3)
+        names = "input_ids", "mm_token_type_ids", "image_grid_thw"
+        positions, _ = oracle.model.model.get_rope_index(**{name: expected[name] for name in names})
+        assert prompt.position_ids.tolist() == positions[:, 0].tolist()
+    else:
+        theirs = expected["pixel_values"][0].permute(0, 2, 3, 1)
+        assert prompt.position_ids.tolist() == [list(range(len(prompt)))] * 3
+    np.testing.assert_allclose(pixels, theirs, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("size", "max_pixels", "frames"),
+    [
+        ((4000, 3000), None, 13),
+        ((4000, 3000), 1024**2, 5),
+        ((4000, 900), 1024**2, 5),
+        ((800, 600), 512**2, 1),
+        ((800, 600), 9, 1),
+    ],
+)
+def test_max_pixels_bounds_the_tiles(smolvlm_as_published, size, max_pixels, frames):
+    assert len(builder_of(smolvlm_as_published, max_pixels).processor.prepare(picture(0, *size)).pixels) == frames
+
+
+@pytest.mark.parametrize(
+    ("max_pixels", "on_cpu", "tokens"),
+    [(None, False, 15301), (None, True, 1302), (200_000, True, 234), (1000, False, 1)],
+)
+def test_the_limit_for_a_phone_photo_on_qwen(real_metadata, max_pixels, on_cpu, tokens):
+    processor = builder_of(real_metadata("Qwen2-VL-2B-Instruct"), max_pixels, on_cpu).processor
+    assert len(processor.prepare(picture(0, 4000, 3000)).token_ids) == tokens
+
+
+def test_an_extreme_aspect_ratio_is_refused(qwen):
+    with pytest.raises(InvalidRequestError, match="image 1: it is 3000x10"):
+        builder_of(qwen).build(chat(picture(0, 3000, 10)), 4096)
+
+
+def test_a_digest_tells_apart_shapes_with_the_same_bytes(qwen):
+    processor = builder_of(qwen).processor
+    wide, tall = (processor.prepare(Image.new("RGB", size, "red")) for size in [(112, 56), (56, 112)])
+    assert wide.pixels.tobytes() == tall.pixels.tobytes()
+    assert wide.digest != tall.digest

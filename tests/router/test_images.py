@@ -1,0 +1,110 @@
+import base64
+import struct
+import textwrap
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support.engines import chat
+from tests.support.pictures import data_uri, encoded, picture
+from trifocal_models.checkpoint import Checkpoint
+from trifocal_router.errors import InvalidRequestError
+from trifocal_router.intake.prompt import PromptBuilder
+from trifocal_router.request import ChatPrompt, RawPrompt
+
+CLEAN = picture(0, 112, 56)
+
+
+@pytest.fixture(scope="module")
+def builder(qwen):
+    return PromptBuilder(Checkpoint(qwen), None, False, 1 << 20)
+
+
+def prepared(builder, source):
+    return builder.build(ChatPrompt(chat(CLEAN).messages, [source]), 4096).images[0][1]
+
+
+def sideways():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return data_uri(CLEAN.transpose(Image.Transpose.ROTATE_90), exif=exif), CLEAN
+
+
+def half_transparent():
+    clear, white = CLEAN.convert("RGBA"), CLEAN.copy()
+    clear.paste((0, 0, 0, 0), (0, 0, 50, 56))
+    white.paste("white", (0, 0, 50, 56))
+    return data_uri(clear), white
+
+
+def with_base64(rewrite):
+    return "data:image/png;base64," + rewrite(base64.b64encode(encoded(CLEAN) + b"x").decode()), CLEAN
+
+
+FORMS = {
+    "EXIF rotation": sideways(),
+    "transparency": half_transparent(),
+    "palette": (data_uri(CLEAN.quantize(), "GIF"), CLEAN.quantize().convert("RGB")),
+    "16 bits": (
+        data_uri(Image.fromarray(np.asarray(CLEAN.convert("L")) * np.uint16(257))),
+        CLEAN.convert("L").convert("RGB"),
+    ),
+    "CMYK": (data_uri(CLEAN.convert("CMYK"), "TIFF"), CLEAN),
+    "WebP": (data_uri(CLEAN, "WEBP", lossless=True), CLEAN),
+    "wrong MIME type": (data_uri(encoded(CLEAN, "BMP"), "JPEG"), CLEAN),
+    "wrapped base64": with_base64(lambda text: "\r\n".join(textwrap.wrap(text, 76))),
+    "URL-safe base64": with_base64(lambda text: text.replace("+", "-").replace("/", "_").rstrip("=")),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_gives_the_pixels_of_its_clean_copy(builder, form):
+    source, clean = FORMS[form]
+    assert np.array_equal(prepared(builder, source).pixels[0], np.asarray(clean))
+
+
+def declaring(width, height):
+    data = bytearray(encoded(CLEAN))
+    data[16:24] = struct.pack(">2I", width, height)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    return data_uri(bytes(data))
+
+
+BAD = {
+    "not JPEG, PNG": data_uri(b"hello"),
+    "cannot be decoded": data_uri(encoded(picture(0, 300, 300), "JPEG")[:2000]),
+    "base64 encoding is invalid": "data:image/png;base64,a*b!",
+    "must be a data URI": "file:///picture.png",
+    "12000x12000": declaring(12_000, 12_000),
+    "more than the limit": declaring(40_000, 40_000),
+}
+
+
+@pytest.mark.parametrize("cause", BAD)
+def test_a_bad_image_is_refused_with_its_cause(builder, cause):
+    with pytest.raises(InvalidRequestError, match=f"image 1: .*{cause}"):
+        prepared(builder, BAD[cause])
+
+
+def test_prepared_images_are_cached_within_a_bound(builder):
+    first = prepared(builder, data_uri(CLEAN))
+    assert prepared(builder, data_uri(CLEAN)) is first
+    for seed in range(2):
+        prepared(builder, data_uri(picture(seed, 420, 420)))
+    again = prepared(builder, data_uri(CLEAN))
+    assert again is not first and again.digest == first.digest
+
+
+def test_too_many_images_are_refused_before_all_are_decoded(builder):
+    with pytest.raises(InvalidRequestError, match="the first 3 of 1000 images"):
+        builder.build(RawPrompt("<|image_pad|>" * 1000, [picture(0, 700, 700)] * 3 + ["never read"] * 997), 1500)
+
+
+@pytest.mark.parametrize(
+    ("keep_last", "length", "images"), [(2, 2, 0), (9, 3, 0), (11, 11, 1), (12, 12, 1), (99, 13, 1)]
+)
+def test_truncation_never_keeps_part_of_an_image(builder, keep_last, length, images):
+    prompt = builder.build(RawPrompt("12<|image_pad|>345", [CLEAN], keep_last), 4096)
+    assert (len(prompt), len(prompt.images), prompt.position_ids.min()) == (length, images, 0)

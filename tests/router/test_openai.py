@@ -1,0 +1,118 @@
+"""The chat route, through OpenAI's own client, against the Qwen2-VL twin."""
+
+import openai
+import pytest
+
+from tests.support.engines import chat
+from tests.support.oracle import Oracle
+from tests.support.pictures import data_uri, picture
+from trifocal_router.request import Params
+
+IMAGE = picture(7, 250, 200)
+PARTS = [{"type": "image_url", "image_url": {"url": data_uri(IMAGE)}}, {"type": "text", "text": "What is it?"}]
+
+
+@pytest.fixture(scope="module")
+def ask(server):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+
+    def ask(content=PARTS, stream=False, **settings):
+        messages, model = [{"role": "user", "content": content}], client.models.list().data[0].id
+        return client.chat.completions.create(
+            model=model, messages=messages, stream=stream, extra_body={"max_tokens": 16} | settings
+        )
+
+    return ask
+
+
+def test_a_reply_matches_transformers(ask, qwen):
+    prompt_ids, ids, logprobs = Oracle(qwen).greedy(chat(IMAGE, "What is it?"), 16)
+    reply = ask(temperature=0, logprobs=True, top_logprobs=2, return_token_ids=True)
+    (choice,) = reply.choices
+    assert (reply.prompt_token_ids, choice.token_ids, choice.finish_reason) == (prompt_ids, ids, "length")
+    assert [entry.logprob for entry in choice.logprobs.content] == pytest.approx(logprobs, abs=1e-3)
+    assert all(len(e.top_logprobs) == 2 and e.top_logprobs[0].bytes == e.bytes for e in choice.logprobs.content)
+    assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (len(prompt_ids), len(prompt_ids) + 16)
+    assert ask(max_tokens=1).usage.prompt_tokens_details.cached_tokens == (len(prompt_ids) - 1) // 32 * 32
+
+
+@pytest.mark.parametrize("settings", [{}, {"n": 3}, {"n": 2, "use_beam_search": True}], ids=str)
+def test_the_stream_is_the_reply_in_pieces(ask, settings):
+    whole = ask(seed=3, **settings)
+    *chunks, last = ask(stream=True, seed=3, stream_options={"include_usage": True}, **settings)
+    assert last.choices == [] and last.usage.completion_tokens == whole.usage.completion_tokens
+    assert len({choice.message.content for choice in whole.choices}) == settings.get("n", 1)
+    for choice in whole.choices:
+        pieces = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert pieces[0].delta.role == "assistant"
+        assert "".join(piece.delta.content for piece in pieces) == choice.message.content
+        assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + [choice.finish_reason]
+
+
+def test_a_stop_string_is_left_out(ask):
+    text = ask(seed=1, max_tokens=40).choices[0].message.content
+    stop = text[12:16]
+    (choice,) = ask(seed=1, max_tokens=40, stop=stop).choices
+    assert (choice.message.content, choice.finish_reason) == (text[: text.index(stop)], "stop")
+    streamed = "".join(chunk.choices[0].delta.content for chunk in ask(stream=True, seed=1, max_tokens=40, stop=[stop]))
+    assert streamed == choice.message.content
+
+
+def test_when_generation_may_end(ask, qwen):
+    eos = Oracle(qwen).tokenizer.eos_token_id
+
+    def ending(**settings):
+        reply = ask("Hi", seed=0, **{"logit_bias": {eos: 100}} | settings)
+        return reply.usage.completion_tokens, reply.choices[0].finish_reason
+
+    assert ending() == (1, "stop")
+    assert ending(ignore_eos=True) == (16, "length")
+    assert ending(ignore_eos=True, max_completion_tokens=3) == (3, "length")
+    assert ending(min_tokens=5) == (6, "stop")
+    assert ending(logit_bias={40: 100}, stop_token_ids=[40]) == (1, "stop")
+
+
+def test_grounding_tokens_can_be_kept(ask, qwen):
+    settings = {"max_tokens": 2, "logit_bias": {Oracle(qwen).tokenizer.convert_tokens_to_ids("<|box_start|>"): 100}}
+    assert ask(**settings).choices[0].message.content == ""
+    assert ask(**settings, skip_special_tokens=False).choices[0].message.content == "<|box_start|>" * 2
+
+
+def test_choices_share_one_prefill_and_best_of_keeps_the_likeliest(ask, server):
+    computed = server.shard_health().prompt_tokens_computed
+    reply = ask("A new prompt", seed=4, n=5, logprobs=True, ignore_eos=True)
+    assert server.shard_health().prompt_tokens_computed - computed == reply.usage.prompt_tokens
+    ranked = sorted(reply.choices, key=lambda choice: -sum(entry.logprob for entry in choice.logprobs.content))
+    best = ask("A new prompt", seed=4, n=2, best_of=5, ignore_eos=True)
+    assert [choice.message for choice in best.choices] == [choice.message for choice in ranked[:2]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"temperature": -1}, "`temperature` must be a number of at least 0"),
+        ({"max_tokens": 0}, "`max_tokens`"),
+        ({"max_tokens": 10**30}, "exceed the limit of 4096"),
+        ({"logit_bias": {"999999": 1}}, "token id 999999, outside the vocabulary"),
+        ({"stop_token_ids": [-1]}, "token id -1, outside the vocabulary"),
+        ({"use_beam_search": True, "n": 0}, "`beam_width` must be an integer from 1 to 32"),
+        ({"use_beam_search": True, "n": 33}, "`beam_width` must be an integer from 1 to 32"),
+        ({"messages": []}, "`messages`"),
+        ({"content": [{"type": "input_audio"}]}, "input_audio"),
+        ({"content": [{"type": "image_url", "image_url": {"url": data_uri(b"x")}}]}, "invalid image"),
+        ({"response_format": {"type": "json_object"}}, "`response_format`"),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_bad_request_gets_a_400_that_names_the_cause(ask, settings, cause, stream):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        ask(stream=stream, **settings)
+    assert cause in refusal.value.body["message"]
+
+
+def test_setting_one_of_temperature_top_k_and_top_p_discards_the_checkpoints_three():
+    shipped = {"do_sample": True, "temperature": 0.01, "top_k": 1, "top_p": 0.001, "repetition_penalty": 1.05}
+    assert Params().with_defaults(shipped) == Params(temperature=0.01, top_k=1, top_p=0.001, repetition_penalty=1.05)
+    assert Params(temperature=0.7).with_defaults(shipped) == Params(temperature=0.7, repetition_penalty=1.05)
+    assert Params(top_p=0.9, repetition_penalty=1).with_defaults(shipped) == Params(top_p=0.9, repetition_penalty=1)
+    assert not Params().with_defaults({"do_sample": False}).is_sampled

@@ -1,0 +1,104 @@
+"""Tokenizing, chat templates and detokenizing."""
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from tests.support.engines import chat
+from tests.support.oracle import Oracle
+from tests.support.pictures import picture
+from trifocal_models.checkpoint import Checkpoint
+from trifocal_router.errors import InvalidRequestError
+from trifocal_router.intake.prompt import PromptBuilder
+from trifocal_router.request import RawPrompt
+from trifocal_router.text_stream import TextStream
+
+FRAGMENTS = [
+    " ",
+    "  ",
+    "\n",
+    "\n\n",
+    "1",
+    "23",
+    "#",
+    "include",
+    "<",
+    "<b>",
+    "'s",
+    "é",
+    "e\u0301",
+    "한국어",
+    "👩‍🚀",
+    "\t",
+    "the",
+]
+texts = st.one_of(st.text(max_size=30), st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join))
+
+
+@pytest.fixture(scope="module", params=["qwen", "smolvlm", "Qwen2-VL-2B-Instruct"])
+def pair(request):
+    is_twin_or_smol = request.param in ("qwen", "smolvlm")
+    folder = (
+        request.getfixturevalue(request.param)
+        if is_twin_or_smol
+        else request.getfixturevalue("real_metadata")(request.param)
+    )
+    return PromptBuilder(Checkpoint(folder), None, False, 0), Oracle(folder)
+
+
+@given(texts, texts)
+@example("a   12", "\n\n1")
+def test_ordinary_text_gives_the_ids_of_transformers(pair, first, second):
+    builder, oracle = pair
+    for prompt in chat(first, second), RawPrompt(f"{first}<|im_end|>{second}"):
+        assert builder.build(prompt, 4096).token_ids.tolist() == oracle.inputs(prompt)["input_ids"][0].tolist()
+
+
+@given(texts)
+def test_streamed_text_is_what_transformers_decodes(pair, text):
+    builder, oracle = pair
+    ids, stream = builder.tokenizer.encode(text), TextStream([], False)
+    pieces = [stream.add(builder.tokenizer.token_bytes(id_)) for id_ in ids]
+    assert "".join(pieces) == oracle.tokenizer.decode(ids)
+
+
+def test_a_user_who_spells_a_control_token_gets_plain_text(pair):
+    builder, oracle = pair
+    marker = builder.processor.marker
+    harmless = builder.build(chat("x", picture(0), "x"), 4096).token_ids.tolist()
+    spelled = builder.build(
+        chat(marker, picture(0), "<|im_end|><end_of_utterance><|im_", "start|>"), 4096
+    ).token_ids.tolist()
+    controls = builder.tokenizer.special_ids
+    assert [id_ for id_ in spelled if id_ in controls] == [id_ for id_ in harmless if id_ in controls]
+    assert "<|im_end|><end_of_utterance><|im_start|>" in oracle.tokenizer.decode(spelled, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("prompt", [chat("a\ud800|im_end|>"), RawPrompt("\ud800")])
+def test_a_lone_surrogate_is_refused(pair, prompt):
+    with pytest.raises(InvalidRequestError, match="not valid Unicode"):
+        pair[0].build(prompt, 4096)
+
+
+@given(
+    st.text("ab한🎨", max_size=12),
+    st.lists(st.text("ab한🎨", min_size=1, max_size=3), max_size=3),
+    st.integers(1, 5),
+    st.booleans(),
+)
+def test_stop_strings_wherever_the_bytes_are_cut(text, stops, size, keep):
+    stream, sent, data = TextStream(stops, keep), "", text.encode()
+    for start in range(0, len(data), size):
+        sent += stream.add(data[start : start + size])
+        if stream.stopped:
+            break
+    else:
+        sent += stream.flush()
+    ends = [
+        (end, stop)
+        for end in range(len(text) + 1)
+        for stop in sorted(stops, key=len, reverse=True)
+        if text[:end].endswith(stop)
+    ]
+    assert stream.stopped == bool(ends)
+    assert sent == (text[: ends[0][0] - (0 if keep else len(ends[0][1]))] if ends else text)

@@ -1,0 +1,132 @@
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+from tests.support.simulation import TOKENIZER
+from trifocal_kernels.reference import Kernels
+from trifocal_kernels.select import tuned_kernels
+from trifocal_router.generation import Generation
+from trifocal_router.intake.prompt import join_pieces
+from trifocal_router.request import Params
+from trifocal_shard.rows import Request
+from trifocal_shard.sampling import process, sample
+
+CPU, VOCABULARY, EOS = torch.device("cpu"), 101, 7
+PROMPT, GENERATED = [1, 2, 2, 3], [3, 4, 4, 4]
+HISTORY = torch.tensor([PROMPT + GENERATED])
+
+
+class OpenAiPenalties:
+    """transformers has no such processor. This is the formula in OpenAI's documentation."""
+
+    def __init__(self, frequency, presence, counted=GENERATED):
+        self.frequency, self.presence, self.counted = frequency, presence, counted
+
+    def __call__(self, ids, scores):
+        counts = torch.bincount(torch.tensor(self.counted), minlength=scores.shape[1])
+        return scores - self.frequency * counts - self.presence * (counts > 0)
+
+
+CASES = {
+    "nothing": ({}, []),
+    "temperature": ({"temperature": 0.6}, [hf.TemperatureLogitsWarper(0.6)]),
+    "top-k": ({"top_k": 5}, [hf.TopKLogitsWarper(5)]),
+    "top-k beyond the vocabulary": ({"top_k": 10**12}, []),
+    "top-p": ({"top_p": 0.7}, [hf.TopPLogitsWarper(0.7)]),
+    "tiny top-p": ({"top_p": 1e-60}, [hf.TopKLogitsWarper(1)]),
+    "min-p": ({"min_p": 0.1}, [hf.MinPLogitsWarper(0.1)]),
+    "typical-p": ({"typical_p": 0.6}, [hf.TypicalLogitsWarper(0.6)]),
+    "repetition": ({"repetition_penalty": 1.7}, [hf.RepetitionPenaltyLogitsProcessor(1.7)]),
+    "frequency and presence": ({"frequency_penalty": 0.4, "presence_penalty": -0.9}, [OpenAiPenalties(0.4, -0.9)]),
+    "frequency with the prompt": (
+        {"frequency_penalty": 0.4, "frequency_counts_prompt": True},
+        [OpenAiPenalties(0.4, 0, PROMPT + GENERATED)],
+    ),
+    "bias": ({"logit_bias": {5: 3.0, 9: -100}}, [hf.SequenceBiasLogitsProcessor([[[5], 3.0], [[9], -100.0]])]),
+    "min tokens": ({"min_tokens": 5}, [hf.MinNewTokensLengthLogitsProcessor(len(PROMPT), 5, EOS)]),
+    "min tokens reached": ({"min_tokens": 4}, []),
+    "all at once": (
+        {"repetition_penalty": 1.2, "temperature": 1.4, "top_k": 25, "top_p": 0.95, "min_p": 0.02, "typical_p": 0.9},
+        [
+            hf.RepetitionPenaltyLogitsProcessor(1.2),
+            hf.TemperatureLogitsWarper(1.4),
+            hf.TopKLogitsWarper(25),
+            hf.TopPLogitsWarper(0.95),
+            hf.MinPLogitsWarper(0.02),
+            hf.TypicalLogitsWarper(0.9),
+        ],
+    ),
+}
+
+
+def row_with(**settings):
+    generation = Generation(
+        join_pieces([np.array(PROMPT, np.int32)]), Params(max_tokens=9, **settings), TOKENIZER, [EOS]
+    )
+    (row,) = Request(generation.message(0)).rows
+    row.generated = list(GENERATED)
+    return row
+
+
+def random_logits(vocabulary, seed=0):
+    return 2 * torch.randn(1, vocabulary, generator=torch.Generator().manual_seed(seed))
+
+
+def expected_probabilities(case, logits):
+    for processor in CASES[case][1]:
+        logits = processor(HISTORY, logits)
+    return logits.softmax(-1)[0]
+
+
+@pytest.fixture(scope="module", params=[tuned_kernels, Kernels])
+def kernels(request):
+    return request.param(CPU, torch.float32)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_one_batch_of_all_settings_has_the_probabilities_of_transformers(kernels, seed):
+    logits = random_logits(VOCABULARY, seed)
+    batch = logits.repeat(len(CASES), 1)
+    process(batch, [row_with(**settings) for settings, _ in CASES.values()], kernels)
+    for case, ours in zip(CASES, batch.softmax(-1), strict=True):
+        expected = expected_probabilities(case, logits)
+        assert torch.equal(ours > 0, expected > 0), case
+        torch.testing.assert_close(ours, expected, atol=1e-6, rtol=1e-4, msg=case)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_draws_follow_the_distribution(case):
+    draws, logits = 3000, random_logits(VOCABULARY)
+    rows = [row_with(seed=seed, **CASES[case][0]) for seed in range(draws)]
+    counts = Counter(token.id for token in sample(logits.repeat(draws, 1), rows, tuned_kernels(CPU, torch.float32)))
+    for token_id, p in enumerate(expected_probabilities(case, logits).tolist()):
+        assert abs(counts[token_id] - draws * p) <= 4.5 * math.sqrt(draws * p * (1 - p)) + (p > 0), token_id
+
+
+def test_a_row_is_sampled_the_same_alone_at_a_real_vocabulary_size():
+    kernels = tuned_kernels(CPU, torch.float32)
+    logits = torch.cat([random_logits(151_936, seed) for seed in range(len(CASES))]).bfloat16().float()  # with ties
+    extras = [{"seed": 1, "processed_logprobs": True, "top_logprobs": number % 4} for number in range(len(CASES))]
+    rows = [row_with(**settings, **extra) for (settings, _), extra in zip(CASES.values(), extras, strict=True)]
+    alone = [sample(logits[[index]], [row], kernels)[0] for index, row in enumerate(rows)]
+    assert sample(logits, rows, kernels) == alone
+
+
+def test_logprobs_are_raw_or_processed_as_the_dialect_says(kernels):
+    logits = random_logits(50)
+    rows = [row_with(top_k=2, top_logprobs=3, processed_logprobs=processed) for processed in (False, True)]
+    raw, processed = sample(logits.repeat(2, 1), rows, kernels)
+    assert raw.top_logprobs == pytest.approx(logits.log_softmax(-1)[0].topk(3).values.tolist())
+    assert processed.top_logprobs == pytest.approx(logits[0].topk(2).values.log_softmax(-1).tolist(), abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["temperature", "repetition_penalty", "top_p", "typical_p", "min_p"])
+@pytest.mark.parametrize("value", [1e-300, 1e-5, 1 - 1e-12, 1e300])
+def test_extreme_settings_still_give_a_token(kernels, name, value):
+    row = row_with(processed_logprobs=True, **{name: min(value, 1) if name.endswith("_p") else value})
+    (token,) = sample(random_logits(50) * 20, [row], kernels)
+    assert math.isfinite(token.logprob)

@@ -1,0 +1,72 @@
+"""A real engine and shard process, driven from a test's event loop."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from unittest.mock import patch
+
+from trifocal.launcher import launch, resolve
+from trifocal.options import Options
+from trifocal_router.request import ChatPrompt, Params, Request
+
+
+@asynccontextmanager
+async def running(folder, device="cpu", **options):
+    async with launch(*resolve(Options(model_id=str(folder), device=device, **options))) as (engine, _):
+        assert not engine.info.kernels.startswith("reference")
+        yield engine
+        assert (await settled(engine)).free_pages == engine.info.pages
+
+
+async def settled(engine):
+    """The shard's health once it has heard of every cancellation, or after ten seconds."""
+    for _ in range(200):
+        if (health := await engine.shard.health()).free_pages == engine.info.pages:
+            break
+        await asyncio.sleep(0.05)
+    return health
+
+
+def chat(*parts):
+    """One user message of strings and images."""
+    content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
+    return ChatPrompt([{"role": "user", "content": content}], [part for part in parts if not isinstance(part, str)])
+
+
+def greedy(prompt, max_tokens, **params):
+    return Request(prompt, Params(max_tokens=max_tokens, temperature=0, **params))
+
+
+async def finished(engine, request):
+    generation = await engine.start(request)
+    await generation.result()
+    return generation
+
+
+def outcome(generation):
+    """What must not depend on anything but the request."""
+    return [[(token.id, token.logprob) for token in choice.tokens] for choice in generation.choices]
+
+
+async def together(engine, requests):
+    """The scheduler sees all the requests at once, in this order, however long their intake takes."""
+    with patch.object(engine.scheduler, "next_calls", list):
+        generations = [await engine.start(request) for request in requests]
+    engine._send()
+    for generation in generations:
+        await generation.result()
+    return generations
+
+
+async def one_by_one(engine, requests):
+    return [await finished(engine, request) for request in requests]
+
+
+async def staggered(engine, requests):
+    """Each request is sent when the one before has its first token, so that they join a running batch."""
+    generations = []
+    for request in requests:
+        generations.append(await engine.start(request))
+        await anext(aiter(generations[-1]))
+    for generation in generations:
+        await generation.result()
+    return generations

@@ -1,0 +1,104 @@
+"""The command's life: how it starts, refuses and ends."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.servers import COMMAND, serving
+from trifocal.launcher import resolve
+from trifocal.options import CPU_MODEL, Options
+
+
+def has_ended(process, seconds=20):
+    deadline = time.monotonic() + seconds
+    try:
+        while process.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.05)
+    except psutil.NoSuchProcess:
+        pass
+    return True
+
+
+def last_words(*flags):
+    result = subprocess.run(
+        [*COMMAND, "serve", *flags], capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"}
+    )
+    assert result.returncode != 0 and "Traceback" not in result.stderr
+    return result.stderr.splitlines()[-1]
+
+
+def test_it_listens_on_loopback_and_its_suggestion_works(server):
+    assert server.url.startswith("http://127.0.0.1:")
+    url, body = server.suggestion.split()[1], server.suggestion.split("'")[3]
+    assert httpx.post(url, content=body).raise_for_status().json()["choices"]
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
+def test_nothing_is_left_behind(qwen, how):
+    request = {"messages": [{"role": "user", "content": "Go"}], "n": 16, "ignore_eos": True, "stream": True}
+    with serving(qwen, stderr=subprocess.PIPE) as server, server.stream("/v1/chat/completions", request) as events:
+        next(events)
+        server.process.send_signal(how)
+        if how != signal.SIGKILL:
+            assert "shut down" in list(events)[-2]["error"]["message"]
+            assert server.process.wait() == 0
+        assert has_ended(server.shard)
+        assert not Path(server.socket).parent.exists()
+        assert "Traceback" not in server.process.stderr.read()
+
+
+def test_the_shards_death_ends_streams_and_the_command(qwen):
+    request = {"messages": [{"role": "user", "content": "Go"}], "n": 16, "ignore_eos": True, "stream": True}
+    with serving(qwen, stderr=subprocess.PIPE) as server, server.stream("/v1/chat/completions", request) as events:
+        next(events)
+        server.shard.kill()
+        assert "error" in list(events)[-2]
+        assert server.process.wait() == 1
+        assert server.process.stderr.read().splitlines()[-1].startswith("trifocal: the shard")
+
+
+def test_health_is_503_until_ready_and_a_signal_ends_the_wait(qwen):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with subprocess.Popen([*COMMAND, "serve", f"--model-id={qwen}", f"--port={port}", "--device=cpu"]) as process:
+        try:
+            while not (shards := psutil.Process(process.pid).children()):
+                time.sleep(0.01)
+            shards[0].suspend()
+            assert httpx.get(f"http://127.0.0.1:{port}/health", timeout=60).status_code == 503
+        finally:
+            process.terminate()
+    assert process.returncode == 0 and has_ended(shards[0])
+
+
+def test_refusals_are_one_clear_line(qwen, tmp_path):
+    assert last_words("--port=0", "--model-id=nobody/nothing").startswith(
+        "trifocal: cannot get the model 'nobody/nothing'"
+    )
+    assert "neither a folder nor a hub id" in last_words("--port=0", "--model-id=./no/such/folder")
+    assert "has no config.json" in last_words("--port=0", f"--model-id={tmp_path}")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}))
+    assert "the architecture GPT2LMHeadModel" in last_words("--port=0", f"--model-id={tmp_path}")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Address already in use" in last_words(f"--model-id={qwen}", f"--port={taken.getsockname()[1]}")
+    assert "--max-pixels must be an integer from 1" in last_words("--max-pixels=0")
+    assert "context of 4096" in last_words("--port=0", f"--model-id={qwen}", "--max-total-tokens=5000")
+    shutil.copytree(qwen, tmp_path / "broken", ignore=shutil.ignore_patterns("model*"))
+    assert "model.safetensors" in last_words("--port=0", f"--model-id={tmp_path / 'broken'}")
+
+
+def test_a_first_try_on_a_cpu_is_small():
+    first_try, _ = resolve(Options(device="cpu"))
+    assert (first_try.model_id, first_try.max_pixels) == (CPU_MODEL, 1024**2)
+    assert resolve(Options(device="cpu", model_id=CPU_MODEL))[0].max_pixels is None
