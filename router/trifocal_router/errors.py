@@ -1,5 +1,7 @@
 """The ways in which a request fails. Each dialect words and numbers them its own way."""
 
+from pydantic import ValidationError
+
 
 class RequestError(Exception):
     pass
@@ -29,3 +31,10 @@ class UnavailableError(RequestError, RuntimeError):
 
 class GenerationError(RequestError, RuntimeError):
     """The request was sound, but the shard could not finish it."""
+
+
+def describe(error: ValidationError) -> str:
+    """The most specific of the complaints, without the input, which may be a whole image."""
+    deepest = max(error.errors(include_input=False), key=lambda detail: len(detail["loc"]))
+    path = ".".join(str(part) for part in deepest["loc"] if "[" not in str(part))
+    return f"`{path}`: {deepest['msg']}" if path else deepest["msg"]

@@ -20,6 +20,11 @@ _FINISHES: dict[int, Finish] = {pb.FINISH_LENGTH: "length", pb.FINISH_STOP_TOKEN
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps a request's choices away from the seeds that people pick
 
 
+def plain_finish(finish: Finish | None) -> str | None:
+    """As OpenAI and vLLM report it."""
+    return finish and ("length" if finish == "length" else "stop")
+
+
 @dataclass(frozen=True, slots=True)
 class Token:
     choice: int
@@ -151,13 +156,21 @@ class Generation:
             raise self._error
 
     async def result(self) -> list[Choice]:
-        """All the choices, best first under beam search or `best_of`. Cancelling this cancels the request."""
+        """The ranked choices, once all have ended. Cancelling this cancels the request."""
         try:
             async for _ in self:
                 pass
         finally:
             self.end()
-        if self.params.best_of and not self.params.beam_width:
+        return self.ranked()
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(len(choice.tokens) for choice in self.choices)
+
+    def ranked(self) -> list[Choice]:
+        """All the choices, best first under beam search or `best_of`."""
+        if (self.params.best_of or 0) > self.params.n and not self.params.beam_width:
             return sorted(self.choices, key=lambda choice: -choice.logprob / len(choice.tokens))
         return self.choices
 

@@ -16,7 +16,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 
-ImageSource = str | Path | Image.Image  # a data URI; or, from Python only, a file or an image
+ImageSource = str | bytes | Path | Image.Image  # a data URI; or, never over HTTP, a file's content, a file or an image
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Params:
             )
         if not all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in self.stop):
             raise InvalidRequestError(f"each of `stop` must be a string of at most {MAX_STOP_LENGTH} characters")
-        for smaller, larger in ("min_tokens", "max_tokens"), ("n", "best_of"), ("n", "beam_width"):
+        for smaller, larger in ("min_tokens", "max_tokens"), ("n", "beam_width"), ("n", "best_of"):
             if (limit := getattr(self, larger)) is not None and (value := getattr(self, smaller)) > limit:
                 raise InvalidRequestError(f"`{smaller}` ({value}) must not exceed `{larger}` ({limit})")
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import math
+import sys
+from itertools import islice
 
 import httpx
 import pytest
@@ -213,3 +215,25 @@ def test_beyond_the_queue_the_answer_is_429(qwen):
         assert streamed == [response.json()]
         assert server.pages_in_use() == 0
         assert generate(server)["generated_text"]
+
+
+def test_num_beams_gives_the_other_beams_in_the_details(server, qwen):
+    expected = Oracle(qwen).beams(RawPrompt(MARKER + QUESTION, [picture(3)]), 3, 12)
+    inputs = f"![]({data_uri(picture(3))}){QUESTION}"
+    reply = generate(server, inputs, num_beams=3, details=True)
+    sequences = [reply["details"], *reply["details"]["best_of_sequences"]]
+    assert [[token["id"] for token in each["tokens"]] for each in sequences] == [ids for ids, _ in expected]
+    last = server.events("/generate_stream", body(inputs, num_beams=3, details=True))[-1]
+    assert (last["generated_text"], last["details"]["best_of_sequences"]) == (reply["generated_text"], sequences[1:])
+
+
+def test_a_beam_stream_is_kept_alive_and_can_be_cancelled(qwen):
+    hurried = "from trifocal_router.api import transport; transport.KEEP_ALIVE_SECONDS = 0.05; import trifocal.__main__"
+    request = {"messages": [{"role": "user", "content": "Go"}], "ignore_eos": True, "stream": True, "max_tokens": 4000}
+    with serving(qwen, command=[sys.executable, "-c", hurried]) as server:
+        with server.http.stream(
+            "POST", "/v1/chat/completions", json=request | {"use_beam_search": True, "n": 8}
+        ) as response:
+            assert list(islice(response.iter_lines(), 4)) == [":", "", ":", ""]
+        assert server.pages_in_use() == 0
+        assert 0 < server.shard_health().progress < 4000

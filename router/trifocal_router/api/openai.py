@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 from trifocal_router.api.openai_request import ChatBody
 from trifocal_router.api.transport import BodyTooLargeError, EventStream, engine_of, read_body, unless_disconnected
 from trifocal_router.errors import InvalidRequestError, OverloadedError, RequestError, TooLongError, UnavailableError
-from trifocal_router.generation import Choice, Generation, Token
+from trifocal_router.generation import Choice, Generation, Token, plain_finish
 
 routes = APIRouter(prefix="/v1")
 Json = dict[str, Any]
@@ -50,10 +50,10 @@ async def chat_completions(request: Request) -> Response:
         choices = await unless_disconnected(request.receive, generation.result())
     finally:
         generation.end()
-    return JSONResponse(completion(body, generation, choices, engine.model_id))
+    return JSONResponse(_completion(body, generation, choices, engine.model_id))
 
 
-def completion(body: ChatBody, generation: Generation, choices: list[Choice], model_id: str) -> Json:
+def _completion(body: ChatBody, generation: Generation, choices: list[Choice], model_id: str) -> Json:
     shown = [
         {"index": index, "message": {"role": "assistant", "content": choice.text}}
         | _about(body, generation, choice.tokens)
@@ -90,8 +90,7 @@ def _about(body: ChatBody, generation: Generation, tokens: list[Token]) -> Json:
         data = generation.tokenizer.token_bytes(token_id)
         return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
 
-    finish = tokens[-1].finish
-    fields: Json = {"finish_reason": finish and ("length" if finish == "length" else "stop"), "logprobs": None}
+    fields: Json = {"finish_reason": plain_finish(tokens[-1].finish), "logprobs": None}
     if body.logprobs:
         content = [scored(t.id, t.logprob) | {"top_logprobs": [scored(*other) for other in t.top]} for t in tokens]
         fields["logprobs"] = {"content": content}
@@ -114,7 +113,7 @@ def _about_prompt(body: ChatBody, generation: Generation) -> Json:
 
 
 def _usage(generation: Generation) -> Json:
-    prompt, generated = len(generation.prompt), sum(len(choice.tokens) for choice in generation.choices)
+    prompt, generated = len(generation.prompt), generation.generated_tokens
     return {
         "prompt_tokens": prompt,
         "completion_tokens": generated,

@@ -94,8 +94,6 @@ class ChatBody(BaseModel):
             given["max_tokens"] = self.max_completion_tokens
         if self.use_beam_search:
             given["beam_width"] = next(width for width in (self.best_of, self.n, 1) if width is not None)
-        if self.use_beam_search or self.best_of == (self.n or 1):
-            given["best_of"] = None
         params = Params(**{name: value for name, value in given.items() if value is not None})
         return Request(chat_prompt(self.messages), params.with_defaults(generation_config))
 

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from trifocal_router.engine import Engine
-from trifocal_router.errors import InvalidRequestError, UnavailableError
+from trifocal_router.errors import InvalidRequestError, UnavailableError, describe
 
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
@@ -41,21 +41,14 @@ async def read_body(request: Request, model: type[Body]) -> Body:
         data += chunk
         if len(data) > MAX_BODY_BYTES:
             raise too_large
-    return await asyncio.to_thread(parse_json, data, model)
+    return await asyncio.to_thread(_parse_json, data, model)
 
 
-def parse_json(data: bytes | bytearray, model: type[Body]) -> Body:
+def _parse_json(data: bytes | bytearray, model: type[Body]) -> Body:
     try:
         return model.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
         raise InvalidRequestError(describe(error)) from None
-
-
-def describe(error: ValidationError) -> str:
-    """The most specific of the complaints, without the input, which may be a whole image."""
-    deepest = max(error.errors(include_input=False), key=lambda detail: len(detail["loc"]))
-    path = ".".join(str(part) for part in deepest["loc"] if "[" not in str(part))
-    return f"`{path}`: {deepest['msg']}" if path else deepest["msg"]
 
 
 async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:

@@ -18,7 +18,7 @@ from trifocal_router.request import ImageSource
 
 MAX_SOURCE_PIXELS = 128_000_000
 # Pillow knows many more, some of which it reads by running other programs.
-_FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF"]
+FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF"]
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")  # ours is the limit
 
@@ -34,7 +34,7 @@ class ImagePreparer:
     def prepare(self, source: ImageSource) -> PreparedImage:
         if isinstance(source, Image.Image):
             return self._processor.prepare(upright_rgb(source))
-        data = _read_file(source) if isinstance(source, Path) else _read_data_uri(source)
+        data = _read(source)
         key = hashlib.sha256(data).digest()
         with self._lock:
             prepared = self._cache.get(key)
@@ -46,9 +46,11 @@ class ImagePreparer:
         return prepared
 
 
-def _read_file(path: Path) -> bytes:
+def _read(source: str | bytes | Path) -> bytes:
+    if not isinstance(source, Path):
+        return source if isinstance(source, bytes) else _read_data_uri(source)
     try:
-        return path.read_bytes()
+        return source.read_bytes()
     except (OSError, ValueError) as error:
         raise UnusableImageError(f"cannot read the file: {error}") from error
 
@@ -67,11 +69,9 @@ def _read_data_uri(uri: str) -> bytes:
 
 def _open(data: bytes) -> Image.Image:
     try:
-        return Image.open(io.BytesIO(data), formats=_FORMATS)
+        return Image.open(io.BytesIO(data), formats=FORMATS)
     except UnidentifiedImageError as error:
-        raise UnusableImageError(
-            f"its {len(data)} bytes are not {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]}"
-        ) from error
+        raise UnusableImageError(f"its {len(data)} bytes are not {', '.join(FORMATS[:-1])} or {FORMATS[-1]}") from error
     except Image.DecompressionBombError as error:
         raise UnusableImageError(f"it has more than the limit of {MAX_SOURCE_PIXELS:,} pixels") from error
     except Exception as error:  # a damaged file can make a decoder raise anything

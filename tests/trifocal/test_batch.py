@@ -1,0 +1,101 @@
+import json
+import subprocess
+import time
+
+import pytest
+
+from tests.support.engines import chat
+from tests.support.oracle import Oracle
+from tests.support.pictures import data_uri, picture
+from tests.support.servers import COMMAND
+from trifocal.batch import BatchError, run_batch
+from trifocal.batch_input import read_entries
+from trifocal.options import Options
+
+
+def records(file):
+    return [json.loads(line) for line in file.read_bytes().splitlines()]
+
+
+def command(model, source, output, *flags):
+    return [*COMMAND, "batch", source, "-o", output, f"--model-id={model}", "--device=cpu", "--dtype=float32", *flags]
+
+
+def test_a_folder_with_beams_and_a_bad_file(qwen, tmp_path):
+    (tmp_path / "photos/café").mkdir(parents=True)
+    picture(1).save(tmp_path / "photos/a.PNG")
+    picture(2).save(tmp_path / "photos/café/data: b.jpg")
+    for name in "broken.jpg", "notes.txt", "._a.PNG":
+        (tmp_path / "photos" / name).write_text("no image")
+    flags = "--prompt=What?", "--num-beams=3", "--max-tokens=8"
+    result = subprocess.run(
+        command(qwen, tmp_path / "photos", tmp_path / "out", *flags), capture_output=True, text=True
+    )
+    assert result.returncode == 3 and "2 answers and 1 errors" in result.stderr
+    answers = {record["id"]: record for record in records(tmp_path / "out")}
+    assert answers.keys() == {"a.PNG", "café/data: b.jpg", "broken.jpg"}
+    assert "invalid image" in answers["broken.jpg"]["error"]
+    beams = [answers["a.PNG"], *answers["a.PNG"]["other_sequences"]]
+    expected = Oracle(qwen).beams(chat(picture(1), "What?"), 3, 8)
+    assert [beam["logprob"] / 8 for beam in beams] == pytest.approx([score for _, score in expected], abs=1e-3)
+
+
+def test_the_forms_of_a_line(qwen, tmp_path):
+    picture(1).save(tmp_path / "a.png")
+    content = [{"type": "image_url", "image_url": {"url": data_uri(picture(1))}}, {"type": "text", "text": "What?"}]
+    messages = [{"role": "user", "content": content}]
+    good = [
+        {"id": "x", "image": "a.png", "prompt": "What?", "label": "mine"},
+        {"id": "x", "images": [str(tmp_path / "a.png")]},
+        {"messages": messages},
+        {"custom_id": "y", "method": "POST", "body": {"messages": messages}},
+    ]
+    bad = [{"img": "a.png"}, {"image": "missing.png"}, {"image": "a.png", "top_p": 7}, [1]]
+    (source := tmp_path / "in").write_text("\n".join([*map(json.dumps, good + bad), "{"]))
+    defaults = {"prompt": "What?", "max_tokens": 5, "temperature": 0}
+    assert not run_batch(Options(str(qwen), device="cpu"), source, tmp_path / "out", defaults)
+    answers = {record.pop("id"): record for record in records(tmp_path / "out")}
+    assert answers["x"] == answers["x#2"] == answers[3] == answers["y"] and answers["x"]["completion_tokens"] == 5
+    for id_, cause in {5: "`img`", 6: "missing.png", 7: "`top_p`", 8: "not a JSON object", 9: "not JSON"}.items():
+        assert cause in answers[id_]["error"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_files_as_editors_save_them(tmp_path, encoding, newline):
+    (file := tmp_path / "in").write_bytes(
+        newline.join(['{"prompt": "é\u2028"}', "", ' {"prompt": "b"} ']).encode(encoding)
+    )
+    assert [(entry.id, entry.fields["prompt"]) for entry in read_entries(file)] == [(1, "é\u2028"), (3, "b")]
+
+
+def test_after_a_kill_no_answer_is_lost_or_doubled(qwen, tmp_path):
+    source, output, whole = tmp_path / "in", tmp_path / "out", tmp_path / "whole"
+    source.write_text("".join(json.dumps({"prompt": f"Story {n}", "ignore_eos": True}) + "\n" for n in range(40)))
+    flags = "--max-tokens=100", "--max-concurrent-requests=2"
+    subprocess.run(command(qwen, source, whole, *flags), check=True)
+    with subprocess.Popen(command(qwen, source, output, *flags)) as process:
+        while process.poll() is None and not (output.exists() and output.read_bytes().count(b"\n") >= 3):
+            time.sleep(0.005)
+        process.kill()
+    assert 3 <= len(records(output)) < 40
+    output.write_bytes(output.read_bytes()[:-20])
+    for _ in range(2):
+        subprocess.run(command(qwen, source, output, *flags), check=True)
+        assert sorted(records(output), key=str) == sorted(records(whole), key=str)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("my notes", "line 1 of .* is not an answer"),
+        ('{"id": 1, "image": "a.png"}', "line 1 of .* is not an answer"),
+        ('{"id": 1, "finish_reason": "stop", "prompt": "Other?"}\n', "another --prompt"),
+    ],
+)
+def test_a_file_that_is_not_this_runs_is_left_alone(tmp_path, content, cause):
+    (tmp_path / "in").write_text("{}")
+    (tmp_path / "out").write_text(content)
+    with pytest.raises(BatchError, match=cause):
+        run_batch(Options(), tmp_path / "in", tmp_path / "out", {"prompt": "What?"})
+    assert (tmp_path / "out").read_text() == content
