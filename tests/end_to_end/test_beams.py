@@ -10,7 +10,7 @@ from tests.support.pictures import picture
 from trifocal_router.request import Params, Request
 
 TOKENS = 14
-PROMPT = chat(picture(11, 200, 140), "What is in the picture? Answer briefly.")
+PROMPT = chat(picture(11, 200, 140), "What is in the picture?")
 SETTINGS = list(product([2, 3, 5], [0.0, 1.0, 2.0]))
 
 

@@ -21,6 +21,13 @@ def test_the_wheel_has_every_module_of_every_package(tmp_path):
 
 def test_the_manual_lists_the_flags_that_there_are():
     (commands,) = (action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction))
-    flags = {action.option_strings[-1] for parser in commands.choices.values() for action in parser._actions if action.option_strings}
-    rows = re.findall(r"^\| `(--[a-z-]+)", "".join(page.read_text() for page in (ROOT / "docs").glob("*.md")), re.MULTILINE)
+    flags = {
+        action.option_strings[-1]
+        for parser in commands.choices.values()
+        for action in parser._actions
+        if action.option_strings
+    }
+    rows = re.findall(
+        r"^\| `(--[a-z-]+)", "".join(page.read_text() for page in (ROOT / "docs").glob("*.md")), re.MULTILINE
+    )
     assert set(rows) == flags - {"--help"}
