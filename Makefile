@@ -3,14 +3,17 @@ BIN := .venv/bin
 # To choose a build of torch, name it here: make serve TORCH="torch --index-url https://download.pytorch.org/whl/cpu"
 TORCH ?= torch==2.13.0
 STUBS ?= proto
+DEVICE ?= cuda
+CHECK_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
 .PHONY: serve test lint proto bench gpu-check
 
 serve: .venv/installed
 	$(BIN)/trifocal serve $(ARGS)
 
+# Two files at a time. Threads that wait must then sleep, or each would spin on the core that the other file needs.
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -30,9 +33,11 @@ bench: .venv/installed-dev
 	$(BIN)/python -m bench $(ARGS)
 
 # Installs nothing, so that it runs with no network: in .venv if there is one, otherwise in the current environment.
+gpu-check: export PYTHONPATH := $(subst $() ,:,$(abspath . proto kernels models shard router))
+gpu-check: export HF_HUB_OFFLINE := 1
 gpu-check:
-	PYTHONPATH=.:proto:kernels:models:shard:router HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON)) \
-		-m pytest tests/gpu --device cuda $(ARGS)
+	$(CHECK_PYTHON) -m pytest tests/gpu --device $(DEVICE) $(ARGS)
+	$(CHECK_PYTHON) -m bench.gpu_check --device $(DEVICE)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -31,7 +31,7 @@ def run(rounds):
             question = message(new_photo(), QUESTION)
             times, answer = timed_stream(server, [question], 32)
             idle.append(times[0])
-            turns = [question, message(answer.removeprefix(" "), role="assistant"), message("Which colours are there?")]
+            turns = [question, message(answer, role="assistant"), message("Which colours are there?")]
             follow_up.append(timed_stream(server, turns, 1)[0][0])
 
             question, started, done = message(new_photo(), QUESTION), threading.Barrier(STREAMS + 1), threading.Event()

@@ -2,14 +2,21 @@
 
 import argparse
 import logging
+import os
+import re
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
 from trifocal.batch import BatchError, run_batch
-from trifocal.options import Options
+from trifocal.launcher import RemoteShards, resolve
+from trifocal.options import OptionError, Options
+from trifocal.processes import shard_command
 from trifocal.server import ListenError, serve
-from trifocal_router.errors import UnavailableError
+from trifocal_proto import TOKEN_VARIABLE
+from trifocal_router.errors import InvalidRequestError, UnavailableError
 from trifocal_router.model_files import CheckpointError
 from trifocal_router.request import Params
 
@@ -17,14 +24,18 @@ from trifocal_router.request import Params
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="trifocal", description="An inference server for vision-language models.")
     parser.add_argument("--version", action="version", version=metadata.version("trifocal"))
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
-    server = commands.add_parser("serve", help="Serve a model over HTTP.", allow_abbrev=False)
-    server.add_argument("--hostname", default="127.0.0.1", help="The address to listen on. Default: 127.0.0.1.")
-    server.add_argument("--port", type=int, default=3000, help="0 takes any free port. Default: 3000.")
+    def command(name: str, run: Callable[[Options, argparse.Namespace], None], text: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        added.set_defaults(run=run)
+        return added
+
+    server = command("serve", _serve, "Serve a model over HTTP.")
+    _add_address(server, 3000, "0 takes any free port.")
     Options.add_flags(server)
 
-    batch = commands.add_parser("batch", help="Answer a folder of images, or a JSONL of requests.", allow_abbrev=False)
+    batch = command("batch", _batch, "Answer a folder of images, or a JSONL of requests.")
     batch.add_argument("input", type=Path, help="A folder of images, or a JSONL file.")
     batch.add_argument("-o", "--output", type=Path, required=True, help="A JSONL file. If it exists, the run resumes.")
     batch.add_argument("--prompt", help="The question about each image, and for lines that have none.")
@@ -32,34 +43,80 @@ def build_parser() -> argparse.ArgumentParser:
     batch.add_argument("--max-tokens", type=int, default=256, metavar="N", help="In each answer. Default: 256.")
     batch.add_argument("--temperature", type=float, default=0.0, help="0 is greedy. Default: 0.")
     Options.add_flags(batch)
+
+    shard = command("shard", _shard, f"Run one rank, as under torchrun, for a router that has {TOKEN_VARIABLE}.")
+    _add_address(shard, 5000, "Of this host's first rank; the others take the ports after it.")
+    shard.add_argument("--tls-cert", type=Path, help="A PEM certificate chain, for TLS.")
+    shard.add_argument("--tls-key", type=Path, help="Its private key.")
+    Options.add_flags(shard, lambda name: name in ("model_id", "revision", "device", "dtype"))
+
+    router = command("router", _router, "Serve HTTP from shards that run elsewhere.")
+    _add_address(router, 3000, "0 takes any free port.")
+    router.add_argument("--shards", required=True, metavar="HOST:PORT,...", help="Every rank, in any order.")
+    router.add_argument("--tls-ca", type=Path, help="Use TLS, and trust the PEM certificates in this file.")
+    Options.add_flags(router, lambda name: name not in ("device", "dtype", "num_shard"))
     return parser
+
+
+def _add_address(parser: argparse.ArgumentParser, port: int, text: str) -> None:
+    parser.add_argument("--hostname", default="127.0.0.1", help="The address to listen on. Default: 127.0.0.1.")
+    parser.add_argument("--port", type=int, default=port, help=f"{text} Default: {port}.")
 
 
 def main() -> None:
     parser = build_parser()
     arguments = parser.parse_args()
-    try:
-        options = Options.from_flags(arguments)
-        if arguments.command == "batch":
-            Params(max_tokens=arguments.max_tokens, temperature=arguments.temperature, beam_width=arguments.num_beams)
-    except ValueError as error:
-        parser.error(str(error))
-    logging.basicConfig(format="%(asctime)s %(levelname)s router: %(message)s", datefmt="%X")
+    logging.basicConfig(format="%(asctime)s %(levelname)s trifocal: %(message)s", datefmt="%X")
     for package in "trifocal", "trifocal_router", "trifocal_models":
         logging.getLogger(package).setLevel(logging.INFO)
     try:
-        if arguments.command == "serve":
-            serve(options, arguments.hostname, arguments.port)
-        else:
-            sys.exit(0 if _batch(options, arguments) else 3)
+        arguments.run(Options.from_flags(arguments), arguments)
+    except (InvalidRequestError, OptionError) as error:
+        parser.error(str(error))
     except (BatchError, CheckpointError, ListenError, UnavailableError, OSError) as error:
         sys.exit(f"trifocal: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
 
 
-def _batch(options: Options, arguments: argparse.Namespace) -> bool:
+def _serve(options: Options, arguments: argparse.Namespace) -> None:
+    serve(options, arguments.hostname, arguments.port)
+
+
+def _batch(options: Options, arguments: argparse.Namespace) -> None:
+    Params(max_tokens=arguments.max_tokens, temperature=arguments.temperature, beam_width=arguments.num_beams)
     defaults = {"prompt": arguments.prompt, "max_tokens": arguments.max_tokens, "temperature": arguments.temperature}
     if arguments.num_beams > 1:
         defaults |= {"use_beam_search": True, "n": arguments.num_beams}
-    return run_batch(options, arguments.input, arguments.output, defaults)
+    if not run_batch(options, arguments.input, arguments.output, defaults):
+        sys.exit(3)
+
+
+def _shard(options: Options, arguments: argparse.Namespace) -> None:
+    _require_token_and_model(options)
+    if bool(arguments.tls_cert) != bool(arguments.tls_key):
+        raise OptionError("--tls-cert and --tls-key go together")
+    options, checkpoint = resolve(replace(options, num_shard=int(os.environ.get("WORLD_SIZE", 1))))
+    host = f"[{arguments.hostname}]" if ":" in arguments.hostname else arguments.hostname
+    command = shard_command(options, checkpoint, f"{host}:{arguments.port + int(os.environ.get('LOCAL_RANK', 0))}")
+    if arguments.tls_cert:
+        command += [f"--tls-cert={arguments.tls_cert}", f"--tls-key={arguments.tls_key}"]
+    os.execv(command[0], command)
+
+
+def _router(options: Options, arguments: argparse.Namespace) -> None:
+    _require_token_and_model(options)
+    addresses = [address.strip() for address in arguments.shards.split(",")]
+    if not all(re.fullmatch(r".+:\d+", address) for address in addresses):
+        raise OptionError(f"--shards must be HOST:PORT,HOST:PORT,..., not {arguments.shards!r}")
+    certificates = arguments.tls_ca.read_bytes() if arguments.tls_ca else None
+    serve(
+        options, arguments.hostname, arguments.port, RemoteShards(addresses, os.environ[TOKEN_VARIABLE], certificates)
+    )
+
+
+def _require_token_and_model(options: Options) -> None:
+    if not os.environ.get(TOKEN_VARIABLE):
+        raise OptionError(f"set {TOKEN_VARIABLE} to one secret for the router and all shards")
+    if options.model_id is None:
+        raise OptionError("give the router and all shards the same --model-id")

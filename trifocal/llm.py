@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from trifocal.background import BackgroundEngine
 from trifocal.inputs import Conversation, Input, conversation_prompt, raw_prompt
 from trifocal.options import Options
-from trifocal.outputs import BeamSearchOutput, RequestOutput, beam_search_output, request_output
+from trifocal.outputs import BeamSearchOutput, OutputBuilder, RequestOutput, beam_search_output
 from trifocal.params import BeamSearchParams, SamplingParams, translate
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.generation import Generation
@@ -27,6 +27,8 @@ _VLLM_NAMES = {
     "max_num_seqs": "max_concurrent_requests",
     "max_model_len": "max_total_tokens",
     "max_num_batched_tokens": "max_batch_prefill_tokens",
+    "tensor_parallel_size": "num_shard",
+    "gpu_memory_utilization": "cuda_memory_fraction",
     "enable_prefix_caching": "prefix_caching",
 }
 _VLLM_DTYPES = {"half": "float16", "float": "float32"}
@@ -44,7 +46,6 @@ class LLM:
         model: str | os.PathLike | None = None,
         *,
         trust_remote_code: bool = False,
-        enforce_eager: bool = False,
         **options: Any,
     ) -> None:
         options = {_VLLM_NAMES.get(name, name): value for name, value in options.items()}
@@ -71,7 +72,7 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Answer one conversation or several, through the model's chat template."""
-        return self.generate(messages, sampling_params, use_tqdm=use_tqdm)
+        return self._run(messages, sampling_params or SamplingParams(), _request_output, use_tqdm, chats_only=True)
 
     def beam_search(
         self, prompts: Prompts, params: BeamSearchParams | Sequence[BeamSearchParams], *, use_tqdm: bool = True
@@ -87,11 +88,12 @@ class LLM:
         if (params.best_of or 0) > params.n:
             raise InvalidRequestError("`best_of` greater than `n` cannot be streamed")
         request, loop, changed = self._request(prompt, params), asyncio.get_running_loop(), asyncio.Event()
-        latest: list[RequestOutput] = []
+        builder = _output_builder(request, params)
+        started: list[Generation] = []
 
         def on_token(generation: Generation) -> None:
-            if not generation.ended:
-                latest[:] = [_request_output(generation, request, params)]
+            started[:] = [generation]
+            if not changed.is_set():
                 loop.call_soon_threadsafe(changed.set)
 
         done = asyncio.wrap_future(self._background.submit(request, on_token))
@@ -99,8 +101,8 @@ class LLM:
         try:
             while await changed.wait() and not done.done():
                 changed.clear()
-                yield latest[0]
-            yield _request_output(done.result(), request, params)
+                yield builder.build(started[0], finished=False)
+            yield builder.build(done.result())
         finally:
             done.cancel()
 
@@ -114,7 +116,12 @@ class LLM:
         self.close()
 
     def _run(
-        self, prompts: Any, params: Any, output: Callable[[Generation, Request, Any], T], use_tqdm: bool
+        self,
+        prompts: Any,
+        params: Any,
+        output: Callable[[Generation, Request, Any], T],
+        use_tqdm: bool,
+        chats_only: bool = False,
     ) -> list[T]:
         prompts = [prompts] if isinstance(prompts, str | Mapping) or _is_conversation(prompts) else prompts
         is_each = isinstance(params, Sequence)
@@ -126,6 +133,10 @@ class LLM:
                 zip(prompts, params if is_each else itertools.repeat(params), strict=is_each)
             ):
                 with _naming(index):
+                    if chats_only and not _is_conversation(prompt):
+                        raise InvalidRequestError(
+                            "a conversation is a list of messages, each with a 'role' and 'content'"
+                        )
                     request = self._request(prompt, own)
                 yield (index, request, own), request
 
@@ -149,9 +160,14 @@ def _is_conversation(given: Any) -> bool:
     return isinstance(given, Sequence) and bool(given) and isinstance(given[0], Mapping) and "role" in given[0]
 
 
+def _output_builder(request: Request, params: SamplingParams) -> OutputBuilder:
+    return OutputBuilder(
+        request.prompt.text if isinstance(request.prompt, RawPrompt) else None, params.logprobs is not None
+    )
+
+
 def _request_output(generation: Generation, request: Request, params: SamplingParams) -> RequestOutput:
-    text = request.prompt.text if isinstance(request.prompt, RawPrompt) else None
-    return request_output(generation, text, params.logprobs is not None)
+    return _output_builder(request, params).build(generation)
 
 
 @contextmanager

@@ -1,11 +1,18 @@
 """The engine's settings. Each is declared once: the flags, their help and the Python arguments follow from here."""
 
 import argparse
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from pydantic import TypeAdapter
+
 GPU_MODEL = "Qwen/Qwen2-VL-2B-Instruct"
 CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+class OptionError(ValueError):
+    pass
 
 
 def _option(default: Any, kind: type, help: str, choices: tuple[str, ...] = (), least: int = 1) -> Any:
@@ -22,6 +29,11 @@ class Options:
     dtype: str = _option(
         "auto", str, "Of weights and KV cache. `auto` is the checkpoint's.", ("auto", "bfloat16", "float16", "float32")
     )
+    num_shard: int | None = _option(
+        None, int, "Processes that split the model, one a device. Default: the most GPUs that its heads allow, or 1."
+    )
+    enforce_eager: bool = _option(False, bool, "Decode without CUDA graphs.")
+    cuda_memory_fraction: float = _option(0.95, float, "The share of each GPU's memory that may be in use, by anyone.")
     max_total_tokens: int | None = _option(
         None,
         int,
@@ -31,7 +43,7 @@ class Options:
     max_batch_total_tokens: int | None = _option(
         None,
         int,
-        "The KV cache's size. Default: 85% of a GPU's free memory; on a CPU 1 GiB, or one full request if larger.",
+        "The KV cache's size. Default: a GPU's free memory; on a CPU 1 GiB, or one full request if larger.",
     )
     max_batch_prefill_tokens: int = _option(4096, int, "The most prompt tokens that one step computes.")
     max_stall_ms: int = _option(
@@ -55,17 +67,21 @@ class Options:
             if value is None and option.default is None:
                 continue
             if rules["choices"] and value not in rules["choices"]:
-                raise ValueError(f"{flag(option.name)} must be one of {', '.join(rules['choices'])}, not {value!r}")
+                raise OptionError(f"{flag(option.name)} must be one of {', '.join(rules['choices'])}, not {value!r}")
             if rules["kind"] is int and not (isinstance(value, int) and rules["least"] <= value < 2**31):
-                raise ValueError(
+                raise OptionError(
                     f"{flag(option.name)} must be an integer from {rules['least']} to {2**31 - 1}, not {value!r}"
                 )
+        if not 0 < self.cuda_memory_fraction <= 1:
+            raise OptionError(
+                f"--cuda-memory-fraction must be above 0 and at most 1, not {self.cuda_memory_fraction!r}"
+            )
         if self.max_batch_total_tokens and (self.max_total_tokens or 0) > self.max_batch_total_tokens:
-            raise ValueError("--max-total-tokens must not exceed --max-batch-total-tokens")
+            raise OptionError("--max-total-tokens must not exceed --max-batch-total-tokens")
 
     @classmethod
-    def add_flags(cls, parser: argparse.ArgumentParser) -> None:
-        for option in fields(cls):
+    def add_flags(cls, parser: argparse.ArgumentParser, wanted: Callable[[str], bool] = bool) -> None:
+        for option in (option for option in fields(cls) if wanted(option.name)):
             kind, text = option.metadata["kind"], option.metadata["help"].replace("%", "%%")
             settings = {
                 "type": kind,
@@ -73,13 +89,22 @@ class Options:
                 "metavar": "N" if kind is int else None,
             }
             if kind is bool:
-                settings = {"action": argparse.BooleanOptionalAction}
+                settings = {"action": argparse.BooleanOptionalAction if option.default else "store_true"}
             default = "" if option.default is None else f" Default: {option.default}."
             parser.add_argument(flag(option.name), default=option.default, help=text + default, **settings)
 
     @classmethod
     def from_flags(cls, arguments: argparse.Namespace) -> "Options":
-        return cls(**{option.name: getattr(arguments, option.name) for option in fields(cls)})
+        return cls(
+            **{option.name: getattr(arguments, option.name) for option in fields(cls) if option.name in arguments}
+        )
+
+    @classmethod
+    def from_text(cls, settings: Mapping[str, Any]) -> "Options":
+        """Values may be strings, as on another program's command line."""
+        if unknown := settings.keys() - {option.name for option in fields(cls)}:
+            raise OptionError(f"there is no option {min(unknown)!r}")
+        return TypeAdapter(cls).validate_python(settings)
 
 
 def flag(name: str) -> str:

@@ -1,6 +1,7 @@
 """The Python API's results, in vLLM's shapes."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 from trifocal_router.generation import Choice, Generation, plain_finish
 from trifocal_router.tokenizer import Tokenizer
@@ -47,23 +48,39 @@ class BeamSearchOutput:
     sequences: list[BeamSearchSequence]  # best first
 
 
-def request_output(generation: Generation, prompt: str | None, with_logprobs: bool) -> RequestOutput:
-    tokenizer, ids = generation.tokenizer, generation.prompt.token_ids.tolist()
+class OutputBuilder:
+    """Makes a request's output, again and again as it grows if need be, scoring each token only once.
 
-    def completion(index: int, choice: Choice) -> CompletionOutput:
-        logprobs = [_scored([(t.id, t.logprob), *t.top], tokenizer) for t in choice.tokens] if with_logprobs else None
+    It may run beside the engine's thread, which only ever appends to a generation.
+    """
+
+    def __init__(self, prompt: str | None, with_logprobs: bool) -> None:
+        self._prompt, self._with_logprobs = prompt, with_logprobs
+        self._logprobs: defaultdict[int, list[dict[int, Logprob]]] = defaultdict(list)
+        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+
+    def build(self, generation: Generation, finished: bool = True) -> RequestOutput:
+        ids, tokenizer = generation.prompt.token_ids.tolist(), generation.tokenizer
+        if generation.params.prompt_logprobs and self._prompt_logprobs is None:
+            pairs = zip(ids[1:], generation.prompt_logprobs, strict=True)
+            self._prompt_logprobs = [None, *(_scored([pair], tokenizer) for pair in pairs)]
+        choices = [
+            replace(choice, tokens=choice.tokens.copy()) for choice in generation.ranked()[: generation.params.n]
+        ]
+        outputs = [self._completion(index, choice, tokenizer) for index, choice in enumerate(choices)]
+        return RequestOutput(ids, self._prompt_logprobs, outputs, generation.cached_tokens or 0, finished, self._prompt)
+
+    def _completion(self, index: int, choice: Choice, tokenizer: Tokenizer) -> CompletionOutput:
+        logprobs = None
+        if self._with_logprobs:
+            known = self._logprobs[choice.index]
+            known += [
+                _scored([(token.id, token.logprob), *token.top], tokenizer) for token in choice.tokens[len(known) :]
+            ]
+            logprobs = known.copy()
         return CompletionOutput(
             index, choice.text, choice.token_ids, choice.logprob, logprobs, plain_finish(choice.finish)
         )
-
-    prompt_logprobs = None
-    if generation.params.prompt_logprobs:
-        prompt_logprobs = [
-            None,
-            *(_scored([pair], tokenizer) for pair in zip(ids[1:], generation.prompt_logprobs, strict=True)),
-        ]
-    outputs = [completion(*numbered) for numbered in enumerate(generation.ranked()[: generation.params.n])]
-    return RequestOutput(ids, prompt_logprobs, outputs, generation.cached_tokens or 0, generation.ended, prompt)
 
 
 def beam_search_output(generation: Generation) -> BeamSearchOutput:

@@ -6,14 +6,15 @@ import json
 import signal
 import socket
 from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager
 
 import uvicorn
 import uvloop
 
-from trifocal.launcher import launch, resolve
+from trifocal.launcher import Launched, RemoteShards, launch, resolve
 from trifocal.options import Options
 from trifocal_router.api.app import create_app
-from trifocal_router.model_files import Checkpoint
+from trifocal_router.model_files import find_checkpoint
 
 
 class ListenError(Exception):
@@ -26,12 +27,15 @@ class _HttpServer(uvicorn.Server):
         yield  # `_run` handles them, because it has more to stop than this server
 
 
-def serve(options: Options, hostname: str, port: int) -> None:
+def serve(options: Options, hostname: str, port: int, remote: RemoteShards | None = None) -> None:
     """Run until SIGINT or SIGTERM."""
     _listen(hostname, port).close()  # a port in use should not come to light only after a long download
-    options, checkpoint = resolve(options)
+    if remote:
+        checkpoint = find_checkpoint(str(options.model_id), options.revision, ranks=None)
+    else:
+        options, checkpoint = resolve(options)
     with contextlib.suppress(asyncio.CancelledError):
-        uvloop.run(_run(options, checkpoint, _listen(hostname, port)))
+        uvloop.run(_run(launch(options, checkpoint, remote), _listen(hostname, port)))
 
 
 def _listen(hostname: str, port: int) -> socket.socket:
@@ -45,7 +49,7 @@ def _listen(hostname: str, port: int) -> socket.socket:
         ) from error
 
 
-async def _run(options: Options, checkpoint: Checkpoint, listener: socket.socket) -> None:
+async def _run(launching: AbstractAsyncContextManager[Launched], listener: socket.socket) -> None:
     this_task = asyncio.current_task()
     assert this_task is not None
     for stop_signal in signal.SIGINT, signal.SIGTERM:
@@ -55,10 +59,10 @@ async def _run(options: Options, checkpoint: Checkpoint, listener: socket.socket
     server = _HttpServer(config)
     serving = asyncio.create_task(server.serve([listener]))
     try:
-        async with launch(options, checkpoint) as (engine, failure):
+        async with launching as (engine, failure):
             app.state.engine = engine
             print(_invitation(*listener.getsockname()[:2]), flush=True)
-            await failure
+            await asyncio.shield(failure)
     finally:
         server.should_exit = True
         await serving

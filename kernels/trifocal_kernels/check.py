@@ -54,8 +54,8 @@ def _linear(activation: Activation, rows: int, kernels: Kernels, inputs: _Inputs
 
 
 def _norm(has_bias: bool, kernels: Kernels, inputs: _Inputs) -> Tensor:
-    norm = Norm(inputs.floats(200), inputs.floats(200) if has_bias else None, 1e-6)
-    return kernels.normalize(inputs.floats(5, 200), norm)
+    norm = Norm(inputs.floats(2100), inputs.floats(2100) if has_bias else None, 1e-6)
+    return kernels.normalize(inputs.floats(5, 2100), norm)
 
 
 def _lookup(kernels: Kernels, inputs: _Inputs) -> Tensor:
@@ -86,8 +86,8 @@ def _attention(shape: AttentionShape, chunks: list[list[int]], kernels: Kernels,
 
 
 def _cutoff(kernels: Kernels, inputs: _Inputs) -> Tensor:
-    scores = inputs.floats(4, 1003).float()
-    targets = torch.tensor([0.5, 40.0, 900.0, 2000.0], device=kernels.device)
+    scores = inputs.floats(4, 8300).float()
+    targets = torch.tensor([0.5, 40.0, 8200.0, 9000.0], device=kernels.device)
     return (scores >= kernels.cutoff(scores, torch.ones_like(scores), targets)[:, None]).float()
 
 
@@ -102,8 +102,9 @@ def compare_with_reference(kernels: Kernels, shapes: list[AttentionShape]) -> It
         for rows in 1, 29:
             cases[f"linear, {activation.name}, {rows} rows"] = partial(_linear, activation, rows)
     for shape in shapes:
-        chunks = [[shape.page_size + 5, 1, 19], [7, 33, 1], [1, 1, 1]]
-        cases[f"rotary, cache write and attention, {shape}"] = partial(_attention, shape, chunks)
+        # Each ends with a decode step: one whose keys a GPU splits, and one too short for that.
+        for length, chunks in ("long", [[197, 1, 19], [7, 33, 1], [1, 1, 1]]), ("short", [[5, 2], [1, 1]]):
+            cases[f"rotary, cache write and {length} attention, {shape}"] = partial(_attention, shape, chunks)
 
     reference = Kernels(kernels.device, torch.float32)
     for name, case in cases.items():

@@ -1,10 +1,12 @@
 """The kernels' interface, and its definition in plain torch."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from trifocal_kernels.operands import Activation, KvCache, Linear, Norm, Rotation, Sequences
+from trifocal_kernels.transfer import upload
 
 
 class Kernels:
@@ -71,7 +73,7 @@ class Kernels:
         return KvCache(keys, values, page_size, kv_heads, head_dim)
 
     def copy_pages(self, caches: list[KvCache], sources: list[int], destinations: list[int]) -> None:
-        source, destination = torch.tensor([sources, destinations]).to(self.device)
+        source, destination = upload(np.array([sources, destinations]), self.device)
         for cache in caches:
             cache.keys[destination], cache.values[destination] = cache.keys[source], cache.values[source]
 

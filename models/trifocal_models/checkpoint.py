@@ -1,5 +1,6 @@
 """A checkpoint's folder, and the settings in it. No code from a checkpoint is ever run."""
 
+import hashlib
 import json
 from functools import cached_property
 from pathlib import Path
@@ -36,6 +37,31 @@ class Checkpoint:
     def text_config(self) -> Json:
         """The decoder's settings, which some configs nest and some do not."""
         return self.config.get("text_config") or self.config
+
+    @cached_property
+    def head_counts(self) -> tuple[int, int]:
+        """The decoder's query heads and key heads."""
+        heads = self.text_config.get("num_attention_heads") or 32  # Llama's default, which some configs leave out
+        return heads, self.text_config.get("num_key_value_heads") or heads
+
+    @cached_property
+    def rank_counts(self) -> list[int]:
+        """The numbers of ranks that can split the decoder: each gets as many query heads, and whole key heads."""
+        heads, kv_heads = self.head_counts
+        return [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+
+    def check_rank_count(self, count: int) -> None:
+        if count not in self.rank_counts:
+            heads, kv_heads = self.head_counts
+            raise CheckpointError(
+                f"{count} shards cannot split this model's {heads} heads and {kv_heads} key heads; "
+                f"the counts that can are {', '.join(map(str, self.rank_counts))}"
+            )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells apart checkpoints that are built or fed differently, though not two fine-tunes of one model."""
+        return hashlib.sha256(json.dumps([self.config, self.image_config], sort_keys=True).encode()).hexdigest()
 
     @cached_property
     def image_config(self) -> Json:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import Activation, KvCache, Rotation, Sequences
+from trifocal_kernels.operands import Activation, KvCache, Linear, Rotation, Sequences
 from trifocal_models.decoder_config import DecoderConfig
 from trifocal_models.weights import Weights
 
@@ -23,59 +23,86 @@ class Step:
 
 
 class DecoderLayer:
+    """A rank has some of the heads and some of the MLP's width. The ranks add up their results twice a layer."""
+
     def __init__(self, config: DecoderConfig, weights: Weights, name: str) -> None:
-        hidden, mlp = config.hidden_size, config.mlp_size
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        self.kernels, self.ranks = weights.kernels, weights.ranks
+        hidden, mlp, head_dim = config.hidden_size, config.mlp_size, config.head_dim
+        queries, keys = config.heads * head_dim, config.kv_heads * head_dim
+        own_queries, own_mlp = self.ranks.share(config.heads, head_dim), self.ranks.share(mlp)
+        # Where there are more ranks than key heads, several ranks have the same one.
+        first_key = self.ranks.index * config.kv_heads // self.ranks.count * head_dim
+        own_keys = slice(first_key, first_key + config.kv_heads_per_rank(self.ranks.count) * head_dim)
         qkv = {f"{name}.self_attn.{part}_proj": size for part, size in (("q", queries), ("k", keys), ("v", keys))}
         gate_up = {f"{name}.mlp.gate_proj": mlp, f"{name}.mlp.up_proj": mlp}
-        self.kernels = weights.kernels
-        self.attention_norm = weights.rms_norm(f"{name}.input_layernorm", hidden, config.epsilon)
-        self.qkv = weights.linear(qkv, hidden, bias=config.qkv_bias)
-        self.output = weights.linear({f"{name}.self_attn.o_proj": hidden}, queries, bias=config.output_bias)
-        self.mlp_norm = weights.rms_norm(f"{name}.post_attention_layernorm", hidden, config.epsilon)
-        self.gate_up = weights.linear(gate_up, hidden, Activation.GATED_SILU, bias=False)
-        self.down = weights.linear({f"{name}.mlp.down_proj": hidden}, mlp, bias=False)
 
-    def forward(self, x: Tensor, step: Step, rotation: Rotation, cache: KvCache) -> None:
-        """Update x, [tokens, hidden], in place."""
+        self.attention_norm = weights.rms_norm(f"{name}.input_layernorm", hidden, config.epsilon)
+        self.qkv = weights.linear(qkv, hidden, bias=config.qkv_bias, rows=[own_queries, own_keys, own_keys])
+        self.output = weights.linear(
+            {f"{name}.self_attn.o_proj": hidden}, queries, bias=config.output_bias, columns=own_queries
+        )
+        self.mlp_norm = weights.rms_norm(f"{name}.post_attention_layernorm", hidden, config.epsilon)
+        self.gate_up = weights.linear(gate_up, hidden, Activation.GATED_SILU, bias=False, rows=[own_mlp, own_mlp])
+        self.down = weights.linear({f"{name}.mlp.down_proj": hidden}, mlp, bias=False, columns=own_mlp)
+
+    def forward(self, x: Tensor, step: Step, rotation: Rotation, cache: KvCache) -> Tensor:  # [tokens, hidden]
         kernels = self.kernels
         qkv = kernels.linear(x, self.qkv, self.attention_norm)
         kernels.rotate_and_cache(qkv, rotation, cache, step.slots)
-        kernels.linear(kernels.attend(qkv, cache, step.sequences), self.output, residual=x)
-        kernels.linear(kernels.linear(x, self.gate_up, self.mlp_norm), self.down, residual=x)
+        x = self._add(x, kernels.attend(qkv, cache, step.sequences), self.output)
+        return self._add(x, kernels.linear(x, self.gate_up, self.mlp_norm), self.down)
+
+    def _add(self, x: Tensor, inputs: Tensor, layer: Linear) -> Tensor:
+        """`x + layer(inputs)`, of which each rank has a part. x, which may be overwritten, is counted once."""
+        return self.ranks.add_up(self.kernels.linear(inputs, layer, residual=None if self.ranks.index else x))
 
 
 class Decoder:
-    """Reads the weights `decoder.*` and `lm_head`."""
+    """Reads the weights `decoder.*` and `lm_head`. A rank has a part of the vocabulary."""
 
     def __init__(self, config: DecoderConfig, weights: Weights) -> None:
-        self.config, self.kernels = config, weights.kernels
-        self.embeddings = weights.linear({"decoder.embed_tokens": config.vocab_size}, config.hidden_size, bias=False)
+        self.config, self.kernels, self.ranks = config, weights.kernels, weights.ranks
+        self.own_ids = self.ranks.share(config.vocab_size)
+        self.kv_heads = config.kv_heads_per_rank(self.ranks.count)
+
+        def table(name: str) -> Linear:
+            return weights.linear({name: config.vocab_size}, config.hidden_size, bias=False, rows=[self.own_ids])
+
+        self.embeddings = table("decoder.embed_tokens")
         self.layers = [DecoderLayer(config, weights, f"decoder.layers.{index}") for index in range(config.layers)]
         self.norm = weights.rms_norm("decoder.norm", config.hidden_size, config.epsilon)
-        self.head = self.embeddings
-        if not config.tied_head or "lm_head.weight" in weights:
-            self.head = weights.linear({"lm_head": config.vocab_size}, config.hidden_size, bias=False)
+        self.head = self.embeddings if config.tied_head and "lm_head.weight" not in weights else table("lm_head")
         self.frequencies, self.axes = config.frequencies.to(self.kernels.device), config.axes.to(self.kernels.device)
 
+        # For one rank, and the same for each.
         layer = self.layers[0]
         linears = layer.qkv, layer.output, layer.gate_up, layer.down
         self.flops_per_token = config.layers * sum(linear.flops_per_row for linear in linears)
-        self.flops_per_key = config.layers * 4 * config.heads * config.head_dim  # for each key that a token sees
-        self.cache_bytes_per_token = config.layers * 2 * config.kv_heads * config.head_dim * self.kernels.dtype.itemsize
+        self.flops_per_key = config.layers * 4 * layer.output.inputs  # for each key that a token sees
+        tables = self.head.flops_per_row * (1 if self.head is self.embeddings else 2)
+        self.weight_bytes = (self.flops_per_token + tables) // 2 * self.kernels.dtype.itemsize
+        self.cache_bytes_per_token = config.layers * 2 * self.kv_heads * config.head_dim * self.kernels.dtype.itemsize
 
     def new_caches(self, pages: int, page_size: int) -> list[KvCache]:
-        shape = pages, page_size, self.config.kv_heads, self.config.head_dim
+        shape = pages, page_size, self.kv_heads, self.config.head_dim
         return [self.kernels.new_cache(*shape, self.kernels.dtype) for _ in self.layers]
 
     def forward(self, step: Step, caches: list[KvCache]) -> Tensor:  # [tokens, hidden]
-        x = self.kernels.lookup(self.embeddings, step.input_ids)
+        x = self._embed(step.input_ids)
         if step.image_embeddings is not None:
             x[step.image_tokens] = step.image_embeddings
         rotation = Rotation(step.position_ids, self.frequencies, self.axes)
         for layer, cache in zip(self.layers, caches, strict=True):
-            layer.forward(x, step, rotation, cache)
+            x = layer.forward(x, step, rotation, cache)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:  # [rows, hidden] to [rows, vocabulary], float32
-        return self.kernels.linear(hidden, self.head, self.norm).to(torch.float32)
+        parts = self.ranks.gather(self.kernels.linear(hidden, self.head, self.norm))
+        return parts.transpose(0, 1).flatten(1)[:, : self.config.vocab_size].to(torch.float32).contiguous()
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        if self.ranks.count == 1:
+            return self.kernels.lookup(self.embeddings, ids)
+        nearest = ids.clamp(self.own_ids.start, self.own_ids.stop - 1)
+        own = self.kernels.lookup(self.embeddings, nearest - self.own_ids.start)
+        return self.ranks.add_up(own * (nearest == ids)[:, None])

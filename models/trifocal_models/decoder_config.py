@@ -26,6 +26,9 @@ class DecoderConfig:
     frequencies: Tensor  # [head_dim / 2]
     axes: Tensor  # [head_dim / 2]: the row of `position_ids` that each frequency follows
 
+    def kv_heads_per_rank(self, ranks: int) -> int:
+        return max(1, self.kv_heads // ranks)
+
 
 def read_decoder_config(checkpoint: Checkpoint, defaults: Json) -> DecoderConfig:
     """`defaults` holds what the family assumes where a config is silent."""
@@ -34,7 +37,7 @@ def read_decoder_config(checkpoint: Checkpoint, defaults: Json) -> DecoderConfig
         raise CheckpointError(f"the decoder's activation {text['hidden_act']!r} is not supported")
     if text.get("use_sliding_window"):
         raise CheckpointError("sliding-window attention (use_sliding_window) is not supported")
-    heads = text["num_attention_heads"]
+    heads, kv_heads = checkpoint.head_counts
     head_dim = text.get("head_dim") or text["hidden_size"] // heads
     rope = {"rope_theta": text["rope_theta"]} | text.get("rope_scaling", {}) | text.get("rope_parameters", {})
     sections = rope.get("mrope_section") or text.get("mrope_section") or [head_dim // 2]
@@ -46,7 +49,7 @@ def read_decoder_config(checkpoint: Checkpoint, defaults: Json) -> DecoderConfig
         mlp_size=text["intermediate_size"],
         layers=text["num_hidden_layers"],
         heads=heads,
-        kv_heads=text.get("num_key_value_heads") or heads,
+        kv_heads=kv_heads,
         head_dim=head_dim,
         context_length=text["max_position_embeddings"],
         epsilon=text["rms_norm_eps"],

@@ -11,25 +11,33 @@ from trifocal_models.families import family_module
 
 logger = logging.getLogger(__name__)
 
-_FILES = ["*.json", "*.jinja", "merges.txt", "model*.safetensors"]
+_SETTINGS, _WEIGHTS = ["*.json", "*.jinja", "merges.txt"], ["model*.safetensors"]
 
 
-def find_checkpoint(model_id: str, revision: str | None = None) -> Checkpoint:
-    """Download the model unless it is a folder. One that cannot be served is refused before its weights come."""
+def find_checkpoint(model_id: str, revision: str | None = None, ranks: int | None = 1) -> Checkpoint:
+    """Download the model unless it is a folder. One that cannot be served is refused before its weights come.
+
+    `ranks` is how many will split the weights, or None if they are not wanted.
+    """
     if (folder := Path(model_id).expanduser()).is_dir():
-        checkpoint = Checkpoint(folder.resolve())
-        family_module(checkpoint, "processor")
-        return checkpoint
+        return _checked(Checkpoint(folder.resolve()), ranks)
     try:
         folder = Path(hf_hub_download(model_id, "config.json", revision=revision)).parent
-        family_module(Checkpoint(folder), "processor")
+        _checked(Checkpoint(folder), ranks)
         logger.info("Fetching %s", model_id)
-        snapshot_download(model_id, revision=revision, allow_patterns=_FILES, ignore_patterns=["*/*"])
+        files = _SETTINGS + _WEIGHTS if ranks else _SETTINGS
+        snapshot_download(model_id, revision=revision, allow_patterns=files, ignore_patterns=["*/*"])
     except CheckpointError:
         raise
     except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
         raise CheckpointError(f"cannot get the model {model_id!r}: {_reason(error, revision)}") from error
     return Checkpoint(folder, sha=folder.name)
+
+
+def _checked(checkpoint: Checkpoint, ranks: int | None) -> Checkpoint:
+    family_module(checkpoint, "processor")
+    checkpoint.check_rank_count(ranks or 1)
+    return checkpoint
 
 
 def _reason(error: Exception, revision: str | None) -> str:

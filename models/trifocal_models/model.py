@@ -11,6 +11,7 @@ from trifocal_models.checkpoint import Checkpoint, CheckpointError
 from trifocal_models.decoder import Decoder
 from trifocal_models.decoder_config import DecoderConfig
 from trifocal_models.families import family_module
+from trifocal_models.ranks import ONE_RANK, Ranks
 from trifocal_models.vision import VisionConfig, VisionTower
 from trifocal_models.weights import Weights
 
@@ -24,8 +25,9 @@ class Model:
 class Blueprint:
     """What is known of a model before its weights are read."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
+    def __init__(self, checkpoint: Checkpoint, ranks: Ranks = ONE_RANK) -> None:
+        self.checkpoint, self.ranks = checkpoint, ranks
+        checkpoint.check_rank_count(ranks.count)
         self.family = family_module(checkpoint, "model")
         try:
             self.decoder: DecoderConfig = self.family.decoder_config(checkpoint)
@@ -40,14 +42,16 @@ class Blueprint:
         return getattr(torch, names[0]) if names else torch.float32
 
     def attention_shapes(self, page_size: int) -> list[AttentionShape]:
-        decoder, vision = self.decoder, self.vision
+        decoder, vision, ranks = self.decoder, self.vision, self.ranks.count
         return [
-            AttentionShape(decoder.heads, decoder.kv_heads, decoder.head_dim, page_size, causal=True),
+            AttentionShape(
+                decoder.heads // ranks, decoder.kv_heads_per_rank(ranks), decoder.head_dim, page_size, causal=True
+            ),
             AttentionShape(vision.heads, vision.heads, vision.head_dim, patches.PAGE_SIZE, causal=False),
         ]
 
     def load(self, kernels: Kernels) -> Model:
-        weights = Weights(self.checkpoint, self.family.rename, kernels)
+        weights = Weights(self.checkpoint, self.family.rename, kernels, self.ranks)
         model = Model(Decoder(self.decoder, weights), self.family.Tower(self.vision, self.checkpoint, weights))
         weights.finish()
         return model

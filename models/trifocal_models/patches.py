@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trifocal_kernels.operands import Sequences
+from trifocal_kernels.transfer import upload
 
 PAGE_SIZE = 128  # of the cache that holds one block's keys and values
 
@@ -32,7 +33,7 @@ class Patches:
         """frames: each [height, width, 3]. Pixels beyond the last whole patch are dropped."""
         pixels, positions = [], []
         for frame in frames:
-            grid = frame.to(device).unfold(0, patch, patch).unfold(1, patch, patch)  # [rows, columns, 3, patch, patch]
+            grid = upload(frame.numpy(), device).unfold(0, patch, patch).unfold(1, patch, patch)  # [rows, columns, ...]
             pixels.append(_merge_order(grid.permute(0, 1, 3, 4, 2), merge).flatten(1, 2))
             coordinates = np.indices((1, *grid.shape[:2]), np.int32)[:, 0].transpose(1, 2, 0)
             positions.append(_merge_order(torch.from_numpy(coordinates), merge).T)
@@ -43,8 +44,8 @@ class Patches:
             [first * PAGE_SIZE + np.arange(n) for first, n in zip(first_pages, lengths, strict=True)]
         )
         page_table = (first_pages[:, None] + np.arange(pages.max())).astype(np.int32)
-        joined = torch.cat(positions, dim=1).contiguous().to(device)
-        return cls(torch.cat(pixels), joined, torch.from_numpy(slots).to(device, torch.int32), lengths, page_table)
+        joined = upload(torch.cat(positions, dim=1).contiguous().numpy(), device)
+        return cls(torch.cat(pixels), joined, upload(slots.astype(np.int32), device), lengths, page_table)
 
     @property
     def pages(self) -> int:
@@ -54,6 +55,6 @@ class Patches:
         """The layout in which patches `start` to `stop` are the queries."""
         starts = np.clip([0, *accumulate(self.lengths)], start, stop).astype(np.int32) - start
         query_starts, key_counts, page_table = (
-            torch.from_numpy(array).to(self.slots.device) for array in (starts, self.lengths, self.page_table)
+            upload(array, self.slots.device) for array in (starts, self.lengths, self.page_table)
         )
         return Sequences(query_starts, key_counts, page_table, int(np.diff(starts).max()), causal=False)

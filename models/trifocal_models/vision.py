@@ -76,9 +76,11 @@ class VisionTower(ABC):
 
     def flops(self, shape: Sequence[int]) -> int:
         """The work to encode pixels of this shape, less the small parts before and after the blocks."""
-        frames, height, width, _ = shape
-        patches = (height // self.config.patch_size) * (width // self.config.patch_size)
-        return frames * patches * len(self.blocks) * (self.blocks[0].qkv.flops_per_row + self._mixing_flops(patches))
+        patches = self._patch_count(shape[1:])
+        return shape[0] * patches * len(self.blocks) * (self.blocks[0].qkv.flops_per_row + self._mixing_flops(patches))
+
+    def tokens(self, shape: Sequence[int]) -> int:
+        return shape[0] * self._patch_count(shape[1:]) // self.config.merge_size**2
 
     def encode(self, images: list[Tensor], budget: Budget) -> Generator[None, None, list[Tensor]]:
         """Each image's [frames, height, width, 3] pixels to its [tokens, hidden] embeddings.
@@ -91,11 +93,11 @@ class VisionTower(ABC):
             x = yield from self._embed_patches(patches, budget)
             yield from self._run_blocks(x, patches, budget)
             outputs += yield from self._merge(x, budget)
-        counts = [len(image) * self._patch_count(image[0]) // config.merge_size**2 for image in images]
+        counts = [self.tokens(image.shape) for image in images]
         return [part.clone() for part in torch.cat(outputs).split(counts)]  # each is cached and freed on its own
 
-    def _patch_count(self, frame: Tensor) -> int:
-        return (frame.shape[0] // self.config.patch_size) * (frame.shape[1] // self.config.patch_size)
+    def _patch_count(self, frame_shape: Sequence[int]) -> int:
+        return (frame_shape[0] // self.config.patch_size) * (frame_shape[1] // self.config.patch_size)
 
     def _mixing_flops(self, keys: int) -> int:
         block = self.blocks[0]
@@ -105,7 +107,7 @@ class VisionTower(ABC):
         """Frames go through the tower together while that makes the kernels faster."""
         group: list[Tensor] = []
         for frame in frames:
-            if group and sum(map(self._patch_count, [*group, frame])) > self.kernels.best_rows:
+            if group and sum(self._patch_count(each.shape) for each in [*group, frame]) > self.kernels.best_rows:
                 yield group
                 group = []
             group.append(frame)

@@ -6,6 +6,7 @@ All that the router and a shard share.
 Prefill, Concatenate, Decode and Filter are numbered by the router, from 0, and a shard runs them in that
 order. The router sends a call before it has the answer to the one before, so naming a request that has
 ended, or a batch that is empty or was never made, is harmless. These calls are never cancelled.
+Every rank gets every call. Their replies would be the same, so only rank 0 streams those of Decode.
 
 Arrays travel as `bytes` of little-endian int32, unless a comment says otherwise.
 """
@@ -52,11 +53,24 @@ class WarmupCall(_message.Message):
     MAX_BATCH_PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
     PREFIX_CACHING_FIELD_NUMBER: _builtins.int
     EMBEDDING_CACHE_BYTES_FIELD_NUMBER: _builtins.int
+    DECODE_GRAPHS_FIELD_NUMBER: _builtins.int
+    LOOK_AHEAD_FIELD_NUMBER: _builtins.int
+    CUDA_MEMORY_FRACTION_FIELD_NUMBER: _builtins.int
+    LARGEST_IMAGE_SHAPE_FIELD_NUMBER: _builtins.int
     max_total_tokens: _builtins.int
     max_batch_total_tokens: _builtins.int
     max_batch_prefill_tokens: _builtins.int
     prefix_caching: _builtins.bool
     embedding_cache_bytes: _builtins.int
+    decode_graphs: _builtins.bool
+    """pad decode steps into static buffers; on a GPU, replay CUDA graphs on them"""
+    look_ahead: _builtins.bool
+    """launch a decode step before the tokens of the one before are read"""
+    cuda_memory_fraction: _builtins.float
+    @_builtins.property
+    def largest_image_shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """for measuring a GPU's worst step"""
+
     def __init__(
         self,
         *,
@@ -65,10 +79,14 @@ class WarmupCall(_message.Message):
         max_batch_prefill_tokens: _builtins.int = ...,
         prefix_caching: _builtins.bool = ...,
         embedding_cache_bytes: _builtins.int = ...,
+        decode_graphs: _builtins.bool = ...,
+        look_ahead: _builtins.bool = ...,
+        cuda_memory_fraction: _builtins.float = ...,
+        largest_image_shape: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "embedding_cache_bytes", b"embedding_cache_bytes", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "prefix_caching", b"prefix_caching"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "embedding_cache_bytes", b"embedding_cache_bytes", "largest_image_shape", b"largest_image_shape", "look_ahead", b"look_ahead", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "prefix_caching", b"prefix_caching"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_batch_total_tokens: _TypeAlias = _typing.Literal["max_batch_total_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_batch_total_tokens: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens"]  # noqa: Y015
@@ -97,6 +115,21 @@ class InfoCall(_message.Message):
 Global___InfoCall: _TypeAlias = InfoCall  # noqa: Y015
 
 @_typing.final
+class AttachCall(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AttachCall: _TypeAlias = AttachCall  # noqa: Y015
+
+@_typing.final
 class ShardInfo(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -109,6 +142,10 @@ class ShardInfo(_message.Message):
     PAGES_FIELD_NUMBER: _builtins.int
     DECODE_STEP_SECONDS_FIELD_NUMBER: _builtins.int
     PROMPT_FLOPS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    DECODER_BYTES_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     dtype: _builtins.str
     kernels: _builtins.str
@@ -119,6 +156,13 @@ class ShardInfo(_message.Message):
     decode_step_seconds: _builtins.float
     """Measured at warm-up, for the router to size its first calls by."""
     prompt_flops_per_second: _builtins.float
+    decoder_bytes: _builtins.int
+    """this rank's weights, less the vision tower's"""
+    rank: _builtins.int
+    """Known before the warm-up, as `device` is."""
+    ranks: _builtins.int
+    fingerprint: _builtins.str
+    """of the checkpoint"""
     def __init__(
         self,
         *,
@@ -131,10 +175,14 @@ class ShardInfo(_message.Message):
         pages: _builtins.int = ...,
         decode_step_seconds: _builtins.float = ...,
         prompt_flops_per_second: _builtins.float = ...,
+        decoder_bytes: _builtins.int = ...,
+        rank: _builtins.int = ...,
+        ranks: _builtins.int = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_step_seconds", b"decode_step_seconds", "device", b"device", "dtype", b"dtype", "kernels", b"kernels", "max_total_tokens", b"max_total_tokens", "page_size", b"page_size", "pages", b"pages", "prompt_flops_per_second", b"prompt_flops_per_second", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_step_seconds", b"decode_step_seconds", "decoder_bytes", b"decoder_bytes", "device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "kernels", b"kernels", "max_total_tokens", b"max_total_tokens", "page_size", b"page_size", "pages", b"pages", "prompt_flops_per_second", b"prompt_flops_per_second", "rank", b"rank", "ranks", b"ranks", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,14 +34,19 @@ class ShardStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Warmup = channel.unary_unary(
-                '/trifocal.v1.Shard/Warmup',
-                request_serializer=trifocal__proto_dot_generate__pb2.WarmupCall.SerializeToString,
-                response_deserializer=trifocal__proto_dot_generate__pb2.ShardInfo.FromString,
-                _registered_method=True)
         self.Info = channel.unary_unary(
                 '/trifocal.v1.Shard/Info',
                 request_serializer=trifocal__proto_dot_generate__pb2.InfoCall.SerializeToString,
+                response_deserializer=trifocal__proto_dot_generate__pb2.ShardInfo.FromString,
+                _registered_method=True)
+        self.Attach = channel.unary_stream(
+                '/trifocal.v1.Shard/Attach',
+                request_serializer=trifocal__proto_dot_generate__pb2.AttachCall.SerializeToString,
+                response_deserializer=trifocal__proto_dot_generate__pb2.Done.FromString,
+                _registered_method=True)
+        self.Warmup = channel.unary_unary(
+                '/trifocal.v1.Shard/Warmup',
+                request_serializer=trifocal__proto_dot_generate__pb2.WarmupCall.SerializeToString,
                 response_deserializer=trifocal__proto_dot_generate__pb2.ShardInfo.FromString,
                 _registered_method=True)
         self.Health = channel.unary_unary(
@@ -74,15 +79,22 @@ class ShardStub:
 class ShardServicer:
     """Missing associated documentation comment in .proto file."""
 
-    def Warmup(self, request, context):
-        """Check and compile the kernels, load the model, and size the cache. Comes first, once.
+    def Info(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Attach(self, request, context):
+        """Claims the shard for one router. After one reply it stays open, and when it closes the shard exits.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Info(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+    def Warmup(self, request, context):
+        """Meet the other ranks, check and compile the kernels, load the model, and size the cache. Comes once.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -124,14 +136,19 @@ class ShardServicer:
 
 def add_ShardServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Warmup': grpc.unary_unary_rpc_method_handler(
-                    servicer.Warmup,
-                    request_deserializer=trifocal__proto_dot_generate__pb2.WarmupCall.FromString,
-                    response_serializer=trifocal__proto_dot_generate__pb2.ShardInfo.SerializeToString,
-            ),
             'Info': grpc.unary_unary_rpc_method_handler(
                     servicer.Info,
                     request_deserializer=trifocal__proto_dot_generate__pb2.InfoCall.FromString,
+                    response_serializer=trifocal__proto_dot_generate__pb2.ShardInfo.SerializeToString,
+            ),
+            'Attach': grpc.unary_stream_rpc_method_handler(
+                    servicer.Attach,
+                    request_deserializer=trifocal__proto_dot_generate__pb2.AttachCall.FromString,
+                    response_serializer=trifocal__proto_dot_generate__pb2.Done.SerializeToString,
+            ),
+            'Warmup': grpc.unary_unary_rpc_method_handler(
+                    servicer.Warmup,
+                    request_deserializer=trifocal__proto_dot_generate__pb2.WarmupCall.FromString,
                     response_serializer=trifocal__proto_dot_generate__pb2.ShardInfo.SerializeToString,
             ),
             'Health': grpc.unary_unary_rpc_method_handler(
@@ -171,33 +188,6 @@ class Shard:
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
-    def Warmup(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/trifocal.v1.Shard/Warmup',
-            trifocal__proto_dot_generate__pb2.WarmupCall.SerializeToString,
-            trifocal__proto_dot_generate__pb2.ShardInfo.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
     def Info(request,
             target,
             options=(),
@@ -213,6 +203,60 @@ class Shard:
             target,
             '/trifocal.v1.Shard/Info',
             trifocal__proto_dot_generate__pb2.InfoCall.SerializeToString,
+            trifocal__proto_dot_generate__pb2.ShardInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Attach(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/trifocal.v1.Shard/Attach',
+            trifocal__proto_dot_generate__pb2.AttachCall.SerializeToString,
+            trifocal__proto_dot_generate__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Warmup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trifocal.v1.Shard/Warmup',
+            trifocal__proto_dot_generate__pb2.WarmupCall.SerializeToString,
             trifocal__proto_dot_generate__pb2.ShardInfo.FromString,
             options,
             channel_credentials,

@@ -32,7 +32,7 @@ class Engine:
         self.max_concurrent_requests = max_concurrent_requests
         self.scheduler = Scheduler(info, max_stall_seconds)
         self._in_intake = 0
-        self._failure: UnavailableError | None = None
+        self._stopped_by = ""
         # Apart, so that a line of text never waits behind a burst of photos.
         self.image_workers = max(1, min(8, (os.cpu_count() or 1) // 2))
         self._image_threads = ThreadPoolExecutor(self.image_workers, "image-intake")
@@ -41,8 +41,8 @@ class Engine:
         self._send_is_due = False
 
     def check_room(self) -> None:
-        if self._failure:
-            raise UnavailableError(str(self._failure))
+        if self._stopped_by:
+            raise UnavailableError(self._stopped_by)
         if self._in_intake + len(self.scheduler.queued) + len(self.scheduler.admitted) >= self.max_concurrent_requests:
             raise OverloadedError(
                 f"{self.max_concurrent_requests} requests are already in progress (--max-concurrent-requests)"
@@ -62,8 +62,9 @@ class Engine:
         self._send_soon()
         return generation
 
-    async def run(self) -> None:
-        """Read the shard's replies in the order of the calls, until cancelled or until the shard is gone."""
+    async def run(self, failure: asyncio.Future[None]) -> None:
+        """Read the shard's replies in the order of the calls, until cancelled, or until `failure` or a call fails."""
+        failure.add_done_callback(lambda _: self._stop(str(failure.exception())))
         try:
             while True:
                 replies, is_turn = await self._sent.get()
@@ -73,15 +74,16 @@ class Engine:
                 if is_turn:
                     self.scheduler.end_turn()
                     self._send()
-        except UnavailableError as error:
-            self._failure = error
+        except asyncio.CancelledError:
+            self._stop("the engine has been shut down")
             raise
-        finally:
-            self._failure = self._failure or UnavailableError("the engine has been shut down")
-            for generation in [*self.scheduler.queued.values(), *self.scheduler.admitted.values()]:
-                generation.end(UnavailableError(str(self._failure)))
-            self._image_threads.shutdown(wait=False)
-            self._text_threads.shutdown(wait=False)
+
+    def _stop(self, reason: str) -> None:
+        self._stopped_by = self._stopped_by or reason
+        for generation in [*self.scheduler.queued.values(), *self.scheduler.admitted.values()]:
+            generation.end(UnavailableError(self._stopped_by))
+        self._image_threads.shutdown(wait=False)
+        self._text_threads.shutdown(wait=False)
 
     def _take_in(self, request: Request) -> Generation:
         check_token_ids(request.params, self.info.vocab_size)
@@ -101,5 +103,5 @@ class Engine:
 
     def _send(self) -> None:
         self._send_is_due = False
-        for call in [] if self._failure else self.scheduler.next_calls():
+        for call in [] if self._stopped_by else self.scheduler.next_calls():
             self._sent.put_nowait((self.shard.send(call), isinstance(call, pb.PrefillCall | pb.DecodeCall)))

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
@@ -64,14 +65,19 @@ class Generation:
 
     def __init__(self, prompt: Prompt, params: Params, tokenizer: Tokenizer, eos_token_ids: Sequence[int]) -> None:
         self.prompt, self.params, self.tokenizer = prompt, params, tokenizer
-        self._stop_token_ids = sorted({*params.stop_token_ids, *(() if params.ignore_eos else eos_token_ids)})
-        seed = secrets.randbits(53) if params.seed is None else int(params.seed)
+        # A control token may be left out of the text, where a stop string that spells it would never be found.
+        self._spelled_stops = {tokenizer.control_ids[stop] for stop in params.stop if stop in tokenizer.control_ids}
+        self._stop_token_ids = sorted(
+            {*params.stop_token_ids, *self._spelled_stops, *(() if params.ignore_eos else eos_token_ids)}
+        )
+        seed = secrets.randbits(53) if params.seed is None else params.seed
         self.choices = [
             Choice(index, (seed + index * _SEED_STRIDE) % 2**64, TextStream(params.stop, params.keep_stop_text))
             for index in range(params.n if params.beam_width else params.rows)
         ]
         self.cached_tokens: int | None = None
         self.prompt_logprobs: list[float] = []
+        self.queued_at, self.admitted_at = time.monotonic(), 0.0
         self.ended = False
         self.on_end: Callable[[], None] = lambda: None
         self._error: Exception | None = None
@@ -88,6 +94,7 @@ class Generation:
     def message(self, request_id: int) -> pb.Request:
         """The request for the shard, with what it has generated so far."""
         params, prompt = self.params, self.prompt
+        self.admitted_at = self.admitted_at or time.monotonic()
         message = pb.Request(
             id=request_id,
             prompt=prompt.token_ids.tobytes(),
@@ -120,11 +127,14 @@ class Generation:
         hidden = params.skip_special_tokens and message.id in self.tokenizer.special_ids
         hidden |= finish == "stop_token" and not params.keep_stop_text
         data = b"" if hidden else self.tokenizer.token_bytes(message.id)
+        if self.prompt.supplies_space and not choice.tokens:
+            data = data.removeprefix(b" ")
         text = choice.stream.add(data, may_stop=len(choice.tokens) >= params.min_tokens)
         if choice.stream.stopped:
             finish = "stop_string"
         elif finish:
             text += choice.stream.flush()
+            finish = "stop_string" if message.id in self._spelled_stops else finish
         top = list(zip(message.top_ids, message.top_logprobs, strict=True))
         choice.tokens.append(Token(choice.index, message.id, message.logprob, top, text, finish))
         self._unread.append(choice.tokens[-1])
@@ -179,8 +189,10 @@ def _sampling(params: Params) -> pb.Sampling:
     def unless_one(value: float | None) -> float | None:
         return None if value == 1 else value
 
+    # Qwen2-VL's default is to draw from the one likeliest token, which needs no search for a cutoff.
+    is_drawn = params.is_sampled and (params.top_k != 1 or params.processed_logprobs)
     return pb.Sampling(
-        temperature=(params.temperature or 1.0) if params.is_sampled else 0.0,
+        temperature=(params.temperature or 1.0) if is_drawn else 0.0,
         top_k=min(max(params.top_k or 0, 0), 2**31),
         top_p=unless_one(params.top_p),
         min_p=params.min_p or 0.0,

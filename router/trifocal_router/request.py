@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -68,13 +70,25 @@ class Params:
     frequency_counts_prompt: bool = False
 
     def __post_init__(self) -> None:
-        for name, kind, low, high in _RANGES:
-            _check_number(name, getattr(self, name), kind, low, high)
+        # Python callers pass NumPy's numbers and worse. Only plain ones go on, so that no later stage can trip.
+        plain: dict[str, Any] = {
+            flag: bool(getattr(self, flag))
+            for flag in ("prompt_logprobs", "processed_logprobs", "frequency_counts_prompt")
+        }
+        plain |= {
+            name: _number(name, value, kind, low, high)
+            for name, kind, low, high in _RANGES
+            if (value := getattr(self, name)) is not None
+        }
+        plain["stop_token_ids"] = tuple(_number("stop_token_ids", id_, int, 0, math.inf) for id_ in self.stop_token_ids)
+        plain["logit_bias"] = {
+            _number("logit_bias", id_, int, 0, math.inf): _number("logit_bias", bias, float, -100, 100)
+            for id_, bias in self.logit_bias.items()
+        }
+        self.__dict__.update(plain)
         for name in "top_p", "typical_p", "repetition_penalty":
             if getattr(self, name) == 0:
                 raise InvalidRequestError(f"`{name}` must be greater than 0")
-        for bias in self.logit_bias.values():
-            _check_number("logit_bias", bias, float, -100, 100)
         if len(self.stop) > MAX_STOP_STRINGS:
             raise InvalidRequestError(
                 f"`stop` supports up to {MAX_STOP_STRINGS} stop sequences. Given: {len(self.stop)}"
@@ -127,13 +141,15 @@ _RANGES: list[tuple[str, type, float, float]] = [
 ]
 
 
-def _check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
-    is_of_kind = hasattr(value, "__index__" if kind is int else "__float__")
-    if value is not None and not (is_of_kind and low <= value <= high and value != math.inf):
-        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise InvalidRequestError(
-            f"`{name}` must be {'an integer' if kind is int else 'a number'} {bounds}. Given: {value!r}"
-        )
+def _number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
+    if isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            if low <= (number := kind(value)) <= high and number != math.inf:
+                return number
+    bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+    raise InvalidRequestError(
+        f"`{name}` must be {'an integer' if kind is int else 'a number'} {bounds}. Given: {value!r}"
+    )
 
 
 @dataclass(frozen=True)

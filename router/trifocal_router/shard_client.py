@@ -1,52 +1,127 @@
-"""The router's end of the gRPC connection."""
+"""The router's end of the gRPC connections, one to each rank."""
 
-from collections.abc import AsyncIterator
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import grpc
 
-from trifocal_proto import CHANNEL_OPTIONS
+from trifocal_proto import CHANNEL_OPTIONS, KEEPALIVE_OPTIONS, token_metadata
 from trifocal_proto import generate_pb2 as pb
 from trifocal_proto.generate_pb2_grpc import ShardStub
 from trifocal_router.errors import UnavailableError
 from trifocal_router.scheduler import Call
 
-# A shard takes a few seconds to open its socket, and gRPC's usual back-off would add to them.
-_QUICK_RECONNECT = [(f"grpc.{which}_reconnect_backoff_ms", 100) for which in ("initial", "max")]
+logger = logging.getLogger(__name__)
+
+_OPTIONS = [
+    *CHANNEL_OPTIONS,
+    # A shard takes a few seconds to open its socket, and gRPC's usual back-off would add to them.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 100),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+]
+_PATIENCE_SECONDS = 10
+
+
+class Connection:
+    def __init__(self, address: str, token: str = "", trusted_certificates: bytes | None = None) -> None:
+        is_local = address.startswith("unix:")
+        self.name = "the shard" if is_local else f"the shard at {address}"
+        options = _OPTIONS if is_local else _OPTIONS + KEEPALIVE_OPTIONS
+        if trusted_certificates is None:
+            self.channel = grpc.aio.insecure_channel(address, options)
+        else:
+            self.channel = grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(trusted_certificates), options)
+        self._stub, self._metadata, self._is_local = ShardStub(self.channel), token_metadata(token), is_local
+
+    def send(self, call: Any, **options: Any) -> Any:
+        return getattr(self._stub, type(call).__name__.removesuffix("Call"))(call, metadata=self._metadata, **options)
+
+    async def ask(self, call: Any, **options: Any) -> Any:
+        with self.errors():
+            return await self.send(call, **options)
+
+    async def greet(self) -> pb.ShardInfo:
+        """Waits for as long as it takes: the shard's host may still be downloading the model."""
+        with self.errors():
+            while True:
+                try:
+                    return await self.send(pb.InfoCall(), wait_for_ready=True, timeout=_PATIENCE_SECONDS)
+                except grpc.aio.AioRpcError as error:
+                    if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+                        raise
+                if not self._is_local:
+                    logger.info("Waiting for %s; if it is running, check its address and its TLS settings", self.name)
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.aio.AioRpcError as error:
+            refused = error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED)
+            raise UnavailableError(f"{self.name} {'refused' if refused else 'failed'}: {error.details()}") from error
 
 
 class ShardClient:
-    def __init__(self, address: str) -> None:
-        options = [*CHANNEL_OPTIONS, *_QUICK_RECONNECT, ("grpc.enable_http_proxy", 0), ("grpc.enable_retries", 0)]
-        self._channel = grpc.aio.insecure_channel(address, options)
-        self._stub = ShardStub(self._channel)
+    """Makes every call to every rank. As all give the same answers, those of rank 0 are used."""
+
+    def __init__(self, connections: list[Connection]) -> None:
+        self._connections = connections
+        self._attachments: list[Any] = []
+
+    async def attach(self, fingerprint: str) -> pb.ShardInfo:
+        """Check that these are all the ranks of the right model, and only then claim them. They exit at `close`."""
+        infos = await asyncio.gather(*(connection.greet() for connection in self._connections))
+        if (ranks := sorted(info.rank for info in infos)) != list(range(infos[0].ranks)):
+            raise UnavailableError(f"the model has {infos[0].ranks} ranks, but the shards given are the ranks {ranks}")
+        for connection, info in zip(self._connections, infos, strict=True):
+            if info.fingerprint != fingerprint:
+                raise UnavailableError(
+                    f"{connection.name} has another checkpoint; give both the same --model-id and --revision"
+                )
+        if len(kinds := {f"--device {info.device} --dtype {info.dtype}" for info in infos}) > 1:
+            raise UnavailableError(f"the shards differ: some have {' and some '.join(sorted(kinds))}")
+        self._connections = [self._connections[index] for index in sorted(ranks, key=lambda index: infos[index].rank)]
+        for connection in self._connections:
+            self._attachments.append(connection.send(pb.AttachCall()))
+            with connection.errors():
+                await self._attachments[-1].read()
+        return infos[0]
+
+    async def watch(self) -> None:
+        """Raises as soon as any rank is gone, even while no call is being made."""
+
+        async def watch_one(rank: int, connection: Connection, attachment: Any) -> None:
+            await attachment.code()
+            raise UnavailableError(f"{connection.name} (rank {rank}) is gone")
+
+        pairs = enumerate(zip(self._connections, self._attachments, strict=True))
+        await asyncio.gather(*(watch_one(rank, *pair) for rank, pair in pairs))
 
     async def warm_up(self, call: pb.WarmupCall) -> pb.ShardInfo:
-        try:
-            return await self._stub.Warmup(call, wait_for_ready=True)
-        except grpc.aio.AioRpcError as error:
-            raise UnavailableError(error.details()) from error
+        return (await asyncio.gather(*(connection.ask(call) for connection in self._connections)))[0]
 
     async def health(self) -> pb.ShardHealth:
-        try:
-            return await self._stub.Health(pb.HealthCall(), timeout=10)
-        except grpc.aio.AioRpcError as error:
-            raise UnavailableError(f"the shard does not answer: {error.details()}") from error
+        asked = (connection.ask(pb.HealthCall(), timeout=_PATIENCE_SECONDS) for connection in self._connections)
+        return (await asyncio.gather(*asked))[0]
 
     def send(self, call: Call) -> AsyncIterator[pb.StepReply]:
         """Make the call at once. Its step replies can be read later."""
-        method = getattr(self._stub, type(call).__name__.removesuffix("Call"))
-        return self._replies(method(call))
+        return self._replies([connection.send(call) for connection in self._connections])
 
     async def close(self) -> None:
-        await self._channel.close()
+        for connection in self._connections:
+            await connection.channel.close()
 
-    async def _replies(self, rpc: Any) -> AsyncIterator[pb.StepReply]:
-        try:
-            if isinstance(rpc, grpc.aio.UnaryStreamCall):
-                async for reply in rpc:
+    async def _replies(self, rpcs: list[Any]) -> AsyncIterator[pb.StepReply]:
+        for rank, (connection, rpc) in enumerate(zip(self._connections, rpcs, strict=True)):
+            with connection.errors():
+                if isinstance(rpc, grpc.aio.UnaryStreamCall):
+                    async for reply in rpc:
+                        yield reply
+                elif isinstance(reply := await rpc, pb.StepReply) and rank == 0:
                     yield reply
-            elif isinstance(reply := await rpc, pb.StepReply):
-                yield reply
-        except grpc.aio.AioRpcError as error:
-            raise UnavailableError(f"the shard is gone: {error.details()}") from error

@@ -27,12 +27,12 @@ class Tokenizer:
         self._backend = _load(checkpoint, config)
         self._backend.encode_special_tokens = True  # `encode` finds control tokens itself
         self._added = self._backend.get_added_tokens_decoder()
-        self._controls = {token.content: id_ for id_, token in self._added.items() if token.special}
-        self.special_ids = frozenset(self._controls.values())
-        longest_first = sorted(self._controls, key=len, reverse=True)
+        self.control_ids = {token.content: id_ for id_, token in self._added.items() if token.special}
+        self.special_ids = frozenset(self.control_ids.values())
+        longest_first = sorted(self.control_ids, key=len, reverse=True)
         self._control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
         # Valid text has no surrogates, so they can stand in for the characters that begin a control token.
-        openers = sorted({ord(token[0]) for token in self._controls})
+        openers = sorted({ord(token[0]) for token in self.control_ids})
         self._mask = {opener: _FIRST_SURROGATE + index for index, opener in enumerate(openers)}
         self._unmask = {mask: opener for opener, mask in self._mask.items()}
         self.longest_token = max(map(len, self._backend.get_vocab()))
@@ -52,7 +52,7 @@ class Tokenizer:
         )
         ids = runs[0].ids
         for control, run in zip(pieces[1::2], runs[1:], strict=True):
-            ids += [self._controls[control], *run.ids]
+            ids += [self.control_ids[control], *run.ids]
         return ids
 
     def token_bytes(self, token_id: int) -> bytes:

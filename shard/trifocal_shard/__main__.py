@@ -1,55 +1,89 @@
-"""A shard process, as the launcher starts it. It lives until its standard input closes."""
+"""A shard process, as `trifocal` starts it. Its rank comes in the variables that torchrun sets."""
 
 import argparse
-import contextlib
 import logging
 import os
+import shutil
 import sys
 import threading
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import uvloop
 
+from trifocal_proto import CHANNEL_OPTIONS, KEEPALIVE_OPTIONS, TOKEN_VARIABLE
 
-def _exit_with_parent(socket: Path) -> None:
+
+def _leave(scratch: Path | None, status: int) -> None:
+    """At once: the model thread may be inside a kernel, or waiting for a rank that is gone."""
+    if scratch:
+        shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(status)
+
+
+def _leave_with_parent(leave: Callable[[int], None]) -> None:
     """The pipe closes however the parent ends, SIGKILL included."""
     while os.read(sys.stdin.fileno(), 1):
         pass
-    with contextlib.suppress(OSError):
-        socket.unlink(missing_ok=True)
-        socket.parent.rmdir()
-    os._exit(0)
+    leave(0)
 
 
-async def _serve(arguments: argparse.Namespace) -> None:
+async def _serve(arguments: argparse.Namespace, leave: Callable[[int], None]) -> None:
     # Imported late: torch takes seconds, in which the parent may already be gone.
     import grpc
 
-    from trifocal_proto import CHANNEL_OPTIONS
+    from trifocal_models.checkpoint import Checkpoint
+    from trifocal_models.ranks import Ranks
     from trifocal_proto.generate_pb2_grpc import add_ShardServicer_to_server
+    from trifocal_shard.access import TokenGuard, listen
     from trifocal_shard.service import ShardService
-    from trifocal_shard.warmup import start_engine
+    from trifocal_shard.warmup import Placement, start_engine
 
-    server = grpc.aio.server(options=CHANNEL_OPTIONS)
-    service = ShardService(partial(start_engine, arguments.folder, arguments.device, arguments.dtype))
-    add_ShardServicer_to_server(service, server)
-    server.add_insecure_port(f"unix:{arguments.socket}")
+    ranks, local_ranks = (
+        Ranks(int(os.environ.get(f"{scope}RANK", 0)), int(os.environ.get(f"{scope}WORLD_SIZE", 1)))
+        for scope in ("", "LOCAL_")
+    )
+    rendezvous = f"file://{arguments.scratch}/rendezvous" if arguments.scratch else "env://"
+    placement = Placement(
+        Checkpoint(arguments.folder), arguments.device, arguments.dtype, ranks, local_ranks, rendezvous
+    )
+    if arguments.listen.startswith("unix:"):
+        server = grpc.aio.server(options=CHANNEL_OPTIONS)
+    else:
+        options = [*CHANNEL_OPTIONS, *KEEPALIVE_OPTIONS, ("grpc.so_reuseport", 0)]
+        server = grpc.aio.server(options=options, interceptors=[TokenGuard(os.environ[TOKEN_VARIABLE])])
+    add_ShardServicer_to_server(ShardService(placement.info(), partial(start_engine, placement), leave), server)
+    try:
+        listen(server, arguments.listen, arguments.tls_cert, arguments.tls_key)
+    except (OSError, RuntimeError) as error:
+        sys.exit(f"trifocal: cannot listen on {arguments.listen}: {error}")
     await server.start()
+    if not arguments.scratch:
+        logging.info("Rank %d of %d waits for a router at %s", ranks.index, ranks.count, arguments.listen)
     await server.wait_for_termination()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--socket", type=Path, required=True, help="in a folder of its own, which is removed at exit")
+    parser.add_argument("--listen", required=True, help="unix:PATH or HOST:PORT")
     parser.add_argument("--device", required=True)
     parser.add_argument("--dtype", required=True)
+    parser.add_argument("--scratch", type=Path, help="a launcher's folder, to remove when standard input closes")
+    parser.add_argument("--tls-cert", type=Path)
+    parser.add_argument("--tls-key", type=Path)
     parser.add_argument("--log-level", type=int, default=logging.INFO)
     arguments = parser.parse_args()
-    logging.basicConfig(level=arguments.log_level, format="%(asctime)s %(levelname)s shard: %(message)s", datefmt="%X")
-    threading.Thread(target=_exit_with_parent, args=[arguments.socket], daemon=True).start()
-    uvloop.run(_serve(arguments))
+    form = f"%(asctime)s %(levelname)s shard {os.environ.get('RANK', 0)}: %(message)s"
+    logging.basicConfig(level=arguments.log_level, format=form, datefmt="%X")
+    leave = partial(_leave, arguments.scratch)
+    if arguments.scratch:
+        threading.Thread(target=_leave_with_parent, args=[leave], daemon=True).start()
+    try:
+        uvloop.run(_serve(arguments, leave))
+    except KeyboardInterrupt:
+        leave(130)
 
 
 if __name__ == "__main__":

@@ -46,3 +46,6 @@ class VlmBatch:
         rows = [row for _, row in successors]
         input_ids = np.array([row.generated[-1] for row in rows], np.int32)
         return VlmBatch(rows, input_ids, self.position_ids[:, [index for index, _ in successors]] + 1)
+
+
+EMPTY_BATCH = VlmBatch.from_rows()

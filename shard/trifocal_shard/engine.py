@@ -1,86 +1,97 @@
 """What the numbered calls do. No decision here depends on a clock, so every rank would make the same ones."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 
 from trifocal_proto import generate_pb2 as pb
-from trifocal_shard.batch import VlmBatch
+from trifocal_shard.batch import EMPTY_BATCH, VlmBatch
 from trifocal_shard.beams import report_beams, step_beams
 from trifocal_shard.images import ImageStore
-from trifocal_shard.pages import OutOfPagesError, PagePool, pages_for
+from trifocal_shard.pages import PAGE_SIZE, PagePool
 from trifocal_shard.prompts import PromptQueue
-from trifocal_shard.rows import Chunk, Request, Row
-from trifocal_shard.runner import Runner
-
-_EMPTY = VlmBatch.from_rows()
+from trifocal_shard.roster import Roster
+from trifocal_shard.rows import Chunk, Row
+from trifocal_shard.runner import Draws, Runner
 
 
 class Engine:
-    def __init__(self, runner: Runner, pool: PagePool, images: ImageStore, max_prefill_tokens: int) -> None:
-        self.runner, self.pool, self.images = runner, pool, images
+    def __init__(
+        self, runner: Runner, pool: PagePool, images: ImageStore, max_prefill_tokens: int, look_ahead: bool = False
+    ) -> None:
+        self.runner, self.pool, self.images, self.look_ahead = runner, pool, images, look_ahead
         self.prompts = PromptQueue(pool, images, max_prefill_tokens, runner.flops_per_token, runner.flops_per_key)
-        self.requests: dict[int, Request] = {}
-        self.batches: dict[int, VlmBatch] = {}
+        self.roster = Roster(pool, self.prompts)
         self.totals = pb.ShardHealth()
 
     def prefill(self, call: pb.PrefillCall) -> Iterator[pb.StepReply]:
         for message in call.requests:
-            request = self.requests[message.id] = Request(message)
-            self.prompts.rows += request.rows
-        chunks, flops = self.prompts.plan(call, len(self.batches.get(call.batch_id, _EMPTY)))
+            self.roster.admit(message)
+        chunks, flops = self.prompts.plan(call, len(self.roster.batch(call.batch_id)))
         reply = pb.StepReply(prompt_flops=flops)
-        self.batches[call.new_batch_id] = self._step(call.batch_id, chunks, reply)
+        draws, joining = self._launch(call.batch_id, chunks, reply)
+        samples, batch = draws.read(), self.roster.batch(call.batch_id)
+        self._advance(batch, reply)
+        self.roster.batches[call.batch_id] = batch.advance(self._extend(batch.rows, samples[: len(batch)], reply))
+        joined = self._extend(joining, samples[len(batch) :], reply)
+        self.roster.batches[call.new_batch_id] = VlmBatch.from_rows([row for _, row in joined])
         self.prompts.retain_images()
         reply.wanted_images.extend(self.prompts.wanted_images())
-        yield self._with_state(reply)
+        yield self.roster.report(reply)
 
     def decode(self, call: pb.DecodeCall) -> Iterator[pb.StepReply]:
-        for _ in range(call.steps):
+        ahead = None
+        for steps_left in reversed(range(call.steps)):
             reply = pb.StepReply()
-            self._step(call.batch_id, [], reply)
-            yield self._with_state(reply)
-            if not self.batches[call.batch_id]:
+            draws = ahead or self._launch(call.batch_id, [], reply)[0]
+            batch = self.roster.batch(call.batch_id)
+            self._advance(batch, reply)
+            ahead = self._launch_ahead(batch, draws) if batch and steps_left and self.look_ahead else None
+            successors = self._extend(batch.rows, draws.read(), reply)
+            self.roster.batches[call.batch_id] = batch.advance(successors)
+            ahead = ahead and ahead.keep([index for index, _ in successors])
+            yield self.roster.report(reply)
+            if not successors:
                 break
 
     def concatenate(self, call: pb.ConcatenateCall) -> Iterator[pb.Done]:
-        batches = [self.batches.pop(batch_id, _EMPTY) for batch_id in call.batch_ids]
-        self.batches[call.batch_ids[0]] = VlmBatch.concatenate(batches)
+        batches = [self.roster.batches.pop(batch_id, EMPTY_BATCH) for batch_id in call.batch_ids]
+        self.roster.batches[call.batch_ids[0]] = VlmBatch.concatenate(batches)
         self.totals.merges += sum(map(bool, batches)) > 1
         yield pb.Done()
 
     def filter(self, call: pb.FilterCall) -> Iterator[pb.Done]:
         named = {(rows.request_id, rows.choice if rows.HasField("choice") else None) for rows in call.rows}
-        self._drop(lambda row: (row.request.id, None) in named or (row.request.id, row.choice) in named)
+        self.roster.drop(lambda row: (row.request.id, None) in named or (row.request.id, row.choice) in named)
         self.prompts.retain_images()
         yield pb.Done()
 
     def fail_all(self, message: str) -> pb.StepReply:
         """Start afresh after an error inside a step, which leaves its rows in no known state."""
-        reply = pb.StepReply(failures=[pb.StepReply.Failure(request_id=id_, message=message) for id_ in self.requests])
-        self._drop(lambda row: True)
+        reply = pb.StepReply(
+            failures=[pb.StepReply.Failure(request_id=id_, message=message) for id_ in self.roster.requests]
+        )
+        self.roster.drop(lambda row: True)
         self.prompts.retain_images()
-        return self._with_state(reply)
+        return self.roster.report(reply)
 
     def health(self) -> pb.ShardHealth:
         """May be called from any thread."""
-        health = pb.ShardHealth(free_pages=self.pool.free, images_encoded=self.images.encoded)
+        health = pb.ShardHealth(
+            free_pages=self.pool.free, images_encoded=self.images.encoded, preemptions=self.roster.preemptions
+        )
         health.MergeFrom(self.totals)
         return health
 
-    def _step(self, batch_id: int, chunks: list[Chunk], reply: pb.StepReply) -> VlmBatch:
-        """One forward pass: the batch gains a token, and the rows whose chunk was their last become a new batch."""
-        self.totals.progress += 1
-        copies = self._reserve(self.batches.get(batch_id, _EMPTY), chunks, reply)
-        batch = self.batches.setdefault(batch_id, _EMPTY)
-        chunks = [chunk for chunk in chunks if chunk.row.request.id in self.requests]
+    def _launch(self, batch_id: int, chunks: list[Chunk], reply: pb.StepReply) -> tuple[Draws, list[Row]]:
+        """Start one forward pass. It draws a token for each row of the batch, and then for each row returned."""
+        needs = [(row, row.computed + 1) for row in self.roster.batch(batch_id).rows]
+        copies = self.roster.reserve(needs + [(chunk.row, chunk.stop) for chunk in chunks], reply)
+        batch = self.roster.batch(batch_id)
+        chunks = [chunk for chunk in chunks if chunk.row.request.id in self.roster.requests]
         if not batch and not chunks:
-            return _EMPTY
+            return self.runner.no_draws(), []
         hidden = self.runner.forward(batch, chunks, copies, self.images)
-        reply.decoded_rows = len(batch)
-        for row in batch.rows:
-            self.pool.advance(row, row.computed + 1)
-
         joining: list[Row] = []
         last_tokens, end = list(range(len(batch))), len(batch)
         for chunk in chunks:
@@ -88,32 +99,29 @@ class Engine:
             ready = self._finish_chunk(chunk, reply)
             joining += ready
             last_tokens += [end - 1] * len(ready)
-        samples = self.runner.sample(hidden, last_tokens, batch.rows + joining) if last_tokens else []
-        self.batches[batch_id] = batch.advance(self._extend(batch.rows, samples[: len(batch)], reply))
-        return VlmBatch.from_rows([row for _, row in self._extend(joining, samples[len(batch) :], reply)])
+        return self.runner.sample(hidden, last_tokens, batch.rows + joining), joining
 
-    def _reserve(self, batch: VlmBatch, chunks: list[Chunk], reply: pb.StepReply) -> list[tuple[int, int]]:
-        """Find pages for the step, oldest request first. When there are none, hand back the youngest."""
-        needs = [(row, row.computed + 1) for row in batch.rows] + [(chunk.row, chunk.stop) for chunk in chunks]
-        copies: dict[int, list[tuple[int, int]]] = {}
-        for row, stop in sorted(needs, key=lambda need: need[0].request.id):
-            while row.request.id in self.requests:
-                try:
-                    self.pool.reserve(row, stop, copies.setdefault(row.request.id, []))
-                    break
-                except OutOfPagesError:
-                    copies.pop(self._hand_back_youngest(reply), None)
-        return [copy for of_request in copies.values() for copy in of_request]
+    def _launch_ahead(self, batch: VlmBatch, unread: Draws) -> Draws | None:
+        """Start the next decode step on tokens that are still on the device, so that a GPU never waits for the host.
 
-    def _hand_back_youngest(self, reply: pb.StepReply) -> int:
-        youngest = max(self.requests)
-        if len(self.requests) == 1:
-            reply.failures.add(request_id=youngest, message="the request needs more pages than the cache has")
-        else:
-            reply.preempted.append(youngest)
-            self.totals.preemptions += 1
-        self._drop(lambda row: row.request.id == youngest)
-        return youngest
+        A row that turns out to have ended has had one step too many. Beams cannot look ahead, because the host
+        decides which of them go on; and nobody is preempted for it.
+        """
+        pages = sum(row.computed == len(row.pages) * PAGE_SIZE for row in batch.rows)
+        is_last = all(len(row.generated) + 1 >= row.request.max_new_tokens for row in batch.rows)
+        if is_last or pages > self.pool.free or any(row.request.beam_width for row in batch.rows):
+            return None
+        for row in batch.rows:
+            self.pool.reserve(row, row.computed + 1, [])  # having just written to its last page, a row owns it
+        later = VlmBatch(batch.rows, batch.input_ids, batch.position_ids + 1)
+        hidden = self.runner.forward(later, [], [], self.images, unread)
+        return self.runner.sample(hidden, list(range(len(batch))), batch.rows, unread)
+
+    def _advance(self, batch: VlmBatch, reply: pb.StepReply) -> None:
+        self.totals.progress += 1
+        reply.decoded_rows = len(batch)
+        for row in batch.rows:
+            self.pool.advance(row, row.computed + 1)
 
     def _finish_chunk(self, chunk: Chunk, reply: pb.StepReply) -> list[Row]:
         """Returns the rows that can now be given a token."""
@@ -151,7 +159,7 @@ class Engine:
             else:
                 successors += [(i, rows[i]) for i in indexes if self._append(rows[i], samples[i], reply)]
             if not request.rows:
-                del self.requests[request.id]
+                del self.roster.requests[request.id]
         return successors
 
     def _append(self, row: Row, token: pb.Token, reply: pb.StepReply) -> bool:
@@ -166,19 +174,3 @@ class Engine:
                 return True
         self.pool.release(row)
         return False
-
-    def _drop(self, doomed: Callable[[Row], bool]) -> None:
-        self.prompts.rows = [row for row in self.prompts.rows if not doomed(row)]
-        for batch_id, batch in self.batches.items():
-            self.batches[batch_id] = batch.filter([index for index, row in enumerate(batch.rows) if not doomed(row)])
-        for request in list(self.requests.values()):
-            for row in list(filter(doomed, request.rows)):
-                self.pool.release(row)
-            if not request.rows:
-                del self.requests[request.id]
-
-    def _with_state(self, reply: pb.StepReply) -> pb.StepReply:
-        promised = sum(pages_for(len(row) + 1) - len(row.pages) for row in self.prompts.rows)
-        reply.free_pages = self.pool.free - promised - sum(map(len, self.batches.values()))
-        reply.waiting_rows = len(self.prompts.rows)
-        return reply

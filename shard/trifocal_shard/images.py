@@ -9,9 +9,10 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from trifocal_models.budget import Budget
-from trifocal_models.vision import VisionTower
+from trifocal_models.shared_tower import SharedTower
 from trifocal_shard.rows import ImageSpan
 
+MAX_PAUSED = 2  # large images in the tower at once: each can hold a gigabyte of activations
 _PIXEL_BYTES = 64 << 20  # asked of the router ahead of the tower
 
 
@@ -33,7 +34,7 @@ class _Encoding:
 class ImageStore:
     """An image that a waiting row needs is held apart from the cache, so that the cache's size never fails it."""
 
-    def __init__(self, tower: VisionTower, cache_bytes: int) -> None:
+    def __init__(self, tower: SharedTower, cache_bytes: int) -> None:
         self.budget = Budget()
         self.encoded = 0
         self._tower = tower
@@ -75,6 +76,10 @@ class ImageStore:
     def encode(self, span: ImageSpan) -> bool:
         """Work on the image as far as the budget goes, and say whether its embeddings are ready."""
         image = self._needed[span.digest]
+        if image.pixels is not None and not image.encoding and image.flops_left > self.budget.left:
+            paused = {id(other.encoding) for other in self._needed.values() if other.encoding}
+            if len(paused) >= MAX_PAUSED:
+                return False
         while image.embeddings is None and image.pixels is not None and self.budget.left > 0:
             encoding, before = image.encoding or self._start(image), self.budget.left
             try:
@@ -90,12 +95,15 @@ class ImageStore:
         return _Image(span, self._tower.flops(span.shape) if embeddings is None else 0, embeddings=embeddings)
 
     def _start(self, first: _Image) -> _Encoding:
-        """Small images join in, as long as all of them fit in this slice."""
+        """Small images join in while all fit in this slice. So do others, while a rank would stand idle."""
         members, room = [first], self.budget.left - first.flops_left
+        idle_ranks = self._tower.ranks.count - first.span.shape[0]
         for other in self._needed.values():
-            if other is not first and other.pixels is not None and not other.encoding and other.flops_left <= room:
+            if other is first or other.pixels is None or other.encoding:
+                continue
+            if other.flops_left <= room or (idle_ranks > 0 and other.flops_left <= 2 * first.flops_left):
                 members.append(other)
-                room -= other.flops_left
+                room, idle_ranks = room - other.flops_left, idle_ranks - other.span.shape[0]
         pixels = [member.pixels for member in members if member.pixels is not None]
         encoding = _Encoding(members, self._tower.encode(pixels, self.budget))
         for member in members:

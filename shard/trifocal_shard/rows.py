@@ -15,10 +15,6 @@ class ImageSpan:
     shape: tuple[int, ...]
     token_indexes: np.ndarray
 
-    def rows_between(self, start: int, stop: int) -> slice:
-        """The image's embeddings that belong to these tokens of the prompt."""
-        return slice(*self.token_indexes.searchsorted([start, stop]).tolist())
-
 
 class Request:
     def __init__(self, message: pb.Request) -> None:
@@ -115,3 +111,8 @@ class Chunk:
     row: Row
     start: int
     stop: int
+
+    def image_parts(self) -> list[tuple[ImageSpan, slice]]:
+        """The images in the chunk, each with the rows of its embeddings that the chunk takes."""
+        bounds = [(span, span.token_indexes.searchsorted([self.start, self.stop])) for span in self.row.request.images]
+        return [(span, slice(int(first), int(end))) for span, (first, end) in bounds if first < end]

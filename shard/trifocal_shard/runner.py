@@ -1,95 +1,107 @@
-"""Turns rows into the tensors of a forward pass, and runs it."""
+"""Runs a step's forward pass and sampling on the device, without waiting for either."""
 
-from itertools import accumulate, pairwise
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import Sequences
-from trifocal_models.decoder import Decoder, Step
+from trifocal_kernels.transfer import download, upload
+from trifocal_models.decoder import Decoder
 from trifocal_proto import generate_pb2 as pb
+from trifocal_shard import graphs
 from trifocal_shard.batch import VlmBatch
 from trifocal_shard.images import ImageStore
 from trifocal_shard.pages import PAGE_SIZE
 from trifocal_shard.rows import Chunk, Row
-from trifocal_shard.sampling import sample
+from trifocal_shard.sampling import as_tokens, likeliest_count, sample
+from trifocal_shard.step_inputs import StepInputs
 
-_PROMPT_LOGITS_ROWS = 128  # at a time; a whole chunk's logits could take gigabytes
+LOGITS_ROWS = 128  # at a time: those of a whole chunk, or of a huge batch, could take gigabytes
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Tokens that the device has been told to choose. Reading them is the only wait in a decode step."""
+
+    samples: Tensor
+    wait: Callable[[], Tensor]
+    kept: list[int]  # of the rows
+
+    def read(self) -> list[pb.Token]:
+        return as_tokens(self.wait().numpy()[self.kept])
+
+    def ids(self) -> Tensor:  # [rows], on the device
+        ids = self.samples[:, 0, 0].to(torch.int64)
+        return ids if len(self.kept) == len(ids) else ids[upload(np.array(self.kept), ids.device)]
+
+    def keep(self, rows: list[int]) -> "Draws":
+        return replace(self, kept=[self.kept[row] for row in rows])
 
 
 class Runner:
+    """Where a method takes `unread`, each row has one more token than the host knows of yet: that one."""
+
     def __init__(self, decoder: Decoder, pages: int) -> None:
         self.decoder, self.device = decoder, decoder.kernels.device
-        self.caches = decoder.new_caches(pages, PAGE_SIZE)
+        self.caches = decoder.new_caches(pages + 1, PAGE_SIZE)
         self.flops_per_token, self.flops_per_key = decoder.flops_per_token, decoder.flops_per_key
+        self._spare_page = pages
+        self._graphs: graphs.DecodeGraphs | None = None
+
+    def use_graphs(self, most_pages_in_a_row: int) -> None:
+        self._graphs = graphs.DecodeGraphs(self.decoder, self.caches, most_pages_in_a_row, self._spare_page)
 
     def forward(
-        self, batch: VlmBatch, chunks: list[Chunk], copies: list[tuple[int, int]], images: ImageStore
+        self,
+        batch: VlmBatch,
+        chunks: list[Chunk],
+        copies: list[tuple[int, int]],
+        images: ImageStore,
+        unread: Draws | None = None,
     ) -> Tensor:
         """The hidden states of the batch's tokens, followed by those of the chunks: [tokens, hidden]."""
         if copies:
             sources, destinations = zip(*copies, strict=True)
             self.decoder.kernels.copy_pages(self.caches, list(sources), list(destinations))
-        hidden = self.decoder.forward(self._step(batch, chunks, images), self.caches)
-        start = len(batch)
-        for chunk in chunks:
+        inputs, input_ids = StepInputs.of(batch, chunks), unread.ids() if unread else None
+        if self._graphs and not chunks and len(batch) <= graphs.SIZES[-1]:
+            return self._graphs.forward(inputs, input_ids)
+
+        embeddings = [images.embeddings(span)[part] for chunk in chunks for span, part in chunk.image_parts()]
+        step = inputs.step_in(upload(inputs.packed(), self.device), torch.cat(embeddings) if embeddings else None)
+        hidden = self.decoder.forward(step if input_ids is None else replace(step, input_ids=input_ids), self.caches)
+        for chunk, start in zip(chunks, inputs.query_starts[len(batch) :], strict=False):
             if (logprobs := chunk.row.request.prompt_logprobs) is not None:
                 logprobs += self._score(hidden[start:], chunk.row.request.prompt[chunk.start + 1 : chunk.stop + 1])
-            start += chunk.stop - chunk.start
         return hidden
 
-    def sample(self, hidden: Tensor, last_tokens: list[int], rows: list[Row]) -> list[pb.Token]:
+    def sample(self, hidden: Tensor, last_tokens: list[int], rows: list[Row], unread: Draws | None = None) -> Draws:
         """The next token of each row, given where in `hidden` its last token stands."""
         if last_tokens != list(range(len(hidden))):
-            hidden = hidden[torch.tensor(last_tokens).to(self.device)]
-        return sample(self.decoder.logits(hidden), rows, self.decoder.kernels)
+            hidden = hidden[upload(np.array(last_tokens, np.int64), self.device)]
+        samples = torch.full(
+            (len(rows), 2, 1 + max(map(likeliest_count, rows), default=0)), -torch.inf, device=self.device
+        )
+        unread_ids = unread.ids() if unread else None
+        for start in range(0, len(rows), LOGITS_ROWS):
+            part = slice(start, start + LOGITS_ROWS)
+            logits, own_unread = self.decoder.logits(hidden[part]), None if unread_ids is None else unread_ids[part]
+            sample(logits, rows[part], self.decoder.kernels, samples[part], own_unread)
+        # Ranks on different hardware may round differently, and must not part ways.
+        samples = self.decoder.ranks.from_first(samples) if rows else samples
+        return Draws(samples, download(samples), list(range(len(rows))))
+
+    def no_draws(self) -> Draws:
+        """Reading them still waits for the device, so that a step with only vision work is timed in full."""
+        samples = torch.empty(0, 2, 1, device=self.device)
+        return Draws(samples, download(samples), [])
 
     def _score(self, hidden: Tensor, next_ids: np.ndarray) -> list[float]:
         logprobs = []
-        for start in range(0, len(next_ids), _PROMPT_LOGITS_ROWS):
-            ids = torch.tensor(next_ids[start : start + _PROMPT_LOGITS_ROWS], dtype=torch.int64).to(self.device)
+        for start in range(0, len(next_ids), LOGITS_ROWS):
+            ids = upload(next_ids[start : start + LOGITS_ROWS].astype(np.int64), self.device)
             logits = self.decoder.logits(hidden[start : start + len(ids)])
             logprobs += logits.log_softmax(-1).gather(-1, ids[:, None])[:, 0].tolist()
         return logprobs
-
-    def _step(self, batch: VlmBatch, chunks: list[Chunk], images: ImageStore) -> Step:
-        rows = batch.rows + [chunk.row for chunk in chunks]
-        query_counts = np.array([1] * len(batch) + [chunk.stop - chunk.start for chunk in chunks])
-        query_starts = np.concatenate([[0], query_counts.cumsum()])
-        computed = np.array([row.computed for row in rows])
-        page_table = np.zeros((len(rows), max(len(row.pages) for row in rows)), np.int32)
-        for index, row in enumerate(rows):
-            page_table[index, : len(row.pages)] = row.pages
-        owners = np.repeat(np.arange(len(rows)), query_counts)
-        token_indexes = np.arange(len(owners)) + (computed - query_starts[:-1])[owners]
-
-        image_tokens, embeddings = [np.empty(0, np.int32)], []
-        for chunk, first in zip(chunks, query_starts[len(batch) :], strict=False):
-            for span in chunk.row.request.images:
-                if len(inside := span.token_indexes[part := span.rows_between(chunk.start, chunk.stop)]):
-                    image_tokens.append(inside - chunk.start + first)
-                    embeddings.append(images.embeddings(span)[part])
-
-        input_ids, position_ids, slots, starts, key_counts, table, image_indexes = self._upload(
-            np.concatenate([batch.input_ids, *(c.row.token_ids(c.start, c.stop) for c in chunks)]),
-            np.concatenate([batch.position_ids, *(c.row.position_ids(c.start, c.stop) for c in chunks)], axis=1),
-            page_table[owners, token_indexes // PAGE_SIZE] * PAGE_SIZE + token_indexes % PAGE_SIZE,
-            query_starts,
-            computed + query_counts,
-            page_table,
-            np.concatenate(image_tokens),
-        )
-        sequences = Sequences(starts, key_counts, table, int(query_counts.max()), causal=True)
-        return Step(
-            input_ids, position_ids, slots, sequences, image_indexes, torch.cat(embeddings) if embeddings else None
-        )
-
-    def _upload(self, *arrays: np.ndarray) -> list[Tensor]:
-        """Integer arrays to the device, in one copy. Each starts on 16 bytes, or Triton would compile anew."""
-        bounds = list(pairwise([0, *accumulate(-(-array.size // 4) * 4 for array in arrays)]))
-        host = np.empty(bounds[-1][1], np.int32)
-        for array, (start, _) in zip(arrays, bounds, strict=True):
-            host[start : start + array.size] = array.ravel()
-        buffer = torch.from_numpy(host).to(self.device)
-        return [buffer[start : start + a.size].view(a.shape) for a, (start, _) in zip(arrays, bounds, strict=True)]

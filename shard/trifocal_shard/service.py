@@ -1,5 +1,6 @@
 """The gRPC handlers. They hand each call to the model thread, and touch no tensor."""
 
+import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -20,27 +21,38 @@ _WARMUP = -1  # its place in the order of calls
 
 
 class ShardService(ShardServicer):
-    def __init__(self, start: Callable[[pb.WarmupCall], tuple[Engine, pb.ShardInfo]]) -> None:
-        self._start = start
+    def __init__(
+        self,
+        info: pb.ShardInfo,
+        start: Callable[[pb.WarmupCall], tuple[Engine, pb.ShardInfo]],
+        leave: Callable[[int], None],
+    ) -> None:
+        self._info, self._start, self._leave = info, start, leave
         self._thread = ModelThread(_WARMUP)
         self._engine: Engine
-        self._info: pb.ShardInfo | None = None
+        self._is_attached = False
+
+    async def Info(self, call: pb.InfoCall, context: Context) -> pb.ShardInfo:
+        return self._info
+
+    async def Attach(self, call: pb.AttachCall, context: Context) -> AsyncIterator[pb.Done]:
+        if self._is_attached:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it already serves another router")
+        self._is_attached = True
+        context.add_done_callback(lambda _: self._leave(0))  # type: ignore[arg-type]
+        yield pb.Done()
+        await asyncio.Future()
 
     async def Warmup(self, call: pb.WarmupCall, context: Context) -> pb.ShardInfo:
         try:
-            self._engine, info = await self._thread.call(_WARMUP, lambda: iter([self._start(call)]))
+            self._engine, self._info = await self._thread.call(_WARMUP, lambda: iter([self._start(call)]))
         except (CheckpointError, StartError) as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        self._info = info
-        return info
-
-    async def Info(self, call: pb.InfoCall, context: Context) -> pb.ShardInfo:
-        if self._info is None:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "the shard is not warmed up")
         return self._info
 
     async def Health(self, call: pb.HealthCall, context: Context) -> pb.ShardHealth:
-        await self.Info(pb.InfoCall(), context)
+        if not self._info.pages:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the shard is not warmed up")
         return self._engine.health()
 
     async def Prefill(self, call: pb.PrefillCall, context: Context) -> pb.StepReply:
@@ -48,7 +60,8 @@ class ShardService(ShardServicer):
 
     async def Decode(self, call: pb.DecodeCall, context: Context) -> AsyncIterator[pb.StepReply]:
         async for reply in self._thread.stream(call.number, lambda: self._steps(self._engine.decode(call))):
-            yield reply
+            if self._info.rank == 0:
+                yield reply
 
     async def Concatenate(self, call: pb.ConcatenateCall, context: Context) -> pb.Done:
         return await self._thread.call(call.number, lambda: self._engine.concatenate(call))
@@ -66,4 +79,6 @@ class ShardService(ShardServicer):
                 yield reply
         except Exception as error:
             logger.exception("A step failed")
+            if self._info.ranks > 1:
+                self._leave(1)  # the other ranks are waiting for this one somewhere in the step
             yield self._engine.fail_all(f"{type(error).__name__}: {error}")

@@ -1,96 +1,124 @@
 """From a checkpoint to an engine that has already run."""
 
 import logging
-import time
-from pathlib import Path
+from dataclasses import dataclass
+from datetime import timedelta
 
-import numpy as np
 import psutil
 import torch
+from torch import distributed
 
+from trifocal_kernels.reference import Kernels
 from trifocal_kernels.select import select_kernels
 from trifocal_models.checkpoint import Checkpoint
-from trifocal_models.decoder import Decoder
 from trifocal_models.model import Blueprint, Model
+from trifocal_models.ranks import ONE_RANK, Ranks
+from trifocal_models.shared_tower import SharedTower
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.engine import Engine
 from trifocal_shard.images import ImageStore
 from trifocal_shard.pages import PAGE_SIZE, PagePool, pages_for
+from trifocal_shard.rehearsal import run_largest_step, time_steps
 from trifocal_shard.runner import Runner
 
 logger = logging.getLogger(__name__)
 
 _CPU_CACHE_BYTES = 1 << 30
-_GPU_MEMORY_SHARE = 0.85  # of what is free after loading; the rest is for a step's activations
+_GRAPH_BYTES = 512 << 20  # left for CUDA graphs, which are captured once the cache exists
+_RANK_PATIENCE = timedelta(hours=2)  # one host may load a large model much more slowly than another
 
 
 class StartError(Exception):
     """The settings cannot work here. The message is one line, fit to show to the user."""
 
 
-def start_engine(folder: Path, device_name: str, dtype_name: str, call: pb.WarmupCall) -> tuple[Engine, pb.ShardInfo]:
-    blueprint = Blueprint(Checkpoint(folder))
+@dataclass(frozen=True)
+class Placement:
+    """What a shard is told on its command line. The rest comes from the router."""
+
+    checkpoint: Checkpoint
+    device: str
+    dtype: str
+    ranks: Ranks = ONE_RANK
+    local_ranks: Ranks = ONE_RANK  # those on this host
+    rendezvous: str = "env://"
+
+    def info(self) -> pb.ShardInfo:
+        info = pb.ShardInfo(device=self.device, dtype=self.dtype, rank=self.ranks.index, ranks=self.ranks.count)
+        info.fingerprint = self.checkpoint.fingerprint
+        return info
+
+
+def start_engine(placement: Placement, call: pb.WarmupCall) -> tuple[Engine, pb.ShardInfo]:
+    ranks = placement.ranks
+    blueprint = Blueprint(placement.checkpoint, ranks)
     context = blueprint.decoder.context_length
     if call.max_total_tokens > context:
         raise StartError(f"--max-total-tokens {call.max_total_tokens} exceeds the model's context of {context} tokens")
-    device = torch.device(device_name)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise StartError("--device cuda was asked for, but torch finds no GPU")
-    dtype = blueprint.stored_dtype if dtype_name == "auto" else getattr(torch, dtype_name)
+    device = _take_device(placement)
+    dtype = blueprint.stored_dtype if placement.dtype == "auto" else getattr(torch, placement.dtype)
 
     logger.info("Checking the kernels; the first start also compiles them")
     kernels = select_kernels(device, dtype, blueprint.attention_shapes(PAGE_SIZE))
+    is_tuned = ranks.least(kernels.name != Kernels.name, device)  # backends differ in the dtype that ranks exchange
     logger.info("Loading the weights")
-    model = blueprint.load(kernels)
-    pages = _count_pages(model.decoder, call, call.max_total_tokens or context)
-    info = pb.ShardInfo(
-        device=device.type,
-        dtype=str(dtype).removeprefix("torch."),
-        kernels=kernels.describe(),
-        vocab_size=blueprint.decoder.vocab_size,
-        max_total_tokens=min(call.max_total_tokens or context, pages * PAGE_SIZE),
-        page_size=PAGE_SIZE,
-        pages=pages,
-    )
+    model = blueprint.load(kernels if is_tuned else Kernels(device, dtype))
+    pages = ranks.least(_count_pages(model, call, call.max_total_tokens or context, placement), device)
+
+    info = placement.info()
+    info.dtype, info.kernels = str(dtype).removeprefix("torch."), model.decoder.kernels.describe()
+    info.vocab_size, info.decoder_bytes = blueprint.decoder.vocab_size, model.decoder.weight_bytes
+    info.max_total_tokens = min(call.max_total_tokens or context, pages * PAGE_SIZE)
+    info.page_size, info.pages = PAGE_SIZE, pages
     runner = Runner(model.decoder, pages)
-    _rehearse(model, runner, info)
-    images = ImageStore(model.tower, call.embedding_cache_bytes)
-    return Engine(runner, PagePool(pages, call.prefix_caching), images, call.max_batch_prefill_tokens), info
+    if call.decode_graphs and is_tuned:  # the reference reads lengths back, which a graph cannot
+        runner.use_graphs(pages_for(info.max_total_tokens))
+    time_steps(model, runner, info)
+    images = ImageStore(SharedTower(model.tower, ranks), call.embedding_cache_bytes)
+    pool = PagePool(pages, call.prefix_caching)
+    return Engine(runner, pool, images, call.max_batch_prefill_tokens, call.look_ahead), info
 
 
-def _count_pages(decoder: Decoder, call: pb.WarmupCall, request_tokens: int) -> int:
-    device, page_bytes = decoder.kernels.device, decoder.cache_bytes_per_token * PAGE_SIZE
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        most = usual = int(torch.cuda.mem_get_info(device)[0] * _GPU_MEMORY_SHARE) // page_bytes
+def _take_device(placement: Placement) -> torch.device:
+    """And meet the other ranks."""
+    device, ranks, local = torch.device("cpu"), placement.ranks, placement.local_ranks
+    if placement.device == "cuda":
+        if torch.cuda.device_count() < local.count:
+            raise StartError(
+                f"{local.count} shards on this host need as many GPUs, but torch finds {torch.cuda.device_count()}"
+            )
+        torch.cuda.set_device(device := torch.device("cuda", local.index))
+    if ranks.count > 1:
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        distributed.init_process_group(backend, placement.rendezvous, _RANK_PATIENCE, ranks.count, ranks.index)
+    return device
+
+
+def _count_pages(model: Model, call: pb.WarmupCall, request_tokens: int, placement: Placement) -> int:
+    decoder = model.decoder
+    page_bytes = decoder.cache_bytes_per_token * PAGE_SIZE
+    if placement.device == "cuda":
+        # An admitted token may also hold an image embedding while it waits.
+        page_bytes += decoder.config.hidden_size * decoder.kernels.activation_dtype.itemsize * PAGE_SIZE
+        most = usual = max(0, _spare_gpu_bytes(model, call)) // page_bytes
     else:  # the prefix cache fills whatever it is given, so a CPU's memory is not all taken
-        most = psutil.virtual_memory().available // page_bytes
-        usual = min(most // 2, max(_CPU_CACHE_BYTES // page_bytes, pages_for(request_tokens)))
-    pages = pages_for(call.max_batch_total_tokens) or usual
-    needed = max(pages, pages_for(call.max_total_tokens), 1)
-    if needed > most:
+        most = psutil.virtual_memory().available // placement.local_ranks.count // page_bytes
+        usual = min(most // 2, max(_CPU_CACHE_BYTES // placement.ranks.count // page_bytes, pages_for(request_tokens)))
+    pages = max(pages_for(call.max_batch_total_tokens) or usual, pages_for(call.max_total_tokens), 1)
+    if pages > most:
         raise StartError(
-            f"a cache of {needed * PAGE_SIZE} tokens does not fit in memory, where there is room for "
-            f"{most * PAGE_SIZE}; lower --max-batch-total-tokens or --max-total-tokens"
+            f"a cache of {pages * PAGE_SIZE} tokens does not fit in memory, which has room for {most * PAGE_SIZE}; "
+            "lower --max-batch-total-tokens, --max-total-tokens or --max-pixels"
         )
-    return needed
+    return pages
 
 
-def _rehearse(model: Model, runner: Runner, info: pb.ShardInfo) -> None:
-    """Serve a made-up request twice, so that no user's request is the first, and time the second run."""
-    length, steps = min(64, info.max_total_tokens - 4), 3
-    request = pb.Request(
-        prompt=np.zeros(max(1, length), np.int32).tobytes(),
-        position_ids=np.zeros((3, max(1, length)), np.int32).tobytes(),
-        sampling=pb.Sampling(temperature=0.5, top_p=0.5),
-        max_new_tokens=1 + steps,
-        choices=[pb.Choice()],
-    )
-    engine = Engine(runner, PagePool(info.pages, prefix_caching=False), ImageStore(model.tower, 0), 64)
-    for _ in range(2):
-        started = time.perf_counter()
-        (reply,) = engine.prefill(pb.PrefillCall(new_batch_id=1, requests=[request], flops=1e18, idle_flops=1e18))
-        prefilled = time.perf_counter()
-        decoded = list(engine.decode(pb.DecodeCall(batch_id=1, steps=steps)))
-        info.decode_step_seconds = (time.perf_counter() - prefilled) / len(decoded)
-        info.prompt_flops_per_second = reply.prompt_flops / (prefilled - started)
+def _spare_gpu_bytes(model: Model, call: pb.WarmupCall) -> int:
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    run_largest_step(model, call.max_batch_prefill_tokens, call.largest_image_shape)
+    torch.cuda.empty_cache()
+    step_bytes = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+    free, total = torch.cuda.mem_get_info()
+    withheld = int(total * (1 - call.cuda_memory_fraction))
+    return free - withheld - step_bytes - call.embedding_cache_bytes - _GRAPH_BYTES

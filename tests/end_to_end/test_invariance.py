@@ -10,6 +10,7 @@ from tests.support.engines import chat, finished, greedy, one_by_one, outcome, r
 from tests.support.pictures import picture
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.generation import Generation
+from trifocal_router.pace import Pace
 from trifocal_router.request import ChatPrompt, Params, RawPrompt, Request
 
 A, B = picture(1, 280, 230), picture(2, 100, 150)
@@ -61,6 +62,15 @@ async def test_any_batch_and_chunk_size(setup, solo, chunk, send):
     # A stall limit of 1 ms also cuts the vision tower's work as finely as it can be cut.
     async with setup.start(max_batch_prefill_tokens=chunk, max_stall_ms=1 if chunk == 32 else 150) as engine:
         assert list(map(outcome, await send(engine, requests()))) == solo
+
+
+async def test_padded_static_buffers_and_steps_launched_ahead(setup, solo):
+    """The decode path of a GPU, less the capture. Without beams it looks ahead; with them it cannot."""
+    async with setup.start(as_on_a_gpu=True, max_batch_total_tokens=20 * 32) as engine:
+        with patch.object(Pace, "decode_steps", 16):
+            for chosen in [0, 1, 2, 4], [2, 4, 2], [0, 1, 2, 3, 4, 2, 2, 2, 2]:
+                generations = await together(engine, [requests()[index] for index in chosen])
+                assert list(map(outcome, generations)) == [solo[index] for index in chosen]
 
 
 async def test_prefix_hits_before_inside_and_after_an_image(setup, solo):
@@ -152,7 +162,7 @@ async def test_the_next_turn_of_a_chat_pays_only_for_what_is_new(smolvlm):
     question = chat("Tell a long story about a lighthouse.")
     async with running(smolvlm) as engine:
         first = await finished(engine, greedy(question, 70))
-        turns = [("assistant", first.choices[0].text.removeprefix(" ")), ("user", "Go on.")]
+        turns = [("assistant", first.choices[0].text), ("user", "Go on.")]
         more = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
         second = await finished(engine, greedy(ChatPrompt(question.messages + more), 1))
     assert len(first.prompt) < 32 and second.cached_tokens == 64

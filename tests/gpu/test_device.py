@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.engines import chat, greedy, running, together
+from tests.support.engines import chat, greedy, outcome, running, together
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
 from trifocal_kernels.check import AttentionShape, compare_with_reference
@@ -58,3 +58,29 @@ async def test_twins_match_transformers(device, family, dtype, tolerance, reques
 def no_markers(folder):
     """transformers would look for an image behind a generated marker."""
     return {Checkpoint(folder).config["image_token_id"]: -100}
+
+
+async def test_graphs_match_eager_decoding(device, qwen):
+    """In float32, where rounding that depends on the padded size is too small to change a token."""
+    requests = [
+        greedy(chat(picture(seed), "What?"), 20 + 30 * seed, ignore_eos=True, repetition_penalty=1.1)
+        for seed in range(11)
+    ]
+    outcomes = []
+    for eager in True, False:
+        async with running(
+            qwen, device, not eager, dtype="float32", enforce_eager=eager, max_batch_total_tokens=8192
+        ) as engine:
+            outcomes.append([np.array(outcome(generation)) for generation in await together(engine, requests)])
+    for eager, graphed in zip(*outcomes, strict=True):
+        np.testing.assert_allclose(graphed, eager, atol=1e-3, rtol=0)
+
+
+async def test_two_ranks_match_one(device, qwen):
+    if device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("there is only one GPU")
+    outcomes = []
+    for ranks in 1, 2:
+        async with running(qwen, device, True, dtype="float32", num_shard=ranks, max_batch_total_tokens=4096) as engine:
+            outcomes.append(outcome((await together(engine, [greedy(chat(picture(0), "What?"), 30, n=3)]))[0]))
+    np.testing.assert_allclose(outcomes[1], outcomes[0], atol=1e-3, rtol=0)

@@ -18,6 +18,8 @@ from trifocal_kernels.gpu.backend import TritonKernels
 from trifocal_kernels.operands import Activation, Norm, Rotation, Sequences
 from trifocal_models.checkpoint import Checkpoint
 from trifocal_models.model import Blueprint
+from trifocal_models.ranks import ONE_RANK
+from trifocal_models.shared_tower import SharedTower
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.request import Params
@@ -34,6 +36,8 @@ REAL_SHAPES = [
     AttentionShape(12, 12, 64, 128, causal=False),
     AttentionShape(28, 4, 128, 32, causal=True),  # Qwen2-VL-7B
     AttentionShape(16, 16, 80, 128, causal=False),
+    AttentionShape(12, 2, 128, 32, causal=True),  # Qwen2-VL-2B
+    AttentionShape(8, 1, 128, 32, causal=True),  # Qwen2-VL-72B, on each of 8 ranks
 ]
 
 INTERPRETED = """
@@ -77,14 +81,14 @@ def launch_everything(kernels, shapes):
         return empty(*shape, dtype=torch.int32)
 
     for shape in shapes:
-        for tokens in [1, 300] if shape.causal else [300]:
+        for tokens, pages in [(1, 1), (1, 1024), (300, 10)] if shape.causal else [(300, 3)]:
             qkv, half = empty(tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim), shape.head_dim // 2
             cache = kernels.new_cache(9, shape.page_size, shape.kv_heads, shape.head_dim, kernels.dtype)
             for rotation in None, Rotation(integers(3, tokens), empty(half, dtype=torch.float32), integers(half)):
                 kernels.rotate_and_cache(qkv, rotation, cache, integers(tokens))
-            kernels.attend(qkv, cache, Sequences(integers(2), integers(1), integers(1, 9), tokens, shape.causal))
-    gate_up = kernels.pack(empty(2 * 18944, 3584), None, Activation.GATED_SILU)
-    kernels.linear(empty(5, 3584), gate_up, Norm(empty(3584), None, 1e-6))
+            kernels.attend(qkv, cache, Sequences(integers(2), integers(1), integers(1, pages), tokens, shape.causal))
+    gate_up = kernels.pack(empty(2 * 29568, 8192), None, Activation.GATED_SILU)
+    kernels.linear(empty(5, 8192), gate_up, Norm(empty(8192), None, 1e-6))
     kernels.cutoff(*[empty(5, 152064, dtype=torch.float32)] * 2, empty(5, dtype=torch.float32))
 
 
@@ -96,6 +100,7 @@ def test_every_kernel_compiles_and_fits(launches, capability, dtype, shapes):
     launch_everything(TritonKernels(META, dtype), shapes)
     assert {kernel.__name__ for kernel, *_ in launches} == {
         "attend",
+        "join_splits",
         "rotate_and_cache",
         "rms_norm",
         "gated_silu",
@@ -121,7 +126,11 @@ def test_the_model_runs_on_the_meta_device(launches, family, request):
     generation = Generation(prompt, Params(max_tokens=9), builder.tokenizer, [])
     ((_, image),) = prompt.images
 
-    images, pool, runner = ImageStore(model.tower, 0), PagePool(64, False), Runner(model.decoder, 64)
+    images, pool, runner = (
+        ImageStore(SharedTower(model.tower, ONE_RANK), 0),
+        PagePool(64, False),
+        Runner(model.decoder, 64),
+    )
     waiting, decoding = Request(generation.message(0)).rows[0], Request(generation.message(1)).rows[0]
     images.retain(waiting.request.images)
     images.receive(image.digest, image.pixels.tobytes())
@@ -132,6 +141,9 @@ def test_the_model_runs_on_the_meta_device(launches, family, request):
         pool.reserve(row, len(row), [])
     pool.advance(decoding, len(prompt))
     hidden = runner.forward(VlmBatch.from_rows([decoding]), [Chunk(waiting, 0, len(prompt))], [(0, 1)], images)
+    draws = runner.sample(hidden, [0], [decoding])
+    runner.use_graphs(64)
+    assert runner.forward(VlmBatch.from_rows([decoding]), [], [], images, draws).is_meta
     logits = model.decoder.logits(hidden)
     assert (logits.device, logits.shape) == (META, (1 + len(prompt), model.decoder.config.vocab_size))
-    assert {"attend", "rotate_and_cache", "rms_norm", "gated_silu"} == {kernel.__name__ for kernel, *_ in launches}
+    assert {"attend", "rotate_and_cache", "rms_norm", "gated_silu"} < {kernel.__name__ for kernel, *_ in launches}

@@ -12,6 +12,7 @@ from trifocal_kernels.select import tuned_kernels
 from trifocal_models.budget import Budget
 from trifocal_models.checkpoint import Checkpoint, CheckpointError
 from trifocal_models.model import Blueprint
+from trifocal_models.ranks import Ranks
 from trifocal_models.weights import Weights
 from trifocal_router.intake.prompt import PromptBuilder
 
@@ -39,8 +40,8 @@ def test_real_configs_take_exactly_the_weights_in_their_indexes(real_metadata, n
     folder, sizes = real_metadata(name), []
     tensor = Weights.tensor
 
-    def counting(self, name, *shape):
-        sizes.append((result := tensor(self, name, *shape)).numel())
+    def counting(self, name, *shape, **part):
+        sizes.append((result := tensor(self, name, *shape, **part)).numel())
         return result
 
     with pytest.MonkeyPatch.context() as patch:
@@ -120,3 +121,42 @@ def test_the_tower_gives_the_same_bits_however_it_is_paused_or_grouped(family, r
     together, slices, overdrawn = encode(images, total / 30)
     assert all(map(torch.equal, alone, together))
     assert slices > 20 and overdrawn < total / 60
+
+
+SIZES_72B = {"hidden_size": 8192, "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
+
+
+def as_72b(folder):
+    """The 7B's files with the 72B's sizes."""
+    edit_json(folder / "config.json", lambda config: config.update(SIZES_72B, intermediate_size=29568))
+
+    def add_layers(index):
+        names = [name for name in index["weight_map"] if name.startswith("model.layers.0.")]
+        index["weight_map"] |= {name.replace(".0.", f".{layer}."): "" for name in names for layer in range(80)}
+
+    edit_json(folder / "model.safetensors.index.json", add_layers)
+    return folder
+
+
+@pytest.mark.parametrize(("size", "counts"), [("7B", [1, 2, 4, 28]), ("72B", [1, 2, 4, 8, 16, 32, 64])])
+def test_each_rank_holds_its_share_of_the_decoder(real_metadata, size, counts):
+    folder = real_metadata("Qwen2-VL-7B-Instruct")
+    checkpoint = Checkpoint(as_72b(folder) if size == "72B" else folder)
+    assert checkpoint.rank_counts == counts
+
+    def held(ranks):
+        decoder = Blueprint(checkpoint, ranks).load(Kernels(torch.device("meta"), torch.bfloat16)).decoder
+        layers = [part for layer in decoder.layers for part in (layer.qkv, layer.output, layer.gate_up, layer.down)]
+        total = sum(layer.weight.nbytes for layer in [*layers, decoder.embeddings, decoder.head])
+        assert decoder.weight_bytes == total
+        return total
+
+    whole = held(Ranks())
+    assert whole / 2e9 == pytest.approx({"7B": 7.6, "72B": 72.7}[size], abs=0.1)
+    for count in {2, 4, 8} & set(counts):
+        assert held(Ranks(0, count)) == held(Ranks(count - 1, count)) == whole / count
+
+
+def test_a_rank_count_that_cannot_work_is_refused_with_those_that_can(real_metadata):
+    with pytest.raises(CheckpointError, match=r"8 shards cannot split .* 28 heads .* 1, 2, 4, 28"):
+        Blueprint(Checkpoint(real_metadata("Qwen2-VL-7B-Instruct")), Ranks(0, 8))

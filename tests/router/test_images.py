@@ -98,8 +98,8 @@ def test_prepared_images_are_cached_within_a_bound(builder):
 
 
 def test_too_many_images_are_refused_before_all_are_decoded(builder):
-    with pytest.raises(InvalidRequestError, match="the first 3 of 1000 images"):
-        builder.build(RawPrompt("<|image_pad|>" * 1000, [picture(0, 700, 700)] * 3 + ["never read"] * 997), 1500)
+    with pytest.raises(InvalidRequestError, match="3 of the 1000 images"):
+        builder.build(RawPrompt("<|image_pad|>" * 1000, ["never read"] * 997 + [picture(0, 700, 700)] * 3), 1500)
 
 
 @pytest.mark.parametrize(
@@ -108,3 +108,8 @@ def test_too_many_images_are_refused_before_all_are_decoded(builder):
 def test_truncation_never_keeps_part_of_an_image(builder, keep_last, length, images):
     prompt = builder.build(RawPrompt("12<|image_pad|>345", [CLEAN], keep_last), 4096)
     assert (len(prompt), len(prompt.images), prompt.position_ids.min()) == (length, images, 0)
+
+
+def test_truncation_takes_prompts_that_are_far_too_long(builder):
+    text, images = "word " * 100_000 + "<|image_pad|>" * 500 + "?", ["never read"] * 497 + [CLEAN] * 3
+    assert len(builder.build(RawPrompt(text, images, keep_last=20), 100)) == 17

@@ -94,7 +94,7 @@ def test_choices_share_one_prefill_and_best_of_keeps_the_likeliest(ask, server):
         ({"max_tokens": 0}, "`max_tokens`"),
         ({"max_tokens": 10**30}, "exceed the limit of 4096"),
         ({"logit_bias": {"999999": 1}}, "token id 999999, outside the vocabulary"),
-        ({"stop_token_ids": [-1]}, "token id -1, outside the vocabulary"),
+        ({"stop_token_ids": [-1]}, "`stop_token_ids` must be an integer of at least 0"),
         ({"use_beam_search": True, "n": 0}, "`beam_width` must be an integer from 1 to 32"),
         ({"use_beam_search": True, "n": 33}, "`beam_width` must be an integer from 1 to 32"),
         ({"messages": []}, "`messages`"),

@@ -7,6 +7,7 @@ from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.limits import fit
 from trifocal_router.intake.prompt import join_pieces
 from trifocal_router.request import Params
+from trifocal_shard.images import MAX_PAUSED
 from trifocal_shard.pages import PAGE_SIZE
 
 
@@ -37,7 +38,7 @@ def alone(pieces, params):
 def test_every_request_ends_with_its_own_answer_and_every_page_comes_back(seed):
     rng = random.Random(seed)
     pages, chunk = rng.choice([6, 9, 14, 60]), rng.choice([7, 32, 4096])
-    simulation = Simulation(pages, rng.random() < 0.8, rng.choice([0, 400, 1 << 20]), chunk)
+    simulation = Simulation(pages, rng.random() < 0.8, rng.choice([0, 400, 1 << 20]), chunk, look_ahead=seed % 2)
     asked, cancelled = {}, set()
     for _ in range(600):
         event = rng.random()
@@ -60,8 +61,8 @@ def test_every_request_ends_with_its_own_answer_and_every_page_comes_back(seed):
     for generation in asked.keys() - cancelled:
         assert answer(generation) == alone(*asked[generation])
     shard = simulation.shard
-    assert (shard.pool.free, shard.requests, shard.prompts.rows) == (pages, {}, [])
-    assert not any(shard.batches.values())
+    assert (shard.pool.free, shard.roster.requests, shard.prompts.rows) == (pages, {}, [])
+    assert not any(shard.roster.batches.values())
     assert simulation.runner.most_prompt_tokens <= chunk
 
 
@@ -111,6 +112,17 @@ def test_a_long_prompt_is_not_starved():
     assert slow.ended and simulation.shard.prompts.rows
 
 
+def test_few_large_images_are_in_the_tower_at_once_and_a_small_one_still_passes():
+    simulation = Simulation()
+    for seed in range(5):  # each shorter than the last, and so more urgent
+        simulation.submit([image(seed, 900 - 150 * seed)], params(1))
+        simulation.run(until=lambda: len(simulation.steps) > 4 * (seed + 1))  # noqa: B023
+    simulation.run(until=has_begun(simulation.submit([image(9, 2)], params(1))))
+    assert len(simulation.tower.group_sizes) == MAX_PAUSED + 1
+    simulation.run()
+    assert len(simulation.tower.group_sizes) == 6
+
+
 def test_small_images_of_several_requests_are_encoded_together():
     simulation = Simulation()
     simulation.submit([text(0, 1000)], params(1))  # from which the router learns the pace
@@ -135,6 +147,14 @@ def test_a_request_that_can_never_fit_is_refused():
     assert fit(prompt, Params(n=3), info).max_tokens == 58
     with pytest.raises(InvalidRequestError, match="3 sequences of 59 tokens"):
         fit(prompt, Params(n=3, max_tokens=59), info)
+
+
+def test_all_but_the_first_step_of_a_call_are_launched_ahead():
+    simulation = Simulation(look_ahead=True)
+    generation = simulation.submit([text(0, 10)], params(200))
+    simulation.run()
+    assert answer(generation) == alone([text(0, 10)], params(200))
+    assert simulation.runner.steps_ahead > 200 * 0.75  # calls have five steps here
 
 
 def test_beams_hold_the_prompt_once():

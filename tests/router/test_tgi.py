@@ -95,6 +95,26 @@ def test_the_end_token_is_listed_but_not_in_the_text(server):
     assert "<|im_end|>" not in reply["generated_text"]
 
 
+def test_a_stop_string_may_spell_a_control_token(server):
+    tokens = generate(server, do_sample=True, seed=1, max_new_tokens=None, details=True)["details"]["tokens"]
+    index = next(index for index, token in enumerate(tokens[:-1]) if token["special"])
+    details = generate(server, do_sample=True, seed=1, max_new_tokens=None, details=True, stop=[tokens[index]["text"]])[
+        "details"
+    ]
+    assert (details["generated_tokens"], details["finish_reason"]) == (index + 1, "stop_sequence")
+
+
+def test_headers(server):
+    headers = server.http.post("/generate", json=body("1234")).headers
+    assert [headers[f"x-{name}"] for name in ("compute-characters", "prompt-tokens", "generated-tokens")] == [
+        "4",
+        "4",
+        "12",
+    ]
+    total, *parts = (int(headers[f"x-{name}-time"]) for name in ("total", "validation", "queue", "inference"))
+    assert min(parts) >= 0 and 0 <= total - sum(parts) <= 3
+
+
 def test_no_parameters_means_sampling_and_a_seed_alone_does_not(server):
     assert generate(server, seed=1) == generate(server, seed=2)
     texts = {server.http.post("/generate", json={"inputs": QUESTION}).json()["generated_text"] for _ in range(3)}
@@ -126,6 +146,7 @@ REFUSED = {
     "`max_new_tokens` must be strictly positive": body(max_new_tokens=-1),
     "`seed` must be an integer": body(seed=2**70),
     "`num_beams` must be > 0 and <= 32. Given: 0": body(num_beams=0),
+    "`truncate` must be strictly positive and less than 4096": body(truncate=10**9),
     "grammar is not supported": body(grammar={"type": "regex", "value": "a"}),
     "`inputs` tokens + `max_new_tokens` must be <= 4096. Given: 4 `inputs` tokens and 5000": body(
         "1234", max_new_tokens=5000
@@ -162,7 +183,7 @@ def test_bad_requests_are_told_why_while_another_stream_goes_on(server):
 )
 def test_malformed_bodies(server, content, cause):
     response = server.http.post("/generate", content=content)
-    assert response.status_code == 422 and cause in response.json()["error"]
+    assert response.status_code == (400 if cause == "Invalid JSON" else 422) and cause in response.json()["error"]
 
 
 def test_a_twelve_megapixel_photo_is_served_by_a_router_without_torch(server):

@@ -13,13 +13,15 @@ from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.request import Params
 from trifocal_shard.batch import VlmBatch
-from trifocal_shard.warmup import start_engine
+from trifocal_shard.warmup import Placement, start_engine
 
 
 @pytest.fixture(scope="module")
 def engine(qwen):
     with torch.inference_mode():
-        yield start_engine(qwen, "cpu", "float32", pb.WarmupCall(max_batch_prefill_tokens=4096))[0]
+        yield start_engine(Placement(Checkpoint(qwen), "cpu", "float32"), pb.WarmupCall(max_batch_prefill_tokens=4096))[
+            0
+        ]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 9])
@@ -38,7 +40,7 @@ def test_rows_join_one_a_step_and_one_leaves(qwen, engine, size):
         call.pixels.add(digest=image.digest, data=image.pixels.tobytes())
         tokens += next(engine.prefill(call)).tokens
         next(engine.concatenate(pb.ConcatenateCall(batch_ids=[0, 1])))
-        assert engine.batches[0].position_ids.shape == (3, number + 1)
+        assert engine.roster.batches[0].position_ids.shape == (3, number + 1)
     tokens += next(engine.decode(pb.DecodeCall(batch_id=0, steps=1))).tokens
     next(engine.filter(pb.FilterCall(rows=[pb.FilterCall.Rows(request_id=1)])))
     tokens += [token for reply in engine.decode(pb.DecodeCall(batch_id=0, steps=99)) for token in reply.tokens]

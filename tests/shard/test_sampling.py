@@ -12,8 +12,9 @@ from trifocal_kernels.select import tuned_kernels
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import join_pieces
 from trifocal_router.request import Params
+from trifocal_shard import sampling
 from trifocal_shard.rows import Request
-from trifocal_shard.sampling import process, sample
+from trifocal_shard.sampling import process
 
 CPU, VOCABULARY, EOS = torch.device("cpu"), 101, 7
 PROMPT, GENERATED = [1, 2, 2, 3], [3, 4, 4, 4]
@@ -72,6 +73,12 @@ def row_with(**settings):
     return row
 
 
+def sample(logits, rows, kernels, unread=None):
+    out = torch.full((len(rows), 2, 4), -math.inf, device=logits.device)
+    sampling.sample(logits, rows, kernels, out, unread)
+    return out if out.is_meta else sampling.as_tokens(out.numpy())
+
+
 def random_logits(vocabulary, seed=0):
     return 2 * torch.randn(1, vocabulary, generator=torch.Generator().manual_seed(seed))
 
@@ -114,6 +121,31 @@ def test_a_row_is_sampled_the_same_alone_at_a_real_vocabulary_size():
     rows = [row_with(**settings, **extra) for (settings, _), extra in zip(CASES.values(), extras, strict=True)]
     alone = [sample(logits[[index]], [row], kernels)[0] for index, row in enumerate(rows)]
     assert sample(logits, rows, kernels) == alone
+
+
+@pytest.mark.parametrize("last", [4, 2, 60], ids=["generated before", "in the prompt", "new"])
+def test_a_token_still_on_the_device_counts_as_if_it_had_been_read(kernels, last):
+    def rows(generated):
+        made = [row_with(seed=1, processed_logprobs=True, top_logprobs=3, **settings) for settings, _ in CASES.values()]
+        for row in made:
+            row.generated = generated.copy()
+        return made
+
+    logits = random_logits(VOCABULARY).repeat(len(CASES), 1)
+    logits[:, [last, EOS]] += 5
+    unread = sample(logits.clone(), rows(GENERATED), kernels, torch.full((len(CASES),), last))
+    assert unread == sample(logits, rows([*GENERATED, last]), kernels)
+
+
+def test_sampling_reads_nothing_back_from_the_device():
+    meta = torch.device("meta")
+    rows = [row_with(processed_logprobs=True, top_logprobs=2, **settings) for settings, _ in CASES.values()]
+    rows.append(row_with(beam_width=1))
+    logits, unread = (
+        torch.empty(len(rows), VOCABULARY, device=meta),
+        torch.empty(len(rows), dtype=torch.int64, device=meta),
+    )
+    assert sample(logits, rows, Kernels(meta, torch.float32), unread).is_meta
 
 
 def test_logprobs_are_raw_or_processed_as_the_dialect_says(kernels):

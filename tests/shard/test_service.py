@@ -23,7 +23,7 @@ async def test_jobs_run_in_the_order_of_their_numbers_and_in_inference_mode():
 
 async def test_an_error_in_a_step_fails_its_requests_and_the_shard_goes_on(monkeypatch):
     simulation = Simulation()
-    service = ShardService(lambda call: (simulation.shard, simulation.info))
+    service = ShardService(pb.ShardInfo(), lambda call: (simulation.shard, simulation.info), leave=None)
     await service.Warmup(pb.WarmupCall(), None)
 
     def prefill(number):

@@ -1,17 +1,28 @@
 """A real engine and shard process, driven from a test's event loop."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from unittest.mock import patch
 
-from trifocal.launcher import launch, resolve
+from trifocal import launcher
 from trifocal.options import Options
+from trifocal_proto import generate_pb2 as pb
 from trifocal_router.request import ChatPrompt, Params, Request
 
 
 @asynccontextmanager
-async def running(folder, device="cpu", **options):
-    async with launch(*resolve(Options(model_id=str(folder), device=device, **options))) as (engine, _):
+async def running(folder, device="cpu", as_on_a_gpu=False, **options):
+    """`as_on_a_gpu` turns on the padded static buffers of CUDA graphs, and launching steps ahead."""
+
+    def warmup_call(*args, usual=launcher.warmup_call):
+        call = usual(*args)
+        call.MergeFrom(pb.WarmupCall(decode_graphs=as_on_a_gpu, look_ahead=as_on_a_gpu))
+        return call
+
+    async with AsyncExitStack() as stack:
+        with patch.object(launcher, "warmup_call", warmup_call):
+            settings = launcher.resolve(Options(model_id=str(folder), device=device, **{"num_shard": 1} | options))
+            engine, _ = await stack.enter_async_context(launcher.launch(*settings))
         assert not engine.info.kernels.startswith("reference")
         yield engine
         assert (await settled(engine)).free_pages == engine.info.pages

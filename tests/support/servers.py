@@ -2,10 +2,11 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import grpc
 import httpx
@@ -17,6 +18,25 @@ from trifocal_proto.generate_pb2_grpc import ShardStub
 COMMAND = [sys.executable, "-m", "trifocal"]
 
 
+def socket_of(shard):
+    return next(word for word in shard.cmdline() if word.startswith("--listen=")).removeprefix("--listen=unix:")
+
+
+def shard_health(path):
+    with grpc.insecure_channel(f"unix:{path}") as channel:
+        return ShardStub(channel).Health(pb.HealthCall())
+
+
+def pages_in_use(path):
+    """Waits up to ten seconds for them to be none."""
+    with grpc.insecure_channel(f"unix:{path}") as channel:
+        pages = ShardStub(channel).Info(pb.InfoCall()).pages
+    deadline = time.monotonic() + 10
+    while (used := pages - shard_health(path).free_pages) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return used
+
+
 class Server:
     def __init__(self, process):
         self.process = process
@@ -25,21 +45,17 @@ class Server:
         self.url, self.suggestion = ready[1], process.stdout.readline()
         self.http = httpx.Client(base_url=self.url, timeout=600)
         self.router = psutil.Process(process.pid)
-        (self.shard,) = self.router.children()
-        self.socket = next(word for word in self.shard.cmdline() if word.startswith("--socket=")).partition("=")[2]
+        self.shards = self.router.children()
+
+    @property
+    def shard(self):
+        return self.shards[0]
 
     def shard_health(self):
-        with grpc.insecure_channel(f"unix:{self.socket}") as channel:
-            return ShardStub(channel).Health(pb.HealthCall())
+        return shard_health(socket_of(self.shard))
 
     def pages_in_use(self):
-        """Waits up to ten seconds for them to be none."""
-        with grpc.insecure_channel(f"unix:{self.socket}") as channel:
-            pages = ShardStub(channel).Info(pb.InfoCall()).pages
-        deadline = time.monotonic() + 10
-        while (used := pages - self.shard_health().free_pages) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        return used
+        return pages_in_use(socket_of(self.shard))
 
     @contextmanager
     def stream(self, route, body):
@@ -55,9 +71,36 @@ class Server:
 
 @contextmanager
 def serving(model, *flags, command=COMMAND, **popen):
-    arguments = [*command, "serve", f"--model-id={model}", "--port=0", "--device=cpu", *flags]
+    with started([*command, "serve", f"--model-id={model}", "--port=0", "--device=cpu", *flags], **popen) as server:
+        yield server
+
+
+@contextmanager
+def started(arguments, **popen):
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, **popen) as process:
         try:
             yield Server(process)
         finally:
             process.terminate()
+
+
+def has_ended(process, seconds=20):
+    deadline = time.monotonic() + seconds
+    try:
+        while process.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.05)
+    except psutil.NoSuchProcess:
+        pass
+    return True
+
+
+def free_ports(count=1):
+    """The first of so many consecutive ports that nothing listens on."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as first, ExitStack() as others, suppress(OSError, OverflowError):
+            port = first.getsockname()[1]
+            for offset in range(1, count):
+                others.enter_context(socket.create_server(("127.0.0.1", port + offset)))
+            return port

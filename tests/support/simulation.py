@@ -7,6 +7,7 @@ shared, copied, evicted or matched wrongly therefore changes the answer.
 import hashlib
 import random
 from collections import deque
+from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 
 from trifocal_models.processor import PreparedImage
+from trifocal_models.ranks import ONE_RANK
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import join_pieces
@@ -26,7 +28,18 @@ from trifocal_shard.pages import PAGE_SIZE, PagePool
 VOCABULARY, EOS, MARKER = 26, 0, 99
 TOKEN_FLOPS = 1000
 FLOPS_PER_SECOND = 400_000
-TOKENIZER = SimpleNamespace(special_ids={EOS}, token_bytes=lambda id_: bytes([ord("a") + id_]))
+TOKENIZER = SimpleNamespace(special_ids={EOS}, control_ids={}, token_bytes=lambda id_: bytes([ord("a") + id_]))
+
+
+@dataclass
+class ListedDraws:
+    tokens: list
+
+    def read(self):
+        return self.tokens
+
+    def keep(self, rows):
+        return ListedDraws([self.tokens[row] for row in rows])
 
 
 class HashingRunner:
@@ -34,21 +47,22 @@ class HashingRunner:
 
     def __init__(self, pages):
         self.cache = np.zeros((pages, PAGE_SIZE, 5), np.int64)
-        self.most_prompt_tokens = 0
+        self.most_prompt_tokens = self.steps_ahead = 0
 
-    def forward(self, batch, chunks, copies, images):
+    def forward(self, batch, chunks, copies, images, unread=None):
         for source, destination in copies:
             self.cache[destination] = self.cache[source]
-        for row, token_id, position in zip(batch.rows, batch.input_ids, batch.position_ids.T, strict=True):
+        input_ids = [token.id for token in unread.read()] if unread else batch.input_ids
+        self.steps_ahead += unread is not None
+        for row, token_id, position in zip(batch.rows, input_ids, batch.position_ids.T, strict=True):
             self.write(row, row.computed, [[token_id, *position, 0]])
         for chunk in chunks:
             row, bounds = chunk.row, (chunk.start, chunk.stop)
             entries = np.column_stack(
                 [row.token_ids(*bounds), row.position_ids(*bounds).T, np.zeros(chunk.stop - chunk.start, int)]
             )
-            for span in row.request.images:
-                if len(inside := span.token_indexes[part := span.rows_between(*bounds)]):
-                    entries[inside - chunk.start, 4] = images.embeddings(span)[part].numpy()
+            for span, part in chunk.image_parts():
+                entries[span.token_indexes[part] - chunk.start, 4] = images.embeddings(span)[part].numpy()
             self.write(row, chunk.start, entries)
         self.most_prompt_tokens = max(self.most_prompt_tokens, sum(chunk.stop - chunk.start for chunk in chunks))
 
@@ -56,10 +70,13 @@ class HashingRunner:
         for index, entry in enumerate(entries, start):
             self.cache[row.pages[index // PAGE_SIZE], index % PAGE_SIZE] = entry
 
-    def sample(self, hidden, last_tokens, rows):
+    def no_draws(self):
+        return ListedDraws([])
+
+    def sample(self, hidden, last_tokens, rows, unread=None):
         tokens = []
         for row in rows:
-            history = self.cache[row.pages].reshape(-1, 5)[: row.computed]
+            history = self.cache[row.pages].reshape(-1, 5)[: len(row) + (unread is not None)]
             rng = random.Random(
                 hashlib.sha256(history.tobytes() + str(row.request.seeds[row.choice]).encode()).digest()
             )
@@ -68,11 +85,13 @@ class HashingRunner:
             tokens.append(pb.Token(id=ids[0], logprob=logprobs[0]))
             if row.request.beam_width:
                 tokens[-1].MergeFrom(pb.Token(top_ids=ids, top_logprobs=logprobs))
-        return tokens
+        return ListedDraws(tokens)
 
 
 class CopyingTower:
     """An image of n pixels has n tokens, whose embeddings are the pixels' values."""
+
+    ranks = ONE_RANK
 
     def __init__(self):
         self.group_sizes = []
@@ -99,10 +118,12 @@ def text(seed, tokens):
 
 
 class Simulation:
-    def __init__(self, pages=1000, prefix_caching=True, embedding_bytes=1 << 20, max_prefill_tokens=4096):
+    def __init__(
+        self, pages=1000, prefix_caching=True, embedding_bytes=1 << 20, max_prefill_tokens=4096, look_ahead=False
+    ):
         self.runner, self.tower = HashingRunner(pages), CopyingTower()
         images = ImageStore(self.tower, embedding_bytes)
-        self.shard = Engine(self.runner, PagePool(pages, prefix_caching), images, max_prefill_tokens)
+        self.shard = Engine(self.runner, PagePool(pages, prefix_caching), images, max_prefill_tokens, look_ahead)
         self.info = pb.ShardInfo(
             vocab_size=100,
             max_total_tokens=pages * PAGE_SIZE,

@@ -54,7 +54,7 @@ def write_vocabulary(folder, kind, specials, eos):
     return ids
 
 
-def write_weights(folder, stored_name=lambda name: name):
+def write_weights(folder, stored_name=lambda name: name, deviation=0.08):
     """Random bfloat16 weights for the folder's config, in two files with an index."""
     config = AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
@@ -63,7 +63,9 @@ def write_weights(folder, stored_name=lambda name: name):
     files, index = [{}, {}], {}
     for number, (name, shape) in enumerate(shapes.items()):
         is_scale = len(shape) == 1 and name.endswith("weight")
-        files[number % 2][stored_name(name)] = (torch.randn(shape, generator=generator) * 0.08 + is_scale).bfloat16()
+        files[number % 2][stored_name(name)] = (
+            torch.randn(shape, generator=generator) * deviation + is_scale
+        ).bfloat16()
     for number, tensors in enumerate(files, start=1):
         save_file(tensors, folder / (file := f"model-0000{number}-of-00002.safetensors"), {"format": "pt"})
         index |= dict.fromkeys(tensors, file)
@@ -74,7 +76,7 @@ def qwen_hub_name(name):
     return name.replace("model.visual.", "visual.").replace("model.language_model.", "model.")
 
 
-def write_qwen2_vl(folder, **changes):
+def write_qwen2_vl(folder, deviation=0.08, **changes):
     marks = ["endoftext", "im_start", "im_end", "box_start", "vision_start", "vision_end", "image_pad", "video_pad"]
     ids = write_vocabulary(folder, "Qwen2Tokenizer", [f"<|{mark}|>" for mark in marks], eos="<|im_end|>")
     config = TEXT_SIZES | {
@@ -99,17 +101,23 @@ def write_qwen2_vl(folder, **changes):
     )
     chat = template("<|im_start|>", "<|im_end|>", "<|vision_start|><|image_pad|><|vision_end|>")
     write_json(folder, "chat_template.json", {"chat_template": chat})
-    write_weights(folder, qwen_hub_name)
+    write_weights(folder, qwen_hub_name, deviation)
     return folder
 
 
 def write_idefics3(folder):
-    """With what the real SmolVLM-256M lacks: Llama 3's rotary scaling, and a tile side that is no power of two."""
+    """With what the real SmolVLM-256M lacks: Llama 3's rotary scaling, attention biases, and odd sizes."""
     grid = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     specials = ["<|endoftext|>", "<|im_start|>", "<global-img>", *grid, "<fake_token_around_image>", "<image>"]
     ids = write_vocabulary(folder, "GPT2Tokenizer", [*specials, "<end_of_utterance>"], eos="<end_of_utterance>")
     scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-    text = TEXT_SIZES | {"model_type": "llama", "vocab_size": max(ids.values()) + 1, "pad_token_id": None}
+    text = TEXT_SIZES | {
+        "model_type": "llama",
+        "vocab_size": max(ids.values()) + 1,
+        "pad_token_id": None,
+        "attention_bias": True,
+        "intermediate_size": 135,
+    }
     vision = {"hidden_size": 48, "intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = {
         "model_type": "idefics3",

@@ -128,6 +128,14 @@ def test_inputs_are_read_only_as_fast_as_they_are_answered(llm):
     assert len(taken) < 15
 
 
+def test_numpy_numbers_are_taken(llm):
+    plain = {"max_tokens": 5, "temperature": 0.5, "seed": 3, "top_k": 9, "logprobs": 1}
+    wrapped = SamplingParams(
+        **{name: np.array(value)[()] for name, value in plain.items()}, logit_bias={np.int8(4): np.half(0)}
+    )
+    assert llm.generate("Hi", wrapped) == llm.generate("Hi", SamplingParams(**plain))
+
+
 async def test_streaming(llm):
     params = SamplingParams(max_tokens=300, seed=1, ignore_eos=True)
 
@@ -157,6 +165,10 @@ async def test_leaving_a_stream_cancels_it(llm):
     [
         (lambda llm: SamplingParams(temperature=math.nan), "`temperature` must be a number"),
         (lambda llm: SamplingParams(max_tokens=1.5), "`max_tokens` must be an integer"),
+        (lambda llm: SamplingParams(logprobs=True), "must be an integer from 0 to 20. Given: True"),
+        (lambda llm: SamplingParams(logit_bias={5: None}), "`logit_bias` must be a number"),
+        (lambda llm: SamplingParams(temperature=10**400), "`temperature` must be a number"),
+        (lambda llm: llm.chat("Hello"), "a conversation is a list of messages"),
         (lambda llm: BeamSearchParams(0, 5), "`beam_width` must be an integer from 1 to 32. Given: 0"),
         (lambda llm: BeamSearchParams(33, 5), "from 1 to 32. Given: 33"),
         (lambda llm: llm.generate("a", SamplingParams(stop_token_ids=[10**6])), "token id 1000000"),

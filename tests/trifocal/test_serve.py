@@ -13,21 +13,9 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.servers import COMMAND, serving
+from tests.support.servers import COMMAND, free_ports, has_ended, serving, socket_of
 from trifocal.launcher import resolve
 from trifocal.options import CPU_MODEL, Options
-
-
-def has_ended(process, seconds=20):
-    deadline = time.monotonic() + seconds
-    try:
-        while process.status() != psutil.STATUS_ZOMBIE:
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.05)
-    except psutil.NoSuchProcess:
-        pass
-    return True
 
 
 def last_words(*flags):
@@ -49,12 +37,13 @@ def test_nothing_is_left_behind(qwen, how):
     request = {"messages": [{"role": "user", "content": "Go"}], "n": 16, "ignore_eos": True, "stream": True}
     with serving(qwen, stderr=subprocess.PIPE) as server, server.stream("/v1/chat/completions", request) as events:
         next(events)
+        scratch = Path(socket_of(server.shard)).parent
         server.process.send_signal(how)
         if how != signal.SIGKILL:
             assert "shut down" in list(events)[-2]["error"]["message"]
             assert server.process.wait() == 0
         assert has_ended(server.shard)
-        assert not Path(server.socket).parent.exists()
+        assert not scratch.exists()
         assert "Traceback" not in server.process.stderr.read()
 
 
@@ -69,8 +58,7 @@ def test_the_shards_death_ends_streams_and_the_command(qwen):
 
 
 def test_health_is_503_until_ready_and_a_signal_ends_the_wait(qwen):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_ports()
     with subprocess.Popen([*COMMAND, "serve", f"--model-id={qwen}", f"--port={port}", "--device=cpu"]) as process:
         try:
             while not (shards := psutil.Process(process.pid).children()):
@@ -92,6 +80,7 @@ def test_refusals_are_one_clear_line(qwen, tmp_path):
     assert "the architecture GPT2LMHeadModel" in last_words("--port=0", f"--model-id={tmp_path}")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Address already in use" in last_words(f"--model-id={qwen}", f"--port={taken.getsockname()[1]}")
+    assert "the counts that can are 1, 2, 4" in last_words("--port=0", f"--model-id={qwen}", "--num-shard=3")
     assert "--max-pixels must be an integer from 1" in last_words("--max-pixels=0")
     assert "context of 4096" in last_words("--port=0", f"--model-id={qwen}", "--max-total-tokens=5000")
     shutil.copytree(qwen, tmp_path / "broken", ignore=shutil.ignore_patterns("model*"))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from filelock import FileLock
 from numba.core import config
 
 from trifocal_kernels.cpu import target
@@ -37,6 +38,9 @@ def kernel(function: Callable[..., Any]) -> Any:
     only_prange = dict.fromkeys(["comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil"], False)
     usual, config.CACHE_DIR = config.CACHE_DIR, _CACHE_FOLDER
     try:
-        return numba.njit(error_model="numpy", nogil=True, cache=True, parallel=only_prange)(function)
+        dispatcher = numba.njit(error_model="numpy", nogil=True, cache=True, parallel=only_prange)(function)
     finally:
         config.CACHE_DIR = usual
+    # Two processes that compile different dtypes at once would each save theirs under the same name.
+    dispatcher.compile = FileLock(Path(dispatcher.stats.cache_path, f"{function.__name__}.lock"))(dispatcher.compile)
+    return dispatcher

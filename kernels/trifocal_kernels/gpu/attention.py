@@ -7,6 +7,7 @@ import triton.language as tl
 @triton.jit(do_not_specialize=["table_width"])
 def attend(
     out: tl.tensor,  # [tokens, KV_HEADS * GROUP * HEAD_DIM]
+    log_totals: tl.tensor,  # None, or to split the keys [tokens, heads, splits]; `out` is then [..., splits, HEAD_DIM]
     qkv: tl.tensor,  # [tokens, KV_HEADS * (GROUP + 2) * HEAD_DIM]
     keys: tl.tensor,  # [pages, PAGE_SIZE, KV_HEADS, HEAD_DIM]
     values: tl.tensor,
@@ -27,8 +28,12 @@ def attend(
     """One program per (block of queries, sequence, key head).
 
     The heads that share a key head are rows of one block, so that a decode step reads its keys once.
+    A decode step of few sequences has too few such programs to fill a GPU. Its one block of queries then gets
+    a program for each split of the keys, and `join_splits` finishes.
     """
     first, sequence, kv_head = tl.program_id(0) * BLOCK_Q, tl.program_id(1), tl.program_id(2)
+    if log_totals is not None:
+        first = tl.program_id(0) * 0
     start = tl.load(query_starts + sequence)
     tokens = tl.load(query_starts + sequence + 1) - start
     if first >= tokens * GROUP:
@@ -39,6 +44,11 @@ def attend(
     last_visible = length - tokens + token
     if CAUSAL:
         length = tl.minimum(length, length - tokens + (first + BLOCK_Q - 1) // GROUP + 1)
+    begin = tl.program_id(0) * 0
+    if log_totals is not None:
+        span = tl.cdiv(length, tl.num_programs(0) * BLOCK_K) * BLOCK_K
+        begin = tl.program_id(0) * span
+        length = tl.minimum(length, begin + span)
 
     row = (start + token).to(tl.int64)[:, None]
     columns = (kv_head * GROUP + rows % GROUP)[:, None] * HEAD_DIM + dims[None, :]
@@ -48,7 +58,7 @@ def attend(
     highest = tl.full([BLOCK_Q], float("-inf"), tl.float32)
     total = tl.zeros([BLOCK_Q], tl.float32)
     mixed = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
-    for block in range(0, length, BLOCK_K):
+    for block in range(begin, length, BLOCK_K):
         index = block + tl.arange(0, BLOCK_K)
         exists = index < length
         page = tl.load(page_table + sequence * table_width + index // PAGE_SIZE, exists, 0).to(tl.int64)
@@ -65,4 +75,30 @@ def attend(
         value = tl.load(values + stored, is_stored, 0.0)
         mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
         highest, total = raised, total * fade + tl.sum(weights, 1)
-    tl.store(out + row * (KV_HEADS * GROUP * HEAD_DIM) + columns, mixed / total[:, None], is_query)
+
+    place = (start + token).to(tl.int64) * (KV_HEADS * GROUP) + kv_head * GROUP + rows % GROUP
+    total = tl.maximum(total, 1e-30)  # which is at least 1, unless the split had no keys
+    if log_totals is not None:
+        place = place * tl.num_programs(0) + tl.program_id(0)
+        tl.store(log_totals + place, highest + tl.log2(total), token < tokens)
+    tl.store(out + place[:, None] * HEAD_DIM + dims[None, :], mixed / total[:, None], is_query)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def join_splits(
+    out: tl.tensor,  # [tokens * heads, HEAD_DIM]
+    parts: tl.tensor,  # [tokens * heads, splits, HEAD_DIM]
+    log_totals: tl.tensor,  # [tokens * heads, splits]
+    splits: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """Average the splits' results, each weighted by its share of the softmax."""
+    head, split, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_D)
+    place = head * splits + split
+    logs = tl.load(log_totals + place, split < splits, float("-inf"))
+    weights = tl.exp2(logs - tl.max(logs, 0))
+    exists = (split < splits)[:, None] & (dims < HEAD_DIM)[None, :]
+    values = tl.load(parts + place[:, None] * HEAD_DIM + dims[None, :], exists, 0.0)
+    tl.store(out + head * HEAD_DIM + dims, tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0), dims < HEAD_DIM)

@@ -6,11 +6,15 @@ import torch
 import triton
 from torch import Tensor
 
-from trifocal_kernels.gpu.attention import attend
+from trifocal_kernels.gpu.attention import attend, join_splits
 from trifocal_kernels.gpu.rotary import rotate_and_cache
 from trifocal_kernels.gpu.rowwise import cutoff, gated_silu, rms_norm
 from trifocal_kernels.operands import Activation, KvCache, Norm, Rotation, Sequences
 from trifocal_kernels.reference import Kernels
+
+_PROGRAMS = 264  # two for each multiprocessor of an H100
+_MAX_SPLITS = 64
+_KEYS_PER_SPLIT = 64  # at least, for the longest sequence
 
 
 class TritonKernels(Kernels):
@@ -58,12 +62,22 @@ class TritonKernels(Kernels):
 
     def attend(self, qkv: Tensor, cache: KvCache, sequences: Sequences) -> Tensor:
         group = qkv.shape[1] // (cache.kv_heads * cache.head_dim) - 2
-        out = qkv.new_empty(len(qkv), cache.kv_heads * group * cache.head_dim)
+        heads, block_d = cache.kv_heads * group, max(16, triton.next_power_of_2(cache.head_dim))
+        out = qkv.new_empty(len(qkv), heads * cache.head_dim)
         rows = sequences.max_queries * group
         block_q = 16 if rows <= 16 else 64  # decode, or prefill
         count, table_width = sequences.page_table.shape
-        attend[triton.cdiv(rows, block_q), count, cache.kv_heads](
-            out,
+        # From shapes alone, so that a CUDA graph can replay the launch for any lengths.
+        splits = min(
+            _MAX_SPLITS, _PROGRAMS // (count * cache.kv_heads), table_width * cache.page_size // _KEYS_PER_SPLIT
+        )
+        parts, log_totals, programs = out, None, triton.cdiv(rows, block_q)
+        if sequences.max_queries == 1 and programs == 1 and splits > 1:
+            parts = qkv.new_empty(len(qkv), heads, splits, cache.head_dim, dtype=torch.float32)
+            log_totals, programs = parts.new_empty(len(qkv), heads, splits), splits
+        attend[programs, count, cache.kv_heads](
+            parts,
+            log_totals,
             qkv,
             cache.keys,
             cache.values,
@@ -79,9 +93,11 @@ class TritonKernels(Kernels):
             CAUSAL=sequences.causal,
             BLOCK_Q=block_q,
             BLOCK_K=128 // qkv.element_size(),
-            BLOCK_D=max(16, triton.next_power_of_2(cache.head_dim)),
+            BLOCK_D=block_d,
             num_stages=2,
         )
+        if log_totals is not None:
+            join_splits[(len(qkv) * heads,)](out, parts, log_totals, splits, cache.head_dim, _MAX_SPLITS, block_d)
         return out
 
     def cutoff(self, scores: Tensor, weights: Tensor, targets: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ def decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
     if (kind := checkpoint.text_config.get("model_type", "llama")) != "llama":
         raise CheckpointError(f"Idefics3 with a {kind!r} decoder is not supported, only with 'llama'")
     # Some checkpoints leave out every size that equals Llama's default.
-    sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
+    sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
     defaults = {"vocab_size": 32000, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4}
     return read_decoder_config(checkpoint, sizes | defaults)
 

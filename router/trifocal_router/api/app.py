@@ -1,11 +1,17 @@
 """The HTTP application. It answers 503 until `app.state.engine` is set."""
 
+from types import ModuleType
+
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
 from trifocal_router.api import openai, tgi
 from trifocal_router.errors import RequestError
+
+
+def dialect_of(path: str) -> ModuleType:
+    return openai if path.startswith(openai.routes.prefix) else tgi
 
 
 def create_app() -> FastAPI:
@@ -16,8 +22,7 @@ def create_app() -> FastAPI:
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:
-        dialect = openai if request.url.path.startswith(openai.routes.prefix) else tgi
-        status, body = dialect.error_reply(error)
+        status, body = dialect_of(request.url.path).error_reply(error)
         return JSONResponse(body, status)
 
     @app.exception_handler(ClientDisconnect)

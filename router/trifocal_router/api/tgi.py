@@ -1,6 +1,7 @@
 """TGI's routes."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator
 from importlib import metadata
 from typing import Any
@@ -9,7 +10,14 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from trifocal_router.api.tgi_request import GenerateBody
-from trifocal_router.api.transport import BodyTooLargeError, EventStream, engine_of, read_body, unless_disconnected
+from trifocal_router.api.transport import (
+    BodyTooLargeError,
+    EventStream,
+    NotJsonError,
+    engine_of,
+    read_body,
+    unless_disconnected,
+)
 from trifocal_router.engine import Engine
 from trifocal_router.errors import InvalidRequestError, OverloadedError, RequestError, TooLongError, UnavailableError
 from trifocal_router.generation import Choice, Generation, Token
@@ -38,7 +46,7 @@ def error_reply(error: RequestError) -> tuple[int, Json]:
             return 503, {"error": f"unhealthy: {error}", "error_type": "healthcheck"}
         case _:
             return 424, {"error": f"Request failed during generation: {error}", "error_type": "generation"}
-    status = 413 if isinstance(error, BodyTooLargeError) else 422
+    status = {BodyTooLargeError: 413, NotJsonError: 400}.get(type(error), 422)
     return status, {"error": f"Input validation error: {message}", "error_type": "validation"}
 
 
@@ -69,6 +77,7 @@ async def info(request: Request) -> Json:
         "docker_label": None,
         "max_batch_total_tokens": engine.info.pages * engine.info.page_size,
         "max_pixels": engine.prompts.processor.max_pixels,
+        "num_shard": engine.info.ranks,
         "device": engine.info.device,
         "dtype": engine.info.dtype,
         "kernels": engine.info.kernels,
@@ -77,7 +86,7 @@ async def info(request: Request) -> Json:
 
 @routes.post("/generate")
 async def generate(request: Request) -> Response:
-    engine = engine_of(request)
+    engine, arrived = engine_of(request), time.monotonic()
     engine.check_room()
     body = await read_body(request, GenerateBody)
 
@@ -87,8 +96,7 @@ async def generate(request: Request) -> Response:
         reply: Json = {"generated_text": _full_text(body, best)}
         if body.parameters.details or body.parameters.decoder_input_details:
             reply["details"] = _details(generation, best) | _other_sequences(body, generation, others)
-        counts = {"x-prompt-tokens": str(len(generation.prompt)), "x-generated-tokens": str(len(best.tokens))}
-        return JSONResponse(reply, headers=counts)
+        return JSONResponse(reply, headers=_compute_headers(engine, body) | _cost_headers(generation, best, arrived))
 
     return await unless_disconnected(request.receive, answer())
 
@@ -96,10 +104,36 @@ async def generate(request: Request) -> Response:
 @routes.post("/generate_stream")
 async def generate_stream(request: Request) -> Response:
     """As in TGI, a request that is well formed gets a 200, and any error comes as an event."""
-    return EventStream(_events(engine_of(request), await read_body(request, GenerateBody)))
+    engine, body = engine_of(request), await read_body(request, GenerateBody)
+    return EventStream(_events(engine, body), headers=_compute_headers(engine, body))
+
+
+def _compute_headers(engine: Engine, body: GenerateBody) -> dict[str, str]:
+    return {
+        "x-compute-type": f"{engine.info.ranks}-{engine.info.device}",
+        "x-compute-characters": str(len(body.inputs)),
+    }
+
+
+def _cost_headers(generation: Generation, best: Choice, arrived: float) -> dict[str, str]:
+    now, queued, admitted = time.monotonic(), generation.queued_at, generation.admitted_at
+    seconds = {
+        "x-total-time": now - arrived,
+        "x-validation-time": queued - arrived,
+        "x-queue-time": admitted - queued,
+        "x-inference-time": now - admitted,
+        "x-time-per-token": (now - admitted) / len(best.tokens),
+    }
+    counts = {"x-prompt-tokens": len(generation.prompt), "x-generated-tokens": len(best.tokens)}
+    counts |= {name: int(1000 * value) for name, value in seconds.items()}
+    return {name: str(value) for name, value in counts.items()} | {"x-compute-time": f"{now - arrived:.6f}"}
 
 
 async def _start(engine: Engine, body: GenerateBody, streamed: bool) -> Generation:
+    if (body.parameters.truncate or 0) >= (limit := engine.info.max_total_tokens):
+        raise InvalidRequestError(
+            f"`truncate` must be strictly positive and less than {limit}. Given: {body.parameters.truncate}"
+        )
     marker = engine.prompts.processor.inline_marker
     return await engine.start(await asyncio.to_thread(body.to_request, marker, streamed))
 

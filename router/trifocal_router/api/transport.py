@@ -26,6 +26,10 @@ class BodyTooLargeError(InvalidRequestError):
     pass
 
 
+class NotJsonError(InvalidRequestError):
+    pass
+
+
 def engine_of(request: Request) -> Engine:
     if request.app.state.engine is None:
         raise UnavailableError("the model is still loading")
@@ -33,6 +37,10 @@ def engine_of(request: Request) -> Engine:
 
 
 async def read_body(request: Request, model: type[Body]) -> Body:
+    return await asyncio.to_thread(_parse_json, await read_bytes(request), model)
+
+
+async def read_bytes(request: Request) -> bytearray:
     too_large = BodyTooLargeError(f"the request's body is larger than the limit of {MAX_BODY_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -41,14 +49,15 @@ async def read_body(request: Request, model: type[Body]) -> Body:
         data += chunk
         if len(data) > MAX_BODY_BYTES:
             raise too_large
-    return await asyncio.to_thread(_parse_json, data, model)
+    return data
 
 
 def _parse_json(data: bytes | bytearray, model: type[Body]) -> Body:
     try:
         return model.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
-        raise InvalidRequestError(describe(error)) from None
+        kind = NotJsonError if error.errors(include_input=False)[0]["type"] == "json_invalid" else InvalidRequestError
+        raise kind(describe(error)) from None
 
 
 async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
@@ -70,15 +79,24 @@ async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, T]) ->
         watcher.cancel()
 
 
+def event_text(event: Any) -> str:
+    return f"data: {event if isinstance(event, str) else json.dumps(event, separators=(',', ':'))}\n\n"
+
+
 class EventStream(Response):
     """Sends each event as JSON, or as it is if it is text. Calls `on_close` however the stream ends."""
 
     media_type = "text/event-stream"
 
-    def __init__(self, events: AsyncGenerator[Any, None], on_close: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        events: AsyncGenerator[Any, None],
+        on_close: Callable[[], None] = lambda: None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
         self._events, self._on_close = events, on_close
         self.status_code, self.background = 200, None
-        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
+        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"} | (headers or {}))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -106,9 +124,7 @@ class EventStream(Response):
         try:
             async with aclosing(self._events) as events:
                 async for event in events:
-                    await write(
-                        f"data: {event if isinstance(event, str) else json.dumps(event, separators=(',', ':'))}\n\n"
-                    )
+                    await write(event_text(event))
         finally:
             ticker.cancel()
         await send({"type": "http.response.body", "body": b""})

@@ -31,6 +31,7 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise CheckpointError(f"the chat template is not valid: {error}") from error
         self._tokenizer = tokenizer
+        self.supplies_space = self._supplies_space()
 
     def render(self, messages: list[dict[str, Any]]) -> str:
         """Text for `Tokenizer.encode`, in which only the template can have written a control token."""
@@ -40,6 +41,19 @@ class ChatTemplate:
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise InvalidRequestError(f"the chat template refused the messages: {error}") from error
+
+    def _supplies_space(self) -> bool:
+        """Whether it puts a space before an earlier answer that it leaves for the model to write before a new one.
+
+        SmolVLM's does. That space is then no part of the answer: sent back in the next turn, it would be doubled.
+        """
+        question, answer = (
+            {"role": role, "content": [{"type": "text", "text": "x"}]} for role in ("user", "assistant")
+        )
+        try:
+            return self.render([question, answer, question]).startswith(self.render([question]) + " x")
+        except InvalidRequestError:
+            return False
 
     def _plain(self, value: Any) -> Any:
         match value:

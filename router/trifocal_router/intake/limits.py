@@ -17,7 +17,7 @@ def check_token_ids(params: Params, vocab_size: int) -> None:
         )
     for name in "logit_bias", "stop_token_ids":
         for id_ in getattr(params, name):
-            if not (hasattr(id_, "__index__") and 0 <= id_ < vocab_size):
+            if id_ >= vocab_size:
                 raise InvalidRequestError(f"`{name}` has the token id {id_!r}, outside the vocabulary of {vocab_size}")
 
 

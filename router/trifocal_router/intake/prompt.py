@@ -1,6 +1,6 @@
 """Builds the tokens and positions of a prompt, with its images in place."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,12 +15,15 @@ from trifocal_router.tokenizer import Tokenizer
 
 Piece = np.ndarray | PreparedImage  # a run of token ids, or an image
 
+_TRUNCATED_CHARACTERS = 8_000_000  # a few seconds of tokenizing
+
 
 @dataclass(frozen=True)
 class Prompt:
     token_ids: np.ndarray  # [n], int32
     position_ids: np.ndarray  # [3, n], int32
     images: list[tuple[int, PreparedImage]]  # each with the index of its first token
+    supplies_space: bool = False  # a space that begins the answer is the chat template's
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -46,24 +49,26 @@ class PromptBuilder:
             raise InvalidRequestError(
                 f"the prompt has {len(markers)} image markers ({self.processor.marker}) but {len(source.images)} images"
             )
-        runs = np.split(ids, markers)
-        pieces: list[Piece] = [runs[0]]
+        keep_last = source.keep_last if isinstance(source, RawPrompt) else None
+        first, *runs = np.split(ids, markers)
+        pieces: list[Piece] = []
         image_tokens = 0
-        for number, (image, run) in enumerate(zip(source.images, runs[1:], strict=True), start=1):
+        for index in reversed(range(len(runs))):  # from the end, which is what truncation keeps
+            if keep_last and image_tokens >= keep_last:
+                break
             if image_tokens > max_tokens:
                 raise InvalidRequestError(
-                    f"the first {number - 1} of {len(markers)} images take {image_tokens} tokens, and the limit "
+                    f"{len(pieces) // 2} of the {len(runs)} images already take {image_tokens} tokens, and the limit "
                     f"is {max_tokens} (--max-total-tokens); send fewer, or lower --max-pixels"
                 )
-            prepared = self._prepare(number, image)
-            pieces += [prepared, run[1:]]
+            prepared = self._prepare(index + 1, source.images[index])
+            pieces[:0] = prepared, runs[index][1:]
             image_tokens += len(prepared.token_ids)
-        if isinstance(source, RawPrompt) and source.keep_last:
-            pieces = _last_tokens(pieces, source.keep_last)
-        prompt = join_pieces(pieces)
+        prompt = join_pieces(_last_tokens([first, *pieces], keep_last) if keep_last else [first, *pieces])
         if not len(prompt):
             raise InvalidRequestError("the prompt has no tokens")
-        return prompt
+        template = self._template if isinstance(source, ChatPrompt) else None
+        return replace(prompt, supplies_space=bool(template and template.supplies_space))
 
     def _tokenize(self, source: RawPrompt | ChatPrompt, max_tokens: int) -> np.ndarray:
         if isinstance(source, RawPrompt):
@@ -72,7 +77,8 @@ class PromptBuilder:
             raise InvalidRequestError("this checkpoint has no chat template; use a route that takes a raw prompt")
         else:
             text, opening = self._template.render(source.messages), []
-        if len(text) > max_tokens * self.tokenizer.longest_token:
+        is_truncated = isinstance(source, RawPrompt) and source.keep_last
+        if len(text) > max(max_tokens * self.tokenizer.longest_token, _TRUNCATED_CHARACTERS if is_truncated else 0):
             raise InvalidRequestError(
                 f"the prompt's {len(text)} characters cannot fit in {max_tokens} tokens (--max-total-tokens)"
             )

@@ -1,0 +1,31 @@
+"""Copies between host and device that wait for neither."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def staged(array: np.ndarray, device: torch.device) -> Tensor:
+    """A host tensor that the device can copy from by itself. torch keeps it until that copy is done."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    return staged(array, device).to(device, non_blocking=True)
+
+
+def download(tensor: Tensor) -> Callable[[], Tensor]:
+    """Start a copy to the host. The function returned waits for that copy alone, not for work queued after it."""
+    if tensor.device.type != "cuda":
+        return lambda: tensor
+    host, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record()
+
+    def wait() -> Tensor:
+        copied.synchronize()
+        return host
+
+    return wait

@@ -1,0 +1,55 @@
+"""Decode steps at a few fixed sizes, on static buffers, so that a GPU can replay each as one CUDA graph.
+
+All but the capture also runs on a CPU, where the tests use it.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trifocal_kernels.operands import KvCache
+from trifocal_kernels.transfer import staged, upload
+from trifocal_models.decoder import Decoder, Step
+from trifocal_shard.step_inputs import StepInputs
+
+SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256]  # a larger batch runs without a graph
+
+
+class DecodeGraphs:
+    def __init__(self, decoder: Decoder, caches: list[KvCache], table_width: int, spare_page: int) -> None:
+        self._device = decoder.kernels.device
+        self._filler = partial(StepInputs.filler, table_width=table_width, spare_page=spare_page)
+        self._graphs: dict[int, tuple[Tensor, Step, Callable[[], Tensor]]] = {}
+        pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
+        for size in reversed(SIZES):  # largest first, so that the others fit in its memory
+            filler = self._filler(size)
+            buffer = upload(filler.packed(), self._device)
+            step = filler.step_in(buffer)
+            forward = partial(decoder.forward, step, caches)
+            self._graphs[size] = buffer, step, forward if pool is None else _captured(forward, pool)
+
+    def forward(self, inputs: StepInputs, input_ids: Tensor | None) -> Tensor:
+        """Hidden states, valid until the next call. `input_ids`, on the device, replace those in `inputs`."""
+        rows = len(inputs.key_counts)
+        size = next(size for size in SIZES if size >= rows)
+        buffer, step, replay = self._graphs[size]
+        buffer.copy_(staged(inputs.over(self._filler(size)).packed(), self._device), non_blocking=True)
+        if input_ids is not None:
+            step.input_ids[:rows] = input_ids
+        return replay()[:rows]
+
+
+def _captured(forward: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
+    forward()  # kernels must be compiled and libraries set up before a capture
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+        output = forward()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return output
+
+    return replay

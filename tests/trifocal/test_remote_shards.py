@@ -1,0 +1,138 @@
+"""`trifocal shard` and `trifocal router`, over TCP on loopback."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import grpc
+import psutil
+import pytest
+import trustme
+
+from tests.support.pictures import data_uri, picture
+from tests.support.servers import COMMAND, free_ports, has_ended, serving, started
+from trifocal import launcher
+from trifocal.options import Options
+from trifocal_proto import generate_pb2 as pb
+from trifocal_proto.generate_pb2_grpc import ShardStub
+
+ENVIRONMENT = os.environ | {"TRIFOCAL_SHARD_TOKEN": "sésame", "GLOO_SOCKET_IFNAME": "lo"}
+BODY = {"inputs": f"![]({data_uri(picture(0))})What?", "parameters": {"max_new_tokens": 20}}
+ENDLESS = {"messages": [{"role": "user", "content": "Go"}], "n": 8, "ignore_eos": True, "stream": True}
+
+
+@contextmanager
+def shards(model, count, *flags):
+    """(their addresses, torchrun's process)"""
+    port = free_ports(count + 1)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", "--master-addr=127.0.0.1"]
+    command = [
+        *torchrun,
+        f"--master-port={port + count}",
+        "-m",
+        "trifocal",
+        "shard",
+        f"--model-id={model}",
+        f"--port={port}",
+    ]
+    process = psutil.Popen([*command, "--device=cpu", "--dtype=float32", *flags], env=ENVIRONMENT)
+    try:
+        yield [f"127.0.0.1:{port + rank}" for rank in range(count)], process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+        process.wait()
+
+
+def router(model, addresses, *flags):
+    return [*COMMAND, "router", f"--model-id={model}", f"--shards={','.join(addresses)}", "--port=0", *flags]
+
+
+def last_words(command, **variables):
+    result = subprocess.run(command, env=ENVIRONMENT | variables, capture_output=True, text=True)
+    assert result.returncode != 0 and "Traceback" not in result.stderr
+    return result.stderr.splitlines()[-1]
+
+
+def test_two_ranks_under_torchrun(qwen, idefics, server):
+    with shards(qwen, 2) as (addresses, torchrun):
+        assert "refused: the token is wrong" in last_words(router(qwen, addresses), TRIFOCAL_SHARD_TOKEN="guess")
+        assert "has 2 ranks, but the shards given are the ranks [1]" in last_words(router(qwen, addresses[1:]))
+        assert "has another checkpoint" in last_words(router(idefics, addresses))
+        with grpc.insecure_channel(addresses[0]) as channel:
+            stub = ShardStub(channel)
+            for call in lambda: stub.Warmup(pb.WarmupCall()), lambda: next(stub.Attach(pb.AttachCall())):
+                with pytest.raises(grpc.RpcError) as refusal:
+                    call()
+                assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+
+        ranks = torchrun.children()
+        with started(router(qwen, addresses[::-1]), env=ENVIRONMENT) as remote:
+            assert "already serves another router" in last_words(router(qwen, addresses))
+            assert remote.http.post("/generate", json=BODY).json() == server.http.post("/generate", json=BODY).json()
+            assert remote.http.get("/info").json()["num_shard"] == 2
+            listening = [c.laddr for rank in ranks for c in rank.net_connections() if c.status == psutil.CONN_LISTEN]
+            assert listening and all(address.ip.endswith("127.0.0.1") for address in listening)
+        assert len(ranks) == 2 and all(map(has_ended, ranks))
+        assert torchrun.wait(60) == 0
+
+
+@pytest.mark.parametrize("busy", [False, True], ids=["idle", "busy"])
+def test_a_rank_that_dies_ends_everything(qwen, busy):
+    with (
+        shards(qwen, 2) as (addresses, torchrun),
+        started(router(qwen, addresses), env=ENVIRONMENT, stderr=subprocess.PIPE) as remote,
+    ):
+        ranks = torchrun.children()
+        if busy:
+            with remote.stream("/v1/chat/completions", ENDLESS) as events:
+                next(events)
+                ranks[1].kill()
+                assert "error" in list(events)[-2]
+        else:
+            ranks[1].kill()
+        assert remote.process.wait(30) == 1
+        assert remote.process.stderr.read().splitlines()[-1].startswith("trifocal: the shard at 127.0.0.1:")
+        assert has_ended(ranks[0]) and has_ended(torchrun)
+
+
+def test_tls_and_a_host_that_falls_silent(qwen, server, tmp_path):
+    authority = trustme.CA()
+    certificate = authority.issue_cert("127.0.0.1")
+    authority.cert_pem.write_to_path(tmp_path / "ca")
+    certificate.cert_chain_pems[0].write_to_path(tmp_path / "cert")
+    certificate.private_key_pem.write_to_path(tmp_path / "key")
+    with (
+        shards(qwen, 1, f"--tls-cert={tmp_path}/cert", f"--tls-key={tmp_path}/key") as (addresses, torchrun),
+        started(router(qwen, addresses, f"--tls-ca={tmp_path}/ca"), env=ENVIRONMENT) as remote,
+    ):
+        assert remote.http.post("/generate", json=BODY).json() == server.http.post("/generate", json=BODY).json()
+        with grpc.insecure_channel(addresses[0]) as plain, pytest.raises(grpc.RpcError) as refusal:
+            ShardStub(plain).Info(pb.InfoCall())
+        assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE
+        (rank,) = torchrun.children()
+        rank.suspend()
+        try:
+            assert remote.process.wait(60) == 1
+        finally:
+            rank.resume()
+        assert has_ended(rank)
+
+
+def test_a_local_rank_that_dies_ends_everything(qwen):
+    with serving(qwen, "--num-shard=2") as server:
+        server.shards[1].kill()
+        assert server.process.wait(30) == 1 and has_ended(server.shards[0])
+
+
+@pytest.mark.parametrize("command", [["shard"], ["router", "--shards=127.0.0.1:1"]], ids=lambda command: command[0])
+def test_a_token_is_required(qwen, command):
+    assert "set TRIFOCAL_SHARD_TOKEN" in last_words([*COMMAND, *command, f"--model-id={qwen}"], TRIFOCAL_SHARD_TOKEN="")
+
+
+@pytest.mark.parametrize(("gpus", "shards"), [(1, 1), (3, 2), (8, 4)])
+def test_the_default_is_the_most_gpus_that_the_heads_allow(qwen, monkeypatch, gpus, shards):
+    monkeypatch.setattr(launcher, "count_gpus", lambda: gpus)
+    options, _ = launcher.resolve(Options(str(qwen)))
+    assert (options.device, options.num_shard) == ("cuda", shards)
