@@ -1,0 +1,139 @@
+"""Two replicas on a local Ray cluster."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import grpc
+import httpx
+import psutil
+import pytest
+
+from tests.support.pictures import data_uri, picture
+from tests.support.servers import free_ports, has_ended, pages_in_use, shard_health, socket_of
+
+CLUSTER = """
+import sys, ray
+from ray import serve
+from trifocal.ray_serve import build_app
+model, port, scratch = sys.argv[1:]
+ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=200 << 20, _temp_dir=scratch)
+serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
+serve.run(build_app(dict(model_id=model, num_replicas="2", device="cpu", dtype="float32", max_concurrent_requests="2")))
+print("running", file=open(f"{scratch}/ready", "w"))
+sys.stdin.read()
+serve.shutdown()
+ray.shutdown()
+"""
+ENDLESS = {"ignore_eos": True, "stream": True, "n": 64, "max_tokens": 3500}
+
+
+class Cluster:
+    def __init__(self, process, port):
+        self.process, self.http = process, httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300)
+
+    def shards(self):
+        found = []
+        for child in self.process.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                found += [child] if "trifocal_shard" in child.cmdline() else []
+        return found
+
+    def ask(self, seed, text="What?"):
+        return self.http.post("/v1/chat/completions", json=question(seed, text)).raise_for_status().json()
+
+    def stream(self, seed):
+        return self.http.stream("POST", "/v1/chat/completions", json=question(seed) | ENDLESS)
+
+
+def question(seed, text="What?"):
+    content = [
+        {"type": "image_url", "image_url": {"url": data_uri(picture(seed, 280, 280))}},
+        {"type": "text", "text": text},
+    ]
+    return {"messages": [{"role": "user", "content": content}], "max_tokens": 8, "temperature": 0}
+
+
+def is_ready(shard):
+    with suppress(grpc.RpcError):
+        return shard_health(socket_of(shard)) is not None
+    return False
+
+
+def cached(reply):
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.fixture(scope="module")
+def cluster(qwen):
+    port = free_ports()
+    with tempfile.TemporaryDirectory() as home:  # short, because Ray puts sockets in it
+        # Ray stays on loopback. Without a cluster file in its home, it would ask cloud metadata services where it is.
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+        variables = {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        environment = {"XDG_CACHE_HOME": str(Path.home() / ".cache")} | dict(os.environ) | variables
+        with psutil.Popen(
+            [sys.executable, "-c", CLUSTER, qwen, str(port), home], stdin=subprocess.PIPE, env=environment
+        ) as process:
+            while not Path(home, "ready").exists():
+                assert process.poll() is None
+                time.sleep(0.2)
+            yield (running := Cluster(process, port))
+            shards = running.shards()
+        assert all(map(has_ended, shards))
+
+
+def test_the_routes_are_the_servers(cluster, server):
+    assert cluster.ask(100)["choices"] == server.http.post("/v1/chat/completions", json=question(100)).json()["choices"]
+    for route, body in [
+        ("/generate_stream", {"inputs": "Hi", "parameters": {"max_new_tokens": 9}}),
+        ("/generate", {"inputs": ""}),
+    ]:
+        ours, theirs = (http.post(route, json=body) for http in (cluster.http, server.http))
+        assert (ours.status_code, ours.headers["content-type"], ours.text) == (
+            theirs.status_code,
+            theirs.headers["content-type"],
+            theirs.text,
+        )
+    assert cluster.http.get("/health").status_code == 200
+
+
+def test_follow_up_questions_go_to_the_replica_that_has_the_image(cluster):
+    before = [shard_health(socket_of(shard)).images_encoded for shard in cluster.shards()]
+    for seed in range(8):
+        assert cached(cluster.ask(seed)) == 0
+        time.sleep(0.3)  # Ray takes a moment to spread the news
+    time.sleep(2)
+    assert all(cached(cluster.ask(seed, "And why?")) >= 96 for seed in range(8))
+    encoded = [
+        shard_health(socket_of(shard)).images_encoded - count
+        for shard, count in zip(cluster.shards(), before, strict=True)
+    ]
+    assert sum(encoded) == 8 and min(encoded) > 0
+
+
+def test_a_full_replica_is_passed_over_and_a_disconnect_cancels(cluster):
+    cluster.ask(20)
+    time.sleep(2)
+    with cluster.stream(20) as first, cluster.stream(20) as second:
+        lines = [response.iter_lines() for response in (first, second)]
+        assert all(next(each).startswith("data: ") for each in lines)
+        assert cached(cluster.ask(20, "And why?")) == 0
+    assert [pages_in_use(socket_of(shard)) for shard in cluster.shards()] == [0, 0]
+
+
+@pytest.mark.parametrize("victim", ["shard", "replica"])
+def test_service_goes_on_when_one_is_killed(cluster, victim):
+    expected = [cluster.ask(seed)["choices"] for seed in range(8)]
+    shard = cluster.shards()[0]
+    (shard if victim == "shard" else shard.parent()).kill()
+    assert [cluster.ask(seed)["choices"] for seed in range(8)] == expected
+    deadline = time.monotonic() + 120
+    while sum(map(is_ready, set(cluster.shards()) - {shard})) < 2:
+        assert time.monotonic() < deadline, "Ray did not replace it"
+        time.sleep(0.5)
+    time.sleep(3)  # for Ray to start sending it requests

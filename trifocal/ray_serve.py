@@ -1,0 +1,152 @@
+"""Replicas on Ray Serve: several engines behind one address. Ray places, watches and scales them.
+
+serve run trifocal.ray_serve:build_app model_id=Qwen/Qwen2-VL-7B-Instruct num_replicas=2
+"""
+
+import asyncio
+import hashlib
+import logging
+import os
+import re
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import Any
+
+import ray
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from ray import serve
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import BackPressureError
+from starlette.types import Message, Scope
+
+from trifocal.launcher import launch, resolve
+from trifocal.options import Options
+from trifocal.processes import count_gpus
+from trifocal_router.api.app import create_app, dialect_of
+from trifocal_router.api.transport import event_text, read_bytes
+from trifocal_router.errors import OverloadedError, RequestError, UnavailableError
+
+__all__ = ["build_app"]
+
+logger = logging.getLogger(__name__)
+
+_REMEMBERED_IMAGES = 256  # for each replica
+_ATTEMPTS = 3
+_IMAGE = re.compile(rb';base64,([^")]*)')
+_SCOPE_KEYS = "type", "method", "path", "query_string", "headers"
+
+
+def build_app(arguments: Mapping[str, Any]) -> serve.Application:
+    """Takes `num_replicas`, and the server's flags with underscores."""
+    settings = dict(arguments)
+    replicas = settings.pop("num_replicas", 1)
+    options = Options.from_text(settings)
+    on_gpu = options.device == "cuda" or (options.device == "auto" and _sees_gpus())
+    is_scaled = replicas == "auto"
+    engine = serve.deployment(
+        Replica,
+        name="engine",
+        num_replicas=replicas if is_scaled else int(replicas),
+        # Ray's own target is two requests a replica, which would leave no batch to speak of.
+        autoscaling_config={"target_ongoing_requests": options.max_concurrent_requests / 2} if is_scaled else None,
+        max_ongoing_requests=options.max_concurrent_requests,
+        max_queued_requests=options.max_concurrent_requests,
+        ray_actor_options={"num_gpus": (options.num_shard or 1) if on_gpu else 0},
+    )
+    gateway = serve.deployment(Gateway, name="gateway", max_ongoing_requests=100_000, ray_actor_options={"num_cpus": 0})
+    return gateway.bind(engine.bind(replace(options, device="cuda" if on_gpu else "cpu")))
+
+
+def _sees_gpus() -> bool:
+    """`serve run` builds the application before it connects to the cluster."""
+    return bool(ray.cluster_resources().get("GPU") if ray.is_initialized() else count_gpus())
+
+
+class Replica:
+    """An engine with its HTTP application, called through Ray instead of a port."""
+
+    async def __init__(self, options: Options) -> None:  # type: ignore[misc]
+        self._app, self._stack = create_app(), AsyncExitStack()
+        launching = launch(*await asyncio.to_thread(resolve, options))
+        self._app.state.engine, failure = await self._stack.enter_async_context(launching)
+        # A health check would take seconds to notice. Ray stops sending requests to a dead process at once.
+        failure.add_done_callback(_exit)
+
+    @serve.multiplexed(max_num_models_per_replica=_REMEMBERED_IMAGES)
+    async def remember(self, image_key: str) -> str:
+        """Ray takes the image for a model that this replica has loaded, and prefers it while it has room."""
+        return image_key
+
+    async def __call__(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
+        if image_key := serve.get_multiplexed_model_id():
+            await self.remember(image_key)
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        outbox: asyncio.Queue[Message | None] = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": body})
+        handling = asyncio.create_task(self._app(scope, inbox.get, outbox.put))
+        handling.add_done_callback(lambda _: outbox.put_nowait(None))
+        try:
+            while message := await outbox.get():
+                yield message
+            await handling
+        finally:
+            inbox.put_nowait({"type": "http.disconnect"})
+
+
+class Gateway:
+    """Picks a replica by the request's first image, and relays its answer."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    async def __call__(self, request: Request) -> Response:
+        path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        try:
+            start, messages = await self._begin(
+                {key: request.scope[key] for key in _SCOPE_KEYS} | {"path": path}, request
+            )
+        except RequestError as error:
+            status, body = dialect_of(path).error_reply(error)
+            return JSONResponse(body, status)
+        headers = {name.decode(): value.decode() for name, value in start["headers"]}
+        return StreamingResponse(self._relay(messages, path), start["status"], headers)
+
+    async def _begin(self, scope: Scope, request: Request) -> tuple[Message, Any]:
+        """If a replica dies before it has sent anything, another is asked."""
+        body = bytes(await read_bytes(request))
+        handle = self._engine.options(stream=True, multiplexed_model_id=await asyncio.to_thread(_image_key, body))
+        for _ in range(_ATTEMPTS):
+            messages = handle.remote(scope, body)
+            try:
+                start = await anext(messages)
+                if start["status"] != 503:  # as a replica says between its shard's death and its own
+                    return start, messages
+            except RayActorError:
+                continue
+            except BackPressureError as error:
+                raise OverloadedError("every replica is full, and so is the queue") from error
+            except asyncio.CancelledError:
+                messages.cancel()
+                raise
+        raise UnavailableError(f"{_ATTEMPTS} replicas died while they had this request")
+
+    async def _relay(self, messages: Any, path: str) -> AsyncIterator[bytes]:
+        try:
+            async for message in messages:
+                yield message["body"]
+        except RayActorError:
+            yield event_text(dialect_of(path).error_reply(UnavailableError("the replica died"))[1]).encode()
+        finally:
+            messages.cancel()
+
+
+def _exit(failure: asyncio.Future[None]) -> None:
+    logger.error("The replica exits: %s", failure.exception())
+    os._exit(1)
+
+
+def _image_key(body: bytes) -> str:
+    image = _IMAGE.search(body)
+    return hashlib.sha256(image[1]).hexdigest() if image else ""
