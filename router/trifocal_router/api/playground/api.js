@@ -1,0 +1,56 @@
+// The server's routes. Every request goes through `call`.
+
+/** Found from this file's own URL, so that it includes any path prefix. */
+export const ROOT = new URL("..", import.meta.url);
+
+async function call(route, options = {}) {
+  const response = await fetch(new URL(route, ROOT), options).catch((error) => {
+    throw error instanceof TypeError ? new Error("The server cannot be reached.") : error;
+  });
+  if (response.ok) return response;
+  const reply = await response.json().catch(() => null); // a proxy's error may be HTML
+  const message = reply?.error?.message ?? `The server answered ${response.status} ${response.statusText}`;
+  throw Object.assign(new Error(message), { status: response.status });
+}
+
+export async function getInfo(signal) {
+  return (await call("info", { signal })).json();
+}
+
+/** The series that have no labels, by name. */
+export async function getMetrics(signal) {
+  const text = await (await call("metrics", { signal })).text();
+  return Object.fromEntries([...text.matchAll(/^(\w+) (\S+)/gm)].map(([, name, value]) => [name, Number(value)]));
+}
+
+/** Yields a chat completion's chunks. The last has `usage` and `stages`. */
+export async function* streamChat(request, signal) {
+  const body = { ...request, stream: true, stream_options: { include_usage: true }, return_stages: true };
+  const response = await call("v1/chat/completions", {
+    method: "POST",
+    headers: { "Content-Type": "application/json" },
+    body: JSON.stringify(body),
+    signal,
+  });
+  for await (const line of lines(response)) {
+    if (line === "data: [DONE]") return;
+    if (!line.startsWith("data: ")) continue;
+    const chunk = JSON.parse(line.slice("data: ".length));
+    if (chunk.error) throw new Error(chunk.error.message);
+    yield chunk;
+  }
+  throw new Error("The connection closed before the answer ended.");
+}
+
+/** Ends quietly if the connection breaks, since the caller knows whether the stream was whole. */
+async function* lines(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let partial = "";
+  while (true) {
+    const { done, value } = await reader.read().catch(() => ({ done: true }));
+    if (done) return;
+    const whole = (partial + value).split("\n");
+    partial = whole.pop();
+    yield* whole;
+  }
+}

@@ -1,0 +1,45 @@
+// A request's stages on one time axis: a row for each name, with a bar for each time that it ran.
+
+import { element } from "./dom.js";
+
+const NESTED = ["fetch", "image decoding", "vision encoding"];
+
+export function duration(seconds) {
+  if (seconds >= 0.9995) return `${seconds.toFixed(2)} s`;
+  return `${(seconds * 1000).toFixed(seconds < 0.01 ? 1 : 0)} ms`;
+}
+
+/** `stages` is [{ name, start, end }], in seconds and ordered by start. */
+export function waterfall(stages) {
+  const total = Math.max(...stages.map((stage) => stage.end));
+  const rows = [...new Set(stages.map((stage) => stage.name))].map((name) => {
+    const spans = stages.filter((stage) => stage.name === name);
+    const track = element("div", { class: "track" }, ...spans.map((span) => bar(span, total)));
+    return element(
+      "tr",
+      { "data-stage": name, class: NESTED.includes(name) ? "nested" : "" },
+      element("th", { scope: "row" }, name),
+      element("td", { "aria-hidden": true }, track),
+      element("td", {}, duration(covered(spans))),
+    );
+  });
+  return element("table", { class: "waterfall", "aria-label": "Stages" }, element("tbody", {}, ...rows));
+}
+
+function bar({ start, end }, total) {
+  const node = element("span", { class: "bar", title: `${duration(start)} to ${duration(end)}` });
+  node.style.left = `${(100 * start) / total}%`;
+  node.style.width = `${(100 * (end - start)) / total}%`;
+  return node;
+}
+
+/** Images are decoded in parallel, and time that spans share counts once. */
+function covered(spans) {
+  let seconds = 0;
+  let reached = 0;
+  for (const { start, end } of spans) {
+    seconds += Math.max(0, end - Math.max(start, reached));
+    reached = Math.max(reached, end);
+  }
+  return seconds;
+}
