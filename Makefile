@@ -6,7 +6,7 @@ STUBS ?= proto
 DEVICE ?= cuda
 CHECK_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: serve test lint proto bench gpu-check
+.PHONY: serve test lint proto bench soak gpu-check
 
 serve: .venv/installed
 	$(BIN)/trifocal serve $(ARGS)
@@ -32,8 +32,11 @@ proto: .venv/installed-dev
 bench: .venv/installed-dev
 	$(BIN)/python -m bench $(ARGS)
 
+soak: .venv/installed-dev
+	$(BIN)/python -m bench.soak $(ARGS)
+
 # Installs nothing, so that it runs with no network: in .venv if there is one, otherwise in the current environment.
-gpu-check: export PYTHONPATH := $(subst $() ,:,$(abspath . proto kernels models shard router))
+gpu-check: export PYTHONPATH := $(subst $() ,:,$(abspath . proto telemetry kernels models shard router))
 gpu-check: export HF_HUB_OFFLINE := 1
 gpu-check:
 	$(CHECK_PYTHON) -m pytest tests/gpu --device $(DEVICE) $(ARGS)

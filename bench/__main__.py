@@ -7,13 +7,14 @@ import numba
 import torch
 import transformers
 
-from bench import accuracy, footprint, stalls, versus_transformers
+from bench import accuracy, footprint, stalls, tracing, versus_transformers
 
 PARTS = {
     "transformers": versus_transformers.speed,
     "beams": versus_transformers.beams,
     "stalls": stalls.run,
     "accuracy": accuracy.run,
+    "tracing": tracing.run,
     "queue": footprint.router_cost,
     "memory": footprint.memory,
 }

@@ -39,13 +39,17 @@ def smolvlm_as_published():
 
 @pytest.fixture(scope="session")
 def smolvlm(smolvlm_as_published, tmp_path_factory):
-    """The real model, set to one tile an image, since each tile takes a second or more."""
+    """The real weights, set to one tile an image, of a quarter of the usual area: a full one takes seconds."""
     folder = tmp_path_factory.mktemp("smolvlm")
+    changes = {
+        "preprocessor_config.json": {name: {"longest_edge": 256} for name in ("size", "max_image_size")},
+        "processor_config.json": {"image_seq_len": 16},
+    }
     for file in smolvlm_as_published.iterdir():
-        (folder / file.name).symlink_to(file)
-    config = json.loads((file := folder / "preprocessor_config.json").read_text())
-    file.unlink()
-    file.write_text(json.dumps(config | {"size": {"longest_edge": 512}}))
+        if file.name in changes:
+            (folder / file.name).write_text(json.dumps(json.loads(file.read_text()) | changes[file.name]))
+        else:
+            (folder / file.name).symlink_to(file)
     return folder
 
 

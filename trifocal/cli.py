@@ -11,14 +11,19 @@ from importlib import metadata
 from pathlib import Path
 
 from trifocal.batch import BatchError, run_batch
-from trifocal.launcher import RemoteShards, resolve
+from trifocal.launcher import resolve
 from trifocal.options import OptionError, Options
 from trifocal.processes import shard_command
 from trifocal.server import ListenError, serve
+from trifocal.supervisor import RemoteShards
 from trifocal_proto import TOKEN_VARIABLE
 from trifocal_router.errors import InvalidRequestError, UnavailableError
 from trifocal_router.model_files import CheckpointError
 from trifocal_router.request import Params
+from trifocal_router.telemetry import outcome
+from trifocal_telemetry.logs import start_logging
+
+_SHARD_OPTIONS = "model_id", "revision", "device", "dtype", "otlp_endpoint", "otlp_service_name", "json_output"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -29,10 +34,11 @@ def build_parser() -> argparse.ArgumentParser:
     def command(name: str, run: Callable[[Options, argparse.Namespace], None], text: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         added.set_defaults(run=run)
+        added.add_argument("--log-level", default="info", choices=["debug", "info", "warning", "error"], type=str.lower)
         return added
 
     server = command("serve", _serve, "Serve a model over HTTP.")
-    _add_address(server, 3000, "0 takes any free port.")
+    _add_http(server)
     Options.add_flags(server)
 
     batch = command("batch", _batch, "Answer a folder of images, or a JSONL of requests.")
@@ -48,14 +54,20 @@ def build_parser() -> argparse.ArgumentParser:
     _add_address(shard, 5000, "Of this host's first rank; the others take the ports after it.")
     shard.add_argument("--tls-cert", type=Path, help="A PEM certificate chain, for TLS.")
     shard.add_argument("--tls-key", type=Path, help="Its private key.")
-    Options.add_flags(shard, lambda name: name in ("model_id", "revision", "device", "dtype"))
+    Options.add_flags(shard, lambda name: name in _SHARD_OPTIONS)
 
     router = command("router", _router, "Serve HTTP from shards that run elsewhere.")
-    _add_address(router, 3000, "0 takes any free port.")
+    _add_http(router)
     router.add_argument("--shards", required=True, metavar="HOST:PORT,...", help="Every rank, in any order.")
     router.add_argument("--tls-ca", type=Path, help="Use TLS, and trust the PEM certificates in this file.")
     Options.add_flags(router, lambda name: name not in ("device", "dtype", "num_shard"))
     return parser
+
+
+def _add_http(parser: argparse.ArgumentParser) -> None:
+    _add_address(parser, 3000, "0 takes any free port.")
+    text = "The seconds that running requests get after SIGTERM. Default: 90."
+    parser.add_argument("--graceful-termination-timeout", type=float, default=90, metavar="N", help=text)
 
 
 def _add_address(parser: argparse.ArgumentParser, port: int, text: str) -> None:
@@ -66,9 +78,7 @@ def _add_address(parser: argparse.ArgumentParser, port: int, text: str) -> None:
 def main() -> None:
     parser = build_parser()
     arguments = parser.parse_args()
-    logging.basicConfig(format="%(asctime)s %(levelname)s trifocal: %(message)s", datefmt="%X")
-    for package in "trifocal", "trifocal_router", "trifocal_models":
-        logging.getLogger(package).setLevel(logging.INFO)
+    start_logging("trifocal", arguments.log_level.upper(), arguments.json_output)
     try:
         arguments.run(Options.from_flags(arguments), arguments)
     except (InvalidRequestError, OptionError) as error:
@@ -80,7 +90,7 @@ def main() -> None:
 
 
 def _serve(options: Options, arguments: argparse.Namespace) -> None:
-    serve(options, arguments.hostname, arguments.port)
+    serve(options, arguments.hostname, arguments.port, arguments.graceful_termination_timeout)
 
 
 def _batch(options: Options, arguments: argparse.Namespace) -> None:
@@ -88,6 +98,7 @@ def _batch(options: Options, arguments: argparse.Namespace) -> None:
     defaults = {"prompt": arguments.prompt, "max_tokens": arguments.max_tokens, "temperature": arguments.temperature}
     if arguments.num_beams > 1:
         defaults |= {"use_beam_search": True, "n": arguments.num_beams}
+    outcome.logger.setLevel(logging.WARNING)  # a line for each request would bury the progress bar
     if not run_batch(options, arguments.input, arguments.output, defaults):
         sys.exit(3)
 
@@ -110,9 +121,8 @@ def _router(options: Options, arguments: argparse.Namespace) -> None:
     if not all(re.fullmatch(r".+:\d+", address) for address in addresses):
         raise OptionError(f"--shards must be HOST:PORT,HOST:PORT,..., not {arguments.shards!r}")
     certificates = arguments.tls_ca.read_bytes() if arguments.tls_ca else None
-    serve(
-        options, arguments.hostname, arguments.port, RemoteShards(addresses, os.environ[TOKEN_VARIABLE], certificates)
-    )
+    remote = RemoteShards(addresses, os.environ[TOKEN_VARIABLE], certificates)
+    serve(options, arguments.hostname, arguments.port, arguments.graceful_termination_timeout, remote)
 
 
 def _require_token_and_model(options: Options) -> None:

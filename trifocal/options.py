@@ -60,6 +60,12 @@ class Options:
     image_cache_mb: int = _option(
         128, int, "The size in MiB of each image cache: the router's pixels, the shard's embeddings.", least=0
     )
+    shard_timeout: int = _option(60, int, "The seconds without progress after which a shard with work counts as hung.")
+    otlp_endpoint: str | None = _option(
+        None, str, "The collector for traces, such as http://localhost:4317. Default: OTEL_EXPORTER_OTLP_ENDPOINT."
+    )
+    otlp_service_name: str | None = _option(None, str, "In traces. Default: OTEL_SERVICE_NAME, or trifocal.")
+    json_output: bool = _option(False, bool, "Write the log as JSON lines.")
 
     def __post_init__(self) -> None:
         for option in fields(self):

@@ -8,13 +8,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import psutil
 
-from trifocal.options import Options
+from trifocal.options import Options, flag
 from trifocal_router.errors import UnavailableError
 from trifocal_router.model_files import Checkpoint
 
@@ -38,34 +38,37 @@ def count_gpus() -> int:
 
 def shard_command(options: Options, checkpoint: Checkpoint, address: str) -> list[str]:
     command = [sys.executable, "-P", "-m", "trifocal_shard", str(checkpoint.folder), f"--listen={address}"]
-    return [
-        *command,
-        f"--device={options.device}",
-        f"--dtype={options.dtype}",
-        f"--log-level={logger.getEffectiveLevel()}",
+    command += [f"--device={options.device}", f"--dtype={options.dtype}", f"--log-level={logger.getEffectiveLevel()}"]
+    given = {name: getattr(options, name) for name in ("otlp_endpoint", "otlp_service_name", "json_output")}
+    return command + [
+        flag(name) if value is True else f"{flag(name)}={value}" for name, value in given.items() if value
     ]
 
 
-@contextmanager
-def local_shards(options: Options, checkpoint: Checkpoint) -> Iterator[dict[str, subprocess.Popen]]:
+@asynccontextmanager
+async def local_shards(options: Options, checkpoint: Checkpoint) -> AsyncIterator[dict[str, subprocess.Popen]]:
     """By address. A shard exits when its standard input closes, so it cannot outlive this process."""
     count, processes = options.num_shard or 1, {}
-    with ExitStack() as stack:
-        scratch = Path(tempfile.mkdtemp(prefix="trifocal-"))
-        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+    scratch = Path(tempfile.mkdtemp(prefix="trifocal-"))
+    try:
         for rank in range(count):
             address = f"unix:{scratch}/rank-{rank}"
             command = [*shard_command(options, checkpoint, address), f"--scratch={scratch}"]
-            # In a session of its own, so that Ctrl-C reaches only this process, which then ends all in order.
-            process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, env=_environment(rank, count), start_new_session=True
-            )
-            processes[address] = stack.enter_context(process)
-        try:
-            yield processes
-        finally:
-            for process in processes.values():
-                process.kill()
+            processes[address] = _spawn(command, _environment(rank, count))
+        yield processes
+    finally:
+        for rank, process in enumerate(processes.values()):
+            if process.poll():
+                logger.warning("Rank %d %s", rank, _fate(process.returncode))
+            process.kill()
+        shutil.rmtree(scratch, ignore_errors=True)
+        for process in processes.values():  # a GPU's memory is free only when the process is gone
+            await asyncio.to_thread(process.communicate)
+
+
+def _spawn(command: list[str], environment: dict[str, str]) -> subprocess.Popen:
+    """In a session of its own, so that Ctrl-C reaches only this process, which then ends all in order."""
+    return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
 
 
 def _environment(rank: int, count: int) -> dict[str, str]:
@@ -88,4 +91,8 @@ async def watch(process: subprocess.Popen) -> None:
     """Raises when the process ends, which may be before it has opened its socket."""
     while (code := process.poll()) is None:  # noqa: ASYNC110 (a child of Popen has no event to wait for)
         await asyncio.sleep(0.25)
-    raise UnavailableError(f"the shard {f'was killed by signal {-code}' if code < 0 else f'exited with status {code}'}")
+    raise UnavailableError(f"the shard {_fate(code)}")
+
+
+def _fate(code: int) -> str:
+    return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"

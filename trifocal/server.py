@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import signal
 import socket
 from collections.abc import Iterator
@@ -11,10 +12,15 @@ from contextlib import AbstractAsyncContextManager
 import uvicorn
 import uvloop
 
-from trifocal.launcher import Launched, RemoteShards, launch, resolve
+from trifocal.launcher import Launched, launch, resolve
 from trifocal.options import Options
+from trifocal.supervisor import RemoteShards
 from trifocal_router.api.app import create_app
 from trifocal_router.model_files import find_checkpoint
+
+logger = logging.getLogger(__name__)
+
+UNREAD_SECONDS = 60  # after which a client that reads nothing is dropped
 
 
 class ListenError(Exception):
@@ -27,42 +33,58 @@ class _HttpServer(uvicorn.Server):
         yield  # `_run` handles them, because it has more to stop than this server
 
 
-def serve(options: Options, hostname: str, port: int, remote: RemoteShards | None = None) -> None:
-    """Run until SIGINT or SIGTERM."""
+def serve(options: Options, hostname: str, port: int, grace_seconds: float, remote: RemoteShards | None = None) -> None:
+    """Run until SIGINT, or until requests have finished after SIGTERM, for which they get `grace_seconds`."""
     _listen(hostname, port).close()  # a port in use should not come to light only after a long download
     if remote:
         checkpoint = find_checkpoint(str(options.model_id), options.revision, ranks=None)
     else:
         options, checkpoint = resolve(options)
     with contextlib.suppress(asyncio.CancelledError):
-        uvloop.run(_run(launch(options, checkpoint, remote), _listen(hostname, port)))
+        uvloop.run(_run(launch(options, checkpoint, remote), _listen(hostname, port), grace_seconds))
 
 
 def _listen(hostname: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in hostname else socket.AF_INET
-        return socket.create_server((hostname, port), family=family)
+        listener = socket.create_server((hostname, port), family=family, backlog=2048)
     except (OSError, OverflowError) as error:
         reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise ListenError(
             f"cannot listen on {hostname}:{port}: {reason}; choose another --port or --hostname"
         ) from error
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # which its connections inherit
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREAD_SECONDS)
+    return listener
 
 
-async def _run(launching: AbstractAsyncContextManager[Launched], listener: socket.socket) -> None:
-    this_task = asyncio.current_task()
+async def _run(launching: AbstractAsyncContextManager[Launched], listener: socket.socket, grace_seconds: float) -> None:
+    loop, this_task = asyncio.get_running_loop(), asyncio.current_task()
     assert this_task is not None
     for stop_signal in signal.SIGINT, signal.SIGTERM:
-        asyncio.get_running_loop().add_signal_handler(stop_signal, this_task.cancel)
+        loop.add_signal_handler(stop_signal, this_task.cancel)
     app = create_app()
     config = uvicorn.Config(app, log_config=None, log_level="warning", lifespan="off", timeout_graceful_shutdown=2)
     server = _HttpServer(config)
     serving = asyncio.create_task(server.serve([listener]))
+    terminated = loop.create_future()
+
+    def terminate() -> None:
+        loop.add_signal_handler(signal.SIGTERM, this_task.cancel)
+        terminated.set_result(None)
+
     try:
         async with launching as (engine, failure):
             app.state.engine = engine
+            loop.add_signal_handler(signal.SIGTERM, terminate)
             print(_invitation(*listener.getsockname()[:2]), flush=True)
-            await asyncio.shield(failure)
+            await asyncio.wait([failure, terminated], return_when=asyncio.FIRST_COMPLETED)
+            engine.refuse_newcomers()
+            if not failure.done() and (running := set(server.server_state.tasks)):
+                logger.info("Waiting for %d requests to finish; signal again to stop at once", len(running))
+                await asyncio.wait(running, timeout=grace_seconds)
+            if failure.done():
+                failure.result()
     finally:
         server.should_exit = True
         await serving

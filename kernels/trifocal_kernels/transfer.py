@@ -1,5 +1,6 @@
-"""Copies between host and device that wait for neither."""
+"""Copies between host and device, and notes of the time, that wait for neither."""
 
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -29,3 +30,19 @@ def download(tensor: Tensor) -> Callable[[], Tensor]:
         return host
 
     return wait
+
+
+def mark(device: torch.device) -> Callable[[], float]:
+    """Note when the device gets this far. The function returned waits for it, and says how many seconds ago it was."""
+    if device.type != "cuda":
+        then = time.perf_counter()
+        return lambda: time.perf_counter() - then
+    reached, now = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    reached.record()
+
+    def ago() -> float:
+        now.record()
+        now.synchronize()
+        return reached.elapsed_time(now) / 1000
+
+    return ago

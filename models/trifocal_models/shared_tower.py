@@ -14,7 +14,7 @@ class SharedTower:
     """Every rank is charged for the busiest rank's work, so that all pause and finish in the same slices."""
 
     def __init__(self, tower: VisionTower, ranks: Ranks) -> None:
-        self.tower, self.ranks = tower, ranks
+        self.tower, self.ranks, self.device = tower, ranks, tower.kernels.device
 
     def flops(self, shape: Sequence[int]) -> int:
         frames, *rest = shape

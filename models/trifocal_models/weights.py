@@ -24,9 +24,8 @@ class Weights:
         files = checkpoint.read_json("model.safetensors.index.json").get("weight_map")
         files = files or dict.fromkeys(self._open("model.safetensors").keys(), "model.safetensors")
         self._unread = {rename(stored): (stored, file) for stored, file in files.items()}
-        self._progress = tqdm(
-            total=len(files), desc="Loading weights", unit=" tensors", delay=0.5, mininterval=1, disable=ranks.index > 0
-        )
+        hidden: dict[str, Any] = {"disable": True} if ranks.index else {}  # otherwise TQDM_DISABLE decides
+        self._progress = tqdm(total=len(files), desc="Loading weights", unit=" tensors", delay=0.5, **hidden)
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread

@@ -130,6 +130,21 @@ class AttachCall(_message.Message):
 Global___AttachCall: _TypeAlias = AttachCall  # noqa: Y015
 
 @_typing.final
+class DetachCall(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DetachCall: _TypeAlias = DetachCall  # noqa: Y015
+
+@_typing.final
 class ShardInfo(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -159,7 +174,7 @@ class ShardInfo(_message.Message):
     decoder_bytes: _builtins.int
     """this rank's weights, less the vision tower's"""
     rank: _builtins.int
-    """Known before the warm-up, as `device` is."""
+    """Known before the warm-up, as `device` and the `dtype` that was asked for are."""
     ranks: _builtins.int
     fingerprint: _builtins.str
     """of the checkpoint"""
@@ -426,6 +441,7 @@ class Request(_message.Message):
     CHOICES_FIELD_NUMBER: _builtins.int
     BEAM_SEARCH_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     prompt: _builtins.bytes
     position_ids: _builtins.bytes
@@ -433,6 +449,8 @@ class Request(_message.Message):
     max_new_tokens: _builtins.int
     min_new_tokens: _builtins.int
     prompt_logprobs: _builtins.bool
+    traceparent: _builtins.str
+    """if the request is traced. The spans of calls come from the requests that they work on."""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]: ...
     @_builtins.property
@@ -461,10 +479,11 @@ class Request(_message.Message):
         choices: _abc.Iterable[Global___Choice] | None = ...,
         beam_search: Global___BeamSearch | None = ...,
         prompt_logprobs: _builtins.bool = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["beam_search", b"beam_search", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beam_search", b"beam_search", "choices", b"choices", "id", b"id", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beam_search", b"beam_search", "choices", b"choices", "id", b"id", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -637,12 +656,20 @@ Global___FilterCall: _TypeAlias = FilterCall  # noqa: Y015
 class Done(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    SECONDS_FIELD_NUMBER: _builtins.int
+    MERGED_FIELD_NUMBER: _builtins.int
+    seconds: _builtins.float
+    merged: _builtins.bool
+    """Concatenate found rows in more than one batch"""
     def __init__(
         self,
+        *,
+        seconds: _builtins.float = ...,
+        merged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["merged", b"merged", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -698,8 +725,16 @@ class StepReply(_message.Message):
         REQUEST_ID_FIELD_NUMBER: _builtins.int
         CACHED_TOKENS_FIELD_NUMBER: _builtins.int
         LOGPROBS_FIELD_NUMBER: _builtins.int
+        IMAGES_ENCODED_FIELD_NUMBER: _builtins.int
+        VISION_BEGAN_AGO_FIELD_NUMBER: _builtins.int
+        VISION_ENDED_AGO_FIELD_NUMBER: _builtins.int
         request_id: _builtins.int
         cached_tokens: _builtins.int
+        images_encoded: _builtins.int
+        """the others were cached"""
+        vision_began_ago: _builtins.float
+        """in seconds, as hosts' clocks differ"""
+        vision_ended_ago: _builtins.float
         @_builtins.property
         def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
             """of every prompt token but the first, if asked for"""
@@ -710,10 +745,13 @@ class StepReply(_message.Message):
             request_id: _builtins.int = ...,
             cached_tokens: _builtins.int = ...,
             logprobs: _abc.Iterable[_builtins.float] | None = ...,
+            images_encoded: _builtins.int = ...,
+            vision_began_ago: _builtins.float = ...,
+            vision_ended_ago: _builtins.float = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "logprobs", b"logprobs", "request_id", b"request_id"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "images_encoded", b"images_encoded", "logprobs", b"logprobs", "request_id", b"request_id", "vision_began_ago", b"vision_began_ago", "vision_ended_ago", b"vision_ended_ago"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -762,11 +800,15 @@ class StepReply(_message.Message):
     PREEMPTED_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
     WANTED_IMAGES_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    SUSPECTS_FIELD_NUMBER: _builtins.int
     WAITING_ROWS_FIELD_NUMBER: _builtins.int
     FREE_PAGES_FIELD_NUMBER: _builtins.int
     DECODED_ROWS_FIELD_NUMBER: _builtins.int
     PROMPT_FLOPS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    error: _builtins.str
+    """After an error inside the step, the shard drops every request, since it cannot tell which is the cause."""
     waiting_rows: _builtins.int
     """The state after the step."""
     free_pages: _builtins.int
@@ -789,6 +831,8 @@ class StepReply(_message.Message):
     def wanted_images(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepReply.WantedImage]:
         """pixels to send with the next Prefill"""
 
+    @_builtins.property
+    def suspects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -797,6 +841,8 @@ class StepReply(_message.Message):
         preempted: _abc.Iterable[_builtins.int] | None = ...,
         failures: _abc.Iterable[Global___StepReply.Failure] | None = ...,
         wanted_images: _abc.Iterable[Global___StepReply.WantedImage] | None = ...,
+        error: _builtins.str = ...,
+        suspects: _abc.Iterable[_builtins.int] | None = ...,
         waiting_rows: _builtins.int = ...,
         free_pages: _builtins.int = ...,
         decoded_rows: _builtins.int = ...,
@@ -805,7 +851,7 @@ class StepReply(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoded_rows", b"decoded_rows", "failures", b"failures", "free_pages", b"free_pages", "preempted", b"preempted", "prompt_flops", b"prompt_flops", "prompts_done", b"prompts_done", "seconds", b"seconds", "tokens", b"tokens", "waiting_rows", b"waiting_rows", "wanted_images", b"wanted_images"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoded_rows", b"decoded_rows", "error", b"error", "failures", b"failures", "free_pages", b"free_pages", "preempted", b"preempted", "prompt_flops", b"prompt_flops", "prompts_done", b"prompts_done", "seconds", b"seconds", "suspects", b"suspects", "tokens", b"tokens", "waiting_rows", b"waiting_rows", "wanted_images", b"wanted_images"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

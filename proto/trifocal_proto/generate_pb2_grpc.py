@@ -44,6 +44,11 @@ class ShardStub:
                 request_serializer=trifocal__proto_dot_generate__pb2.AttachCall.SerializeToString,
                 response_deserializer=trifocal__proto_dot_generate__pb2.Done.FromString,
                 _registered_method=True)
+        self.Detach = channel.unary_unary(
+                '/trifocal.v1.Shard/Detach',
+                request_serializer=trifocal__proto_dot_generate__pb2.DetachCall.SerializeToString,
+                response_deserializer=trifocal__proto_dot_generate__pb2.Done.FromString,
+                _registered_method=True)
         self.Warmup = channel.unary_unary(
                 '/trifocal.v1.Shard/Warmup',
                 request_serializer=trifocal__proto_dot_generate__pb2.WarmupCall.SerializeToString,
@@ -86,8 +91,15 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Attach(self, request, context):
-        """Claims the shard for one router. After one reply it stays open, and when it closes the shard exits.
+        """Claims the shard for one router. After one reply it stays open, and when it closes the shard exits:
+        with status 0 after a Detach, and otherwise with 1, so that its process manager starts it again.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detach(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -144,6 +156,11 @@ def add_ShardServicer_to_server(servicer, server):
             'Attach': grpc.unary_stream_rpc_method_handler(
                     servicer.Attach,
                     request_deserializer=trifocal__proto_dot_generate__pb2.AttachCall.FromString,
+                    response_serializer=trifocal__proto_dot_generate__pb2.Done.SerializeToString,
+            ),
+            'Detach': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detach,
+                    request_deserializer=trifocal__proto_dot_generate__pb2.DetachCall.FromString,
                     response_serializer=trifocal__proto_dot_generate__pb2.Done.SerializeToString,
             ),
             'Warmup': grpc.unary_unary_rpc_method_handler(
@@ -230,6 +247,33 @@ class Shard:
             target,
             '/trifocal.v1.Shard/Attach',
             trifocal__proto_dot_generate__pb2.AttachCall.SerializeToString,
+            trifocal__proto_dot_generate__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detach(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trifocal.v1.Shard/Detach',
+            trifocal__proto_dot_generate__pb2.DetachCall.SerializeToString,
             trifocal__proto_dot_generate__pb2.Done.FromString,
             options,
             channel_credentials,

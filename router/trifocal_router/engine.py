@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,36 +14,45 @@ from trifocal_router.generation import Generation
 from trifocal_router.intake.limits import check_token_ids, fit
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.request import Request
-from trifocal_router.scheduler import Scheduler
+from trifocal_router.scheduler import Call, Scheduler
 from trifocal_router.shard_client import ShardClient
+from trifocal_router.telemetry import metrics, outcome
+from trifocal_router.telemetry.timeline import Timeline
+
+_GAUGE_SECONDS = 1.0  # that a scrape waits for the shard
 
 
 class Engine:
+    """It outlives its shards: between one `run` and the next, requests wait."""
+
     def __init__(
         self,
         model_id: str,
         checkpoint: Checkpoint,
         prompts: PromptBuilder,
-        shard: ShardClient,
         info: pb.ShardInfo,
         max_concurrent_requests: int,
         max_stall_seconds: float,
     ) -> None:
-        self.model_id, self.checkpoint, self.prompts, self.shard, self.info = model_id, checkpoint, prompts, shard, info
+        self.model_id, self.checkpoint, self.prompts, self.info = model_id, checkpoint, prompts, info
         self.max_concurrent_requests = max_concurrent_requests
         self.scheduler = Scheduler(info, max_stall_seconds)
+        self.replies = self.tokens = 0  # from the shard, ever
+        self._shard: ShardClient | None = None
         self._in_intake = 0
-        self._stopped_by = ""
+        self._refusal = self._stopped_by = ""
         # Apart, so that a line of text never waits behind a burst of photos.
         self.image_workers = max(1, min(8, (os.cpu_count() or 1) // 2))
         self._image_threads = ThreadPoolExecutor(self.image_workers, "image-intake")
         self._text_threads = ThreadPoolExecutor(2, "text-intake")
-        self._sent: asyncio.Queue[tuple[AsyncIterator[pb.StepReply], bool]] = asyncio.Queue()
+        self._sent: asyncio.Queue[tuple[Call, AsyncIterator[pb.StepReply | pb.Done]]] = asyncio.Queue()
         self._send_is_due = False
 
+    # The clients' side.
+
     def check_room(self) -> None:
-        if self._stopped_by:
-            raise UnavailableError(self._stopped_by)
+        if self._refusal:
+            raise UnavailableError(self._refusal)
         if self._in_intake + len(self.scheduler.queued) + len(self.scheduler.admitted) >= self.max_concurrent_requests:
             raise OverloadedError(
                 f"{self.max_concurrent_requests} requests are already in progress (--max-concurrent-requests)"
@@ -51,49 +61,91 @@ class Engine:
     async def start(self, request: Request) -> Generation:
         """Check and queue a request. Whoever stops reading it early must call its `end`."""
         self.check_room()
+        timeline = outcome.begin(request, self.model_id)
         self._in_intake += 1
         try:
             threads = self._image_threads if request.prompt.images else self._text_threads
-            generation = await asyncio.get_running_loop().run_in_executor(threads, self._take_in, request)
+            generation = await asyncio.get_running_loop().run_in_executor(threads, self._take_in, request, timeline)
+            if self._stopped_by:
+                raise UnavailableError(self._stopped_by)
+        except BaseException as error:
+            outcome.abort(timeline, error)
+            raise
         finally:
             self._in_intake -= 1
-        self.check_room()
-        generation.on_end = partial(self._forget, self.scheduler.submit(generation))
+        generation.on_end = partial(self._forget, self.scheduler.submit(generation), generation)
         self._send_soon()
         return generation
 
-    async def run(self, failure: asyncio.Future[None]) -> None:
-        """Read the shard's replies in the order of the calls, until cancelled, or until `failure` or a call fails."""
-        failure.add_done_callback(lambda _: self._stop(str(failure.exception())))
+    async def health(self) -> pb.ShardHealth:
+        if self._refusal or not self._shard:
+            raise UnavailableError(self._refusal or "the shard is being restarted")
+        return await self._shard.health()
+
+    async def update_gauges(self) -> None:
+        metrics.QUEUE_SIZE.set(self._in_intake + len(self.scheduler.queued))
+        metrics.BATCH_SIZE.set(len(self.scheduler.admitted))
+        metrics.PAGES.set(self.info.pages)
+        try:
+            health = await self._shard.health(_GAUGE_SECONDS) if self._shard else None
+        except UnavailableError:
+            health = None
+        metrics.SHARD_UP.set(health is not None)
+        metrics.USED_PAGES.set(used := self.info.pages - health.free_pages if health else 0)
+        metrics.BATCH_TOKENS.set(used * self.info.page_size)
+
+    # The launcher's side.
+
+    async def run(self, shard: ShardClient, info: pb.ShardInfo) -> None:
+        """Drive a fresh shard, reading its replies in the order of the calls, until cancelled or a call fails."""
+        self._shard, self.info, self._sent = shard, info, asyncio.Queue()
+        self.scheduler.start_afresh(info)
         try:
             while True:
-                replies, is_turn = await self._sent.get()
+                self._send()
+                call, replies = await self._sent.get()
                 async for reply in replies:
-                    self.scheduler.absorb(reply)
-                    self._send()
-                if is_turn:
+                    self._absorb(call, reply)
+                if isinstance(call, pb.PrefillCall | pb.DecodeCall):
                     self.scheduler.end_turn()
-                    self._send()
-        except asyncio.CancelledError:
-            self._stop("the engine has been shut down")
-            raise
+        finally:
+            self._shard = None
 
-    def _stop(self, reason: str) -> None:
-        self._stopped_by = self._stopped_by or reason
+    def refuse_newcomers(self) -> None:
+        self._refusal = self._refusal or "the server is shutting down"
+
+    def stop(self, reason: str) -> None:
+        self._refusal = self._stopped_by = self._stopped_by or reason
         for generation in [*self.scheduler.queued.values(), *self.scheduler.admitted.values()]:
             generation.end(UnavailableError(self._stopped_by))
         self._image_threads.shutdown(wait=False)
         self._text_threads.shutdown(wait=False)
 
-    def _take_in(self, request: Request) -> Generation:
+    def _take_in(self, request: Request, timeline: Timeline) -> Generation:
         check_token_ids(request.params, self.info.vocab_size)
-        prompt = self.prompts.build(request.prompt, self.info.max_total_tokens)
+        prompt = self.prompts.build(request.prompt, self.info.max_total_tokens, timeline)
         params = fit(prompt, request.params, self.info)
-        return Generation(prompt, params, self.prompts.tokenizer, self.checkpoint.eos_token_ids)
+        return Generation(prompt, params, self.prompts.tokenizer, self.checkpoint.eos_token_ids, timeline)
 
-    def _forget(self, request_id: int) -> None:
+    def _absorb(self, call: Call, reply: pb.StepReply | pb.Done) -> None:
+        self.replies += 1
+        if isinstance(reply, pb.StepReply):
+            self.tokens += len(reply.tokens)
+            started = time.perf_counter()
+            self.scheduler.absorb(reply)
+            method = "prefill" if isinstance(call, pb.PrefillCall) else "decode"
+            metrics.count_step(method, reply, time.perf_counter() - started)
+            self._send()
+        elif isinstance(call, pb.FilterCall):
+            metrics.FILTER.observe(reply.seconds)
+        elif reply.merged:
+            metrics.MERGES.inc()
+            metrics.CONCAT.observe(reply.seconds)
+
+    def _forget(self, request_id: int, generation: Generation) -> None:
         self.scheduler.forget(request_id)
         self._send_soon()
+        outcome.end(generation)
 
     def _send_soon(self) -> None:
         """Not at once: the scheduler may be in the middle of a reply, and more may happen in this turn of the loop."""
@@ -103,5 +155,9 @@ class Engine:
 
     def _send(self) -> None:
         self._send_is_due = False
-        for call in [] if self._stopped_by else self.scheduler.next_calls():
-            self._sent.put_nowait((self.shard.send(call), isinstance(call, pb.PrefillCall | pb.DecodeCall)))
+        if not self._shard:
+            return
+        for call in self.scheduler.next_calls():
+            self._sent.put_nowait((call, self._shard.send(call)))
+            if isinstance(call, pb.PrefillCall) and call.requests:
+                metrics.NEXT_SIZE.observe(len(call.requests))

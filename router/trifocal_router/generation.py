@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,8 +12,11 @@ import numpy as np
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.intake.prompt import Prompt
 from trifocal_router.request import Params
+from trifocal_router.telemetry import metrics
+from trifocal_router.telemetry.timeline import Timeline
 from trifocal_router.text_stream import TextStream
 from trifocal_router.tokenizer import Tokenizer
+from trifocal_telemetry.tracing import traceparent_of
 
 Finish = Literal["length", "stop_token", "stop_string"]
 _FINISHES: dict[int, Finish] = {pb.FINISH_LENGTH: "length", pb.FINISH_STOP_TOKEN: "stop_token"}
@@ -63,8 +65,15 @@ class Choice:
 class Generation:
     """Iterate over it for tokens as they come, or await `result`."""
 
-    def __init__(self, prompt: Prompt, params: Params, tokenizer: Tokenizer, eos_token_ids: Sequence[int]) -> None:
-        self.prompt, self.params, self.tokenizer = prompt, params, tokenizer
+    def __init__(
+        self,
+        prompt: Prompt,
+        params: Params,
+        tokenizer: Tokenizer,
+        eos_token_ids: Sequence[int],
+        timeline: Timeline | None = None,
+    ) -> None:
+        self.prompt, self.params, self.tokenizer, self.timeline = prompt, params, tokenizer, timeline or Timeline()
         # A control token may be left out of the text, where a stop string that spells it would never be found.
         self._spelled_stops = {tokenizer.control_ids[stop] for stop in params.stop if stop in tokenizer.control_ids}
         self._stop_token_ids = sorted(
@@ -77,10 +86,10 @@ class Generation:
         ]
         self.cached_tokens: int | None = None
         self.prompt_logprobs: list[float] = []
-        self.queued_at, self.admitted_at = time.monotonic(), 0.0
+        self.images_encoded = 0
         self.ended = False
         self.on_end: Callable[[], None] = lambda: None
-        self._error: Exception | None = None
+        self.error: Exception | None = None
         self._unread: deque[Token] = deque()
         self._changed = asyncio.Event()
 
@@ -94,7 +103,6 @@ class Generation:
     def message(self, request_id: int) -> pb.Request:
         """The request for the shard, with what it has generated so far."""
         params, prompt = self.params, self.prompt
-        self.admitted_at = self.admitted_at or time.monotonic()
         message = pb.Request(
             id=request_id,
             prompt=prompt.token_ids.tobytes(),
@@ -108,6 +116,7 @@ class Generation:
             ],
             beam_search=pb.BeamSearch(width=params.beam_width or 0, length_penalty=params.length_penalty),
             prompt_logprobs=params.prompt_logprobs and self.cached_tokens is None,
+            traceparent=traceparent_of(self.timeline.span),
         )
         for start, image in prompt.images:
             indexes = (start + np.flatnonzero(image.embedded)).astype(np.int32)
@@ -115,8 +124,13 @@ class Generation:
         return message
 
     def note_prompt(self, done: pb.StepReply.PromptDone) -> None:
+        if done.images_encoded:
+            self.timeline.note_vision(done)
+        self.timeline.enter("decode")
         if self.cached_tokens is None:  # a resumed request finishes its prompt again
             self.cached_tokens, self.prompt_logprobs = done.cached_tokens, list(done.logprobs)
+            self.images_encoded = done.images_encoded
+            metrics.count_prompt(len(self.prompt), len(self.prompt.images), done)
 
     def add(self, message: pb.Token) -> Finish | None:
         """Take a token from the shard, and say how it ends its choice, if it does."""
@@ -137,6 +151,7 @@ class Generation:
             finish = "stop_string" if message.id in self._spelled_stops else finish
         top = list(zip(message.top_ids, message.top_logprobs, strict=True))
         choice.tokens.append(Token(choice.index, message.id, message.logprob, top, text, finish))
+        self.timeline.note_token(choice.index, is_streamed=not params.beam_width)
         self._unread.append(choice.tokens[-1])
         self._changed.set()
         if finish and all(other.finish for other in self.choices):
@@ -148,7 +163,7 @@ class Generation:
     def end(self, error: Exception | None = None) -> None:
         """If the shard is still at work on the request, this cancels it."""
         if not self.ended:
-            self.ended, self._error = True, error
+            self.ended, self.error = True, error
             self._changed.set()
             self.on_end()
             self.on_end = lambda: None  # drop the cycle through the engine, so that the pixels are freed at once
@@ -162,8 +177,8 @@ class Generation:
             if not self.ended:
                 self._changed.clear()
                 await self._changed.wait()
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
 
     async def result(self) -> list[Choice]:
         """The ranked choices, once all have ended. Cancelling this cancels the request."""

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, Self
 
 import grpc
 
@@ -25,6 +25,7 @@ _OPTIONS = [
     ("grpc.enable_retries", 0),
 ]
 _PATIENCE_SECONDS = 10
+_FAREWELL_SECONDS = 2
 
 
 class Connection:
@@ -64,6 +65,10 @@ class Connection:
         except grpc.aio.AioRpcError as error:
             refused = error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED)
             raise UnavailableError(f"{self.name} {'refused' if refused else 'failed'}: {error.details()}") from error
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise UnavailableError(f"{self.name} is gone") from None  # its channel was closed under this call
 
 
 class ShardClient:
@@ -73,9 +78,23 @@ class ShardClient:
         self._connections = connections
         self._attachments: list[Any] = []
 
-    async def attach(self, fingerprint: str) -> pb.ShardInfo:
-        """Check that these are all the ranks of the right model, and only then claim them. They exit at `close`."""
-        infos = await asyncio.gather(*(connection.greet() for connection in self._connections))
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type | None, *_: object) -> None:
+        """Ranks that were claimed now exit. If we were cancelled, and did not fail, they are told that all is well."""
+        if kind is asyncio.CancelledError and self._attachments:
+            with suppress(UnavailableError):
+                await self._ask_all(pb.DetachCall(), timeout=_FAREWELL_SECONDS)
+        for connection in self._connections:
+            await connection.channel.close()
+
+    async def attach(self, fingerprint: str, patience: float | None) -> pb.ShardInfo:
+        """Check that these are all the ranks of the right model, and only then claim them."""
+        try:
+            infos = await asyncio.wait_for(asyncio.gather(*(each.greet() for each in self._connections)), patience)
+        except TimeoutError:
+            raise UnavailableError(f"the shards did not come back in {patience} s (--shard-timeout)") from None
         if (ranks := sorted(info.rank for info in infos)) != list(range(infos[0].ranks)):
             raise UnavailableError(f"the model has {infos[0].ranks} ranks, but the shards given are the ranks {ranks}")
         for connection, info in zip(self._connections, infos, strict=True):
@@ -103,25 +122,24 @@ class ShardClient:
         await asyncio.gather(*(watch_one(rank, *pair) for rank, pair in pairs))
 
     async def warm_up(self, call: pb.WarmupCall) -> pb.ShardInfo:
-        return (await asyncio.gather(*(connection.ask(call) for connection in self._connections)))[0]
+        return await self._ask_all(call)
 
-    async def health(self) -> pb.ShardHealth:
-        asked = (connection.ask(pb.HealthCall(), timeout=_PATIENCE_SECONDS) for connection in self._connections)
-        return (await asyncio.gather(*asked))[0]
+    async def health(self, patience: float = _PATIENCE_SECONDS) -> pb.ShardHealth:
+        return await self._ask_all(pb.HealthCall(), timeout=patience)
 
-    def send(self, call: Call) -> AsyncIterator[pb.StepReply]:
-        """Make the call at once. Its step replies can be read later."""
+    def send(self, call: Call) -> AsyncIterator[pb.StepReply | pb.Done]:
+        """Make the call at once. Its replies can be read later."""
         return self._replies([connection.send(call) for connection in self._connections])
 
-    async def close(self) -> None:
-        for connection in self._connections:
-            await connection.channel.close()
+    async def _ask_all(self, call: Any, **options: Any) -> Any:
+        asked = (connection.ask(call, **options) for connection in self._connections)
+        return (await asyncio.gather(*asked))[0]
 
-    async def _replies(self, rpcs: list[Any]) -> AsyncIterator[pb.StepReply]:
+    async def _replies(self, rpcs: list[Any]) -> AsyncIterator[pb.StepReply | pb.Done]:
         for rank, (connection, rpc) in enumerate(zip(self._connections, rpcs, strict=True)):
             with connection.errors():
                 if isinstance(rpc, grpc.aio.UnaryStreamCall):
                     async for reply in rpc:
                         yield reply
-                elif isinstance(reply := await rpc, pb.StepReply) and rank == 0:
+                elif (reply := await rpc) is not None and rank == 0:
                     yield reply

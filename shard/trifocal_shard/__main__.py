@@ -1,9 +1,11 @@
 """A shard process, as `trifocal` starts it. Its rank comes in the variables that torchrun sets."""
 
 import argparse
+import gc
 import logging
 import os
 import shutil
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -13,6 +15,10 @@ from pathlib import Path
 import uvloop
 
 from trifocal_proto import CHANNEL_OPTIONS, KEEPALIVE_OPTIONS, TOKEN_VARIABLE
+from trifocal_telemetry.logs import start_logging
+from trifocal_telemetry.tracing import start_tracing
+
+logger = logging.getLogger("trifocal_shard")
 
 
 def _leave(scratch: Path | None, status: int) -> None:
@@ -31,6 +37,7 @@ def _leave_with_parent(leave: Callable[[int], None]) -> None:
 
 async def _serve(arguments: argparse.Namespace, leave: Callable[[int], None]) -> None:
     # Imported late: torch takes seconds, in which the parent may already be gone.
+    gc.disable()  # it would walk the growing heap again and again, and find nothing
     import grpc
 
     from trifocal_models.checkpoint import Checkpoint
@@ -40,6 +47,8 @@ async def _serve(arguments: argparse.Namespace, leave: Callable[[int], None]) ->
     from trifocal_shard.service import ShardService
     from trifocal_shard.warmup import Placement, start_engine
 
+    gc.freeze()
+    gc.enable()
     ranks, local_ranks = (
         Ranks(int(os.environ.get(f"{scope}RANK", 0)), int(os.environ.get(f"{scope}WORLD_SIZE", 1)))
         for scope in ("", "LOCAL_")
@@ -60,7 +69,7 @@ async def _serve(arguments: argparse.Namespace, leave: Callable[[int], None]) ->
         sys.exit(f"trifocal: cannot listen on {arguments.listen}: {error}")
     await server.start()
     if not arguments.scratch:
-        logging.info("Rank %d of %d waits for a router at %s", ranks.index, ranks.count, arguments.listen)
+        logger.info("Rank %d of %d waits for a router at %s", ranks.index, ranks.count, arguments.listen)
     await server.wait_for_termination()
 
 
@@ -74,11 +83,15 @@ def main() -> None:
     parser.add_argument("--tls-cert", type=Path)
     parser.add_argument("--tls-key", type=Path)
     parser.add_argument("--log-level", type=int, default=logging.INFO)
-    arguments = parser.parse_args()
-    form = f"%(asctime)s %(levelname)s shard {os.environ.get('RANK', 0)}: %(message)s"
-    logging.basicConfig(level=arguments.log_level, format=form, datefmt="%X")
+    parser.add_argument("--json-output", action="store_true")
+    parser.add_argument("--otlp-endpoint")
+    parser.add_argument("--otlp-service-name")
+    arguments, rank = parser.parse_args(), int(os.environ.get("RANK", 0))
+    start_logging(f"shard {rank}", arguments.log_level, arguments.json_output)
+    start_tracing(arguments.otlp_endpoint, arguments.otlp_service_name, **{"trifocal.rank": rank})
     leave = partial(_leave, arguments.scratch)
     if arguments.scratch:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to all, and the router is still finishing
         threading.Thread(target=_leave_with_parent, args=[leave], daemon=True).start()
     try:
         uvloop.run(_serve(arguments, leave))

@@ -31,6 +31,7 @@ class Engine:
         reply = pb.StepReply(prompt_flops=flops)
         draws, joining = self._launch(call.batch_id, chunks, reply)
         samples, batch = draws.read(), self.roster.batch(call.batch_id)
+        self._report_vision(reply)
         self._advance(batch, reply)
         self.roster.batches[call.batch_id] = batch.advance(self._extend(batch.rows, samples[: len(batch)], reply))
         joined = self._extend(joining, samples[len(batch) :], reply)
@@ -57,8 +58,9 @@ class Engine:
     def concatenate(self, call: pb.ConcatenateCall) -> Iterator[pb.Done]:
         batches = [self.roster.batches.pop(batch_id, EMPTY_BATCH) for batch_id in call.batch_ids]
         self.roster.batches[call.batch_ids[0]] = VlmBatch.concatenate(batches)
-        self.totals.merges += sum(map(bool, batches)) > 1
-        yield pb.Done()
+        merged = sum(map(bool, batches)) > 1
+        self.totals.merges += merged
+        yield pb.Done(merged=merged)
 
     def filter(self, call: pb.FilterCall) -> Iterator[pb.Done]:
         named = {(rows.request_id, rows.choice if rows.HasField("choice") else None) for rows in call.rows}
@@ -66,11 +68,10 @@ class Engine:
         self.prompts.retain_images()
         yield pb.Done()
 
-    def fail_all(self, message: str) -> pb.StepReply:
+    def hand_back_all(self, error: str) -> pb.StepReply:
         """Start afresh after an error inside a step, which leaves its rows in no known state."""
-        reply = pb.StepReply(
-            failures=[pb.StepReply.Failure(request_id=id_, message=message) for id_ in self.roster.requests]
-        )
+        self.runner.no_draws().read()  # raises if the error has left the GPU unusable
+        reply = pb.StepReply(error=error, suspects=self.roster.requests)
         self.roster.drop(lambda row: True)
         self.prompts.retain_images()
         return self.roster.report(reply)
@@ -122,6 +123,13 @@ class Engine:
         reply.decoded_rows = len(batch)
         for row in batch.rows:
             self.pool.advance(row, row.computed + 1)
+
+    def _report_vision(self, reply: pb.StepReply) -> None:
+        for done in reply.prompts_done:
+            if intervals := self.roster.requests[done.request_id].encodings.values():
+                done.images_encoded = len(intervals)
+                done.vision_ended_ago = min(ended() for _, ended in intervals)
+                done.vision_began_ago = max(began() for began, _ in intervals)
 
     def _finish_chunk(self, chunk: Chunk, reply: pb.StepReply) -> list[Row]:
         """Returns the rows that can now be given a token."""

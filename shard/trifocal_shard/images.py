@@ -1,16 +1,17 @@
 """Takes the images of waiting rows from pixels to embeddings, and remembers embeddings by digest."""
 
 import math
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 
 import torch
 from cachetools import LRUCache
 from torch import Tensor
 
+from trifocal_kernels.transfer import mark
 from trifocal_models.budget import Budget
 from trifocal_models.shared_tower import SharedTower
-from trifocal_shard.rows import ImageSpan
+from trifocal_shard.rows import ImageSpan, Interval
 
 MAX_PAUSED = 2  # large images in the tower at once: each can hold a gigabyte of activations
 _PIXEL_BYTES = 64 << 20  # asked of the router ahead of the tower
@@ -23,12 +24,14 @@ class _Image:
     pixels: Tensor | None = None
     embeddings: Tensor | None = None
     encoding: "_Encoding | None" = None
+    encoded_in: Interval | None = None
 
 
 @dataclass(frozen=True)
 class _Encoding:
     images: list[_Image]
     progress: Generator[None, None, list[Tensor]]
+    began: Callable[[], float]
 
 
 class ImageStore:
@@ -73,6 +76,9 @@ class ImageStore:
         assert embeddings is not None
         return embeddings
 
+    def intervals(self, spans: Iterable[ImageSpan]) -> dict[bytes, Interval]:
+        return {span.digest: when for span in spans if (when := self._needed[span.digest].encoded_in)}
+
     def encode(self, span: ImageSpan) -> bool:
         """Work on the image as far as the budget goes, and say whether its embeddings are ready."""
         image = self._needed[span.digest]
@@ -86,6 +92,7 @@ class ImageStore:
                 next(encoding.progress)
             except StopIteration as finished:
                 for member, embeddings in zip(encoding.images, finished.value, strict=True):
+                    member.encoded_in = encoding.began, mark(self._tower.device)
                     self._finish(member, embeddings)
             image.flops_left = max(0, image.flops_left - (before - self.budget.left))
         return image.embeddings is not None
@@ -105,7 +112,7 @@ class ImageStore:
                 members.append(other)
                 room, idle_ranks = room - other.flops_left, idle_ranks - other.span.shape[0]
         pixels = [member.pixels for member in members if member.pixels is not None]
-        encoding = _Encoding(members, self._tower.encode(pixels, self.budget))
+        encoding = _Encoding(members, self._tower.encode(pixels, self.budget), mark(self._tower.device))
         for member in members:
             member.encoding = encoding
         return encoding

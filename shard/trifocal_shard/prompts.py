@@ -50,6 +50,7 @@ class PromptQueue:
                 continue  # another row is computing this page, and it will be in the cache
             if not all(self._images.encode(span) for span in _images_ahead(row)):
                 continue
+            row.request.encodings |= self._images.intervals(_images_ahead(row))
             if budget.left <= 0 or tokens_left == 0:
                 break
             claimed.add(key)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +15,9 @@ class ImageSpan:
     digest: bytes
     shape: tuple[int, ...]
     token_indexes: np.ndarray
+
+
+Interval = tuple[Callable[[], float], Callable[[], float]]  # its start and end, each as how many seconds ago
 
 
 class Request:
@@ -32,6 +36,7 @@ class Request:
         self.stop_token_ids = frozenset(message.stop_token_ids)
         self.prompt_logprobs: list[float] | None = [] if message.prompt_logprobs else None
         self.cached_tokens = 0
+        self.encodings: dict[bytes, Interval] = {}  # of the images that were not cached; only ever reported
         self.choices = {choice.index: list(choice.generated) for choice in message.choices}
         self.seeds = {choice.index: choice.seed for choice in message.choices}
         self.beam_width, self.length_penalty = message.beam_search.width, message.beam_search.length_penalty

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from typing import TypeVar
 
 import grpc
 
@@ -12,11 +13,15 @@ from trifocal_proto import generate_pb2 as pb
 from trifocal_proto.generate_pb2_grpc import ShardServicer
 from trifocal_shard.engine import Engine
 from trifocal_shard.model_thread import ModelThread
+from trifocal_shard.rows import Row
+from trifocal_shard.spans import Spans
 from trifocal_shard.warmup import StartError
+from trifocal_telemetry.tracing import flush_spans
 
 logger = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext
+Reply = TypeVar("Reply", pb.StepReply, pb.Done)
 _WARMUP = -1  # its place in the order of calls
 
 
@@ -30,7 +35,8 @@ class ShardService(ShardServicer):
         self._info, self._start, self._leave = info, start, leave
         self._thread = ModelThread(_WARMUP)
         self._engine: Engine
-        self._is_attached = False
+        self._spans = Spans()
+        self._is_attached, self._exit_status = False, 1
 
     async def Info(self, call: pb.InfoCall, context: Context) -> pb.ShardInfo:
         return self._info
@@ -39,9 +45,14 @@ class ShardService(ShardServicer):
         if self._is_attached:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it already serves another router")
         self._is_attached = True
-        context.add_done_callback(lambda _: self._leave(0))  # type: ignore[arg-type]
+        context.add_done_callback(lambda _: self._leave(self._exit_status))  # type: ignore[arg-type]
         yield pb.Done()
         await asyncio.Future()
+
+    async def Detach(self, call: pb.DetachCall, context: Context) -> pb.Done:
+        self._exit_status = 0
+        await asyncio.to_thread(flush_spans)
+        return pb.Done()
 
     async def Warmup(self, call: pb.WarmupCall, context: Context) -> pb.ShardInfo:
         try:
@@ -56,29 +67,64 @@ class ShardService(ShardServicer):
         return self._engine.health()
 
     async def Prefill(self, call: pb.PrefillCall, context: Context) -> pb.StepReply:
-        return await self._thread.call(call.number, lambda: self._steps(self._engine.prefill(call)))
+        return await self._thread.call(call.number, lambda: self._prefill(call))
 
     async def Decode(self, call: pb.DecodeCall, context: Context) -> AsyncIterator[pb.StepReply]:
-        async for reply in self._thread.stream(call.number, lambda: self._steps(self._engine.decode(call))):
+        async for reply in self._thread.stream(call.number, lambda: self._decode(call)):
             if self._info.rank == 0:
                 yield reply
 
     async def Concatenate(self, call: pb.ConcatenateCall, context: Context) -> pb.Done:
-        return await self._thread.call(call.number, lambda: self._engine.concatenate(call))
+        return await self._thread.call(call.number, lambda: self._concatenate(call))
 
     async def Filter(self, call: pb.FilterCall, context: Context) -> pb.Done:
-        return await self._thread.call(call.number, lambda: self._engine.filter(call))
+        return await self._thread.call(call.number, lambda: self._filter(call))
 
-    def _steps(self, replies: Iterator[pb.StepReply]) -> Iterator[pb.StepReply]:
-        """Time each step for the router, and survive an error in one."""
-        started = time.perf_counter()
+    # On the model thread.
+
+    def _prefill(self, call: pb.PrefillCall) -> Iterator[pb.StepReply]:
+        for message in call.requests:
+            self._spans.admit(message)
+        waiting = _ids(self._engine.prompts.rows) + [message.id for message in call.requests]
+        return self._steps("Prefill", waiting, self._engine.prefill(call))
+
+    def _decode(self, call: pb.DecodeCall) -> Iterator[pb.StepReply]:
+        return self._steps("Decode", _ids(self._engine.roster.batch(call.batch_id).rows), self._engine.decode(call))
+
+    def _concatenate(self, call: pb.ConcatenateCall) -> Iterator[pb.Done]:
+        (done,) = _timed(self._engine.concatenate(call))
+        if done.merged:
+            self._spans.note_step("Concatenate", _ids(self._engine.roster.batch(call.batch_ids[0]).rows), done.seconds)
+        yield done
+
+    def _filter(self, call: pb.FilterCall) -> Iterator[pb.Done]:
+        yield from _timed(self._engine.filter(call))
+        self._spans.end_departed(self._engine.roster)
+
+    def _steps(self, name: str, request_ids: list[int], replies: Iterator[pb.StepReply]) -> Iterator[pb.StepReply]:
+        for reply in _timed(self._surviving(replies)):
+            yield reply
+            self._spans.note_step(name, request_ids, reply.seconds)
+            self._spans.note_reply(reply)
+            self._spans.end_departed(self._engine.roster)
+
+    def _surviving(self, replies: Iterator[pb.StepReply]) -> Iterator[pb.StepReply]:
         try:
-            for reply in replies:
-                now = time.perf_counter()
-                reply.seconds, started = now - started, now
-                yield reply
+            yield from replies
         except Exception as error:
             logger.exception("A step failed")
             if self._info.ranks > 1:
                 self._leave(1)  # the other ranks are waiting for this one somewhere in the step
-            yield self._engine.fail_all(f"{type(error).__name__}: {error}")
+            yield self._engine.hand_back_all(f"{type(error).__name__}: {error}")
+
+
+def _timed(replies: Iterator[Reply]) -> Iterator[Reply]:
+    started = time.perf_counter()
+    for reply in replies:
+        now = time.perf_counter()
+        reply.seconds, started = now - started, now
+        yield reply
+
+
+def _ids(rows: list[Row]) -> list[int]:
+    return [row.request.id for row in rows]

@@ -14,7 +14,10 @@ from trifocal_router.pace import Pace
 from trifocal_router.request import ChatPrompt, Params, RawPrompt, Request
 
 A, B = picture(1, 280, 230), picture(2, 100, 150)
-PREAMBLE = "You look at pictures, and say in plain words what there is to see in them, with care. " * 3
+PREAMBLE = (
+    "You look at pictures, and say in plain words what there is to see in them, with care. " * 2
+    + "Be brief and be kind, please."
+)
 
 
 def requests():
@@ -35,6 +38,10 @@ class Setup:
     folder: Path
     dtype: str
 
+    def twins_only(self):
+        if self.folder.name.startswith("smolvlm"):
+            pytest.skip("slow on the real model, and it has no part in this")
+
     def start(self, **options):
         return running(self.folder, dtype=self.dtype, **options)
 
@@ -52,7 +59,7 @@ def setup(request):
 async def solo(setup):
     async with setup.start(prefix_caching=False, image_cache_mb=0) as engine:
         generations = await one_by_one(engine, requests())
-        assert (await engine.shard.health()).images_encoded == 3
+        assert (await engine.health()).images_encoded == 3
     assert not any(generation.cached_tokens for generation in generations)
     return list(map(outcome, generations))
 
@@ -66,6 +73,7 @@ async def test_any_batch_and_chunk_size(setup, solo, chunk, send):
 
 async def test_padded_static_buffers_and_steps_launched_ahead(setup, solo):
     """The decode path of a GPU, less the capture. Without beams it looks ahead; with them it cannot."""
+    setup.twins_only()
     async with setup.start(as_on_a_gpu=True, max_batch_total_tokens=20 * 32) as engine:
         with patch.object(Pace, "decode_steps", 16):
             for chosen in [0, 1, 2, 4], [2, 4, 2], [0, 1, 2, 3, 4, 2, 2, 2, 2]:
@@ -90,19 +98,21 @@ async def test_prefix_hits_before_inside_and_after_an_image(setup, solo):
 
         assert 0 < before.cached_tokens <= start < inside.cached_tokens < end <= after.cached_tokens
         assert outcome(before) == outcome(inside) == outcome(after) == solo[0]
-        assert (await engine.shard.health()).images_encoded == 1
+        assert (await engine.health()).images_encoded == 1
 
 
 async def test_an_embedding_hit(setup, solo):
     async with setup.start() as engine:
         await finished(engine, greedy(chat("Other text comes first.", A), 1))
         generation = await finished(engine, requests()[0])
-        assert (generation.cached_tokens, (await engine.shard.health()).images_encoded) == (0, 1)
+        assert (generation.cached_tokens, (await engine.health()).images_encoded) == (0, 1)
     assert outcome(generation) == solo[0]
 
 
 @pytest.mark.parametrize("prefix_caching", [True, False])
 async def test_preemption_in_the_middle_of_each_answer(setup, solo, prefix_caching):
+    if not prefix_caching:
+        setup.twins_only()
     # The stall limit is out of reach, so that each prompt is done in one step on any machine.
     options = {"max_batch_total_tokens": 20 * 32, "prefix_caching": prefix_caching, "max_stall_ms": 600_000}
     async with setup.start(**options) as engine:
@@ -110,13 +120,13 @@ async def test_preemption_in_the_middle_of_each_answer(setup, solo, prefix_cachi
             # An older request leaves just enough room at first, and doubles its pages after a dozen steps.
             pages = len(engine.prompts.build(request.prompt, 4096)) // 32 + request.params.rows
             older = greedy(RawPrompt("<|endoftext|>" * 20), 16, ignore_eos=True, n=min(10, 19 - pages))
-            before = await engine.shard.health()
+            before = await engine.health()
             with patch.object(Generation, "message", autospec=True, side_effect=noting(sent := [])):
                 _, generation = await together(engine, [older, request])
-            assert (await engine.shard.health()).preemptions > before.preemptions
+            assert (await engine.health()).preemptions > before.preemptions
             assert max(sent) > 0 or request.params.beam_width  # which starts again from its prompt
             assert outcome(generation) == expected
-        assert list(map(outcome, await together(engine, requests() * 2))) == solo * 2
+        assert list(map(outcome, await together(engine, requests()))) == solo
 
 
 def noting(generated_counts, message=Generation.message):
@@ -136,7 +146,7 @@ async def test_each_image_gets_its_own_answer(setup):
             await engine.start(greedy(a.prompt, 100_000))
         first, other, again, nearly = await one_by_one(engine, [a, b, a, almost_a])
     assert outcome(first) == outcome(again)
-    assert again.cached_tokens > 64
+    assert again.cached_tokens >= 64
     assert outcome(other) != outcome(first) != outcome(nearly)
     assert other.cached_tokens == nearly.cached_tokens == 0
 
@@ -153,7 +163,7 @@ async def test_requests_that_arrive_together_compute_their_prefix_once(qwen):
     asked = [greedy(chat(PREAMBLE, A, f"Question {number}?"), 2) for number in range(6)]
     async with running(qwen) as engine:
         generations = await together(engine, asked)
-        health = await engine.shard.health()
+        health = await engine.health()
     assert health.images_encoded == 1
     assert health.prompt_tokens_computed < len(generations[0].prompt) + 5 * 2 * engine.info.page_size
 

@@ -68,7 +68,7 @@ async def test_alone(engine, expected):
 
 @pytest.mark.parametrize("size", [2, 3, 4, 9])
 async def test_in_a_batch_that_rows_join_and_leave(engine, expected, size):
-    merges = (await engine.shard.health()).merges
+    merges = (await engine.health()).merges
     # A twin's row can end before the next arrives, and nothing would be merged: so the first outlasts the others.
     first = greedy(cases()[0].prompt, 1000, ignore_eos=True)
     await anext(aiter(long := await engine.start(first)))
@@ -76,7 +76,7 @@ async def test_in_a_batch_that_rows_join_and_leave(engine, expected, size):
     long.end()
     for generation, answer in zip(generations, expected[1:], strict=False):
         assert_matches(generation, answer)
-    assert (await engine.shard.health()).merges > merges
+    assert (await engine.health()).merges > merges
     for generation, answer in zip(await together(engine, cases()[:size]), expected, strict=False):
         assert_matches(generation, answer)
 

@@ -46,10 +46,13 @@ async def test_ranks_give_the_answers_of_one(family, ranks, request):
     options = {"max_batch_prefill_tokens": 19, "max_batch_total_tokens": tokens, "max_stall_ms": 1}
     async with running(folder, dtype="float32", num_shard=ranks, **options) as engine:
         joined = await staggered(engine, requests())
-        crowded = await together(engine, [requests()[2]] * 3 + requests())
+        hungry = greedy(
+            chat("Hi"), 90, n=engine.info.pages // 5, ignore_eos=True
+        )  # each outgrows what it is admitted with
+        crowded = await together(engine, [hungry] * 3 + requests())
         await finished(engine, requests()[1])
         cached = await finished(engine, requests()[1])
-        health = await engine.shard.health()
+        health = await engine.health()
         assert whole / ranks <= engine.info.decoder_bytes < 1.2 * whole / ranks  # 4 ranks share 2 key heads
     assert_close(joined, expected)
     assert list(map(outcome, [*crowded[3:], cached])) == list(map(outcome, [*joined, joined[1]]))

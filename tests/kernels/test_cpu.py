@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trifocal_kernels.check import AttentionShape, compare_with_reference
+from trifocal_kernels.cpu import target
 from trifocal_kernels.cpu.backend import CpuKernels
 from trifocal_kernels.operands import Activation, Norm, Sequences
 from trifocal_kernels.reference import Kernels
@@ -105,4 +106,6 @@ assert results and all(result.passed for result in results), results
 @pytest.mark.parametrize("tile", ["16 2 8", "8 2 6", "4 4 5"], ids=["AVX-512", "AVX2", "NEON"])
 def test_the_tiles_of_other_processors(tile):
     """LLVM splits or pads vectors of any width, so every processor's blocking and packing can run on this one."""
+    if tile == f"{target.LANES} {target.VECTORS} {target.ROWS}":
+        pytest.skip("this processor's own, which all other tests run")
     subprocess.run([sys.executable, "-c", OTHER_TILE, *tile.split()], check=True)

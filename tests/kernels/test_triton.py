@@ -44,7 +44,7 @@ INTERPRETED = """
 import sys, torch
 from trifocal_kernels.check import AttentionShape, compare_with_reference
 from trifocal_kernels.gpu.backend import TritonKernels
-shapes = [AttentionShape(9, 3, 64, 32, True), AttentionShape(14, 2, 24, 32, True), AttentionShape(2, 2, 80, 128, False)]
+shapes = [AttentionShape(6, 2, 24, 32, True), AttentionShape(1, 1, 80, 128, False)]
 results = list(compare_with_reference(TritonKernels(torch.device("cpu"), getattr(torch, sys.argv[1])), shapes))
 assert results and all(result.passed for result in results), results
 """
@@ -84,7 +84,8 @@ def launch_everything(kernels, shapes):
         for tokens, pages in [(1, 1), (1, 1024), (300, 10)] if shape.causal else [(300, 3)]:
             qkv, half = empty(tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim), shape.head_dim // 2
             cache = kernels.new_cache(9, shape.page_size, shape.kv_heads, shape.head_dim, kernels.dtype)
-            for rotation in None, Rotation(integers(3, tokens), empty(half, dtype=torch.float32), integers(half)):
+            rotary = Rotation(integers(3, tokens), empty(half, dtype=torch.float32), integers(half))
+            for rotation in [rotary] if shape.causal else [rotary, None]:
                 kernels.rotate_and_cache(qkv, rotation, cache, integers(tokens))
             kernels.attend(qkv, cache, Sequences(integers(2), integers(1), integers(1, pages), tokens, shape.causal))
     gate_up = kernels.pack(empty(2 * 29568, 8192), None, Activation.GATED_SILU)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tests.support.simulation import Simulation, image, text
+from tests.support.simulation import POISON, Simulation, image, text
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.limits import fit
 from trifocal_router.intake.prompt import join_pieces
@@ -64,6 +64,35 @@ def test_every_request_ends_with_its_own_answer_and_every_page_comes_back(seed):
     assert (shard.pool.free, shard.roster.requests, shard.prompts.rows) == (pages, {}, [])
     assert not any(shard.roster.batches.values())
     assert simulation.runner.most_prompt_tokens <= chunk
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_crashes_and_errors_cost_only_the_culprit_its_answer(seed):
+    rng = random.Random(seed)
+    simulation = Simulation(rng.choice([20, 60]), max_prefill_tokens=rng.choice([32, 4096]), look_ahead=seed % 2)
+    asked, poisoned = {}, []
+    for _ in range(800):
+        event = rng.random()
+        if event < 0.03:
+            request = random_request(rng)
+            asked[simulation.submit(*request)] = request
+        elif event < 0.035:
+            poisoned.append(simulation.submit([text(0, 9)], Params(max_tokens=9, seed=POISON, ignore_eos=True)))
+        elif event < 0.045 and not simulation.scheduler._suspects:  # a crash during a trial would be blamed on it
+            simulation.crash()
+        elif event < 0.05 and (going := [generation for generation in asked if not generation.ended]):
+            asked.pop(victim := rng.choice(going))
+            victim.end()
+        elif event < 0.4:
+            simulation.shard_moves()
+        else:
+            simulation.router_moves()
+    simulation.run()
+
+    assert all("failed twice" in str(generation.error) for generation in poisoned)
+    for generation, request in asked.items():
+        assert answer(generation) == alone(*request)
+    assert (simulation.shard.pool.free, simulation.shard.roster.requests) == (simulation.info.pages, {})
 
 
 def params(max_tokens, **more):

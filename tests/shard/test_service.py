@@ -21,7 +21,7 @@ async def test_jobs_run_in_the_order_of_their_numbers_and_in_inference_mode():
     assert not torch.is_inference_mode_enabled()
 
 
-async def test_an_error_in_a_step_fails_its_requests_and_the_shard_goes_on(monkeypatch):
+async def test_an_error_in_a_step_hands_back_its_requests_and_the_shard_goes_on(monkeypatch):
     simulation = Simulation()
     service = ShardService(pb.ShardInfo(), lambda call: (simulation.shard, simulation.info), leave=None)
     await service.Warmup(pb.WarmupCall(), None)
@@ -33,8 +33,6 @@ async def test_an_error_in_a_step_fails_its_requests_and_the_shard_goes_on(monke
     with monkeypatch.context() as patch:
         patch.setattr(simulation.runner, "sample", lambda *args: 1 / 0)
         failed = await prefill(0)
-    assert [(failure.request_id, failure.message) for failure in failed.failures] == [
-        (0, "ZeroDivisionError: division by zero")
-    ]
+    assert (failed.suspects, failed.error) == ([0], "ZeroDivisionError: division by zero")
     assert failed.free_pages == simulation.info.pages
     assert len((await prefill(1)).tokens) == 1

@@ -4,7 +4,8 @@ import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
 from unittest.mock import patch
 
-from trifocal import launcher
+from tests.support.forked_shards import ForkedShard
+from trifocal import launcher, processes, supervisor
 from trifocal.options import Options
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.request import ChatPrompt, Params, Request
@@ -14,13 +15,14 @@ from trifocal_router.request import ChatPrompt, Params, Request
 async def running(folder, device="cpu", as_on_a_gpu=False, **options):
     """`as_on_a_gpu` turns on the padded static buffers of CUDA graphs, and launching steps ahead."""
 
-    def warmup_call(*args, usual=launcher.warmup_call):
+    def warmup_call(*args, usual=supervisor.warmup_call):
         call = usual(*args)
         call.MergeFrom(pb.WarmupCall(decode_graphs=as_on_a_gpu, look_ahead=as_on_a_gpu))
         return call
 
     async with AsyncExitStack() as stack:
-        with patch.object(launcher, "warmup_call", warmup_call):
+        spawn = ForkedShard if device == "cpu" else processes._spawn
+        with patch.object(supervisor, "warmup_call", warmup_call), patch.object(processes, "_spawn", spawn):
             settings = launcher.resolve(Options(model_id=str(folder), device=device, **{"num_shard": 1} | options))
             engine, _ = await stack.enter_async_context(launcher.launch(*settings))
         assert not engine.info.kernels.startswith("reference")
@@ -31,7 +33,7 @@ async def running(folder, device="cpu", as_on_a_gpu=False, **options):
 async def settled(engine):
     """The shard's health once it has heard of every cancellation, or after ten seconds."""
     for _ in range(200):
-        if (health := await engine.shard.health()).free_pages == engine.info.pages:
+        if (health := await engine.health()).free_pages == engine.info.pages:
             break
         await asyncio.sleep(0.05)
     return health

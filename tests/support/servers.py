@@ -45,7 +45,10 @@ class Server:
         self.url, self.suggestion = ready[1], process.stdout.readline()
         self.http = httpx.Client(base_url=self.url, timeout=600)
         self.router = psutil.Process(process.pid)
-        self.shards = self.router.children()
+
+    @property
+    def shards(self):
+        return self.router.children()
 
     @property
     def shard(self):
@@ -53,6 +56,9 @@ class Server:
 
     def shard_health(self):
         return shard_health(socket_of(self.shard))
+
+    def metric(self, series):
+        return float(re.search(rf"^{re.escape(series)} (.*)", self.http.get("/metrics").text, re.MULTILINE)[1])
 
     def pages_in_use(self):
         return pages_in_use(socket_of(self.shard))

@@ -25,10 +25,14 @@ from trifocal_shard.engine import Engine
 from trifocal_shard.images import ImageStore
 from trifocal_shard.pages import PAGE_SIZE, PagePool
 
-VOCABULARY, EOS, MARKER = 26, 0, 99
+VOCABULARY, EOS, MARKER, POISON = 26, 0, 99, 666
 TOKEN_FLOPS = 1000
 FLOPS_PER_SECOND = 400_000
 TOKENIZER = SimpleNamespace(special_ids={EOS}, control_ids={}, token_bytes=lambda id_: bytes([ord("a") + id_]))
+
+
+class PoisonError(Exception):
+    """The model raises this at the fifth token of a request whose seed is POISON."""
 
 
 @dataclass
@@ -76,6 +80,8 @@ class HashingRunner:
     def sample(self, hidden, last_tokens, rows, unread=None):
         tokens = []
         for row in rows:
+            if row.request.seeds.get(0) == POISON and len(row.generated) + (unread is not None) == 4:
+                raise PoisonError
             history = self.cache[row.pages].reshape(-1, 5)[: len(row) + (unread is not None)]
             rng = random.Random(
                 hashlib.sha256(history.tobytes() + str(row.request.seeds[row.choice]).encode()).digest()
@@ -91,7 +97,7 @@ class HashingRunner:
 class CopyingTower:
     """An image of n pixels has n tokens, whose embeddings are the pixels' values."""
 
-    ranks = ONE_RANK
+    ranks, device = ONE_RANK, torch.device("cpu")
 
     def __init__(self):
         self.group_sizes = []
@@ -122,8 +128,12 @@ class Simulation:
         self, pages=1000, prefix_caching=True, embedding_bytes=1 << 20, max_prefill_tokens=4096, look_ahead=False
     ):
         self.runner, self.tower = HashingRunner(pages), CopyingTower()
-        images = ImageStore(self.tower, embedding_bytes)
-        self.shard = Engine(self.runner, PagePool(pages, prefix_caching), images, max_prefill_tokens, look_ahead)
+
+        def new_shard():
+            images = ImageStore(self.tower, embedding_bytes)
+            return Engine(self.runner, PagePool(pages, prefix_caching), images, max_prefill_tokens, look_ahead)
+
+        self.new_shard, self.shard = new_shard, new_shard()
         self.info = pb.ShardInfo(
             vocab_size=100,
             max_total_tokens=pages * PAGE_SIZE,
@@ -141,13 +151,24 @@ class Simulation:
         generation.on_end = partial(self.scheduler.forget, self.scheduler.submit(generation))
         return generation
 
+    def crash(self):
+        """Calls and replies that were on their way are lost."""
+        self.shard, self.calls, self.replies = self.new_shard(), deque(), deque()
+        self.runner.cache[:] = 0
+        self.scheduler.suspect(list(self.scheduler.admitted), "a crash")
+        self.scheduler.start_afresh(self.info)
+
     def shard_moves(self):
         """Run one call. Its replies reach the router only later."""
         self.calls += self.scheduler.next_calls()
         if not self.calls:
             return False
         call = self.calls.popleft()
-        replies = list(getattr(self.shard, type(call).__name__.removesuffix("Call").lower())(call))
+        replies = []
+        try:
+            replies.extend(getattr(self.shard, type(call).__name__.removesuffix("Call").lower())(call))
+        except PoisonError:
+            replies.append(self.shard.hand_back_all("poison"))
         if isinstance(replies[0], pb.StepReply):
             for reply in replies:
                 reply.seconds = 0.01 * bool(reply.decoded_rows) + reply.prompt_flops / FLOPS_PER_SECOND

@@ -10,13 +10,14 @@ from trifocal.cli import build_parser
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_wheel_has_every_module_of_every_package(tmp_path):
+def test_the_wheel_has_every_file_of_every_package(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT], check=True)
     packages = [ROOT / "trifocal", *ROOT.glob("*/trifocal_*")]
-    modules = {str(file.relative_to(package.parent)) for package in packages for file in package.rglob("*.py")}
+    files = {str(file.relative_to(package.parent)) for package in packages for file in package.rglob("*.*")}
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {name for name in wheel.namelist() if name.endswith(".py")} == modules
-    assert len(packages) == 6
+        shipped = {name for name in wheel.namelist() if ".dist-info" not in name}
+    assert shipped == {name for name in files if not name.endswith(".pyc")}
+    assert len(packages) == 7
 
 
 def test_the_manual_lists_the_flags_that_there_are():

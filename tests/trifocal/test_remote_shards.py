@@ -11,7 +11,7 @@ import pytest
 import trustme
 
 from tests.support.pictures import data_uri, picture
-from tests.support.servers import COMMAND, free_ports, has_ended, serving, started
+from tests.support.servers import COMMAND, free_ports, has_ended, started
 from trifocal import launcher
 from trifocal.options import Options
 from trifocal_proto import generate_pb2 as pb
@@ -19,16 +19,23 @@ from trifocal_proto.generate_pb2_grpc import ShardStub
 
 ENVIRONMENT = os.environ | {"TRIFOCAL_SHARD_TOKEN": "sésame", "GLOO_SOCKET_IFNAME": "lo"}
 BODY = {"inputs": f"![]({data_uri(picture(0))})What?", "parameters": {"max_new_tokens": 20}}
-ENDLESS = {"messages": [{"role": "user", "content": "Go"}], "n": 8, "ignore_eos": True, "stream": True}
+LONG = {
+    "messages": [{"role": "user", "content": "Go"}],
+    "max_tokens": 200,
+    "seed": 0,
+    "ignore_eos": True,
+    "stream": True,
+}
 
 
 @contextmanager
-def shards(model, count, *flags):
+def shards(model, count, *flags, restarts=0):
     """(their addresses, torchrun's process)"""
     port = free_ports(count + 1)
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", "--master-addr=127.0.0.1"]
     command = [
         *torchrun,
+        f"--max-restarts={restarts}",
         f"--master-port={port + count}",
         "-m",
         "trifocal",
@@ -78,23 +85,18 @@ def test_two_ranks_under_torchrun(qwen, idefics, server):
         assert torchrun.wait(60) == 0
 
 
-@pytest.mark.parametrize("busy", [False, True], ids=["idle", "busy"])
-def test_a_rank_that_dies_ends_everything(qwen, busy):
+def test_torchrun_restarts_the_ranks_and_a_stream_goes_on(qwen):
     with (
-        shards(qwen, 2) as (addresses, torchrun),
-        started(router(qwen, addresses), env=ENVIRONMENT, stderr=subprocess.PIPE) as remote,
+        shards(qwen, 2, restarts=1) as (addresses, torchrun),
+        started(router(qwen, addresses), env=ENVIRONMENT) as remote,
     ):
-        ranks = torchrun.children()
-        if busy:
-            with remote.stream("/v1/chat/completions", ENDLESS) as events:
-                next(events)
-                ranks[1].kill()
-                assert "error" in list(events)[-2]
-        else:
+        expected, ranks = remote.events("/v1/chat/completions", LONG), torchrun.children()
+        with remote.stream("/v1/chat/completions", LONG) as events:
+            first = next(events)
             ranks[1].kill()
-        assert remote.process.wait(30) == 1
-        assert remote.process.stderr.read().splitlines()[-1].startswith("trifocal: the shard at 127.0.0.1:")
-        assert has_ended(ranks[0]) and has_ended(torchrun)
+            *streamed, _ = first, *events
+        assert [event["choices"] for event in streamed] == [event["choices"] for event in expected[:-1]]
+        assert remote.metric("trifocal_shard_restarts_total") >= 1 and all(map(has_ended, ranks))
 
 
 def test_tls_and_a_host_that_falls_silent(qwen, server, tmp_path):
@@ -105,7 +107,11 @@ def test_tls_and_a_host_that_falls_silent(qwen, server, tmp_path):
     certificate.private_key_pem.write_to_path(tmp_path / "key")
     with (
         shards(qwen, 1, f"--tls-cert={tmp_path}/cert", f"--tls-key={tmp_path}/key") as (addresses, torchrun),
-        started(router(qwen, addresses, f"--tls-ca={tmp_path}/ca"), env=ENVIRONMENT) as remote,
+        started(
+            router(qwen, addresses, f"--tls-ca={tmp_path}/ca", "--shard-timeout=1"),
+            env=ENVIRONMENT,
+            stderr=subprocess.PIPE,
+        ) as remote,
     ):
         assert remote.http.post("/generate", json=BODY).json() == server.http.post("/generate", json=BODY).json()
         with grpc.insecure_channel(addresses[0]) as plain, pytest.raises(grpc.RpcError) as refusal:
@@ -114,16 +120,11 @@ def test_tls_and_a_host_that_falls_silent(qwen, server, tmp_path):
         (rank,) = torchrun.children()
         rank.suspend()
         try:
-            assert remote.process.wait(60) == 1
+            assert remote.process.wait(90) == 1
+            assert "did not come back in 1 s" in remote.process.stderr.read().splitlines()[-1]
         finally:
             rank.resume()
         assert has_ended(rank)
-
-
-def test_a_local_rank_that_dies_ends_everything(qwen):
-    with serving(qwen, "--num-shard=2") as server:
-        server.shards[1].kill()
-        assert server.process.wait(30) == 1 and has_ended(server.shards[0])
 
 
 @pytest.mark.parametrize("command", [["shard"], ["router", "--shards=127.0.0.1:1"]], ids=lambda command: command[0])

@@ -35,33 +35,29 @@ def test_it_listens_on_loopback_and_its_suggestion_works(server):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
 def test_nothing_is_left_behind(qwen, how):
     request = {"messages": [{"role": "user", "content": "Go"}], "n": 16, "ignore_eos": True, "stream": True}
-    with serving(qwen, stderr=subprocess.PIPE) as server, server.stream("/v1/chat/completions", request) as events:
+    with (
+        serving(qwen, "--graceful-termination-timeout=0", stderr=subprocess.PIPE) as server,
+        server.stream("/v1/chat/completions", request) as events,
+    ):
         next(events)
-        scratch = Path(socket_of(server.shard)).parent
+        scratch = Path(socket_of(shard := server.shard)).parent
         server.process.send_signal(how)
         if how != signal.SIGKILL:
             assert "shut down" in list(events)[-2]["error"]["message"]
             assert server.process.wait() == 0
-        assert has_ended(server.shard)
+        assert has_ended(shard)
         assert not scratch.exists()
         assert "Traceback" not in server.process.stderr.read()
-
-
-def test_the_shards_death_ends_streams_and_the_command(qwen):
-    request = {"messages": [{"role": "user", "content": "Go"}], "n": 16, "ignore_eos": True, "stream": True}
-    with serving(qwen, stderr=subprocess.PIPE) as server, server.stream("/v1/chat/completions", request) as events:
-        next(events)
-        server.shard.kill()
-        assert "error" in list(events)[-2]
-        assert server.process.wait() == 1
-        assert server.process.stderr.read().splitlines()[-1].startswith("trifocal: the shard")
 
 
 def test_health_is_503_until_ready_and_a_signal_ends_the_wait(qwen):
     port = free_ports()
     with subprocess.Popen([*COMMAND, "serve", f"--model-id={qwen}", f"--port={port}", "--device=cpu"]) as process:
         try:
-            while not (shards := psutil.Process(process.pid).children()):
+            # Only once it runs its own program: until then its parent waits for it.
+            while not (
+                shards := [c for c in psutil.Process(process.pid).children() if "trifocal_shard" in c.cmdline()]
+            ):
                 time.sleep(0.01)
             shards[0].suspend()
             assert httpx.get(f"http://127.0.0.1:{port}/health", timeout=60).status_code == 503

@@ -41,6 +41,11 @@ def kernel(function: Callable[..., Any]) -> Any:
         dispatcher = numba.njit(error_model="numpy", nogil=True, cache=True, parallel=only_prange)(function)
     finally:
         config.CACHE_DIR = usual
-    # Two processes that compile different dtypes at once would each save theirs under the same name.
-    dispatcher.compile = FileLock(Path(dispatcher.stats.cache_path, f"{function.__name__}.lock"))(dispatcher.compile)
+
+    def compile_alone(signature: Any, compile: Any = dispatcher.compile) -> Any:
+        """Two processes that compile different dtypes at once would each save theirs under the same name."""
+        with FileLock(Path(dispatcher.stats.cache_path, f"{function.__name__}.lock")):
+            return compile(signature)
+
+    dispatcher.compile = compile_alone
     return dispatcher

@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
-from trifocal_router.api import openai, tgi
+from trifocal_router.api import monitoring, openai, playground, tgi
 from trifocal_router.errors import RequestError
 
 
@@ -15,13 +15,16 @@ def dialect_of(path: str) -> ModuleType:
 
 
 def create_app() -> FastAPI:
-    app = FastAPI(title="Trifocal", openapi_url=None)
+    # `Monitored` makes the span. FastAPI's own telemetry would record error messages, which may quote a request.
+    app = FastAPI(title="Trifocal", openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
     app.state.engine = None
-    app.include_router(tgi.routes)
-    app.include_router(openai.routes)
+    app.add_middleware(monitoring.Monitored)
+    for module in tgi, openai, monitoring, playground:
+        app.include_router(module.routes)
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:
+        monitoring.note_error(error)
         status, body = dialect_of(request.url.path).error_reply(error)
         return JSONResponse(body, status)
 

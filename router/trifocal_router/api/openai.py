@@ -3,11 +3,13 @@
 import time
 import uuid
 from collections.abc import AsyncGenerator
+from dataclasses import asdict
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
+from trifocal_router.api.monitoring import note_error
 from trifocal_router.api.openai_request import ChatBody
 from trifocal_router.api.transport import BodyTooLargeError, EventStream, engine_of, read_body, unless_disconnected
 from trifocal_router.errors import InvalidRequestError, OverloadedError, RequestError, TooLongError, UnavailableError
@@ -59,7 +61,7 @@ def _completion(body: ChatBody, generation: Generation, choices: list[Choice], m
         | _about(body, generation, choice.tokens)
         for index, choice in enumerate(choices[: generation.params.n])
     ]
-    reply = _header("chat.completion", model_id) | {"choices": shown, "usage": _usage(generation)}
+    reply = _header("chat.completion", model_id) | {"choices": shown} | _costs(body, generation)
     return reply | _about_prompt(body, generation)
 
 
@@ -73,8 +75,9 @@ async def _chunks(body: ChatBody, generation: Generation, model_id: str) -> Asyn
             yield chunk if begun else chunk | _about_prompt(body, generation)
             begun.add(token.choice)
         if body.stream_options and body.stream_options.include_usage:
-            yield header | {"choices": [], "usage": _usage(generation)}
+            yield header | {"choices": []} | _costs(body, generation)
     except RequestError as error:
+        note_error(error)
         yield error_reply(error)[1]
     yield "[DONE]"
 
@@ -112,11 +115,12 @@ def _about_prompt(body: ChatBody, generation: Generation) -> Json:
     return fields
 
 
-def _usage(generation: Generation) -> Json:
+def _costs(body: ChatBody, generation: Generation) -> Json:
     prompt, generated = len(generation.prompt), generation.generated_tokens
-    return {
+    usage = {
         "prompt_tokens": prompt,
         "completion_tokens": generated,
         "total_tokens": prompt + generated,
         "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
     }
+    return {"usage": usage} | ({"stages": list(map(asdict, generation.timeline.stages))} if body.return_stages else {})

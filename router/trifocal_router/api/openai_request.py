@@ -84,6 +84,7 @@ class ChatBody(BaseModel):
     length_penalty: float | None = None
     prompt_logprobs: int | None = None
     return_token_ids: bool | None = None
+    return_stages: bool | None = None
 
     def to_request(self, generation_config: Mapping[str, Any]) -> Request:
         self._refuse_unsupported()

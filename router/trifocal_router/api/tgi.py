@@ -1,7 +1,6 @@
 """TGI's routes."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator
 from importlib import metadata
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
+from trifocal_router.api.monitoring import note_error
 from trifocal_router.api.tgi_request import GenerateBody
 from trifocal_router.api.transport import (
     BodyTooLargeError,
@@ -53,7 +53,7 @@ def error_reply(error: RequestError) -> tuple[int, Json]:
 @routes.get("/health")
 async def health(request: Request) -> Response:
     """200 once the model is ready, and while its shard answers; otherwise 503."""
-    await engine_of(request).shard.health()
+    await engine_of(request).health()
     return Response()
 
 
@@ -86,7 +86,7 @@ async def info(request: Request) -> Json:
 
 @routes.post("/generate")
 async def generate(request: Request) -> Response:
-    engine, arrived = engine_of(request), time.monotonic()
+    engine = engine_of(request)
     engine.check_room()
     body = await read_body(request, GenerateBody)
 
@@ -96,7 +96,7 @@ async def generate(request: Request) -> Response:
         reply: Json = {"generated_text": _full_text(body, best)}
         if body.parameters.details or body.parameters.decoder_input_details:
             reply["details"] = _details(generation, best) | _other_sequences(body, generation, others)
-        return JSONResponse(reply, headers=_compute_headers(engine, body) | _cost_headers(generation, best, arrived))
+        return JSONResponse(reply, headers=_compute_headers(engine, body) | _cost_headers(generation, best))
 
     return await unless_disconnected(request.receive, answer())
 
@@ -115,18 +115,19 @@ def _compute_headers(engine: Engine, body: GenerateBody) -> dict[str, str]:
     }
 
 
-def _cost_headers(generation: Generation, best: Choice, arrived: float) -> dict[str, str]:
-    now, queued, admitted = time.monotonic(), generation.queued_at, generation.admitted_at
+def _cost_headers(generation: Generation, best: Choice) -> dict[str, str]:
+    timeline = generation.timeline
+    total, inference = timeline.stages[-1].end, timeline.seconds_in("prefill", "decode")
     seconds = {
-        "x-total-time": now - arrived,
-        "x-validation-time": queued - arrived,
-        "x-queue-time": admitted - queued,
-        "x-inference-time": now - admitted,
-        "x-time-per-token": (now - admitted) / len(best.tokens),
+        "x-total-time": total,
+        "x-validation-time": timeline.seconds_in("validation"),
+        "x-queue-time": timeline.seconds_in("queue"),
+        "x-inference-time": inference,
+        "x-time-per-token": inference / len(best.tokens),
     }
     counts = {"x-prompt-tokens": len(generation.prompt), "x-generated-tokens": len(best.tokens)}
     counts |= {name: int(1000 * value) for name, value in seconds.items()}
-    return {name: str(value) for name, value in counts.items()} | {"x-compute-time": f"{now - arrived:.6f}"}
+    return {name: str(value) for name, value in counts.items()} | {"x-compute-time": f"{total:.6f}"}
 
 
 async def _start(engine: Engine, body: GenerateBody, streamed: bool) -> Generation:
@@ -158,6 +159,7 @@ async def _events(engine: Engine, body: GenerateBody) -> AsyncGenerator[Json, No
                 event["details"] |= _other_sequences(body, generation, others)
             yield event
     except RequestError as error:
+        note_error(error)
         yield error_reply(error)[1]
     finally:
         if generation:

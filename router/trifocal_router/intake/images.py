@@ -15,6 +15,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from trifocal_models.processor import PreparedImage, Processor, UnusableImageError
 from trifocal_router.request import ImageSource
+from trifocal_router.telemetry import metrics
 
 MAX_SOURCE_PIXELS = 128_000_000
 # Pillow knows many more, some of which it reads by running other programs.
@@ -38,6 +39,7 @@ class ImagePreparer:
         key = hashlib.sha256(data).digest()
         with self._lock:
             prepared = self._cache.get(key)
+        metrics.PIXEL_CACHE["miss" if prepared is None else "hit"].inc()
         if prepared is None:
             prepared = self._processor.prepare(upright_rgb(_open(data)))
             if prepared.pixels.nbytes <= self._cache.maxsize:

@@ -1,5 +1,6 @@
 """Builds the tokens and positions of a prompt, with its images in place."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.chat_template import ChatTemplate, require_unicode
 from trifocal_router.intake.images import ImagePreparer
 from trifocal_router.request import ChatPrompt, ImageSource, RawPrompt
+from trifocal_router.telemetry.timeline import Timeline
 from trifocal_router.tokenizer import Tokenizer
 
 Piece = np.ndarray | PreparedImage  # a run of token ids, or an image
@@ -41,7 +43,7 @@ class PromptBuilder:
         self._template = ChatTemplate(checkpoint.chat_template, self.tokenizer) if checkpoint.chat_template else None
         self._images = ImagePreparer(self.processor, image_cache_bytes)
 
-    def build(self, source: RawPrompt | ChatPrompt, max_tokens: int) -> Prompt:
+    def build(self, source: RawPrompt | ChatPrompt, max_tokens: int, timeline: Timeline | None = None) -> Prompt:
         """Gives up early on a prompt that is far over `max_tokens`. The exact check is the caller's."""
         ids = self._tokenize(source, max_tokens)
         markers = np.flatnonzero(ids == self.processor.marker_id)
@@ -61,7 +63,8 @@ class PromptBuilder:
                     f"{len(pieces) // 2} of the {len(runs)} images already take {image_tokens} tokens, and the limit "
                     f"is {max_tokens} (--max-total-tokens); send fewer, or lower --max-pixels"
                 )
-            prepared = self._prepare(index + 1, source.images[index])
+            with timeline.inside("image decoding") if timeline else nullcontext():
+                prepared = self._prepare(index + 1, source.images[index])
             pieces[:0] = prepared, runs[index][1:]
             image_tokens += len(prepared.token_ids)
         prompt = join_pieces(_last_tokens([first, *pieces], keep_last) if keep_last else [first, *pieces])

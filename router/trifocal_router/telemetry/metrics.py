@@ -1,0 +1,112 @@
+"""The Prometheus metrics. Those that start with `tgi_` keep TGI's names, so that its dashboards go on working."""
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, Summary
+
+from trifocal_proto import generate_pb2 as pb
+from trifocal_router.errors import InvalidRequestError, OverloadedError, RequestError, UnavailableError
+
+prometheus_client.disable_created_metrics()
+REGISTRY = CollectorRegistry()
+ProcessCollector(registry=REGISTRY)
+
+_SECONDS = [round(0.0001 * 1.5**power, 6) for power in range(1, 36)]
+_COUNTS = sorted({round(2 ** (half / 2)) for half in range(37)})
+
+
+def _labelled(kind: type, name: str, text: str, **labels: list[str]) -> dict:
+    """Its series by their label's value. Each is there from the start, so that a first increase can be seen."""
+    ((label, values),) = labels.items()
+    metric = kind(name, text, [label], registry=REGISTRY, **({"buckets": _SECONDS} if kind is Histogram else {}))
+    return {value: metric.labels(value) for value in values}
+
+
+def _counter(name: str, text: str) -> Counter:
+    return Counter(name, text, registry=REGISTRY)
+
+
+def _gauge(name: str, text: str) -> Gauge:
+    return Gauge(name, text, registry=REGISTRY)
+
+
+def _seconds(name: str, text: str) -> Histogram:
+    return Histogram(name, text, registry=REGISTRY, buckets=_SECONDS)
+
+
+def _counts(name: str, text: str) -> Histogram:
+    return Histogram(name, text, registry=REGISTRY, buckets=_COUNTS)
+
+
+# TGI's counters are gauges here, because the library would add `_total` to a counter's name.
+_METHODS = ["prefill", "decode"]
+_FAILURES = ["validation", "overloaded", "incomplete", "generation", "dropped"]
+REQUESTS = _gauge("tgi_request_count", "POST requests")
+SUCCESSES = _gauge("tgi_request_success", "Requests answered in full")
+FAILURES = _labelled(Gauge, "tgi_request_failure", "Requests refused, failed or dropped", err=_FAILURES)
+QUEUE_SIZE = _gauge("tgi_queue_size", "Requests in intake or waiting for the shard")
+BATCH_SIZE = _gauge("tgi_batch_current_size", "Requests in the shard")
+BATCH_TOKENS = _gauge("tgi_batch_current_max_tokens", "Tokens that the pages in use can hold")
+DURATION = _seconds("tgi_request_duration", "From a request's arrival to its last token")
+VALIDATION = _seconds("tgi_request_validation_duration", "Reading, fetching, decoding and tokenizing a request")
+QUEUE = _seconds("tgi_request_queue_duration", "A request's wait for the shard")
+INFERENCE = _seconds("tgi_request_inference_duration", "A request's time in the shard")
+TIME_PER_TOKEN = _seconds("tgi_request_mean_time_per_token_duration", "That time over the tokens of its answer")
+INPUT_LENGTH = _counts("tgi_request_input_length", "Tokens in a prompt, with its images'")
+OUTPUT_LENGTH = _counts("tgi_request_generated_tokens", "Tokens generated for a request")
+MAX_NEW_TOKENS = _counts("tgi_request_max_new_tokens", "The most tokens that a request may generate")
+SKIPPED_TOKENS = Summary("tgi_request_skipped_tokens", "Tokens gained by speculation: none", registry=REGISTRY)
+NEXT_SIZE = _counts("tgi_batch_next_size", "Requests admitted together")
+_STEPS = _labelled(Gauge, "tgi_batch_inference_count", "Steps", method=_METHODS)
+_GOOD_STEPS = _labelled(Gauge, "tgi_batch_inference_success", "Steps without an error", method=_METHODS)
+_BAD_STEPS = _labelled(Gauge, "tgi_batch_inference_failure", "Steps with an error", method=_METHODS)
+_STEP = _labelled(Histogram, "tgi_batch_inference_duration", "A step, in shard and router", method=_METHODS)
+_FORWARD = _labelled(Histogram, "tgi_batch_forward_duration", "A step, in the shard", method=_METHODS)
+_TEXT = _labelled(Histogram, "tgi_batch_decode_duration", "Turning a step's tokens into text", method=_METHODS)
+FILTER = _labelled(Histogram, "tgi_batch_filter_duration", "Dropping rows", method=["decode"])["decode"]
+CONCAT = _labelled(Histogram, "tgi_batch_concat_duration", "Merging batches", method=["decode"])["decode"]
+MERGES = _labelled(Gauge, "tgi_batch_concat", "Merges into a running batch", reason=["chunking"])["chunking"]
+
+FIRST_TOKEN = _seconds("trifocal_time_to_first_token_seconds", "From a request's arrival to its first token")
+TOKEN_GAP = _seconds("trifocal_inter_token_seconds", "Between two tokens of one answer")
+VISION = _seconds("trifocal_vision_seconds", "From the start to the end of the encoding of a request's images")
+_GENERATED_TOKENS = _counter("trifocal_generated_tokens", "Tokens generated")
+_PROMPT_TOKENS = _counter("trifocal_prompt_tokens", "Tokens in prompts")
+_CACHED_TOKENS = _counter("trifocal_cached_prompt_tokens", "Those of them that came from the prefix cache")
+PIXEL_CACHE = _labelled(Counter, "trifocal_pixel_cache_lookups", "Files, by whether known", result=["hit", "miss"])
+_EMBEDDING_CACHE = _labelled(
+    Counter, "trifocal_embedding_cache_lookups", "Images, by whether they skipped the tower", result=["hit", "miss"]
+)
+PAGES = _gauge("trifocal_kv_cache_pages", "Pages in the KV cache")
+USED_PAGES = _gauge("trifocal_kv_cache_used_pages", "Pages that running requests hold")
+_PREEMPTIONS = _counter("trifocal_preemptions", "Requests handed back for lack of pages")
+RESTARTS = _counter("trifocal_shard_restarts", "Times that the shards were lost")
+SHARD_UP = _gauge("trifocal_shard_up", "1 while every rank answers, otherwise 0")
+
+
+def count_step(method: str, reply: pb.StepReply, router_seconds: float) -> None:
+    _STEPS[method].inc()
+    (_BAD_STEPS if reply.error else _GOOD_STEPS)[method].inc()
+    _STEP[method].observe(reply.seconds + router_seconds)
+    _FORWARD[method].observe(reply.seconds)
+    _TEXT[method].observe(router_seconds)
+    _GENERATED_TOKENS.inc(len(reply.tokens))
+    if reply.preempted:
+        _PREEMPTIONS.inc(len(reply.preempted))
+
+
+def count_prompt(tokens: int, images: int, done: pb.StepReply.PromptDone) -> None:
+    _PROMPT_TOKENS.inc(tokens)
+    _CACHED_TOKENS.inc(done.cached_tokens)
+    _EMBEDDING_CACHE["hit"].inc(images - done.images_encoded)
+    _EMBEDDING_CACHE["miss"].inc(done.images_encoded)
+
+
+def failure_kind(error: BaseException | None) -> str:
+    match error:
+        case InvalidRequestError():
+            return "validation"
+        case OverloadedError():
+            return "overloaded"
+        case UnavailableError():
+            return "incomplete"
+    return "generation" if isinstance(error, RequestError) else "dropped"

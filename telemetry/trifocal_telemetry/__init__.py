@@ -1,0 +1,1 @@
+"""How a process sends its spans and writes its log. Router and shards do both alike."""
