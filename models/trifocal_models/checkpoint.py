@@ -13,30 +13,41 @@ class CheckpointError(Exception):
     """The checkpoint cannot be served. The message is one line, fit to show to the user."""
 
 
+def first_few(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def read_json(file: Path) -> Json:
+    """The file's content, or nothing if there is no such file."""
+    try:
+        return json.loads(file.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"cannot read {file}: {error}") from error
+
+
 class Checkpoint:
-    def __init__(self, folder: Path, sha: str | None = None) -> None:
+    def __init__(self, folder: Path, sha: str | None = None, adapter: Path | None = None) -> None:
         self.folder = folder
         self.sha = sha
+        self.adapter = adapter  # the folder of a LoRA adapter to merge
 
     def read_json(self, name: str) -> Json:
-        """The file's content, or nothing if there is no such file."""
-        try:
-            return json.loads((self.folder / name).read_text(encoding="utf-8-sig"))
-        except FileNotFoundError:
-            return {}
-        except (OSError, ValueError) as error:
-            raise CheckpointError(f"cannot read {self.folder / name}: {error}") from error
+        return read_json(self.folder / name)
 
     @cached_property
     def config(self) -> Json:
         if config := self.read_json("config.json"):
             return config
+        if (self.folder / "adapter_config.json").exists():
+            raise CheckpointError(f"{self.folder} is an adapter; give it as --lora, and its base model as --model-id")
         raise CheckpointError(f"{self.folder} has no config.json")
 
     @cached_property
     def text_config(self) -> Json:
         """The decoder's settings, which some configs nest and some do not."""
-        return self.config.get("text_config") or self.config
+        return self.config.get("text_config") or self.config.get("llm_config") or self.config
 
     @cached_property
     def head_counts(self) -> tuple[int, int]:
@@ -69,6 +80,11 @@ class Checkpoint:
         if config := nested or self.read_json("preprocessor_config.json"):
             return config
         raise CheckpointError(f"{self.folder} has no preprocessor_config.json")
+
+    @cached_property
+    def video_config(self) -> Json:
+        nested = self.read_json("processor_config.json").get("video_processor")
+        return nested or self.read_json("video_preprocessor_config.json")
 
     @cached_property
     def generation_config(self) -> Json:
