@@ -28,6 +28,21 @@ def qwen(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def qwen2_5(tmp_path_factory):
+    return twins.write_qwen2_5_vl(tmp_path_factory.mktemp("qwen2.5-vl"))
+
+
+@pytest.fixture(scope="session")
+def qwen3(tmp_path_factory):
+    return twins.write_qwen3_vl(tmp_path_factory.mktemp("qwen3-vl"))
+
+
+@pytest.fixture(scope="session")
+def internvl(tmp_path_factory):
+    return twins.write_internvl(tmp_path_factory.mktemp("internvl"))
+
+
+@pytest.fixture(scope="session")
 def idefics(tmp_path_factory):
     return twins.write_idefics3(tmp_path_factory.mktemp("idefics3"))
 

@@ -50,9 +50,13 @@ class Entry:
             request = ChatBody.model_validate(fields).to_request(generation_config)
         except ValidationError as error:
             raise InvalidRequestError(describe(error)) from None
-        sources = map(image_source, request.prompt.images)
-        images = [self.folder / source if isinstance(source, Path) else source for source in sources]
-        return replace(request, prompt=replace(request.prompt, images=images))
+        images = [self._located(image) for image in request.prompt.images]
+        videos = [replace(video, source=self._located(video.source)) for video in request.prompt.videos]
+        return replace(request, prompt=replace(request.prompt, images=images, videos=videos))
+
+    def _located(self, url: Any) -> Any:
+        source = image_source(url)
+        return self.folder / source if isinstance(source, Path) else source
 
     def _content(self, prompt: Any) -> list[dict[str, Any]]:
         assert isinstance(self.fields, dict)

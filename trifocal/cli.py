@@ -23,7 +23,7 @@ from trifocal_router.request import Params
 from trifocal_router.telemetry import outcome
 from trifocal_telemetry.logs import start_logging
 
-_SHARD_OPTIONS = "model_id", "revision", "device", "dtype", "otlp_endpoint", "otlp_service_name", "json_output"
+_SHARD_OPTIONS = "model_id", "revision", "lora", "device", "dtype", "otlp_endpoint", "otlp_service_name", "json_output"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -60,7 +60,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_http(router)
     router.add_argument("--shards", required=True, metavar="HOST:PORT,...", help="Every rank, in any order.")
     router.add_argument("--tls-ca", type=Path, help="Use TLS, and trust the PEM certificates in this file.")
-    Options.add_flags(router, lambda name: name not in ("device", "dtype", "num_shard"))
+    Options.add_flags(router, lambda name: name not in ("lora", "device", "dtype", "num_shard"))
     return parser
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from trifocal_router.api.openai_request import Message, chat_prompt
 from trifocal_router.errors import InvalidRequestError, describe
 from trifocal_router.intake.images import FORMATS
-from trifocal_router.request import ChatPrompt, ImageSource, RawPrompt
+from trifocal_router.request import ChatPrompt, ImageSource, RawPrompt, Video
 
 Input = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -26,17 +27,25 @@ def raw_prompt(given: Input) -> RawPrompt:
     if not (isinstance(given, Mapping) and isinstance(given.get("prompt"), str)):
         raise InvalidRequestError("an input must be a string, or a dict with a string under 'prompt'")
     media = given.get("multi_modal_data") or {}
-    if unknown := (given.keys() - {"prompt", "multi_modal_data"}) | (media.keys() - {"image"}):
-        raise InvalidRequestError(f"{sorted(unknown)} is not supported; give 'prompt' and 'multi_modal_data': 'image'")
-    images = media.get("image", [])
-    return RawPrompt(given["prompt"], list(map(image_source, images if isinstance(images, list | tuple) else [images])))
+    if unknown := (given.keys() - {"prompt", "multi_modal_data"}) | (media.keys() - {"image", "video"}):
+        raise InvalidRequestError(
+            f"{sorted(unknown)} is not supported; give 'prompt', and 'multi_modal_data' with 'image' or 'video'"
+        )
+    images, videos = media.get("image", []), media.get("video", [])
+    images = images if isinstance(images, list | tuple) else [images]
+    videos = videos if isinstance(videos, list) and not any(map(_is_frame, videos)) else [videos]
+    return RawPrompt(given["prompt"], list(map(image_source, images)), videos=list(map(video_source, videos)))
 
 
 def conversation_prompt(messages: Conversation) -> ChatPrompt:
-    """OpenAI's messages. A part may also be vLLM's `image_pil`, or transformers' `image`."""
+    """OpenAI's messages. A part may also be vLLM's `image_pil`, or transformers' `image` or `video`."""
     images: list[ImageSource] = []
+    videos: list[Video] = []
 
     def without_image(part: Any) -> Any:
+        if isinstance(part, Mapping) and part.get("type") in ("video", "video_url"):
+            videos.append(video_source(part.get(part["type"])))
+            return {"type": "video_url", "video_url": ""}
         if not isinstance(part, Mapping) or part.get("type") not in ("image", "image_pil", "image_url"):
             return part
         image = part.get(part["type"])
@@ -49,7 +58,9 @@ def conversation_prompt(messages: Conversation) -> ChatPrompt:
         return message
 
     try:
-        return ChatPrompt(chat_prompt(_MESSAGES.validate_python(list(map(without_images, messages)))).messages, images)
+        return ChatPrompt(
+            chat_prompt(_MESSAGES.validate_python(list(map(without_images, messages)))).messages, images, videos
+        )
     except ValidationError as error:
         raise InvalidRequestError(f"messages: {describe(error)}") from None
 
@@ -68,6 +79,49 @@ def image_source(image: Any) -> ImageSource:
             return Image.fromarray(image)
     kinds = "a PIL image, a path, a file's bytes, a data URI or a uint8 array [height, width, 3]"
     raise InvalidRequestError(f"an image must be {kinds}, not this {type(image).__name__}")
+
+
+def video_source(video: Any) -> Video:
+    match video:
+        case {"url": url}:
+            return replace(video_source(url), fps=video.get("fps"), max_frames=video.get("max_frames"))
+        case tuple([frames, Mapping() as metadata]):
+            return _with_metadata(video_source(frames), metadata)
+        case str() | bytes() | os.PathLike():
+            return Video(image_source(video))  # type: ignore[arg-type]
+        case np.ndarray() | list() | tuple() if all(map(_is_frame, video)):
+            return Video(_Frames(video))
+    raise InvalidRequestError(
+        "a video must be a path, a URL, a file's bytes, PIL images or a uint8 array [frames, height, width, 3]"
+    )
+
+
+def _with_metadata(video: Video, metadata: Mapping[str, Any]) -> Video:
+    """vLLM's: `fps`, and if the frames were sampled from a longer video, `frames_indices` and `total_num_frames`."""
+    video = replace(video, fps=metadata.get("fps"), max_frames=metadata.get("max_frames"))
+    if (indexes := metadata.get("frames_indices")) is None or not isinstance(video.source, _Frames):
+        return video
+    if video.fps is None or len(indexes) != len(video.source) or not len(indexes):
+        raise InvalidRequestError("a video's `frames_indices` must have one for each frame, and need its `fps`")
+    sampled_fps = len(indexes) / (metadata.get("total_num_frames") or indexes[-1] + 1) * video.fps
+    return replace(video, fps=sampled_fps, times=[index / video.fps for index in indexes])
+
+
+def _is_frame(item: Any) -> bool:
+    return isinstance(item, Image.Image) or (isinstance(item, np.ndarray) and item.ndim == 3 and item.dtype == np.uint8)
+
+
+class _Frames(Sequence):
+    """Arrays become images one at a time, and only those that are used."""
+
+    def __init__(self, frames: Any) -> None:
+        self._frames = [_loaded(frame) if isinstance(frame, Image.Image) else frame for frame in frames]
+
+    def __len__(self) -> int:
+        return len(self._frames)
+
+    def __getitem__(self, index: Any) -> Any:
+        return image_source(self._frames[index]) if isinstance(self._frames[index], np.ndarray) else self._frames[index]
 
 
 def _file_content(image: Image.Image) -> bytes | None:

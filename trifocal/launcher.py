@@ -10,7 +10,7 @@ from trifocal.options import CPU_MODEL, GPU_MODEL, Options
 from trifocal.processes import count_gpus
 from trifocal.supervisor import RemoteShards, Supervisor
 from trifocal_router.engine import Engine
-from trifocal_router.model_files import Checkpoint, find_checkpoint
+from trifocal_router.model_files import Checkpoint, find_adapter, find_checkpoint
 from trifocal_telemetry.tracing import flush_spans, start_tracing
 
 logger = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ def resolve(options: Options) -> tuple[Options, Checkpoint]:
     if options.model_id is None and device == "cpu":
         options = replace(options, max_pixels=options.max_pixels or _FIRST_TRY_PIXELS)
     checkpoint = find_checkpoint(model_id, options.revision, options.num_shard or 1)
+    checkpoint.adapter = find_adapter(options.lora) if options.lora else None
     shards = options.num_shard or max(count for count in checkpoint.rank_counts if count <= max(gpus, 1))
     return replace(options, model_id=model_id, device=device, num_shard=shards), checkpoint
 

@@ -51,6 +51,9 @@ class LLM:
         options = {_VLLM_NAMES.get(name, name): value for name, value in options.items()}
         dtype = str(options.pop("dtype", "auto")).removeprefix("torch.")
         model_id = options.pop("model_id", None) if model is None else os.fspath(model)
+        options = {
+            name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in options.items()
+        }
         self._background = BackgroundEngine(Options(model_id, dtype=_VLLM_DTYPES.get(dtype, dtype), **options))
         self._finalizer = weakref.finalize(self, self._background.close)
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from trifocal_router.intake.media import MediaLimits
+
 GPU_MODEL = "Qwen/Qwen2-VL-2B-Instruct"
 CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -25,6 +27,7 @@ class Options:
         None, str, f"A hub id or a folder. Default: {GPU_MODEL} on a GPU, {CPU_MODEL} on a CPU."
     )
     revision: str | None = _option(None, str, "The branch, tag or commit on the hub.")
+    lora: str | None = _option(None, str, "The folder or hub id of a PEFT LoRA adapter, to merge into the weights.")
     device: str = _option("auto", str, "`auto` takes a GPU if torch sees one.", ("auto", "cpu", "cuda"))
     dtype: str = _option(
         "auto", str, "Of weights and KV cache. `auto` is the checkpoint's.", ("auto", "bfloat16", "float16", "float32")
@@ -56,6 +59,12 @@ class Options:
         "The most pixels in an image after resizing. Default: the checkpoint's rule, "
         "but on a CPU 1048576 for Qwen models and for the default model.",
     )
+    max_video_tokens: int | None = _option(
+        None, int, "The most tokens in a video. Default: 16384 on a GPU, 2048 on a CPU.", least=64
+    )
+    max_source_pixels: int = _option(
+        MediaLimits.max_source_pixels, int, "The most pixels in an image or a frame before resizing."
+    )
     prefix_caching: bool = _option(True, bool, "Reuse the keys and values of earlier prompts and answers.")
     image_cache_mb: int = _option(
         128, int, "The size in MiB of each image cache: the router's pixels, the shard's embeddings.", least=0
@@ -84,6 +93,9 @@ class Options:
             )
         if self.max_batch_total_tokens and (self.max_total_tokens or 0) > self.max_batch_total_tokens:
             raise OptionError("--max-total-tokens must not exceed --max-batch-total-tokens")
+
+    def media_limits(self) -> MediaLimits:
+        return MediaLimits(**{limit.name: getattr(self, limit.name) for limit in fields(MediaLimits)})
 
     @classmethod
     def add_flags(cls, parser: argparse.ArgumentParser, wanted: Callable[[str], bool] = bool) -> None:

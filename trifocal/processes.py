@@ -40,6 +40,7 @@ def shard_command(options: Options, checkpoint: Checkpoint, address: str) -> lis
     command = [sys.executable, "-P", "-m", "trifocal_shard", str(checkpoint.folder), f"--listen={address}"]
     command += [f"--device={options.device}", f"--dtype={options.dtype}", f"--log-level={logger.getEffectiveLevel()}"]
     given = {name: getattr(options, name) for name in ("otlp_endpoint", "otlp_service_name", "json_output")}
+    given["adapter"] = checkpoint.adapter
     return command + [
         flag(name) if value is True else f"{flag(name)}={value}" for name, value in given.items() if value
     ]

@@ -97,8 +97,7 @@ class Supervisor:
         if self._engine:
             prompts = self._engine.prompts
         else:
-            settings = self._checkpoint, options.max_pixels, on_cpu, options.image_cache_mb << 20
-            prompts = await asyncio.to_thread(PromptBuilder, *settings)
+            prompts = await asyncio.to_thread(PromptBuilder, self._checkpoint, options.media_limits(), on_cpu)
         info = await shard.warm_up(await asyncio.to_thread(warmup_call, options, prompts, on_cpu))
         self._up_since = time.monotonic()
         if self._engine:

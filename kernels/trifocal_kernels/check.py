@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import Activation, Norm, Rotation, Sequences
+from trifocal_kernels.operands import Activation, HeadNorm, Norm, Rotation, Sequences
 from trifocal_kernels.reference import Kernels
 
 
@@ -19,6 +19,7 @@ class AttentionShape:
     head_dim: int
     page_size: int
     causal: bool  # a decoder, whose cache has the weights' dtype; otherwise a vision tower
+    is_normed: bool = False  # each query and key head
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class _Inputs:
 
 
 def _linear(activation: Activation, rows: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
-    layer = kernels.pack(inputs.floats(172, 75, scale=0.1), inputs.floats(172), activation)
+    scale = inputs.floats(172) if activation in (Activation.NONE, Activation.GATED_SILU) and rows > 1 else None
+    layer = kernels.pack(inputs.floats(172, 75, scale=0.1), inputs.floats(172), activation, scale)
     norm = Norm(inputs.floats(75), None if activation == Activation.GATED_SILU else inputs.floats(75), 1e-6)
     return kernels.linear(inputs.floats(rows, 75), layer, norm, inputs.floats(rows, layer.outputs))
 
@@ -79,7 +81,10 @@ def _attention(shape: AttentionShape, chunks: list[list[int]], kernels: Kernels,
         qkv = inputs.floats(sum(sizes), (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
         positions = inputs.integers(torch.randint(5000, (3, sum(sizes)), generator=inputs.generator))
         rotation = Rotation(positions, frequencies, inputs.integers(torch.arange(half) % 3))
-        kernels.rotate_and_cache(qkv, rotation if shape.causal or outputs else None, cache, inputs.integers(slots))
+        norm = HeadNorm(1 + inputs.floats(2, shape.head_dim, scale=0.2), 1e-6) if shape.is_normed else None
+        kernels.rotate_and_cache(
+            qkv, rotation if shape.causal or outputs else None, cache, inputs.integers(slots), norm
+        )
         starts, counts, pages = map(inputs.integers, ([0, *accumulate(sizes)], lengths, table.tolist()))
         outputs.append(kernels.attend(qkv, cache, Sequences(starts, counts, pages, max(sizes), shape.causal)))
     return torch.cat(outputs)

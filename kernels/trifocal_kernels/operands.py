@@ -33,6 +33,7 @@ class Linear:
     activation: Activation
     inputs: int
     outputs: int
+    scale: Any = None  # of each output, applied before the bias
 
     @property
     def flops_per_row(self) -> int:
@@ -50,6 +51,14 @@ class Norm:
     @cached_property
     def array(self) -> np.ndarray:  # [1 or 2, width]
         return torch.stack([self.weight] if self.bias is None else [self.weight, self.bias]).numpy()
+
+
+@dataclass(frozen=True)
+class HeadNorm:
+    """An RMSNorm of each query head and each key head, before they are rotated."""
+
+    weights: Tensor  # [2, head_dim]: for queries, for keys
+    epsilon: float
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trifocal_kernels.operands import Activation, KvCache, Linear, Norm, Rotation, Sequences
+from trifocal_kernels.operands import Activation, HeadNorm, KvCache, Linear, Norm, Rotation, Sequences
 from trifocal_kernels.transfer import upload
 
 
@@ -26,26 +26,36 @@ class Kernels:
     def describe(self) -> str:
         return self.name
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE) -> Linear:
-        """Make a layer of an [outputs, inputs] weight."""
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation = Activation.NONE,
+        scale: Tensor | None = None,
+    ) -> Linear:
+        """Make a layer of an [outputs, inputs] weight. `scale` multiplies each output before the bias is added."""
         outputs, inputs = weight.shape
         if activation == Activation.GATED_SILU:
             outputs //= 2
-        if bias is not None:
-            bias = bias.to(self.device, self.dtype)
-        return Linear(weight.to(self.device, self.dtype), bias, activation, inputs, outputs)
+        bias, scale = (None if vector is None else vector.to(self.device, self.dtype) for vector in (bias, scale))
+        return Linear(weight.to(self.device, self.dtype), bias, activation, inputs, outputs, scale)
 
     def lookup(self, table: Linear, ids: Tensor) -> Tensor:
         """Rows of a packed weight, so that a tied head and its embeddings are stored once."""
         return functional.embedding(ids, table.weight)
 
     def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
-        """`residual + activation(norm(x) @ weight.T + bias)`. A residual is updated in place, and returned."""
+        """`residual + activation(norm(x) @ weight.T * scale + bias)`. A residual is updated in place, and returned."""
         if norm is not None:
             x = self.normalize(x, norm)
-        if residual is not None and layer.bias is None and layer.activation == Activation.NONE:
+        if layer.scale is not None:
+            y = functional.linear(x, layer.weight).mul_(layer.scale)
+            y = y if layer.bias is None else y.add_(layer.bias)
+        elif residual is not None and layer.bias is None and layer.activation == Activation.NONE:
             return residual.addmm_(x, layer.weight.T)
-        y = self.activate(functional.linear(x, layer.weight, layer.bias), layer.activation)
+        else:
+            y = functional.linear(x, layer.weight, layer.bias)
+        y = self.activate(y, layer.activation)
         return y if residual is None else residual.add_(y)
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
@@ -77,12 +87,18 @@ class Kernels:
         for cache in caches:
             cache.keys[destination], cache.values[destination] = cache.keys[source], cache.values[source]
 
-    def rotate_and_cache(self, qkv: Tensor, rotation: Rotation | None, cache: KvCache, slots: Tensor) -> None:
+    def rotate_and_cache(
+        self, qkv: Tensor, rotation: Rotation | None, cache: KvCache, slots: Tensor, norm: HeadNorm | None = None
+    ) -> None:
         """Rotate the queries in place, and store the rotated keys and the values.
 
         qkv: [tokens, (heads + 2 * kv_heads) * head_dim]. slots: [tokens], each `page * page_size + offset`.
         """
         heads = qkv.view(len(qkv), -1, cache.head_dim)
+        if norm is not None:
+            parts = heads[:, : -2 * cache.kv_heads], heads[:, -2 * cache.kv_heads : -cache.kv_heads]
+            for part, weight in zip(parts, norm.weights, strict=True):
+                part.copy_(functional.rms_norm(part, weight.shape, weight, norm.epsilon))
         if rotation is not None:
             cos, sin = rotation.cos_sin[:, None].unbind(2)
             low, high = heads[:, : -cache.kv_heads].float().chunk(2, dim=-1)

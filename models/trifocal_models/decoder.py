@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import Activation, KvCache, Linear, Rotation, Sequences
+from trifocal_kernels.operands import Activation, HeadNorm, KvCache, Linear, Rotation, Sequences
 from trifocal_models.decoder_config import DecoderConfig
 from trifocal_models.weights import Weights
 
@@ -19,7 +19,7 @@ class Step:
     slots: Tensor  # [tokens], where in the cache each token's key and value go
     sequences: Sequences
     image_tokens: Tensor  # [image tokens], indexes of the tokens that take `image_embeddings`
-    image_embeddings: Tensor | None  # [image tokens, hidden]
+    image_embeddings: Tensor | None  # [image tokens, levels, hidden]: the input, and what to add after each layer
 
 
 class DecoderLayer:
@@ -38,6 +38,10 @@ class DecoderLayer:
 
         self.attention_norm = weights.rms_norm(f"{name}.input_layernorm", hidden, config.epsilon)
         self.qkv = weights.linear(qkv, hidden, bias=config.qkv_bias, rows=[own_queries, own_keys, own_keys])
+        self.head_norm = None
+        if config.qk_norm:
+            both = [weights.plain(f"{name}.self_attn.{part}_norm.weight", head_dim) for part in "qk"]
+            self.head_norm = HeadNorm(torch.stack(both), config.epsilon)
         self.output = weights.linear(
             {f"{name}.self_attn.o_proj": hidden}, queries, bias=config.output_bias, columns=own_queries
         )
@@ -48,7 +52,7 @@ class DecoderLayer:
     def forward(self, x: Tensor, step: Step, rotation: Rotation, cache: KvCache) -> Tensor:  # [tokens, hidden]
         kernels = self.kernels
         qkv = kernels.linear(x, self.qkv, self.attention_norm)
-        kernels.rotate_and_cache(qkv, rotation, cache, step.slots)
+        kernels.rotate_and_cache(qkv, rotation, cache, step.slots, self.head_norm)
         x = self._add(x, kernels.attend(qkv, cache, step.sequences), self.output)
         return self._add(x, kernels.linear(x, self.gate_up, self.mlp_norm), self.down)
 
@@ -68,10 +72,11 @@ class Decoder:
         def table(name: str) -> Linear:
             return weights.linear({name: config.vocab_size}, config.hidden_size, bias=False, rows=[self.own_ids])
 
+        is_tied = config.tied_head and weights.tie("decoder.embed_tokens.weight", "lm_head.weight")
         self.embeddings = table("decoder.embed_tokens")
         self.layers = [DecoderLayer(config, weights, f"decoder.layers.{index}") for index in range(config.layers)]
         self.norm = weights.rms_norm("decoder.norm", config.hidden_size, config.epsilon)
-        self.head = self.embeddings if config.tied_head and "lm_head.weight" not in weights else table("lm_head")
+        self.head = self.embeddings if is_tied else table("lm_head")
         self.frequencies, self.axes = config.frequencies.to(self.kernels.device), config.axes.to(self.kernels.device)
 
         # For one rank, and the same for each.
@@ -89,11 +94,14 @@ class Decoder:
 
     def forward(self, step: Step, caches: list[KvCache]) -> Tensor:  # [tokens, hidden]
         x = self._embed(step.input_ids)
-        if step.image_embeddings is not None:
-            x[step.image_tokens] = step.image_embeddings
+        levels = [] if step.image_embeddings is None else list(step.image_embeddings.unbind(1))
+        if levels:
+            x[step.image_tokens] = levels.pop(0)
         rotation = Rotation(step.position_ids, self.frequencies, self.axes)
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer.forward(x, step, rotation, cache)
+            if levels:
+                x[step.image_tokens] += levels.pop(0)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:  # [rows, hidden] to [rows, vocabulary], float32

@@ -22,6 +22,7 @@ class DecoderConfig:
     epsilon: float
     qkv_bias: bool
     output_bias: bool
+    qk_norm: bool
     tied_head: bool
     frequencies: Tensor  # [head_dim / 2]
     axes: Tensor  # [head_dim / 2]: the row of `position_ids` that each frequency follows
@@ -40,9 +41,6 @@ def read_decoder_config(checkpoint: Checkpoint, defaults: Json) -> DecoderConfig
     heads, kv_heads = checkpoint.head_counts
     head_dim = text.get("head_dim") or text["hidden_size"] // heads
     rope = {"rope_theta": text["rope_theta"]} | text.get("rope_scaling", {}) | text.get("rope_parameters", {})
-    sections = rope.get("mrope_section") or text.get("mrope_section") or [head_dim // 2]
-    if sum(sections) != head_dim // 2:
-        raise CheckpointError(f"mrope_section {sections} does not add up to half of the head size {head_dim}")
     return DecoderConfig(
         vocab_size=text["vocab_size"],
         hidden_size=text["hidden_size"],
@@ -55,9 +53,10 @@ def read_decoder_config(checkpoint: Checkpoint, defaults: Json) -> DecoderConfig
         epsilon=text["rms_norm_eps"],
         qkv_bias=text.get("qkv_bias") or text.get("attention_bias", False),
         output_bias=text.get("attention_bias", False),
+        qk_norm=text.get("qk_norm", False),
         tied_head=checkpoint.config.get("tie_word_embeddings") or text.get("tie_word_embeddings", False),
         frequencies=_scaled(rotary_frequencies(rope["rope_theta"], head_dim), rope),
-        axes=torch.tensor([axis for axis, count in enumerate(sections) for _ in range(count)], dtype=torch.int32),
+        axes=torch.tensor(_axes(text | rope, head_dim // 2), dtype=torch.int32),
     )
 
 
@@ -65,9 +64,18 @@ def rotary_frequencies(theta: float, dimensions: int) -> Tensor:  # [dimensions 
     return 1.0 / theta ** (torch.arange(0, dimensions, 2, dtype=torch.float32) / dimensions)
 
 
+def _axes(rope: Json, count: int) -> list[int]:
+    sections = rope.get("mrope_section") or [count]
+    if sum(sections) != count:
+        raise CheckpointError(f"mrope_section {sections} does not add up to half of the head size {2 * count}")
+    if rope.get("mrope_interleaved"):  # time, height and width take turns, and time has what is left
+        return [index % 3 if index // 3 < sections[index % 3] else 0 for index in range(count)]
+    return [axis for axis, length in enumerate(sections) for _ in range(length)]
+
+
 def _scaled(frequencies: Tensor, rope: Json) -> Tensor:
     match rope.get("rope_type") or rope.get("type") or "default":
-        case "default" | "mrope":
+        case "default" | "mrope" | "dynamic":  # the last changes nothing within the context
             return frequencies
         case "llama3":  # slows the frequencies that turn only a few times in the original context
             turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)

@@ -8,7 +8,11 @@ from trifocal_models.checkpoint import Checkpoint, CheckpointError
 
 FAMILIES = {  # by `model_type` in config.json
     "idefics3": "trifocal_models.idefics3",
+    "internvl": "trifocal_models.internvl",
+    "internvl_chat": "trifocal_models.internvl",
     "qwen2_vl": "trifocal_models.qwen2_vl",
+    "qwen2_5_vl": "trifocal_models.qwen2_5_vl",
+    "qwen3_vl": "trifocal_models.qwen3_vl",
 }
 
 
@@ -25,4 +29,6 @@ def family_module(checkpoint: Checkpoint, half: Literal["processor", "model"]) -
         raise CheckpointError(
             f"the checkpoint is quantised with {method}, which is not supported; use its 16-bit original"
         )
-    return import_module(f"{FAMILIES[config['model_type']]}.{half}")
+    package = FAMILIES[config["model_type"]]
+    import_module(f"{package}.processor").Processor.check(checkpoint)
+    return import_module(f"{package}.{half}")

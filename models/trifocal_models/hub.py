@@ -34,6 +34,17 @@ def find_checkpoint(model_id: str, revision: str | None = None, ranks: int | Non
     return Checkpoint(folder, sha=folder.name)
 
 
+def find_adapter(adapter_id: str) -> Path:
+    if not (folder := Path(adapter_id).expanduser()).is_dir():
+        try:
+            folder = Path(
+                snapshot_download(adapter_id, allow_patterns=["adapter_config.json", "adapter_model.safetensors"])
+            )
+        except Exception as error:  # as above
+            raise CheckpointError(f"cannot get the adapter {adapter_id!r}: {_reason(error, None)}") from error
+    return folder.resolve()
+
+
 def _checked(checkpoint: Checkpoint, ranks: int | None) -> Checkpoint:
     family_module(checkpoint, "processor")
     checkpoint.check_rank_count(ranks or 1)

@@ -45,7 +45,12 @@ class Blueprint:
         decoder, vision, ranks = self.decoder, self.vision, self.ranks.count
         return [
             AttentionShape(
-                decoder.heads // ranks, decoder.kv_heads_per_rank(ranks), decoder.head_dim, page_size, causal=True
+                decoder.heads // ranks,
+                decoder.kv_heads_per_rank(ranks),
+                decoder.head_dim,
+                page_size,
+                True,
+                decoder.qk_norm,
             ),
             AttentionShape(vision.heads, vision.heads, vision.head_dim, patches.PAGE_SIZE, causal=False),
         ]

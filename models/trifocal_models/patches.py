@@ -13,48 +13,82 @@ from trifocal_kernels.transfer import upload
 PAGE_SIZE = 128  # of the cache that holds one block's keys and values
 
 
-def _merge_order(grid: Tensor, merge: int) -> Tensor:
-    """[rows, columns, ...] to [rows * columns, ...], the patches that merge into one token standing together."""
-    return grid.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2).flatten(0, 3)
+class Layout:
+    """Patches that stand end to end, as sequences that attend within themselves."""
+
+    def __init__(self, lengths: list[int], device: torch.device) -> None:
+        self.lengths, self._device = np.array(lengths, np.int32), device
+        pages = -(-self.lengths // PAGE_SIZE)
+        first_pages = np.cumsum(pages) - pages
+        self.pages = int(pages.sum())
+        slots = [first * PAGE_SIZE + np.arange(length) for first, length in zip(first_pages, lengths, strict=True)]
+        self.slots = upload(np.concatenate(slots).astype(np.int32), device)  # [patches], in the cache
+        self._key_counts = upload(self.lengths, device)
+        self._page_table = upload((first_pages[:, None] + np.arange(pages.max())).astype(np.int32), device)
+        self._known: dict[tuple[int, int], Sequences] = {}
+
+    def sequences(self, rows: slice) -> Sequences:
+        """The layout in which these patches are the queries."""
+        if (key := (rows.start, rows.stop)) not in self._known:
+            starts = np.clip([0, *accumulate(self.lengths)], *key).astype(np.int32) - rows.start
+            tables = upload(starts, self._device), self._key_counts, self._page_table
+            self._known[key] = Sequences(*tables, int(np.diff(starts).max()), causal=False)
+        return self._known[key]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """How a family cuts a frame."""
+
+    patch_size: int
+    merge_size: int  # a token is this many patches high and wide
+    depth: int = 1  # video frames in a patch. A still image fills them all.
+    window_size: int = 0  # in tokens, if some blocks attend only within windows
+    has_class_token: bool = False
+
+    def patch_count(self, height: int, width: int) -> int:
+        return (height // self.patch_size) * (width // self.patch_size)
 
 
 @dataclass(frozen=True)
 class Patches:
-    """The patches of some frames, end to end. Each frame is a sequence of its own."""
+    """The patches of some frames, end to end: frame by frame, in it window by window, and in it token by token."""
 
-    pixels: Tensor  # [patches, patch * patch, 3], uint8
-    positions: Tensor  # [3, patches]: zero, row, column
-    slots: Tensor  # [patches], in the cache
-    lengths: np.ndarray  # [frames]
-    page_table: np.ndarray  # [frames, pages]
+    pixels: Tensor  # [patches, depth * patch * patch, 3], uint8
+    positions: Tensor  # [3, patches]: 1 for a class token and otherwise 0; row; column
+    grids: Tensor  # [2, patches]: the rows and columns of its frame
+    by_token: Tensor  # [tokens, merge * merge]: each token's patches, the tokens in reading order
+    frames: Layout
+    windows: Layout
 
     @classmethod
-    def cut(cls, frames: list[Tensor], patch: int, merge: int, device: torch.device) -> "Patches":
-        """frames: each [height, width, 3]. Pixels beyond the last whole patch are dropped."""
-        pixels, positions = [], []
+    def of(cls, frames: list[Tensor], cut: Cut, device: torch.device) -> "Patches":
+        """frames: each [height, width, 3 or 3 * depth]. Pixels beyond the last whole patch are dropped."""
+        side, per_token, extra = cut.patch_size, cut.merge_size**2, int(cut.has_class_token)
+        pixels: list[Tensor] = []
+        places, by_token, window_lengths = [], [], []
         for frame in frames:
-            grid = upload(frame.numpy(), device).unfold(0, patch, patch).unfold(1, patch, patch)  # [rows, columns, ...]
-            pixels.append(_merge_order(grid.permute(0, 1, 3, 4, 2), merge).flatten(1, 2))
-            coordinates = np.indices((1, *grid.shape[:2]), np.int32)[:, 0].transpose(1, 2, 0)
-            positions.append(_merge_order(torch.from_numpy(coordinates), merge).T)
-        lengths = np.array([len(part) for part in pixels], np.int32)
-        pages = -(-lengths // PAGE_SIZE)
-        first_pages = np.cumsum(pages) - pages
-        slots = np.concatenate(
-            [first * PAGE_SIZE + np.arange(n) for first, n in zip(first_pages, lengths, strict=True)]
-        )
-        page_table = (first_pages[:, None] + np.arange(pages.max())).astype(np.int32)
-        joined = upload(torch.cat(positions, dim=1).contiguous().numpy(), device)
-        return cls(torch.cat(pixels), joined, upload(slots.astype(np.int32), device), lengths, page_table)
+            grid = upload(frame.numpy(), device).unfold(0, side, side).unfold(1, side, side)
+            rows, columns = grid.shape[:2]
+            (row, column), token_order, lengths = _walk(rows, columns, cut)
+            place = np.stack([0 * row, row, column, np.full_like(row, rows), np.full_like(row, columns)])
+            places.append(np.concatenate([np.tile([[1], [0], [0], [rows], [columns]], extra), place], axis=1))
+            first = sum(map(len, pixels)) + extra
+            by_token.append(first + np.argsort(token_order)[:, None] * per_token + np.arange(per_token))
+            window_lengths += [lengths[0] + extra, *lengths[1:]]
 
-    @property
-    def pages(self) -> int:
-        return int((-(-self.lengths // PAGE_SIZE)).sum())
+            own = grid[tuple(upload(places[-1][1:3], device))]  # [patches, channels, side, side]
+            pixels.append(own.unflatten(1, (-1, 3)).expand(-1, cut.depth, -1, -1, -1).movedim(2, -1).flatten(1, 3))
+        positions, grids = upload(np.concatenate(places, axis=1).astype(np.int32), device).split([3, 2])
+        layouts = Layout(list(map(len, pixels)), device), Layout(window_lengths, device)
+        return cls(torch.cat(pixels), positions, grids, upload(np.concatenate(by_token), device), *layouts)
 
-    def sequences(self, start: int, stop: int) -> Sequences:
-        """The layout in which patches `start` to `stop` are the queries."""
-        starts = np.clip([0, *accumulate(self.lengths)], start, stop).astype(np.int32) - start
-        query_starts, key_counts, page_table = (
-            upload(array, self.slots.device) for array in (starts, self.lengths, self.page_table)
-        )
-        return Sequences(query_starts, key_counts, page_table, int(np.diff(starts).max()), causal=False)
+
+def _walk(rows: int, columns: int, cut: Cut) -> tuple[np.ndarray, np.ndarray, list[int]]:
+    """A frame's patches in order as [2, patches], the tokens in the order met, and the patches in each window."""
+    merge, window = cut.merge_size, cut.window_size or max(rows, columns)
+    tokens = np.indices((rows // merge, columns // merge)).reshape(2, -1)
+    windows = tokens[0] // window * columns + tokens[1] // window
+    order = np.argsort(windows, kind="stable")
+    patches = tokens[:, order, None] * merge + np.indices((merge, merge)).reshape(2, 1, -1)
+    return patches.reshape(2, -1), order, (np.unique_counts(windows).counts * merge**2).tolist()

@@ -1,8 +1,8 @@
-"""The torch-free half of a family: how an image becomes pixels and placeholder tokens."""
+"""The torch-free half of a family: how an image or a video becomes pixels and placeholder tokens."""
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,17 +11,28 @@ from PIL import Image
 from trifocal_models.checkpoint import Checkpoint
 
 
-class UnusableImageError(ValueError):
-    """The image was decoded, but this model cannot take it."""
+class UnusableMediaError(ValueError):
+    """An image or a video cannot be read, or this model cannot take it."""
 
 
 @dataclass(frozen=True)
 class PreparedImage:
-    pixels: np.ndarray  # [frames, height, width, 3], uint8. Attention stays within a frame.
+    """To all later stages a video is an image too, whose frames each hold a few of the video's."""
+
+    pixels: np.ndarray  # [frames, height, width, channels], uint8. Attention stays within a frame.
     token_ids: np.ndarray  # [n], what stands in the prompt for the image
     embedded: np.ndarray  # [n], bool: the tokens that take the vision tower's output
     positions: np.ndarray  # [3, n], counted from the image's first token
     digest: bytes
+
+
+@dataclass(frozen=True)
+class Clip:
+    """The frames that were sampled from a video."""
+
+    frames: Iterable[Image.Image]  # RGB, decoded as they are asked for
+    times: list[float]  # of each, in seconds
+    fps: float  # at which they were sampled
 
 
 def text_positions(count: int) -> np.ndarray:  # [3, count]
@@ -31,20 +42,43 @@ def text_positions(count: int) -> np.ndarray:  # [3, count]
 class Processor(ABC):
     marker: str  # the token that `prepare` expands
     inline_marker: str  # how a prompt refers to an image: the marker, and any tokens that frame it
+    video_marker: str | None = None  # the token that `prepare_video` expands, in a family that has it
+    respellings: Mapping[str, str] = {}  # applied to a prompt before its markers are looked for
     cpu_max_pixels: int | None = None  # replaces the checkpoint's own limit where a CPU could not keep up with it
 
     def __init__(self, checkpoint: Checkpoint, encode: Callable[[str], list[int]], max_pixels: int | None) -> None:
-        self.config = checkpoint.image_config
+        self.checkpoint, self.config = checkpoint, checkpoint.image_config
         self.encode = encode
         self.max_pixels = max_pixels
         (self.marker_id,) = encode(self.marker)
+        self.video_marker_id = encode(self.video_marker)[0] if self.video_marker else -1
+
+    @staticmethod  # noqa: B027
+    def check(checkpoint: Checkpoint) -> None:
+        """Refuse a variant that the family does not cover. It has only config.json, as the rest is yet to come."""
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.checkpoint.chat_template
 
     @abstractmethod
-    def prepare(self, image: Image.Image) -> PreparedImage:
-        """Resize an RGB image exactly as transformers does. This is the only place that counts image tokens."""
+    def prepare(self, image: Image.Image, max_pixels: int | None = None) -> PreparedImage:
+        """Resize an RGB image exactly as transformers does. This is the only place that counts image tokens.
+
+        `max_pixels` is a request's, and can only lower the limit.
+        """
+
+    def prepare_video(self, clip: Clip, max_tokens: int, max_pixels: int | None = None) -> PreparedImage:
+        raise UnusableMediaError("this model does not take video")
+
+    def _limit(self, own: float, asked: int | None) -> float:
+        """The most pixels in an image, given the checkpoint's own limit and the request's."""
+        return min(self.max_pixels or own, asked or float("inf"))
 
     def _prepared(self, pixels: np.ndarray, token_ids: list[int], positions: np.ndarray) -> PreparedImage:
-        digest = hashlib.sha256(repr((sorted(self.config.items()), pixels.shape, token_ids)).encode())
-        digest.update(np.ascontiguousarray(pixels).data)
-        ids = np.array(token_ids, np.int32)
-        return PreparedImage(pixels, ids, ids == self.marker_id, positions.astype(np.int32), digest.digest())
+        ids, positions = np.array(token_ids, np.int32), positions.astype(np.int32, order="C")
+        digest = hashlib.sha256(repr((sorted(self.config.items()), pixels.shape, ids.shape)).encode())
+        for array in ids, positions, pixels:
+            digest.update(np.ascontiguousarray(array).data)
+        embedded = (ids == self.marker_id) | (ids == self.video_marker_id)
+        return PreparedImage(pixels, ids, embedded, positions, digest.digest())

@@ -35,7 +35,7 @@ class SharedTower:
 
         kernels, counts = self.tower.kernels, [self.tower.tokens(frame.shape) for frame in frames]
         joined = torch.zeros(
-            sum(counts), self.tower.merger[-1].outputs, dtype=kernels.activation_dtype, device=kernels.device
+            sum(counts), *self.tower.embedding_shape, dtype=kernels.activation_dtype, device=kernels.device
         )
         places = joined.split(counts)
         for number, result in zip(own, results, strict=True):

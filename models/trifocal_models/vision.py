@@ -3,15 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import Activation, Linear, Norm, Rotation
+from trifocal_kernels.operands import Activation, KvCache, Linear, Norm, Rotation
 from trifocal_models.budget import Budget
 from trifocal_models.checkpoint import Checkpoint, CheckpointError
-from trifocal_models.patches import PAGE_SIZE, Patches
+from trifocal_models.patches import PAGE_SIZE, Cut, Patches
 from trifocal_models.weights import Weights
 
 _ACTIVATIONS = {
@@ -28,9 +27,8 @@ class VisionConfig:
     mlp_size: int
     layers: int
     heads: int
-    patch_size: int
-    merge_size: int  # a token is this many patches high and wide
     activation_name: str
+    cut: Cut
 
     @property
     def head_dim(self) -> int:
@@ -44,6 +42,14 @@ class VisionConfig:
 
 
 @dataclass(frozen=True)
+class Merger:
+    """From a token's patches, side by side, to its embedding."""
+
+    norm: Norm  # of each patch or of them all, as its width says
+    layers: list[Linear]
+
+
+@dataclass(frozen=True)
 class VisionBlock:
     attention_norm: Norm
     qkv: Linear
@@ -51,6 +57,9 @@ class VisionBlock:
     mlp_norm: Norm
     up: Linear
     down: Linear
+    is_windowed: bool = False
+    query_key_norms: tuple[Norm, ...] = ()  # each over all heads at once
+    tap: Merger | None = None  # makes a further level of the embeddings from this block's output
 
 
 class VisionTower(ABC):
@@ -58,8 +67,7 @@ class VisionTower(ABC):
 
     patch_embedding: Linear
     blocks: list[VisionBlock]
-    merger_norm: Norm  # of each patch
-    merger: list[Linear]  # from a token's patches, side by side, to its embedding
+    merger: Merger
 
     def __init__(self, config: VisionConfig, checkpoint: Checkpoint, weights: Weights) -> None:
         self.config, self.kernels = config, weights.kernels
@@ -68,91 +76,110 @@ class VisionTower(ABC):
         self._mean, self._std = torch.tensor([image["image_mean"], image["image_std"]]).to(self.kernels.device)
 
     @abstractmethod
-    def embed(self, pixels: Tensor, positions: Tensor) -> Tensor:
-        """Normalised [patches, patch * patch * 3] pixels at [3, patches] positions, to [patches, width]."""
+    def embed(self, pixels: Tensor, positions: Tensor, grids: Tensor) -> Tensor:
+        """Normalised [patches, depth * patch * patch * 3] pixels to [patches, width]. See `Patches` for the others."""
 
     def rotation(self, positions: Tensor) -> Rotation | None:
         return None
 
+    @property
+    def embedding_shape(self) -> tuple[int, int]:
+        """Of a token: levels, hidden. The first level is the decoder's input, and each other is added after a layer."""
+        return 1 + sum(block.tap is not None for block in self.blocks), self.merger.layers[-1].outputs
+
     def flops(self, shape: Sequence[int]) -> int:
         """The work to encode pixels of this shape, less the small parts before and after the blocks."""
-        patches = self._patch_count(shape[1:])
-        return shape[0] * patches * len(self.blocks) * (self.blocks[0].qkv.flops_per_row + self._mixing_flops(patches))
+        cut = self.config.cut
+        patches = cut.patch_count(*shape[1:3])
+        window = min(patches, (cut.window_size * cut.merge_size) ** 2)
+        per_row = (b.qkv.flops_per_row + self._mixing_flops(window if b.is_windowed else patches) for b in self.blocks)
+        return shape[0] * patches * sum(per_row)
 
     def tokens(self, shape: Sequence[int]) -> int:
-        return shape[0] * self._patch_count(shape[1:]) // self.config.merge_size**2
+        return shape[0] * self.config.cut.patch_count(*shape[1:3]) // self.config.cut.merge_size**2
 
     def encode(self, images: list[Tensor], budget: Budget) -> Generator[None, None, list[Tensor]]:
-        """Each image's [frames, height, width, 3] pixels to its [tokens, hidden] embeddings.
+        """Each image's [frames, height, width, channels] pixels to its [tokens, levels, hidden] embeddings.
 
         Yields after each range of rows, having charged it to the budget.
         """
-        config, outputs = self.config, []
+        kernels, config, outputs = self.kernels, self.config, []
         for frames in self._groups([frame for image in images for frame in image]):
-            patches = Patches.cut(frames, config.patch_size, config.merge_size, self.kernels.device)
+            patches = Patches.of(frames, config.cut, kernels.device)
             x = yield from self._embed_patches(patches, budget)
-            yield from self._run_blocks(x, patches, budget)
-            outputs += yield from self._merge(x, budget)
+            pages = max(patches.frames.pages, patches.windows.pages)
+            kv = kernels.new_cache(pages, PAGE_SIZE, config.heads, config.head_dim, kernels.activation_dtype)
+            levels = []
+            for block in self.blocks:
+                yield from self._run_block(block, x, patches, kv, budget)
+                if block.tap:
+                    levels.append((yield from self._merge(block.tap, x, patches, budget)))
+            outputs.append(torch.stack([(yield from self._merge(self.merger, x, patches, budget)), *levels], dim=1))
         counts = [self.tokens(image.shape) for image in images]
         return [part.clone() for part in torch.cat(outputs).split(counts)]  # each is cached and freed on its own
 
-    def _patch_count(self, frame_shape: Sequence[int]) -> int:
-        return (frame_shape[0] // self.config.patch_size) * (frame_shape[1] // self.config.patch_size)
-
     def _mixing_flops(self, keys: int) -> int:
         block = self.blocks[0]
-        return 4 * keys * self.config.width + sum(layer.flops_per_row for layer in (block.output, block.up, block.down))
+        return (
+            4 * keys * self.config.width
+            + block.output.flops_per_row
+            + block.up.flops_per_row
+            + block.down.flops_per_row
+        )
 
     def _groups(self, frames: list[Tensor]) -> Iterator[list[Tensor]]:
         """Frames go through the tower together while that makes the kernels faster."""
         group: list[Tensor] = []
+        rows = 0
         for frame in frames:
-            if group and sum(self._patch_count(each.shape) for each in [*group, frame]) > self.kernels.best_rows:
+            patches = self.config.cut.patch_count(*frame.shape[:2])
+            if group and rows + patches > self.kernels.best_rows:
                 yield group
-                group = []
+                group, rows = [], 0
             group.append(frame)
+            rows += patches
         yield group
+
+    def _ranges(self, budget: Budget, rows: int, flops_per_row: int) -> Iterator[slice]:
+        """A few rows more than the kernels like, such as a class token, are better than a call for those alone."""
+        return budget.ranges(rows, flops_per_row, self.kernels.best_rows * 9 // 8)
 
     def _embed_patches(self, patches: Patches, budget: Budget) -> Generator[None, None, Tensor]:
         parts = []
-        for rows in budget.ranges(len(patches.pixels), self.patch_embedding.flops_per_row, self.kernels.best_rows):
-            pixels = (patches.pixels[rows] * self._rescale - self._mean) / self._std
-            parts.append(self.embed(pixels.flatten(1).to(self.kernels.activation_dtype), patches.positions[:, rows]))
+        for rows in self._ranges(budget, len(patches.pixels), self.patch_embedding.flops_per_row):
+            pixels = ((patches.pixels[rows] * self._rescale - self._mean) / self._std).to(self.kernels.activation_dtype)
+            parts.append(self.embed(pixels.flatten(1).contiguous(), patches.positions[:, rows], patches.grids[:, rows]))
             yield
         return _joined(parts)
 
-    def _run_blocks(self, x: Tensor, patches: Patches, budget: Budget) -> Iterator[None]:
-        kernels, config = self.kernels, self.config
-        kv = kernels.new_cache(patches.pages, PAGE_SIZE, config.heads, config.head_dim, kernels.activation_dtype)
-        sequences = cache(patches.sequences)
-        mixing_flops = self._mixing_flops(int(patches.lengths.max()))
-        for block in self.blocks:
-            # Every key must be in the cache before the first query can attend.
-            parts = []
-            for rows in budget.ranges(len(x), block.qkv.flops_per_row, kernels.best_rows):
-                parts.append(kernels.linear(x[rows], block.qkv, block.attention_norm))
-                kernels.rotate_and_cache(parts[-1], self.rotation(patches.positions[:, rows]), kv, patches.slots[rows])
-                yield
-            qkv = _joined(parts)
-            parts.clear()
-            for rows in budget.ranges(len(x), mixing_flops, kernels.best_rows):
-                mixed = kernels.attend(qkv[rows], kv, sequences(rows.start, rows.stop))
-                kernels.linear(mixed, block.output, residual=x[rows])
-                kernels.linear(kernels.linear(x[rows], block.up, block.mlp_norm), block.down, residual=x[rows])
-                yield
-
-    def _merge(self, x: Tensor, budget: Budget) -> Generator[None, None, list[Tensor]]:
-        tokens = x.unflatten(0, (-1, self.config.merge_size**2))
+    def _run_block(
+        self, block: VisionBlock, x: Tensor, patches: Patches, kv: KvCache, budget: Budget
+    ) -> Iterator[None]:
+        kernels, layout = self.kernels, patches.windows if block.is_windowed else patches.frames
+        # Every key must be in the cache before the first query can attend.
         parts = []
-        for rows in budget.ranges(
-            len(tokens), sum(layer.flops_per_row for layer in self.merger), self.kernels.best_rows
-        ):
-            part = self.kernels.normalize(tokens[rows].flatten(0, 1), self.merger_norm).view(-1, self.merger[0].inputs)
-            for layer in self.merger:
-                part = self.kernels.linear(part, layer)
+        for rows in self._ranges(budget, len(x), block.qkv.flops_per_row):
+            parts.append(kernels.linear(x[rows], block.qkv, block.attention_norm))
+            for third, norm in zip(parts[-1].chunk(3, dim=1), block.query_key_norms, strict=False):
+                third.copy_(kernels.normalize(third.contiguous(), norm))
+            kernels.rotate_and_cache(parts[-1], self.rotation(patches.positions[:, rows]), kv, layout.slots[rows])
+            yield
+        qkv = _joined(parts)
+        parts.clear()
+        for rows in self._ranges(budget, len(x), self._mixing_flops(int(layout.lengths.max()))):
+            kernels.linear(kernels.attend(qkv[rows], kv, layout.sequences(rows)), block.output, residual=x[rows])
+            kernels.linear(kernels.linear(x[rows], block.up, block.mlp_norm), block.down, residual=x[rows])
+            yield
+
+    def _merge(self, merger: Merger, x: Tensor, patches: Patches, budget: Budget) -> Generator[None, None, Tensor]:
+        parts = []
+        for rows in self._ranges(budget, len(patches.by_token), sum(layer.flops_per_row for layer in merger.layers)):
+            part = self.kernels.normalize(x[patches.by_token[rows]].view(-1, len(merger.norm.weight)), merger.norm)
+            for layer in merger.layers:
+                part = self.kernels.linear(part.view(-1, layer.inputs), layer)
             parts.append(part)
             yield
-        return parts
+        return _joined(parts)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

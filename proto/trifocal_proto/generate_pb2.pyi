@@ -357,7 +357,7 @@ class Image(_message.Message):
     """the prompt's tokens that take its embeddings, in order"""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """of its pixels: frames, height, width, 3"""
+        """of its pixels: frames, height, width, and 3 or in a video more"""
 
     def __init__(
         self,

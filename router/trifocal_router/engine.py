@@ -41,10 +41,10 @@ class Engine:
         self._shard: ShardClient | None = None
         self._in_intake = 0
         self._refusal = self._stopped_by = ""
-        # Apart, so that a line of text never waits behind a burst of photos.
+        # Apart, so that a line of text never waits behind a burst of photos, nor a photo behind a video.
         self.image_workers = max(1, min(8, (os.cpu_count() or 1) // 2))
-        self._image_threads = ThreadPoolExecutor(self.image_workers, "image-intake")
-        self._text_threads = ThreadPoolExecutor(2, "text-intake")
+        workers = {"text": 2, "image": self.image_workers, "video": self.image_workers}
+        self._threads = {kind: ThreadPoolExecutor(count, f"{kind}-intake") for kind, count in workers.items()}
         self._sent: asyncio.Queue[tuple[Call, AsyncIterator[pb.StepReply | pb.Done]]] = asyncio.Queue()
         self._send_is_due = False
 
@@ -64,7 +64,7 @@ class Engine:
         timeline = outcome.begin(request, self.model_id)
         self._in_intake += 1
         try:
-            threads = self._image_threads if request.prompt.images else self._text_threads
+            threads = self._threads["video" if request.prompt.videos else "image" if request.prompt.images else "text"]
             generation = await asyncio.get_running_loop().run_in_executor(threads, self._take_in, request, timeline)
             if self._stopped_by:
                 raise UnavailableError(self._stopped_by)
@@ -118,8 +118,8 @@ class Engine:
         self._refusal = self._stopped_by = self._stopped_by or reason
         for generation in [*self.scheduler.queued.values(), *self.scheduler.admitted.values()]:
             generation.end(UnavailableError(self._stopped_by))
-        self._image_threads.shutdown(wait=False)
-        self._text_threads.shutdown(wait=False)
+        for threads in self._threads.values():
+            threads.shutdown(wait=False)
 
     def _take_in(self, request: Request, timeline: Timeline) -> Generation:
         check_token_ids(request.params, self.info.vocab_size)

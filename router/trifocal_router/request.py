@@ -22,20 +22,37 @@ ImageSource = str | bytes | Path | Image.Image  # a data URI; or, never over HTT
 
 
 @dataclass(frozen=True)
+class Video:
+    source: str | bytes | Path | Sequence[Image.Image]  # a file, as for an image; or frames that are sampled already
+    fps: float | None = None  # at which to sample the file, or at which the frames were
+    max_frames: int | None = None
+    times: Sequence[float] | None = None  # of those frames, if known
+
+    def __post_init__(self) -> None:
+        for name, kind, low in ("fps", float, 1e-6), ("max_frames", int, 1):
+            if (value := getattr(self, name)) is not None:
+                self.__dict__[name] = _number(name, value, kind, low, 1e6)
+
+
+@dataclass(frozen=True)
 class RawPrompt:
     """Text that reaches the model as it is: control tokens work, and each image marker stands for an image."""
 
     text: str
     images: Sequence[ImageSource] = ()
     keep_last: int | None = None  # tokens
+    videos: Sequence[Video] = ()
+    max_pixels: int | None = None
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    """Messages for the chat template, in which each `{"type": "image"}` part stands for an image."""
+    """Messages for the chat template, in which a part of the type `image` or `video` stands for the next of those."""
 
     messages: list[dict[str, Any]]
     images: Sequence[ImageSource] = ()
+    videos: Sequence[Video] = ()
+    max_pixels: int | None = None
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,12 @@ async def _serve(arguments: argparse.Namespace, leave: Callable[[int], None]) ->
     )
     rendezvous = f"file://{arguments.scratch}/rendezvous" if arguments.scratch else "env://"
     placement = Placement(
-        Checkpoint(arguments.folder), arguments.device, arguments.dtype, ranks, local_ranks, rendezvous
+        Checkpoint(arguments.folder, adapter=arguments.adapter),
+        arguments.device,
+        arguments.dtype,
+        ranks,
+        local_ranks,
+        rendezvous,
     )
     if arguments.listen.startswith("unix:"):
         server = grpc.aio.server(options=CHANNEL_OPTIONS)
@@ -76,6 +81,7 @@ async def _serve(arguments: argparse.Namespace, leave: Callable[[int], None]) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--adapter", type=Path)
     parser.add_argument("--listen", required=True, help="unix:PATH or HOST:PORT")
     parser.add_argument("--device", required=True)
     parser.add_argument("--dtype", required=True)

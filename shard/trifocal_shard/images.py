@@ -71,7 +71,7 @@ class ImageStore:
     def flops_left(self, span: ImageSpan) -> float:
         return self._needed[span.digest].flops_left
 
-    def embeddings(self, span: ImageSpan) -> Tensor:  # [tokens, hidden]
+    def embeddings(self, span: ImageSpan) -> Tensor:  # [tokens, levels, hidden]
         embeddings = self._needed[span.digest].embeddings
         assert embeddings is not None
         return embeddings

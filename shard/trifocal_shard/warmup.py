@@ -1,6 +1,7 @@
 """From a checkpoint to an engine that has already run."""
 
 import logging
+import math
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -99,7 +100,7 @@ def _count_pages(model: Model, call: pb.WarmupCall, request_tokens: int, placeme
     page_bytes = decoder.cache_bytes_per_token * PAGE_SIZE
     if placement.device == "cuda":
         # An admitted token may also hold an image embedding while it waits.
-        page_bytes += decoder.config.hidden_size * decoder.kernels.activation_dtype.itemsize * PAGE_SIZE
+        page_bytes += math.prod(model.tower.embedding_shape) * decoder.kernels.activation_dtype.itemsize * PAGE_SIZE
         most = usual = max(0, _spare_gpu_bytes(model, call)) // page_bytes
     else:  # the prefix cache fills whatever it is given, so a CPU's memory is not all taken
         most = psutil.virtual_memory().available // placement.local_ranks.count // page_bytes

@@ -8,10 +8,11 @@ import pytest
 
 from tests.support.engines import chat, finished, greedy, one_by_one, outcome, running, staggered, together
 from tests.support.pictures import picture
+from tests.support.twins import FAMILIES
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.generation import Generation
 from trifocal_router.pace import Pace
-from trifocal_router.request import ChatPrompt, Params, RawPrompt, Request
+from trifocal_router.request import ChatPrompt, Params, RawPrompt, Request, Video
 
 A, B = picture(1, 280, 230), picture(2, 100, 150)
 PREAMBLE = (
@@ -149,6 +150,23 @@ async def test_each_image_gets_its_own_answer(setup):
     assert again.cached_tokens >= 64
     assert outcome(other) != outcome(first) != outcome(nearly)
     assert other.cached_tokens == nearly.cached_tokens == 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_every_family_under_batching_chunking_cache_hits_and_preemption(family, request):
+    folder, asked = request.getfixturevalue(family), requests()
+    if family.startswith("qwen"):
+        asked.append(greedy(chat(Video([A, A.rotate(90), A]), B, "What happens?"), 20))
+    async with running(folder, prefix_caching=False, image_cache_mb=0) as engine:
+        alone = await one_by_one(engine, asked)
+    tokens = max(len(generation.prompt) for generation in alone) + 6 * 32
+    async with running(folder, max_batch_prefill_tokens=19, max_stall_ms=1, max_batch_total_tokens=tokens) as engine:
+        hungry = greedy(chat("Hi"), 90, n=engine.info.pages // 5, ignore_eos=True)
+        crowded = (await together(engine, [hungry] * 2 + asked))[2:]
+        _, cached = await one_by_one(engine, asked[:1] * 2)
+        health = await engine.health()
+    assert list(map(outcome, [*crowded, cached])) == list(map(outcome, [*alone, alone[0]]))
+    assert health.merges and health.preemptions and cached.cached_tokens
 
 
 async def test_more_images_in_flight_than_the_caches_hold(qwen):

@@ -9,8 +9,9 @@ from tests.support import twins
 from tests.support.engines import chat, finished, greedy, one_by_one, running, staggered, together
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
+from tests.support.twins import FAMILIES
 from trifocal_router.generation import Generation
-from trifocal_router.request import RawPrompt
+from trifocal_router.request import RawPrompt, Video
 
 TOLERANCE = 1e-3
 
@@ -40,7 +41,7 @@ def assert_matches(generation, expected):
     )
 
 
-@pytest.fixture(scope="module", params=["qwen", "idefics", "smolvlm"])
+@pytest.fixture(scope="module", params=[*FAMILIES, "smolvlm"])
 def folder(request):
     return request.getfixturevalue(request.param)
 
@@ -85,6 +86,15 @@ async def test_prompt_logprobs(engine, oracle):
     prompt = chat("Look: ", picture(1, 210, 120), "What is in the picture? " * 20)
     generation = await finished(engine, greedy(prompt, 1, prompt_logprobs=True))
     np.testing.assert_allclose(generation.prompt_logprobs, oracle.score(prompt), atol=TOLERANCE, rtol=0)
+
+
+async def test_video_images_and_text_in_one_batch(engine, oracle):
+    if not oracle.is_qwen:
+        pytest.skip("this family has no video")
+    slow, quick = Video([picture(n, 150, 100) for n in range(7)], fps=0.3), Video([picture(9, 70, 130)] * 2, fps=4)
+    prompts = [chat(slow, "What happens?"), chat(picture(1), "Compare", quick, slow), chat("Hi"), chat(picture(2), "?")]
+    for prompt, generation in zip(prompts, await together(engine, [greedy(p, 12) for p in prompts]), strict=True):
+        assert_matches(generation, oracle.greedy(prompt, 12))
 
 
 async def test_a_tiled_photo_on_the_real_model(smolvlm_as_published):

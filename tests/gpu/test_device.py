@@ -7,6 +7,7 @@ import torch
 from tests.support.engines import chat, greedy, outcome, running, together
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
+from tests.support.twins import FAMILIES
 from trifocal_kernels.check import AttentionShape, compare_with_reference
 from trifocal_kernels.select import tuned_kernels
 from trifocal_models.checkpoint import Checkpoint
@@ -18,6 +19,7 @@ SHAPES = [
     AttentionShape(12, 2, 128, 32, causal=True),  # Qwen2-VL-2B
     AttentionShape(28, 4, 128, 32, causal=True),  # Qwen2-VL-7B
     AttentionShape(16, 16, 80, 128, causal=False),
+    AttentionShape(32, 8, 128, 32, causal=True, is_normed=True),  # Qwen3-VL-4B
 ]
 
 
@@ -35,7 +37,7 @@ def test_kernels_match_the_reference(device, dtype):
     assert [result for result in results if not result.passed] == []
 
 
-@pytest.mark.parametrize("family", ["qwen", "idefics"])
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.15)])
 async def test_twins_match_transformers(device, family, dtype, tolerance, request):
     """transformers scores the tokens that we chose, so that a near tie in 16 bits does not derail the comparison."""
@@ -57,7 +59,8 @@ async def test_twins_match_transformers(device, family, dtype, tolerance, reques
 
 def no_markers(folder):
     """transformers would look for an image behind a generated marker."""
-    return {Checkpoint(folder).config["image_token_id"]: -100}
+    config = Checkpoint(folder).config
+    return {config[name]: -100 for name in ("image_token_id", "video_token_id") if name in config}
 
 
 async def test_graphs_match_eager_decoding(device, qwen):

@@ -19,7 +19,7 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 SHAPES = [
     AttentionShape(9, 3, 64, 32, causal=True),
     AttentionShape(28, 4, 128, 32, causal=True),
-    AttentionShape(4, 2, 24, 32, causal=True),
+    AttentionShape(4, 2, 24, 32, causal=True, is_normed=True),
     AttentionShape(2, 2, 80, 128, causal=False),
     AttentionShape(2, 2, 72, 128, causal=False),
 ]

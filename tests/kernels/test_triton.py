@@ -13,9 +13,10 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from tests.support.engines import chat
 from tests.support.pictures import picture
+from tests.support.twins import FAMILIES
 from trifocal_kernels.check import AttentionShape
 from trifocal_kernels.gpu.backend import TritonKernels
-from trifocal_kernels.operands import Activation, Norm, Rotation, Sequences
+from trifocal_kernels.operands import Activation, HeadNorm, Norm, Rotation, Sequences
 from trifocal_models.checkpoint import Checkpoint
 from trifocal_models.model import Blueprint
 from trifocal_models.ranks import ONE_RANK
@@ -37,6 +38,7 @@ REAL_SHAPES = [
     AttentionShape(28, 4, 128, 32, causal=True),  # Qwen2-VL-7B
     AttentionShape(16, 16, 80, 128, causal=False),
     AttentionShape(12, 2, 128, 32, causal=True),  # Qwen2-VL-2B
+    AttentionShape(32, 8, 128, 32, causal=True, is_normed=True),  # Qwen3-VL-4B
     AttentionShape(8, 1, 128, 32, causal=True),  # Qwen2-VL-72B, on each of 8 ranks
 ]
 
@@ -44,7 +46,7 @@ INTERPRETED = """
 import sys, torch
 from trifocal_kernels.check import AttentionShape, compare_with_reference
 from trifocal_kernels.gpu.backend import TritonKernels
-shapes = [AttentionShape(6, 2, 24, 32, True), AttentionShape(1, 1, 80, 128, False)]
+shapes = [AttentionShape(6, 2, 24, 32, True, True), AttentionShape(1, 1, 80, 128, False)]
 results = list(compare_with_reference(TritonKernels(torch.device("cpu"), getattr(torch, sys.argv[1])), shapes))
 assert results and all(result.passed for result in results), results
 """
@@ -86,7 +88,13 @@ def launch_everything(kernels, shapes):
             cache = kernels.new_cache(9, shape.page_size, shape.kv_heads, shape.head_dim, kernels.dtype)
             rotary = Rotation(integers(3, tokens), empty(half, dtype=torch.float32), integers(half))
             for rotation in [rotary] if shape.causal else [rotary, None]:
-                kernels.rotate_and_cache(qkv, rotation, cache, integers(tokens))
+                kernels.rotate_and_cache(
+                    qkv,
+                    rotation,
+                    cache,
+                    integers(tokens),
+                    HeadNorm(empty(2, 2 * half), 1e-6) if shape.is_normed else None,
+                )
             kernels.attend(qkv, cache, Sequences(integers(2), integers(1), integers(1, pages), tokens, shape.causal))
     gate_up = kernels.pack(empty(2 * 29568, 8192), None, Activation.GATED_SILU)
     kernels.linear(empty(5, 8192), gate_up, Norm(empty(8192), None, 1e-6))
@@ -117,12 +125,12 @@ def test_every_kernel_compiles_and_fits(launches, capability, dtype, shapes):
         assert compiled.metadata.shared <= SHARED_MEMORY[capability]
 
 
-@pytest.mark.parametrize("family", ["qwen", "idefics"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_model_runs_on_the_meta_device(launches, family, request):
     """There, reading a value back raises, and so does mixing in a tensor that was left on the CPU."""
     checkpoint = Checkpoint(request.getfixturevalue(family))
     model = Blueprint(checkpoint).load(TritonKernels(META, torch.bfloat16))
-    builder = PromptBuilder(checkpoint, None, False, 0)
+    builder = PromptBuilder(checkpoint)
     prompt = builder.build(chat(picture(0), "What?"), 4096)
     generation = Generation(prompt, Params(max_tokens=9), builder.tokenizer, [])
     ((_, image),) = prompt.images

@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
 from tests.support.pictures import picture
+from tests.support.twins import FAMILIES
 from trifocal_kernels.reference import Kernels
 from trifocal_kernels.select import tuned_kernels
 from trifocal_models.budget import Budget
@@ -34,22 +36,22 @@ def copy(qwen, tmp_path):
     return shutil.copytree(qwen, tmp_path / "copy")
 
 
-@pytest.mark.parametrize("name", ["Qwen2-VL-2B-Instruct", "Qwen2-VL-7B-Instruct"])
+@pytest.mark.parametrize("name", ["Qwen2-VL-2B-Instruct", "Qwen2-VL-7B-Instruct", "Qwen2.5-VL-3B-Instruct"])
 def test_real_configs_take_exactly_the_weights_in_their_indexes(real_metadata, name):
     """Loading raises on a missing or an unknown name. The index has no shapes, but its total size checks them."""
     folder, sizes = real_metadata(name), []
     tensor = Weights.tensor
 
     def counting(self, name, *shape, **part):
-        sizes.append((result := tensor(self, name, *shape, **part)).numel())
-        return result
+        sizes.append(math.prod(shape))
+        return tensor(self, name, *shape, **part)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Weights, "tensor", counting)
         model = load(folder, Kernels(torch.device("meta"), torch.bfloat16))
     index = json.loads((folder / "model.safetensors.index.json").read_text())
     assert (len(sizes), 2 * sum(sizes)) == (len(index["weight_map"]), index["metadata"]["total_size"])
-    assert (model.decoder.head is model.decoder.embeddings) == ("2B" in name)
+    assert (model.decoder.head is model.decoder.embeddings) == ("7B" not in name)
 
 
 def test_a_checkpoint_saved_by_transformers_loads_the_same(qwen, copy):
@@ -61,7 +63,7 @@ def test_a_checkpoint_saved_by_transformers_loads_the_same(qwen, copy):
     assert torch.equal(old.decoder.frequencies, new.decoder.frequencies)
     assert torch.equal(old.decoder.axes, new.decoder.axes)
     assert torch.equal(old.decoder.layers[1].qkv.weight, new.decoder.layers[1].qkv.weight)
-    assert torch.equal(old.tower.merger[1].weight, new.tower.merger[1].weight)
+    assert torch.equal(old.tower.merger.layers[1].weight, new.tower.merger.layers[1].weight)
 
 
 @pytest.mark.parametrize(
@@ -98,11 +100,11 @@ def test_a_weight_that_only_the_index_has_is_named(copy):
         load(copy)
 
 
-@pytest.mark.parametrize("family", ["qwen", "idefics"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_tower_gives_the_same_bits_however_it_is_paused_or_grouped(family, request):
     folder = request.getfixturevalue(family)
     tower = load(folder, tuned_kernels(CPU, torch.bfloat16)).tower
-    processor = PromptBuilder(Checkpoint(folder), None, False, 0).processor
+    processor = PromptBuilder(Checkpoint(folder)).processor
     images = [torch.tensor(processor.prepare(picture(0, *size)).pixels) for size in [(60, 90), (100, 50), (600, 500)]]
 
     def encode(pixels, flops_per_slice):

@@ -7,22 +7,24 @@ from PIL import Image
 from tests.support.engines import chat
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
+from tests.support.twins import FAMILIES
 from trifocal_models.checkpoint import Checkpoint
 from trifocal_router.errors import InvalidRequestError
+from trifocal_router.intake.media import MediaLimits
 from trifocal_router.intake.prompt import PromptBuilder
 
 
 def builder_of(folder, max_pixels=None, on_cpu=False):
-    return PromptBuilder(Checkpoint(folder), max_pixels, on_cpu, 0)
+    return PromptBuilder(Checkpoint(folder), MediaLimits(max_pixels), on_cpu)
 
 
-@pytest.fixture(scope="module", params=["qwen", "idefics"])
+@pytest.fixture(scope="module", params=FAMILIES)
 def pair(request):
     folder = request.getfixturevalue(request.param)
     return builder_of(folder), Oracle(folder)
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(st.integers(5, 900), st.integers(5, 900))
 @example(1, 1)
 @example(26, 28)
@@ -38,13 +40,14 @@ def test_tokens_pixels_and_positions_are_those_of_transformers(pair, width, heig
     pixels = (pixels / 255 - config["image_mean"]) / config["image_std"]
     if oracle.is_qwen:
         _, rows, columns = expected["image_grid_thw"][0].tolist()
-        theirs = expected["pixel_values"].view(rows // 2, columns // 2, 2, 2, 3, 2, 14, 14)[..., 0, :, :]
-        theirs = theirs.permute(0, 2, 5, 1, 3, 6, 4).reshape(1, rows * 14, columns * 14, 3)
+        side = config["patch_size"]
+        theirs = expected["pixel_values"].view(rows // 2, columns // 2, 2, 2, 3, 2, side, side)[..., 0, :, :]
+        theirs = theirs.permute(0, 2, 5, 1, 3, 6, 4).reshape(1, rows * side, columns * side, 3)
         names = "input_ids", "mm_token_type_ids", "image_grid_thw"
         positions, _ = oracle.model.model.get_rope_index(**{name: expected[name] for name in names})
         assert prompt.position_ids.tolist() == positions[:, 0].tolist()
     else:
-        theirs = expected["pixel_values"][0].permute(0, 2, 3, 1)
+        theirs = expected["pixel_values"].flatten(0, -4).permute(0, 2, 3, 1)
         assert prompt.position_ids.tolist() == [list(range(len(prompt)))] * 3
     np.testing.assert_allclose(pixels, theirs, atol=1e-5)
 

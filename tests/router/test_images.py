@@ -11,6 +11,7 @@ from tests.support.engines import chat
 from tests.support.pictures import data_uri, encoded, picture
 from trifocal_models.checkpoint import Checkpoint
 from trifocal_router.errors import InvalidRequestError
+from trifocal_router.intake.media import MediaLimits
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.request import ChatPrompt, RawPrompt
 
@@ -19,7 +20,7 @@ CLEAN = picture(0, 112, 56)
 
 @pytest.fixture(scope="module")
 def builder(qwen):
-    return PromptBuilder(Checkpoint(qwen), None, False, 1 << 20)
+    return PromptBuilder(Checkpoint(qwen), MediaLimits(image_cache_mb=1))
 
 
 def prepared(builder, source):

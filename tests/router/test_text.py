@@ -43,7 +43,7 @@ def pair(request):
         if is_twin_or_smol
         else request.getfixturevalue("real_metadata")(request.param)
     )
-    return PromptBuilder(Checkpoint(folder), None, False, 0), Oracle(folder)
+    return PromptBuilder(Checkpoint(folder)), Oracle(folder)
 
 
 @given(texts, texts)

@@ -26,7 +26,7 @@ def engine(qwen):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 9])
 def test_rows_join_one_a_step_and_one_leaves(qwen, engine, size):
-    builder, oracle = PromptBuilder(Checkpoint(qwen), None, False, 0), Oracle(qwen)
+    builder, oracle = PromptBuilder(Checkpoint(qwen)), Oracle(qwen)
     prompts = [chat(picture(seed, 60 + 40 * seed, 200 - 15 * seed), "What?") for seed in range(size)]
     tokens = []
     for number, prompt in enumerate(prompts):

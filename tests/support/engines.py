@@ -8,7 +8,7 @@ from tests.support.forked_shards import ForkedShard
 from trifocal import launcher, processes, supervisor
 from trifocal.options import Options
 from trifocal_proto import generate_pb2 as pb
-from trifocal_router.request import ChatPrompt, Params, Request
+from trifocal_router.request import ChatPrompt, Params, Request, Video
 
 
 @asynccontextmanager
@@ -40,9 +40,12 @@ async def settled(engine):
 
 
 def chat(*parts):
-    """One user message of strings and images."""
-    content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
-    return ChatPrompt([{"role": "user", "content": content}], [part for part in parts if not isinstance(part, str)])
+    """One user message of strings, images and videos."""
+    kinds = ["text" if isinstance(part, str) else "video" if isinstance(part, Video) else "image" for part in parts]
+    pairs = list(zip(kinds, parts, strict=True))
+    content = [{"type": kind, "text": part} if kind == "text" else {"type": kind} for kind, part in pairs]
+    images, videos = ([part for kind, part in pairs if kind == wanted] for wanted in ("image", "video"))
+    return ChatPrompt([{"role": "user", "content": content}], images, videos)
 
 
 def greedy(prompt, max_tokens, **params):

@@ -5,14 +5,23 @@ from functools import cached_property
 
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import GotOcr2ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+from transformers.models.qwen3_vl.processing_qwen3_vl import Qwen3VLProcessor
+
+
+def expanded(text, marker, replacements):
+    first, *rest = text.split(marker)
+    return first + "".join(map("".join, zip(replacements, rest, strict=True)))
 
 
 class Oracle:
     def __init__(self, folder, dtype=torch.float32, **image_settings):
-        self.folder, self.dtype, self.image_settings = folder, dtype, image_settings
+        self.folder = folder = folder / "oracle" if (folder / "oracle").exists() else folder
+        self.dtype, self.image_settings = dtype, image_settings
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
-        self.is_qwen = json.loads((folder / "config.json").read_text())["model_type"] == "qwen2_vl"
+        self.family = json.loads((folder / "config.json").read_text())["model_type"]
+        self.is_qwen = self.family.startswith("qwen")
 
     @cached_property
     def model(self):
@@ -20,7 +29,9 @@ class Oracle:
 
     @cached_property
     def processor(self):
-        # Qwen2VLProcessor needs torchvision, so for that family `inputs` does its little work by hand.
+        # The whole processors of Qwen and InternVL need torchvision, so `inputs` does their little work by hand.
+        if self.family == "internvl":
+            return GotOcr2ImageProcessorPil.from_pretrained(self.folder)
         return (Qwen2VLImageProcessorPil if self.is_qwen else AutoProcessor).from_pretrained(self.folder)
 
     def chat_text(self, messages):
@@ -37,16 +48,47 @@ class Oracle:
             self.chat_text(prompt.messages) if hasattr(prompt, "messages") else prompt.text,
             list(prompt.images),
         )
-        if not images:
+        if not images and not prompt.videos:
             return dict(self.tokenizer(text, return_tensors="pt"))
-        if not self.is_qwen:
+        if self.is_qwen:
+            return self._qwen_inputs(text, images, prompt.videos)
+        if self.family != "internvl":
             return dict(self.processor(text=text, images=[images], return_tensors="pt", **self.image_settings))
-        pixels = self.processor(images, return_tensors="pt", **self.image_settings)
-        first, *rest = text.split("<|image_pad|>")
-        pads = ["<|image_pad|>" * (int(grid.prod()) // 4) for grid in pixels["image_grid_thw"]]
-        tokens = self.tokenizer(first + "".join(map("".join, zip(pads, rest, strict=True))), return_tensors="pt")
-        is_image = tokens["input_ids"] == self.tokenizer.convert_tokens_to_ids("<|image_pad|>")
-        return {**tokens, **pixels, "mm_token_type_ids": is_image.int()}
+        pixels = self.processor(images, crop_to_patches=True, return_tensors="pt", **self.image_settings)
+        vision = self.model.config.vision_config
+        per_tile = (vision.image_size[0] // vision.patch_size[0] // 2) ** 2
+        texts = [f"<img>{'<IMG_CONTEXT>' * per_tile * int(tiles)}</img>" for tiles in pixels["num_patches"]]
+        text = expanded(text.replace("<image>", "<IMG_CONTEXT>"), "<IMG_CONTEXT>", texts)
+        return {**self.tokenizer(text, return_tensors="pt"), "pixel_values": pixels["pixel_values"]}
+
+    def _qwen_inputs(self, text, images, videos):
+        inputs = dict(self.processor(images, return_tensors="pt", **self.image_settings)) if images else {}
+        texts = ["<|image_pad|>" * (int(grid.prod()) // 4) for grid in inputs.get("image_grid_thw", [])]
+        text = expanded(text, "<|image_pad|>", texts)
+        if videos:
+            pixels, grids, texts = zip(*map(self._video, videos), strict=True)
+            inputs |= {"pixel_values_videos": torch.cat(pixels), "video_grid_thw": torch.stack(grids)}
+            frame = "<|vision_start|>{}<|vision_end|>" if self.family == "qwen3_vl" else "{}"
+            text = expanded(text, frame.format("<|video_pad|>"), texts)
+            if self.family == "qwen2_5_vl":
+                inputs["second_per_grid_ts"] = torch.tensor([2 / video.fps for video in videos])
+        inputs |= self.tokenizer(text, return_tensors="pt")
+        image_id, video_id = self.tokenizer.convert_tokens_to_ids(["<|image_pad|>", "<|video_pad|>"])
+        kinds = (inputs["input_ids"] == image_id) + 2 * (inputs["input_ids"] == video_id)
+        return inputs | {"mm_token_type_ids": kinds.int()}
+
+    def _video(self, video):
+        """The image processor doubles each frame in time. A video's patch takes a half from each of two."""
+        frames = [*video.source, *video.source[-1:] * (len(video.source) % 2)]
+        each = self.processor(frames, return_tensors="pt", **self.image_settings)
+        doubled = each["pixel_values"].view(len(frames) // 2, 2, -1, 3, 2, self.processor.patch_size**2)
+        pixels = doubled[..., 0, :].permute(0, 2, 3, 1, 4).flatten(2).flatten(0, 1)
+        grid = each["image_grid_thw"][0] * torch.tensor([len(frames) // 2, 1, 1])
+        step = "<|video_pad|>" * (int(grid[1:].prod()) // 4)
+        if self.family != "qwen3_vl":
+            return pixels, grid, step * int(grid[0])
+        times = Qwen3VLProcessor._calculate_timestamps(None, list(range(len(video.source))), video.fps)
+        return pixels, grid, "".join(f"<{time:.1f} seconds><|vision_start|>{step}<|vision_end|>" for time in times)
 
     def generate(self, prompt, **settings):
         inputs = self.inputs(prompt)

@@ -5,12 +5,15 @@ Hence a theta of 50, and weights with a standard deviation of 0.08.
 """
 
 import json
+import shutil
+from functools import reduce
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+FAMILIES = ["qwen", "qwen2_5", "qwen3", "internvl", "idefics"]  # each is a fixture
 CORPUS = ["What is in the picture? Describe these images.\n\nThe user and the assistant tell a long story."] * 2
 TEXT_SIZES = {
     "hidden_size": 96,
@@ -24,10 +27,14 @@ TEXT_SIZES = {
 }
 
 
-def template(opening, closing, image):
+def template(opening, closing, image, video=""):
     return (
         "{% for message in messages %}" + opening + "{{ message.role }}\n"
-        "{% for part in message.content %}{{ part.text if part.type == 'text' else '" + image + "' }}{% endfor %}"
+        "{% for part in message.content %}{{ part.text if part.type == 'text' else '"
+        + video
+        + "' if part.type == 'video' else '"
+        + image
+        + "' }}{% endfor %}"
         f"{closing}\n"
         "{% endfor %}{% if add_generation_prompt %}" + opening + "assistant\n{% endif %}"
     )
@@ -62,7 +69,7 @@ def write_weights(folder, stored_name=lambda name: name, deviation=0.08):
     generator = torch.Generator().manual_seed(0)
     files, index = [{}, {}], {}
     for number, (name, shape) in enumerate(shapes.items()):
-        is_scale = len(shape) == 1 and name.endswith("weight")
+        is_scale = len(shape) == 1 and (name.endswith("weight") or "lambda" in name)
         files[number % 2][stored_name(name)] = (
             torch.randn(shape, generator=generator) * deviation + is_scale
         ).bfloat16()
@@ -76,7 +83,7 @@ def qwen_hub_name(name):
     return name.replace("model.visual.", "visual.").replace("model.language_model.", "model.")
 
 
-def write_qwen2_vl(folder, deviation=0.08, **changes):
+def write_qwen2_vl(folder, deviation=0.08, image=(), stored_name=qwen_hub_name, **changes):
     marks = ["endoftext", "im_start", "im_end", "box_start", "vision_start", "vision_end", "image_pad", "video_pad"]
     ids = write_vocabulary(folder, "Qwen2Tokenizer", [f"<|{mark}|>" for mark in marks], eos="<|im_end|>")
     config = TEXT_SIZES | {
@@ -94,14 +101,118 @@ def write_qwen2_vl(folder, deviation=0.08, **changes):
         "vision_start_token_id": ids["<|vision_start|>"],
         "vision_end_token_id": ids["<|vision_end|>"],
     }
-    write_json(folder, "config.json", config | changes)
+    write_json(folder, "config.json", {name: value for name, value in (config | changes).items() if value is not None})
     sizes = {"min_pixels": 3136, "max_pixels": 500_000, "patch_size": 14, "merge_size": 2, "temporal_patch_size": 2}
     write_json(
-        folder, "preprocessor_config.json", sizes | {"image_mean": [0.48, 0.46, 0.41], "image_std": [0.27, 0.26, 0.28]}
+        folder,
+        "preprocessor_config.json",
+        sizes | {"image_mean": [0.48, 0.46, 0.41], "image_std": [0.27, 0.26, 0.28]} | dict(image),
     )
-    chat = template("<|im_start|>", "<|im_end|>", "<|vision_start|><|image_pad|><|vision_end|>")
+    chat = template(
+        "<|im_start|>", "<|im_end|>", *(f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video"))
+    )
     write_json(folder, "chat_template.json", {"chat_template": chat})
-    write_weights(folder, qwen_hub_name, deviation)
+    write_weights(folder, stored_name, deviation)
+    return folder
+
+
+def write_qwen2_5_vl(folder):
+    """Windows of 3 by 3 tokens, so that small images have whole and partial ones."""
+    vision = {"depth": 3, "hidden_size": 80, "num_heads": 2, "intermediate_size": 107, "out_hidden_size": 96}
+    vision |= {"window_size": 84, "fullatt_block_indexes": [1], "tokens_per_second": 2}
+    architectures = ["Qwen2_5_VLForConditionalGeneration"]
+    return write_qwen2_vl(folder, model_type="qwen2_5_vl", architectures=architectures, vision_config=vision)
+
+
+def write_qwen3_vl(folder):
+    rotary = {"rope_type": "default", "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+    text = TEXT_SIZES | {"num_hidden_layers": 3, "head_dim": 32, "vocab_size": 320, "rope_scaling": rotary}
+    vision = {"depth": 3, "hidden_size": 80, "num_heads": 2, "intermediate_size": 100, "out_hidden_size": 96}
+    vision |= {"patch_size": 16, "num_position_embeddings": 49, "deepstack_visual_indexes": [0, 1]}
+    changes = dict.fromkeys([*TEXT_SIZES, "vocab_size", "rope_scaling"]) | {
+        "text_config": text,
+        "vision_config": vision,
+    }
+    changes |= {"model_type": "qwen3_vl", "architectures": ["Qwen3VLForConditionalGeneration"]}
+    write_qwen2_vl(folder, image={"patch_size": 16}, stored_name=str, **changes)
+    write_json(folder, "video_preprocessor_config.json", {"size": {"shortest_edge": 4096, "longest_edge": 25_165_824}})
+    return folder
+
+
+INTERNVL_VISION = {"hidden_size": 48, "intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def write_internvl_hf(folder, decoder="qwen2", sizes=(), **vision):
+    """InternVL in the layout of transformers, which is the oracle for the original layout too."""
+    marks = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<img>", "</img>", "<IMG_CONTEXT>"]
+    if not (folder / "tokenizer_config.json").exists():
+        write_vocabulary(folder, "Qwen2Tokenizer", marks, eos="<|im_end|>")
+    added = json.loads((folder / "tokenizer_config.json").read_text())["added_tokens_decoder"]
+    ids = {token["content"]: int(id_) for id_, token in added.items()}
+    text = TEXT_SIZES | {"model_type": decoder, "vocab_size": max(ids.values()) + 1, "tie_word_embeddings": False}
+    vision = INTERNVL_VISION | {"image_size": 56, "patch_size": 7, "attention_bias": True} | vision
+    config = {"model_type": "internvl", "torch_dtype": "bfloat16", "tie_word_embeddings": False}
+    config |= {"image_token_id": ids["<IMG_CONTEXT>"], "text_config": text | dict(sizes), "vision_config": vision}
+    write_json(folder, "config.json", config)
+    image = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225], "max_patches": 12}
+    write_json(
+        folder, "preprocessor_config.json", image | {"size": dict.fromkeys(["height", "width"], vision["image_size"])}
+    )
+    (folder / "chat_template.jinja").write_text(template("<|im_start|>", "<|im_end|>", "<IMG_CONTEXT>\n"))
+    write_weights(folder)
+    return folder
+
+
+def original_internvl_weights(tensors):
+    """Renamed as the model's authors store them."""
+    renames = [
+        ("model.vision_tower", "vision_model"),
+        ("encoder.layer.", "encoder.layers."),
+        ("cls_token", "class_embedding"),
+        ("position_embeddings", "position_embedding"),
+        ("patch_embeddings.projection", "patch_embedding"),
+        ("lambda_", "ls"),
+        ("layernorm_before", "norm1"),
+        ("layernorm_after", "norm2"),
+        ("attention.projection_layer", "attn.proj"),
+        ("attention.q_proj", "attn.qkv"),
+        ("model.multi_modal_projector.layer_norm", "mlp1.0"),
+        ("model.multi_modal_projector.linear_1", "mlp1.1"),
+        ("model.multi_modal_projector.linear_2", "mlp1.3"),
+        ("model.language_model", "language_model.model"),
+        ("lm_head", "language_model.lm_head"),
+    ]
+    original = {}
+    for name, tensor in tensors.items():
+        if ".attention.q_proj" in name:
+            tensor = torch.cat([tensors[name.replace("q_proj", f"{part}_proj")] for part in "qkv"])
+        if ".attention.k_proj" not in name and ".attention.v_proj" not in name:
+            original[reduce(lambda name, pair: name.replace(*pair), renames, name)] = tensor
+    return original
+
+
+def write_internvl(folder, **vision):
+    """The original layout, with the same model for transformers in `oracle/`. Tokenizer files that are there stay."""
+    (folder / "oracle").mkdir()
+    for file in folder.glob("*.*"):
+        shutil.copy(file, folder / "oracle")
+    theirs = write_internvl_hf(folder / "oracle", **vision)
+    for name in "vocab.json", "merges.txt", "tokenizer_config.json", "generation_config.json":
+        shutil.copy(theirs / name, folder)
+    hf = json.loads((theirs / "config.json").read_text())
+    vision = hf["vision_config"] | {"qkv_bias": hf["vision_config"].pop("attention_bias")}
+    config = {"model_type": "internvl_chat", "architectures": ["InternVLChatModel"], "template": "Hermes-2"}
+    config |= {"max_dynamic_patch": 12, "torch_dtype": "bfloat16", "image_token_id": hf["image_token_id"]}
+    config |= {"llm_config": hf["text_config"] | {"tie_word_embeddings": True}, "vision_config": vision}  # a trap
+    write_json(folder, "config.json", config)
+    image = json.loads((theirs / "preprocessor_config.json").read_text())
+    write_json(folder, "preprocessor_config.json", image | {"size": 448, "do_center_crop": True})
+    tensors = {name: tensor for file in theirs.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    save_file(original_internvl_weights(tensors), folder / "model.safetensors")
+    system = "<|im_start|>system\n你是由上海人工智能实验室联合商汤科技开发的书生多模态大模型，英文名叫InternVL, 是一个有用无害的人工智能助手。<|im_end|>"  # noqa: E501, RUF001
+    (theirs / "chat_template.jinja").write_text(
+        system + template("<|im_start|>", "<|im_end|>", "<image>\n").replace("|>\n{%", "|>{%")
+    )
     return folder
 
 

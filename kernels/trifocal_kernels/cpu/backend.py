@@ -14,7 +14,7 @@ from trifocal_kernels.cpu.norm import normalize
 from trifocal_kernels.cpu.panel import stored_column
 from trifocal_kernels.cpu.rotary import rotate_and_cache
 from trifocal_kernels.cpu.target import PANEL
-from trifocal_kernels.operands import Activation, KvCache, Linear, Norm, Rotation, Sequences, shared_array
+from trifocal_kernels.operands import Activation, HeadNorm, KvCache, Linear, Norm, Rotation, Sequences, shared_array
 from trifocal_kernels.reference import Kernels
 
 _NO_NORM = np.empty((0, 0), np.float32)
@@ -37,12 +37,22 @@ class CpuKernels(Kernels):
     def describe(self) -> str:
         return f"cpu (Numba, {target.NAME}, {self.threads} threads)"
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE) -> Linear:
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation = Activation.NONE,
+        scale: Tensor | None = None,
+    ) -> Linear:
         gated = activation == Activation.GATED_SILU
         outputs, inputs = weight.shape
-        bias = torch.zeros(outputs) if bias is None else bias.to(self.dtype).float()
+        bias, scale = (
+            torch.full([outputs], neutral) if vector is None else vector.to(self.dtype).float()
+            for vector, neutral in ((bias, 0.0), (scale, 1.0))
+        )
         panels = shared_array(self._arena.place(pack_panels(weight.to(self.dtype), gated)))
-        return Linear(panels, in_strips(bias, gated).flatten().numpy(), activation, inputs, outputs // (1 + gated))
+        biases, scales = (in_strips(vector, gated).flatten().numpy() for vector in (bias, scale))
+        return Linear(panels, biases, activation, inputs, outputs // (1 + gated), scales)
 
     def lookup(self, table: Linear, ids: Tensor) -> Tensor:
         panel, column = np.divmod(ids.numpy(), PANEL)
@@ -54,7 +64,7 @@ class CpuKernels(Kernels):
         out = np.empty((len(source), layer.outputs), np.float32) if residual is None else residual.numpy()
         weights, epsilon = (_NO_NORM, 0.0) if norm is None else (norm.array, norm.epsilon)
         activation, add = int(layer.activation), residual is not None
-        linear(out, source, layer.weight, layer.bias, activation, add, weights, epsilon, self.threads)
+        linear(out, source, layer.weight, layer.scale, layer.bias, activation, add, weights, epsilon, self.threads)
         return torch.from_numpy(out) if residual is None else residual
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
@@ -73,9 +83,12 @@ class CpuKernels(Kernels):
                 for source, destination in zip(sources, destinations, strict=True):
                     array[destination] = array[source]
 
-    def rotate_and_cache(self, qkv: Tensor, rotation: Rotation | None, cache: KvCache, slots: Tensor) -> None:
+    def rotate_and_cache(
+        self, qkv: Tensor, rotation: Rotation | None, cache: KvCache, slots: Tensor, norm: HeadNorm | None = None
+    ) -> None:
         cos_sin = _NO_ROTATION if rotation is None else rotation.cos_sin.numpy()
-        rotate_and_cache(qkv.numpy(), cos_sin, *cache.arrays, slots.numpy())
+        weights, epsilon = (_NO_NORM, 0.0) if norm is None else (norm.weights.numpy(), norm.epsilon)
+        rotate_and_cache(qkv.numpy(), weights, epsilon, cos_sin, *cache.arrays, slots.numpy())
 
     def attend(self, qkv: Tensor, cache: KvCache, sequences: Sequences) -> Tensor:
         source = qkv.numpy()

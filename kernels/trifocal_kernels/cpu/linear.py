@@ -9,7 +9,7 @@ from trifocal_kernels.cpu.functions import activate, times_sigmoid
 from trifocal_kernels.cpu.jit import kernel, routine
 from trifocal_kernels.cpu.norm import normalize_row
 from trifocal_kernels.cpu.panel import multiply, stored_column
-from trifocal_kernels.cpu.simd import Pointer, at, keep, load, load_until, store_until
+from trifocal_kernels.cpu.simd import Pointer, at, fma, keep, load, load_until, store_until
 from trifocal_kernels.cpu.target import LANES, PANEL, ROWS
 from trifocal_kernels.cpu.tasks import ceil_div, new_counters, next_task
 from trifocal_kernels.operands import Activation
@@ -35,11 +35,15 @@ def pack_panels(weight: Tensor, gated: bool) -> Tensor:
 
 
 @routine
-def _finish_row(out: Pointer, count: int, sums: Pointer, bias: Pointer, activation: int, add: bool) -> None:
+def _finish_row(
+    out: Pointer, count: int, sums: Pointer, scale: Pointer, bias: Pointer, activation: int, add: bool
+) -> None:
     for i in range(0, count, LANES):
-        value = load(sums, i) + load(bias, i)
+        value = fma(load(sums, i), load(scale, i), load(bias, i))
         if activation == Activation.GATED_SILU.value:
-            value = times_sigmoid(value, value) * (load(sums, PANEL + i) + load(bias, PANEL + i))
+            value = times_sigmoid(value, value) * fma(
+                load(sums, PANEL + i), load(scale, PANEL + i), load(bias, PANEL + i)
+            )
         else:
             value = activate(value, activation)
         if add:
@@ -52,6 +56,7 @@ def _work(
     out: np.ndarray,
     x: np.ndarray,
     panels: np.ndarray,
+    scale: np.ndarray,
     bias: np.ndarray,
     activation: int,
     add: bool,
@@ -80,7 +85,15 @@ def _work(
         columns = min(strip_width, width - column)
         for row in range(count):
             destination = at(out, (first + row) * width + column)
-            _finish_row(destination, columns, at(sums, row * STRIP), at(bias, strip * STRIP), activation, add)
+            _finish_row(
+                destination,
+                columns,
+                at(sums, row * STRIP),
+                at(scale, strip * STRIP),
+                at(bias, strip * STRIP),
+                activation,
+                add,
+            )
     keep(sums)
 
 
@@ -89,6 +102,7 @@ def linear(
     out: np.ndarray,
     x: np.ndarray,
     panels: np.ndarray,
+    scale: np.ndarray,
     bias: np.ndarray,
     activation: int,
     add: bool,
@@ -107,4 +121,4 @@ def linear(
             normalize_row(at(source, row * depth), at(x, row * depth), depth, at(norm, 0), len(norm) == 2, epsilon)
     counters = new_counters(threads)
     for thread in prange(threads):
-        _work(out, source, panels, bias, activation, add, at(counters, 0), np.int64(thread), threads)
+        _work(out, source, panels, scale, bias, activation, add, at(counters, 0), np.int64(thread), threads)

@@ -4,6 +4,7 @@ import numpy as np
 from numba import prange
 
 from trifocal_kernels.cpu.jit import kernel, routine
+from trifocal_kernels.cpu.norm import normalize_row
 from trifocal_kernels.cpu.panel import stored_column
 from trifocal_kernels.cpu.simd import Pointer, at, holds_bfloat16, load_until, put, store_until
 from trifocal_kernels.cpu.target import LANES, PANEL
@@ -23,12 +24,23 @@ def _rotate(head: Pointer, cos_sin: Pointer, half: int) -> None:
 
 @routine
 def _write_token(
-    token: int, qkv: np.ndarray, cos_sin: np.ndarray, keys: np.ndarray, values: np.ndarray, slot: int
+    token: int,
+    qkv: np.ndarray,
+    norms: np.ndarray,
+    epsilon: float,
+    cos_sin: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    slot: int,
 ) -> None:
     _, kv_heads, value_panels, page_size, _ = values.shape
     head_dim = keys.shape[3]
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     row = at(qkv, token * qkv.shape[1])
+    if len(norms):
+        for head in range(heads + kv_heads):
+            own = at(row, head * head_dim)
+            normalize_row(own, own, head_dim, at(norms, head_dim * (head >= heads)), False, epsilon)
     if len(cos_sin):
         for head in range(heads + kv_heads):
             _rotate(at(row, head * head_dim), at(cos_sin, token * head_dim), head_dim // 2)
@@ -51,12 +63,18 @@ def _write_token(
 
 @kernel
 def rotate_and_cache(
-    qkv: np.ndarray, cos_sin: np.ndarray, keys: np.ndarray, values: np.ndarray, slots: np.ndarray
+    qkv: np.ndarray,
+    norms: np.ndarray,
+    epsilon: float,
+    cos_sin: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    slots: np.ndarray,
 ) -> None:
-    """cos_sin: [tokens, 2, head_dim / 2], or empty for no rotation."""
+    """norms: [2, head_dim]. cos_sin: [tokens, 2, head_dim / 2]. Either may be empty, for none."""
     if len(qkv) <= _FEW_TOKENS:
         for token in range(len(qkv)):
-            _write_token(token, qkv, cos_sin, keys, values, slots[token])
+            _write_token(token, qkv, norms, epsilon, cos_sin, keys, values, slots[token])
     else:
         for token in prange(len(qkv)):
-            _write_token(np.int64(token), qkv, cos_sin, keys, values, slots[token])
+            _write_token(np.int64(token), qkv, norms, epsilon, cos_sin, keys, values, slots[token])

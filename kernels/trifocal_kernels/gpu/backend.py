@@ -9,7 +9,7 @@ from torch import Tensor
 from trifocal_kernels.gpu.attention import attend, join_splits
 from trifocal_kernels.gpu.rotary import rotate_and_cache
 from trifocal_kernels.gpu.rowwise import cutoff, gated_silu, rms_norm
-from trifocal_kernels.operands import Activation, KvCache, Norm, Rotation, Sequences
+from trifocal_kernels.operands import Activation, HeadNorm, KvCache, Norm, Rotation, Sequences
 from trifocal_kernels.reference import Kernels
 
 _PROGRAMS = 264  # two for each multiprocessor of an H100
@@ -42,7 +42,9 @@ class TritonKernels(Kernels):
         gated_silu[rows, triton.cdiv(width, block)](out, x, width, block)
         return out
 
-    def rotate_and_cache(self, qkv: Tensor, rotation: Rotation | None, cache: KvCache, slots: Tensor) -> None:
+    def rotate_and_cache(
+        self, qkv: Tensor, rotation: Rotation | None, cache: KvCache, slots: Tensor, norm: HeadNorm | None = None
+    ) -> None:
         all_heads, half, block_heads = qkv.shape[1] // cache.head_dim, cache.head_dim // 2, 16
         angles: tuple = (None, None, None, 0)
         if rotation is not None:
@@ -53,6 +55,7 @@ class TritonKernels(Kernels):
             cache.values,
             slots,
             *angles,
+            *((norm.weights, norm.epsilon) if norm else (None, 0.0)),
             HEADS=all_heads - 2 * cache.kv_heads,
             KV_HEADS=cache.kv_heads,
             HALF=half,

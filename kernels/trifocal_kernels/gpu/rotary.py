@@ -14,6 +14,8 @@ def rotate_and_cache(
     frequencies: tl.tensor,
     axes: tl.tensor,
     axis_stride: tl.tensor,
+    norms: tl.tensor,  # [2, 2 * HALF], or None for no norm of each head
+    epsilon: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -34,11 +36,16 @@ def rotate_and_cache(
     tl.store(values + stored - KV_HEADS * 2 * HALF, low, is_value)
     tl.store(values + stored - KV_HEADS * 2 * HALF + HALF, high, is_value)
 
+    if norms is not None:
+        weights = norms + tl.where(head < HEADS, 0, 2 * HALF) + pair
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + epsilon)[:, None]
+        low, high = low * scale * tl.load(weights, exists, 0.0), high * scale * tl.load(weights + HALF, exists, 0.0)
     if positions is not None:
         position = tl.load(positions + tl.load(axes + pair, pair < HALF, 0) * axis_stride + token)
         angle = position.to(tl.float32) * tl.load(frequencies + pair, pair < HALF, 0.0)
         cos, sin = tl.cos(angle), tl.sin(angle)
         low, high = low * cos - high * sin, high * cos + low * sin
+    if norms is not None or positions is not None:
         tl.store(source, low, is_query)
         tl.store(source + HALF, high, is_query)
     tl.store(keys + stored, low, is_key)

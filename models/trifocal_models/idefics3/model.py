@@ -1,9 +1,10 @@
 import torch
 from torch import Tensor
 
-from trifocal_models.checkpoint import Checkpoint, CheckpointError
+from trifocal_models.checkpoint import Checkpoint
 from trifocal_models.decoder_config import DecoderConfig, read_decoder_config
-from trifocal_models.vision import VisionBlock, VisionConfig, VisionTower
+from trifocal_models.patches import Cut
+from trifocal_models.vision import Merger, VisionBlock, VisionConfig, VisionTower
 from trifocal_models.weights import Weights, replace_prefix
 
 
@@ -12,8 +13,6 @@ def rename(name: str) -> str:
 
 
 def decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
-    if (kind := checkpoint.text_config.get("model_type", "llama")) != "llama":
-        raise CheckpointError(f"Idefics3 with a {kind!r} decoder is not supported, only with 'llama'")
     # Some checkpoints leave out every size that equals Llama's default.
     sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
     defaults = {"vocab_size": 32000, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4}
@@ -27,20 +26,17 @@ def vision_config(checkpoint: Checkpoint) -> VisionConfig:
         mlp_size=vision.get("intermediate_size", 3072),
         layers=vision.get("num_hidden_layers", 12),
         heads=vision.get("num_attention_heads", 16),
-        patch_size=vision["patch_size"],
-        merge_size=checkpoint.config.get("scale_factor", 2),
         activation_name=vision.get("hidden_act", "gelu_pytorch_tanh"),
+        cut=Cut(vision["patch_size"], checkpoint.config.get("scale_factor", 2)),
     )
 
 
 class Tower(VisionTower):
     def __init__(self, config: VisionConfig, checkpoint: Checkpoint, weights: Weights) -> None:
         super().__init__(config, checkpoint, weights)
-        vision, width, patch = checkpoint.config["vision_config"], config.width, config.patch_size
+        vision, width, patch = checkpoint.config["vision_config"], config.width, config.cut.patch_size
         self.epsilon = vision.get("layer_norm_eps", 1e-6)
-        convolution = weights.tensor("vision.embeddings.patch_embedding.weight", width, 3, patch, patch)
-        bias = weights.tensor("vision.embeddings.patch_embedding.bias", width)
-        self.patch_embedding = self.kernels.pack(convolution.movedim(1, -1).flatten(1), bias)
+        self.patch_embedding = weights.convolution("vision.embeddings.patch_embedding", width, patch, patch)
         side, tile_side = (
             vision["image_size"] // patch,
             checkpoint.image_config["max_image_size"]["longest_edge"] // patch,
@@ -49,9 +45,9 @@ class Tower(VisionTower):
         nearest = _position_buckets(tile_side, side).to(table.device)
         self.position_embeddings = table.view(side, side, width)[nearest][:, nearest]
         self.blocks = [self._block(weights, f"vision.encoder.layers.{index}") for index in range(config.layers)]
-        self.merger_norm = weights.layer_norm("vision.post_layernorm", width, self.epsilon)
+        norm = weights.layer_norm("vision.post_layernorm", width, self.epsilon)
         projection = {"connector.modality_projection.proj": decoder_config(checkpoint).hidden_size}
-        self.merger = [weights.linear(projection, width * config.merge_size**2, bias=False)]
+        self.merger = Merger(norm, [weights.linear(projection, width * config.cut.merge_size**2, bias=False)])
 
     def _block(self, weights: Weights, name: str) -> VisionBlock:
         width, mlp = self.config.width, self.config.mlp_size
@@ -64,7 +60,7 @@ class Tower(VisionTower):
             down=weights.linear({f"{name}.mlp.fc2": width}, mlp, bias=True),
         )
 
-    def embed(self, pixels: Tensor, positions: Tensor) -> Tensor:
+    def embed(self, pixels: Tensor, positions: Tensor, grids: Tensor) -> Tensor:
         learned = self.position_embeddings[positions[1], positions[2]]
         return self.kernels.linear(pixels, self.patch_embedding, residual=learned)
 

@@ -1,10 +1,11 @@
+import math
 from collections.abc import Callable
 
 import numpy as np
 from PIL import Image
 
 from trifocal_models import processor
-from trifocal_models.checkpoint import Checkpoint
+from trifocal_models.checkpoint import Checkpoint, CheckpointError
 from trifocal_models.processor import PreparedImage, text_positions
 
 _BORDER = "<fake_token_around_image>"
@@ -22,9 +23,14 @@ class Processor(processor.Processor):
         patches = self.tile // checkpoint.config["vision_config"]["patch_size"]
         self.tile_text = self.marker * (patches // checkpoint.config.get("scale_factor", 2)) ** 2
 
-    def prepare(self, image: Image.Image) -> PreparedImage:
+    @staticmethod
+    def check(checkpoint: Checkpoint) -> None:
+        if (kind := checkpoint.text_config.get("model_type", "llama")) != "llama":
+            raise CheckpointError(f"Idefics3 with a {kind!r} decoder is not supported, only with 'llama'")
+
+    def prepare(self, image: Image.Image, max_pixels: int | None = None) -> PreparedImage:
         resample, tile = self.config.get("resample", Image.Resampling.LANCZOS), self.tile
-        for size in self._resizes(image.size):
+        for size in self._resizes(image.size, self._limit(math.inf, max_pixels)):
             image = image.resize(size, resample)
         frames, text = [], ""
         if image.size != (tile, tile):
@@ -40,7 +46,7 @@ class Processor(processor.Processor):
             np.stack([np.asarray(frame) for frame in frames]), token_ids, text_positions(len(token_ids))
         )
 
-    def _resizes(self, size: Size) -> tuple[Size, Size]:
+    def _resizes(self, size: Size, max_pixels: float) -> tuple[Size, Size]:
         """An image is resized twice: to a longest edge, and then up to whole tiles."""
         tile, edge = self.tile, min(self.config["size"]["longest_edge"], _MAX_EDGE)
         while True:
@@ -48,7 +54,7 @@ class Processor(processor.Processor):
             if not self.config.get("do_image_splitting", True):
                 return scaled, (tile, tile)
             tiled = _with_longest_edge(scaled, -(-max(scaled) // tile) * tile, multiple=tile, least=tile)
-            if self.max_pixels is None or tiled[0] * tiled[1] <= self.max_pixels or edge <= tile:
+            if tiled[0] * tiled[1] <= max_pixels or edge <= tile:
                 return scaled, tiled
             edge = (edge - 1) // tile * tile
 

@@ -1,13 +1,14 @@
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import Activation, Rotation
-from trifocal_models.checkpoint import Checkpoint
+from trifocal_kernels.operands import Activation, Linear, Norm, Rotation
+from trifocal_models.checkpoint import Checkpoint, Json
 from trifocal_models.decoder_config import DecoderConfig, read_decoder_config, rotary_frequencies
-from trifocal_models.vision import VisionBlock, VisionConfig, VisionTower
+from trifocal_models.patches import Cut
+from trifocal_models.vision import Merger, VisionBlock, VisionConfig, VisionTower
 from trifocal_models.weights import Weights, replace_prefix
 
-_EPSILON = 1e-6
+EPSILON = 1e-6
 
 
 def rename(name: str) -> str:
@@ -27,44 +28,64 @@ def vision_config(checkpoint: Checkpoint) -> VisionConfig:
         mlp_size=int(width * vision.get("mlp_ratio", 4)),
         layers=vision.get("depth", 32),
         heads=vision.get("num_heads", 16),
-        patch_size=vision.get("patch_size", 14),
-        merge_size=vision.get("spatial_merge_size", 2),
         activation_name=vision.get("hidden_act", "quick_gelu"),
+        cut=cut_of(vision),
     )
 
 
+def cut_of(vision: Json) -> Cut:
+    return Cut(vision.get("patch_size", 14), vision.get("spatial_merge_size", 2), vision.get("temporal_patch_size", 2))
+
+
 class Tower(VisionTower):
+    """The later Qwen families change it by overriding these methods."""
+
     def __init__(self, config: VisionConfig, checkpoint: Checkpoint, weights: Weights) -> None:
         super().__init__(config, checkpoint, weights)
-        width, patch, device = config.width, config.patch_size, self.kernels.device
-        self.frames_per_patch = checkpoint.config.get("vision_config", {}).get("temporal_patch_size", 2)
-        convolution = weights.tensor("visual.patch_embed.proj.weight", width, 3, self.frames_per_patch, patch, patch)
-        self.patch_embedding = self.kernels.pack(convolution.movedim(1, -1).flatten(1))
-        self.blocks = [self._block(weights, f"visual.blocks.{index}") for index in range(config.layers)]
-        joined = width * config.merge_size**2
-        self.merger_norm = weights.layer_norm("visual.merger.ln_q", width, _EPSILON)
-        self.merger = [
-            weights.linear({"visual.merger.mlp.0": joined}, joined, Activation.GELU, bias=True),
-            weights.linear({"visual.merger.mlp.2": checkpoint.text_config["hidden_size"]}, joined, bias=True),
-        ]
+        self.settings, self.hidden_size = (
+            checkpoint.config.get("vision_config", {}),
+            checkpoint.text_config["hidden_size"],
+        )
+        cut, device = config.cut, self.kernels.device
+        self.patch_embedding = weights.convolution(
+            "visual.patch_embed.proj", config.width, cut.depth, *[cut.patch_size] * 2
+        )
+        self.blocks = [self.block(weights, index) for index in range(config.layers)]
+        self.merger = self.final_merger(weights)
         # Half of the frequencies follow a patch's row, and half its column.
         self.frequencies = rotary_frequencies(10000.0, config.head_dim // 2).repeat(2).to(device)
         self.axes = torch.tensor([1, 2], dtype=torch.int32).repeat_interleave(config.head_dim // 4).to(device)
 
-    def _block(self, weights: Weights, name: str) -> VisionBlock:
-        width, mlp = self.config.width, self.config.mlp_size
+    def block(self, weights: Weights, index: int) -> VisionBlock:
+        name, width = f"visual.blocks.{index}", self.config.width
         return VisionBlock(
-            attention_norm=weights.layer_norm(f"{name}.norm1", width, _EPSILON),
-            qkv=weights.linear({f"{name}.attn.qkv": 3 * width}, width, bias=True),
-            output=weights.linear({f"{name}.attn.proj": width}, width, bias=True),
-            mlp_norm=weights.layer_norm(f"{name}.norm2", width, _EPSILON),
-            up=weights.linear({f"{name}.mlp.fc1": mlp}, width, self.config.activation, bias=True),
-            down=weights.linear({f"{name}.mlp.fc2": width}, mlp, bias=True),
+            self.norm(weights, f"{name}.norm1"),
+            weights.linear({f"{name}.attn.qkv": 3 * width}, width, bias=True),
+            weights.linear({f"{name}.attn.proj": width}, width, bias=True),
+            self.norm(weights, f"{name}.norm2"),
+            *self.mlp(weights, f"{name}.mlp"),
         )
 
-    def embed(self, pixels: Tensor, positions: Tensor) -> Tensor:
-        # A still image counts as a clip of identical frames.
-        return self.kernels.linear(pixels.repeat(1, self.frames_per_patch), self.patch_embedding)
+    def norm(self, weights: Weights, name: str) -> Norm:
+        return weights.layer_norm(name, self.config.width, EPSILON)
+
+    def mlp(self, weights: Weights, name: str) -> tuple[Linear, Linear]:
+        return weights.mlp(
+            f"{name}.fc1", f"{name}.fc2", self.config.width, self.config.mlp_size, self.config.activation
+        )
+
+    def final_merger(self, weights: Weights) -> Merger:
+        return Merger(
+            self.norm(weights, "visual.merger.ln_q"),
+            self.merging(weights, "visual.merger.mlp.0", "visual.merger.mlp.2"),
+        )
+
+    def merging(self, weights: Weights, first: str, second: str) -> list[Linear]:
+        joined = self.config.width * self.config.cut.merge_size**2
+        return list(weights.mlp(first, second, joined, joined, Activation.GELU, outputs=self.hidden_size))
+
+    def embed(self, pixels: Tensor, positions: Tensor, grids: Tensor) -> Tensor:
+        return self.kernels.linear(pixels, self.patch_embedding)
 
     def rotation(self, positions: Tensor) -> Rotation:
         return Rotation(positions, self.frequencies, self.axes)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from trifocal_router.errors import InvalidRequestError
-from trifocal_router.request import ChatPrompt, ImageSource, Params, Request
+from trifocal_router.request import ChatPrompt, ImageSource, Params, Request, Video
 
 
 class TextPart(BaseModel):
@@ -23,13 +23,25 @@ class ImagePart(BaseModel):
     image_url: ImageUrl | str
 
 
+class VideoUrl(BaseModel):
+    url: str
+    fps: float | None = None
+    max_frames: int | None = None
+
+
+class VideoPart(BaseModel):
+    type: Literal["video_url"]
+    video_url: VideoUrl | str
+
+
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | str | None = None
+    content: list[Annotated[TextPart | ImagePart | VideoPart, Field(discriminator="type")]] | str | None = None
 
 
 def chat_prompt(messages: list[Message]) -> ChatPrompt:
     images: list[ImageSource] = []
+    videos: list[Video] = []
     rendered = []
     for message in messages:
         # Content always goes as parts: some templates cannot read a plain string, and drop it without a word.
@@ -38,11 +50,15 @@ def chat_prompt(messages: list[Message]) -> ChatPrompt:
         for part in [TextPart(type="text", text=given)] if isinstance(given, str) else given:
             if isinstance(part, TextPart):
                 parts.append({"type": "text", "text": part.text})
+            elif isinstance(part, VideoPart):
+                parts.append({"type": "video"})
+                video = VideoUrl(url=part.video_url) if isinstance(part.video_url, str) else part.video_url
+                videos.append(Video(video.url, video.fps, video.max_frames))
             else:
                 parts.append({"type": "image"})
                 images.append(part.image_url if isinstance(part.image_url, str) else part.image_url.url)
         rendered.append({"role": "system" if message.role == "developer" else message.role, "content": parts})
-    return ChatPrompt(rendered, images)
+    return ChatPrompt(rendered, images, videos)
 
 
 class StreamOptions(BaseModel):

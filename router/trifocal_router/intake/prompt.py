@@ -1,17 +1,19 @@
 """Builds the tokens and positions of a prompt, with its images in place."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from trifocal_models.checkpoint import Checkpoint
 from trifocal_models.families import family_module
-from trifocal_models.processor import PreparedImage, Processor, UnusableImageError, text_positions
+from trifocal_models.processor import PreparedImage, Processor, UnusableMediaError, text_positions
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.chat_template import ChatTemplate, require_unicode
-from trifocal_router.intake.images import ImagePreparer
-from trifocal_router.request import ChatPrompt, ImageSource, RawPrompt
+from trifocal_router.intake.media import MediaLimits, MediaPreparer
+from trifocal_router.request import ChatPrompt, RawPrompt
 from trifocal_router.telemetry.timeline import Timeline
 from trifocal_router.tokenizer import Tokenizer
 
@@ -34,28 +36,25 @@ class Prompt:
 class PromptBuilder:
     """Does the slow part of intake. Safe to call from several threads."""
 
-    def __init__(self, checkpoint: Checkpoint, max_pixels: int | None, on_cpu: bool, image_cache_bytes: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, limits: MediaLimits = MediaLimits(), on_cpu: bool = False) -> None:  # noqa: B008
         self.tokenizer = Tokenizer(checkpoint)
         family: type[Processor] = family_module(checkpoint, "processor").Processor
-        self.processor = family(
-            checkpoint, self.tokenizer.encode, max_pixels or (family.cpu_max_pixels if on_cpu else None)
-        )
-        self._template = ChatTemplate(checkpoint.chat_template, self.tokenizer) if checkpoint.chat_template else None
-        self._images = ImagePreparer(self.processor, image_cache_bytes)
+        max_pixels = limits.max_pixels or (family.cpu_max_pixels if on_cpu else None)
+        self.processor = processor = family(checkpoint, self.tokenizer.encode, max_pixels)
+        self._template = ChatTemplate(processor.chat_template, self.tokenizer) if processor.chat_template else None
+        self._media = MediaPreparer(processor, limits, on_cpu)
 
     def build(self, source: RawPrompt | ChatPrompt, max_tokens: int, timeline: Timeline | None = None) -> Prompt:
         """Gives up early on a prompt that is far over `max_tokens`. The exact check is the caller's."""
+        if source.videos and not self.processor.video_marker:
+            raise InvalidRequestError("this model does not take video; send some of its frames as images")
         ids = self._tokenize(source, max_tokens)
-        markers = np.flatnonzero(ids == self.processor.marker_id)
-        if len(markers) != len(source.images):
-            raise InvalidRequestError(
-                f"the prompt has {len(markers)} image markers ({self.processor.marker}) but {len(source.images)} images"
-            )
+        media = self._media_at_markers(ids, source)
         keep_last = source.keep_last if isinstance(source, RawPrompt) else None
-        first, *runs = np.split(ids, markers)
+        first, *runs = np.split(ids, [place for place, *_ in media])
         pieces: list[Piece] = []
         image_tokens = 0
-        for index in reversed(range(len(runs))):  # from the end, which is what truncation keeps
+        for (_, kind, number, item), run in zip(media[::-1], runs[::-1], strict=True):  # truncation keeps the end
             if keep_last and image_tokens >= keep_last:
                 break
             if image_tokens > max_tokens:
@@ -63,9 +62,13 @@ class PromptBuilder:
                     f"{len(pieces) // 2} of the {len(runs)} images already take {image_tokens} tokens, and the limit "
                     f"is {max_tokens} (--max-total-tokens); send fewer, or lower --max-pixels"
                 )
-            with timeline.inside("image decoding") if timeline else nullcontext():
-                prepared = self._prepare(index + 1, source.images[index])
-            pieces[:0] = prepared, runs[index][1:]
+            prepare = self._media.video if kind == "video" else self._media.image
+            try:
+                with timeline.inside(f"{kind} decoding") if timeline else nullcontext():
+                    prepared = prepare(item, source.max_pixels)
+            except UnusableMediaError as error:
+                raise InvalidRequestError(f"invalid {kind}: {kind} {number}: {error}") from error
+            pieces[:0] = prepared, run[1:]
             image_tokens += len(prepared.token_ids)
         prompt = join_pieces(_last_tokens([first, *pieces], keep_last) if keep_last else [first, *pieces])
         if not len(prompt):
@@ -85,13 +88,26 @@ class PromptBuilder:
             raise InvalidRequestError(
                 f"the prompt's {len(text)} characters cannot fit in {max_tokens} tokens (--max-total-tokens)"
             )
+        for spelling, marker in self.processor.respellings.items():
+            text = text.replace(spelling, marker)
         return np.array(opening + self.tokenizer.encode(text), np.int32)
 
-    def _prepare(self, number: int, image: ImageSource) -> PreparedImage:
-        try:
-            return self._images.prepare(image)
-        except UnusableImageError as error:
-            raise InvalidRequestError(f"invalid image: image {number}: {error}") from error
+    def _media_at_markers(self, ids: np.ndarray, source: RawPrompt | ChatPrompt) -> list[tuple[int, str, int, Any]]:
+        """In the prompt's order: the marker's index, the kind, the number among that kind, and the image or video."""
+        processor, media = self.processor, []
+        kinds: list[tuple[str, int, Sequence]] = [
+            ("image", processor.marker_id, source.images),
+            ("video", processor.video_marker_id, source.videos),
+        ]
+        for kind, marker_id, given in kinds:
+            if len(places := np.flatnonzero(ids == marker_id).tolist()) != len(given):
+                marker = self.tokenizer.token_text(marker_id)
+                spelled = next((old for old, new in processor.respellings.items() if new == marker), marker)
+                raise InvalidRequestError(
+                    f"the prompt has {len(places)} {kind} markers ({spelled}) but {len(given)} {kind}s"
+                )
+            media += [(place, kind, index + 1, given[index]) for index, place in enumerate(places)]
+        return sorted(media)
 
 
 def _last_tokens(pieces: list[Piece], count: int) -> list[Piece]:

@@ -1,0 +1,42 @@
+from dataclasses import replace
+
+from trifocal_kernels.operands import Activation, Linear, Norm
+from trifocal_models.checkpoint import Checkpoint, CheckpointError
+from trifocal_models.qwen2_vl import model as qwen2_vl
+from trifocal_models.vision import VisionBlock, VisionConfig
+from trifocal_models.weights import Weights
+
+rename, decoder_config = qwen2_vl.rename, qwen2_vl.decoder_config
+
+
+def vision_config(checkpoint: Checkpoint) -> VisionConfig:
+    vision = checkpoint.config["vision_config"]
+    if (activation := vision.get("hidden_act", "silu")) != "silu":
+        raise CheckpointError(f"the vision tower's activation {activation!r} is not supported")
+    cut = qwen2_vl.cut_of(vision)
+    return VisionConfig(
+        width=vision["hidden_size"],
+        mlp_size=vision.get("intermediate_size", 3420),
+        layers=vision.get("depth", 32),
+        heads=vision.get("num_heads", 16),
+        activation_name=activation,
+        cut=replace(cut, window_size=vision.get("window_size", 112) // cut.merge_size // cut.patch_size),
+    )
+
+
+class Tower(qwen2_vl.Tower):
+    def block(self, weights: Weights, index: int) -> VisionBlock:
+        sees_all = index in self.settings.get("fullatt_block_indexes", [7, 15, 23, 31])
+        return replace(super().block(weights, index), is_windowed=not sees_all)
+
+    def norm(self, weights: Weights, name: str) -> Norm:
+        return weights.rms_norm(name, self.config.width, qwen2_vl.EPSILON)
+
+    def mlp(self, weights: Weights, name: str) -> tuple[Linear, Linear]:
+        width, size = self.config.width, self.config.mlp_size
+        padded = slice(0, -(-size // 8) * 8)  # cuBLAS is much slower on rows that are no multiple of 16 bytes
+        gate_up = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
+        return (
+            weights.linear(gate_up, width, Activation.GATED_SILU, bias=True, rows=[padded, padded]),
+            weights.linear({f"{name}.down_proj": width}, size, bias=True, columns=padded),
+        )
