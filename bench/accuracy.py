@@ -8,8 +8,8 @@ from PIL import Image
 from bench.workload import QUESTION, chat_body, message, new_photo, smolvlm_server
 from tests.support.engines import chat
 from tests.support.oracle import Oracle
-from trifocal.options import CPU_MODEL
 from trifocal_models.hub import find_checkpoint
+from trifocal_router.options import CPU_MODEL
 
 TOKENS = 64
 

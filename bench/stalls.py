@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 from bench.workload import QUESTION, chat_body, message, new_photo, report, report_ratio, smolvlm_server, timed_stream
-from trifocal.options import Options
+from trifocal_router.options import Options
 
 STREAMS = 4
 

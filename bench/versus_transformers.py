@@ -20,8 +20,8 @@ from bench.workload import (
 )
 from tests.support.engines import chat
 from tests.support.oracle import Oracle
-from trifocal.options import CPU_MODEL
 from trifocal_models.hub import find_checkpoint
+from trifocal_router.options import CPU_MODEL
 
 STORY = "Tell a long story about a lighthouse."
 TOKENS = 128

@@ -7,7 +7,7 @@ from statistics import median
 
 from tests.support.pictures import data_uri, encoded, picture
 from tests.support.servers import serving
-from trifocal.options import CPU_MODEL
+from trifocal_router.options import CPU_MODEL
 
 QUESTION = "Describe this picture."
 _seeds = count()

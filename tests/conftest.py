@@ -9,8 +9,8 @@ from hypothesis import settings
 
 from tests.support import twins
 from tests.support.servers import serving
-from trifocal.options import CPU_MODEL
 from trifocal_models.hub import find_checkpoint
+from trifocal_router.options import CPU_MODEL
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -10,10 +10,10 @@ from functools import cache
 from typing import Any, TypeVar
 
 from trifocal.launcher import launch, resolve
-from trifocal.options import Options
 from trifocal_router.engine import Engine
 from trifocal_router.errors import UnavailableError
 from trifocal_router.generation import Generation
+from trifocal_router.options import Options
 from trifocal_router.request import Request
 
 T = TypeVar("T")

@@ -14,9 +14,9 @@ from tqdm import tqdm
 
 from trifocal.background import BackgroundEngine
 from trifocal.batch_input import read_entries
-from trifocal.options import Options
 from trifocal_router.errors import GenerationError, InvalidRequestError
 from trifocal_router.generation import Generation, plain_finish
+from trifocal_router.options import Options
 from trifocal_router.request import Request
 
 _LINE_START = b'{"id": '

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from trifocal.batch import BatchError, run_batch
 from trifocal.launcher import resolve
-from trifocal.options import OptionError, Options
 from trifocal.processes import shard_command
 from trifocal.server import ListenError, serve
 from trifocal.supervisor import RemoteShards
 from trifocal_proto import TOKEN_VARIABLE
 from trifocal_router.errors import InvalidRequestError, UnavailableError
 from trifocal_router.model_files import CheckpointError
+from trifocal_router.options import OptionError, Options, is_for_http
 from trifocal_router.request import Params
 from trifocal_router.telemetry import outcome
 from trifocal_telemetry.logs import start_logging
@@ -48,7 +48,7 @@ def build_parser() -> argparse.ArgumentParser:
     batch.add_argument("--num-beams", type=int, default=1, metavar="N", help="Above 1, use beam search. Default: 1.")
     batch.add_argument("--max-tokens", type=int, default=256, metavar="N", help="In each answer. Default: 256.")
     batch.add_argument("--temperature", type=float, default=0.0, help="0 is greedy. Default: 0.")
-    Options.add_flags(batch)
+    Options.add_flags(batch, lambda name: not is_for_http(name))
 
     shard = command("shard", _shard, f"Run one rank, as under torchrun, for a router that has {TOKEN_VARIABLE}.")
     _add_address(shard, 5000, "Of this host's first rank; the others take the ports after it.")

@@ -10,8 +10,9 @@ import numpy as np
 from PIL import Image
 from pydantic import TypeAdapter, ValidationError
 
-from trifocal_router.api.openai_request import Message, chat_prompt
+from trifocal_router.api.openai_messages import Message, chat_prompt
 from trifocal_router.errors import InvalidRequestError, describe
+from trifocal_router.intake.fetch import is_url
 from trifocal_router.intake.images import FORMATS
 from trifocal_router.request import ChatPrompt, ImageSource, RawPrompt, Video
 
@@ -27,14 +28,22 @@ def raw_prompt(given: Input) -> RawPrompt:
     if not (isinstance(given, Mapping) and isinstance(given.get("prompt"), str)):
         raise InvalidRequestError("an input must be a string, or a dict with a string under 'prompt'")
     media = given.get("multi_modal_data") or {}
-    if unknown := (given.keys() - {"prompt", "multi_modal_data"}) | (media.keys() - {"image", "video"}):
+    if unknown := (given.keys() - {"prompt", "multi_modal_data", "mm_processor_kwargs"}) | (
+        media.keys() - {"image", "video"}
+    ):
         raise InvalidRequestError(
             f"{sorted(unknown)} is not supported; give 'prompt', and 'multi_modal_data' with 'image' or 'video'"
         )
     images, videos = media.get("image", []), media.get("video", [])
     images = images if isinstance(images, list | tuple) else [images]
     videos = videos if isinstance(videos, list) and not any(map(_is_frame, videos)) else [videos]
-    return RawPrompt(given["prompt"], list(map(image_source, images)), videos=list(map(video_source, videos)))
+    match given.get("mm_processor_kwargs") or {"max_pixels": None}:
+        case {"max_pixels": int() | None as max_pixels, **others} if not others and (
+            max_pixels is None or max_pixels > 0
+        ):
+            images, videos = list(map(image_source, images)), list(map(video_source, videos))
+            return RawPrompt(given["prompt"], images, videos=videos, max_pixels=max_pixels)
+    raise InvalidRequestError("'mm_processor_kwargs' takes only 'max_pixels', a positive integer")
 
 
 def conversation_prompt(messages: Conversation) -> ChatPrompt:
@@ -48,9 +57,9 @@ def conversation_prompt(messages: Conversation) -> ChatPrompt:
             return {"type": "video_url", "video_url": ""}
         if not isinstance(part, Mapping) or part.get("type") not in ("image", "image_pil", "image_url"):
             return part
-        image = part.get(part["type"])
-        images.append(image_source(image.get("url") if isinstance(image, Mapping) else image))
-        return {"type": "image_url", "image_url": ""}
+        image = given if isinstance(given := part.get(part["type"]), Mapping) else {"url": given}
+        images.append(image_source(image.get("url")))
+        return {"type": "image_url", "image_url": {**image, "url": ""}}
 
     def without_images(message: Any) -> Any:
         if isinstance(message, Mapping) and isinstance(message.get("content"), list):
@@ -58,8 +67,8 @@ def conversation_prompt(messages: Conversation) -> ChatPrompt:
         return message
 
     try:
-        return ChatPrompt(
-            chat_prompt(_MESSAGES.validate_python(list(map(without_images, messages)))).messages, images, videos
+        return replace(
+            chat_prompt(_MESSAGES.validate_python(list(map(without_images, messages)))), images=images, videos=videos
         )
     except ValidationError as error:
         raise InvalidRequestError(f"messages: {describe(error)}") from None
@@ -69,7 +78,7 @@ def image_source(image: Any) -> ImageSource:
     match image:
         case Image.Image():
             return _file_content(image) or _loaded(image)
-        case str() if image.startswith(("data:", "http:", "https:")):
+        case str() if image.startswith("data:") or is_url(image):
             return image
         case str() | os.PathLike():
             return Path(image)

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
-from trifocal.options import CPU_MODEL, GPU_MODEL, Options
 from trifocal.processes import count_gpus
 from trifocal.supervisor import RemoteShards, Supervisor
 from trifocal_router.engine import Engine
 from trifocal_router.model_files import Checkpoint, find_adapter, find_checkpoint
+from trifocal_router.options import CPU_MODEL, GPU_MODEL, Options
 from trifocal_telemetry.tracing import flush_spans, start_tracing
 
 logger = logging.getLogger(__name__)

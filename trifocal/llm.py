@@ -13,11 +13,11 @@ from tqdm.auto import tqdm
 
 from trifocal.background import BackgroundEngine
 from trifocal.inputs import Conversation, Input, conversation_prompt, raw_prompt
-from trifocal.options import Options
 from trifocal.outputs import BeamSearchOutput, OutputBuilder, RequestOutput, beam_search_output
 from trifocal.params import BeamSearchParams, SamplingParams, translate
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.generation import Generation
+from trifocal_router.options import Options
 from trifocal_router.request import ChatPrompt, RawPrompt, Request
 
 T = TypeVar("T")

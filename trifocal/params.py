@@ -1,8 +1,10 @@
 """The Python API's settings, under vLLM's names. Both kinds are checked when they are made."""
 
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from trifocal_router.errors import InvalidRequestError
+from trifocal_router.intake.grammar import Format
 from trifocal_router.request import Params
 
 
@@ -31,6 +33,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None  # report each token's log-probability, and those of this many likeliest tokens
     prompt_logprobs: int | None = None  # 0 reports those of the prompt's own tokens
+    response_format: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         translate(self)
@@ -46,6 +49,7 @@ class BeamSearchParams:
     repetition_penalty: float | None = None
     stop_token_ids: list[int] | None = None
     skip_special_tokens: bool = True
+    response_format: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         translate(self)
@@ -53,6 +57,7 @@ class BeamSearchParams:
 
 def translate(params: SamplingParams | BeamSearchParams) -> Params:
     given = asdict(params)
+    given["format"] = Format.read(given.pop("response_format"), "response_format")
     if isinstance(params, BeamSearchParams):
         given["n"] = params.beam_width
     else:

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import psutil
 
-from trifocal.options import Options, flag
 from trifocal_router.errors import UnavailableError
 from trifocal_router.model_files import Checkpoint
+from trifocal_router.options import Options, flag
 
 logger = logging.getLogger(__name__)
 

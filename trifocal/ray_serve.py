@@ -22,11 +22,11 @@ from ray.serve.exceptions import BackPressureError
 from starlette.types import Message, Scope
 
 from trifocal.launcher import launch, resolve
-from trifocal.options import Options
 from trifocal.processes import count_gpus
 from trifocal_router.api.app import create_app, dialect_of
 from trifocal_router.api.transport import event_text, read_bytes
 from trifocal_router.errors import OverloadedError, RequestError, UnavailableError
+from trifocal_router.options import Options
 
 __all__ = ["build_app"]
 
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 _REMEMBERED_IMAGES = 256  # for each replica
 _ATTEMPTS = 3
-_IMAGE = re.compile(rb';base64,([^")]*)')
+_IMAGE = re.compile(rb'(?:;base64,|"url": ?"(?=http)|!\[\]\((?=http))([^")]*)')
 _SCOPE_KEYS = "type", "method", "path", "query_string", "headers"
 
 
@@ -56,7 +56,7 @@ def build_app(arguments: Mapping[str, Any]) -> serve.Application:
         ray_actor_options={"num_gpus": (options.num_shard or 1) if on_gpu else 0},
     )
     gateway = serve.deployment(Gateway, name="gateway", max_ongoing_requests=100_000, ray_actor_options={"num_cpus": 0})
-    return gateway.bind(engine.bind(replace(options, device="cuda" if on_gpu else "cpu")))
+    return gateway.bind(engine.bind(replace(options, device="cuda" if on_gpu else "cpu")), options.payload_limit)
 
 
 def _sees_gpus() -> bool:
@@ -68,7 +68,7 @@ class Replica:
     """An engine with its HTTP application, called through Ray instead of a port."""
 
     async def __init__(self, options: Options) -> None:  # type: ignore[misc]
-        self._app, self._stack = create_app(), AsyncExitStack()
+        self._app, self._stack = create_app(options), AsyncExitStack()
         launching = launch(*await asyncio.to_thread(resolve, options))
         self._app.state.engine, failure = await self._stack.enter_async_context(launching)
         # A health check would take seconds to notice. Ray stops sending requests to a dead process at once.
@@ -98,8 +98,8 @@ class Replica:
 class Gateway:
     """Picks a replica by the request's first image, and relays its answer."""
 
-    def __init__(self, engine: Any) -> None:
-        self._engine = engine
+    def __init__(self, engine: Any, payload_limit: int) -> None:
+        self._engine, self._payload_limit = engine, payload_limit
 
     async def __call__(self, request: Request) -> Response:
         path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
@@ -115,7 +115,7 @@ class Gateway:
 
     async def _begin(self, scope: Scope, request: Request) -> tuple[Message, Any]:
         """If a replica dies before it has sent anything, another is asked."""
-        body = bytes(await read_bytes(request))
+        body = bytes(await read_bytes(request, self._payload_limit))
         handle = self._engine.options(stream=True, multiplexed_model_id=await asyncio.to_thread(_image_key, body))
         for _ in range(_ATTEMPTS):
             messages = handle.remote(scope, body)

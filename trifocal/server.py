@@ -11,12 +11,13 @@ from contextlib import AbstractAsyncContextManager
 
 import uvicorn
 import uvloop
+from fastapi import FastAPI
 
 from trifocal.launcher import Launched, launch, resolve
-from trifocal.options import Options
 from trifocal.supervisor import RemoteShards
 from trifocal_router.api.app import create_app
 from trifocal_router.model_files import find_checkpoint
+from trifocal_router.options import KEY_VARIABLE, Options
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,9 @@ def serve(options: Options, hostname: str, port: int, grace_seconds: float, remo
     else:
         options, checkpoint = resolve(options)
     with contextlib.suppress(asyncio.CancelledError):
-        uvloop.run(_run(launch(options, checkpoint, remote), _listen(hostname, port), grace_seconds))
+        uvloop.run(
+            _run(create_app(options), launch(options, checkpoint, remote), _listen(hostname, port), grace_seconds)
+        )
 
 
 def _listen(hostname: str, port: int) -> socket.socket:
@@ -58,12 +61,13 @@ def _listen(hostname: str, port: int) -> socket.socket:
     return listener
 
 
-async def _run(launching: AbstractAsyncContextManager[Launched], listener: socket.socket, grace_seconds: float) -> None:
+async def _run(
+    app: FastAPI, launching: AbstractAsyncContextManager[Launched], listener: socket.socket, grace_seconds: float
+) -> None:
     loop, this_task = asyncio.get_running_loop(), asyncio.current_task()
     assert this_task is not None
     for stop_signal in signal.SIGINT, signal.SIGTERM:
         loop.add_signal_handler(stop_signal, this_task.cancel)
-    app = create_app()
     config = uvicorn.Config(app, log_config=None, log_level="warning", lifespan="off", timeout_graceful_shutdown=2)
     server = _HttpServer(config)
     serving = asyncio.create_task(server.serve([listener]))
@@ -77,7 +81,7 @@ async def _run(launching: AbstractAsyncContextManager[Launched], listener: socke
         async with launching as (engine, failure):
             app.state.engine = engine
             loop.add_signal_handler(signal.SIGTERM, terminate)
-            print(_invitation(*listener.getsockname()[:2]), flush=True)
+            print(_invitation(listener, bool(engine.options.api_key)), flush=True)
             await asyncio.wait([failure, terminated], return_when=asyncio.FIRST_COMPLETED)
             engine.refuse_newcomers()
             if not failure.done() and (running := set(server.server_state.tasks)):
@@ -90,8 +94,10 @@ async def _run(launching: AbstractAsyncContextManager[Launched], listener: socke
         await serving
 
 
-def _invitation(host: str, port: int) -> str:
+def _invitation(listener: socket.socket, has_key: bool) -> str:
+    host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     body = json.dumps({"messages": [{"role": "user", "content": "What is a trifocal lens?"}], "max_tokens": 64})
-    return f"Ready at {url}. Try:\ncurl {url}/v1/chat/completions -H 'Content-Type: application/json' -d '{body}'"
+    headers = "-H 'Content-Type: application/json'" + has_key * f' -H "Authorization: Bearer ${KEY_VARIABLE}"'
+    return f"Ready at {url}. Try:\ncurl {url}/v1/chat/completions {headers} -d '{body}'"

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from trifocal.options import Options
 from trifocal.processes import local_shards, watch
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.engine import Engine
 from trifocal_router.errors import UnavailableError
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.model_files import Checkpoint
+from trifocal_router.options import Options
 from trifocal_router.shard_client import Connection, ShardClient
 from trifocal_router.telemetry import metrics
 
@@ -97,14 +97,13 @@ class Supervisor:
         if self._engine:
             prompts = self._engine.prompts
         else:
-            prompts = await asyncio.to_thread(PromptBuilder, self._checkpoint, options.media_limits(), on_cpu)
+            prompts = await asyncio.to_thread(PromptBuilder, self._checkpoint, options, on_cpu)
         info = await shard.warm_up(await asyncio.to_thread(warmup_call, options, prompts, on_cpu))
         self._up_since = time.monotonic()
         if self._engine:
             logger.info("The shards are back, and %d requests go on", len(self._engine.scheduler.queued))
         else:
-            limits = options.max_concurrent_requests, options.max_stall_ms / 1000
-            self._engine = Engine(str(options.model_id), self._checkpoint, prompts, info, *limits)
+            self._engine = Engine(self._checkpoint, prompts, info, options)
             self.ready.set_result(self._engine)
         return self._engine, info
 
@@ -119,7 +118,12 @@ class Supervisor:
 
 
 def warmup_call(options: Options, prompts: PromptBuilder, on_cpu: bool) -> pb.WarmupCall:
+    vocabulary = None
+    if not options.disable_grammar_support:
+        eos_token_ids = prompts.processor.checkpoint.eos_token_ids
+        vocabulary = pb.Vocabulary(tokenizer_json=prompts.tokenizer.as_json(), eos_token_ids=eos_token_ids)
     return pb.WarmupCall(
+        vocabulary=vocabulary,
         max_total_tokens=options.max_total_tokens,
         max_batch_total_tokens=options.max_batch_total_tokens,
         max_batch_prefill_tokens=options.max_batch_prefill_tokens,

@@ -57,6 +57,7 @@ class WarmupCall(_message.Message):
     LOOK_AHEAD_FIELD_NUMBER: _builtins.int
     CUDA_MEMORY_FRACTION_FIELD_NUMBER: _builtins.int
     LARGEST_IMAGE_SHAPE_FIELD_NUMBER: _builtins.int
+    VOCABULARY_FIELD_NUMBER: _builtins.int
     max_total_tokens: _builtins.int
     max_batch_total_tokens: _builtins.int
     max_batch_prefill_tokens: _builtins.int
@@ -71,6 +72,10 @@ class WarmupCall(_message.Message):
     def largest_image_shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """for measuring a GPU's worst step"""
 
+    @_builtins.property
+    def vocabulary(self) -> Global___Vocabulary:
+        """unset if there will be no grammars"""
+
     def __init__(
         self,
         *,
@@ -83,10 +88,11 @@ class WarmupCall(_message.Message):
         look_ahead: _builtins.bool = ...,
         cuda_memory_fraction: _builtins.float = ...,
         largest_image_shape: _abc.Iterable[_builtins.int] | None = ...,
+        vocabulary: Global___Vocabulary | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "vocabulary", b"vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "embedding_cache_bytes", b"embedding_cache_bytes", "largest_image_shape", b"largest_image_shape", "look_ahead", b"look_ahead", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "prefix_caching", b"prefix_caching"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "embedding_cache_bytes", b"embedding_cache_bytes", "largest_image_shape", b"largest_image_shape", "look_ahead", b"look_ahead", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "prefix_caching", b"prefix_caching", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_batch_total_tokens: _TypeAlias = _typing.Literal["max_batch_total_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_batch_total_tokens: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens"]  # noqa: Y015
@@ -98,6 +104,68 @@ class WarmupCall(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_total_tokens) -> _WhichOneofReturnType__max_total_tokens | None: ...
 
 Global___WarmupCall: _TypeAlias = WarmupCall  # noqa: Y015
+
+@_typing.final
+class Vocabulary(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENIZER_JSON_FIELD_NUMBER: _builtins.int
+    EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    tokenizer_json: _builtins.str
+    @_builtins.property
+    def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        tokenizer_json: _builtins.str = ...,
+        eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["eos_token_ids", b"eos_token_ids", "tokenizer_json", b"tokenizer_json"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Vocabulary: _TypeAlias = Vocabulary  # noqa: Y015
+
+@_typing.final
+class CompileCall(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    grammar: _builtins.str
+    """in llguidance's dialect of Lark"""
+    def __init__(
+        self,
+        *,
+        grammar: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompileCall: _TypeAlias = CompileCall  # noqa: Y015
+
+@_typing.final
+class Compiled(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ERROR_FIELD_NUMBER: _builtins.int
+    error: _builtins.str
+    def __init__(
+        self,
+        *,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Compiled: _TypeAlias = Compiled  # noqa: Y015
 
 @_typing.final
 class InfoCall(_message.Message):
@@ -442,6 +510,7 @@ class Request(_message.Message):
     BEAM_SEARCH_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     prompt: _builtins.bytes
     position_ids: _builtins.bytes
@@ -451,6 +520,8 @@ class Request(_message.Message):
     prompt_logprobs: _builtins.bool
     traceparent: _builtins.str
     """if the request is traced. The spans of calls come from the requests that they work on."""
+    grammar: _builtins.str
+    """as in CompileCall"""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]: ...
     @_builtins.property
@@ -480,10 +551,11 @@ class Request(_message.Message):
         beam_search: Global___BeamSearch | None = ...,
         prompt_logprobs: _builtins.bool = ...,
         traceparent: _builtins.str = ...,
+        grammar: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["beam_search", b"beam_search", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beam_search", b"beam_search", "choices", b"choices", "id", b"id", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beam_search", b"beam_search", "choices", b"choices", "grammar", b"grammar", "id", b"id", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

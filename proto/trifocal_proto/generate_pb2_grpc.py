@@ -59,6 +59,11 @@ class ShardStub:
                 request_serializer=trifocal__proto_dot_generate__pb2.HealthCall.SerializeToString,
                 response_deserializer=trifocal__proto_dot_generate__pb2.ShardHealth.FromString,
                 _registered_method=True)
+        self.Compile = channel.unary_unary(
+                '/trifocal.v1.Shard/Compile',
+                request_serializer=trifocal__proto_dot_generate__pb2.CompileCall.SerializeToString,
+                response_deserializer=trifocal__proto_dot_generate__pb2.Compiled.FromString,
+                _registered_method=True)
         self.Prefill = channel.unary_unary(
                 '/trifocal.v1.Shard/Prefill',
                 request_serializer=trifocal__proto_dot_generate__pb2.PrefillCall.SerializeToString,
@@ -118,6 +123,13 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Compile(self, request, context):
+        """Prepares a grammar beside the model's work, so that the request that names it holds up no step.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Prefill(self, request, context):
         """Do one slice of prompt work. A running batch rides along and gains a token.
         """
@@ -172,6 +184,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Health,
                     request_deserializer=trifocal__proto_dot_generate__pb2.HealthCall.FromString,
                     response_serializer=trifocal__proto_dot_generate__pb2.ShardHealth.SerializeToString,
+            ),
+            'Compile': grpc.unary_unary_rpc_method_handler(
+                    servicer.Compile,
+                    request_deserializer=trifocal__proto_dot_generate__pb2.CompileCall.FromString,
+                    response_serializer=trifocal__proto_dot_generate__pb2.Compiled.SerializeToString,
             ),
             'Prefill': grpc.unary_unary_rpc_method_handler(
                     servicer.Prefill,
@@ -329,6 +346,33 @@ class Shard:
             '/trifocal.v1.Shard/Health',
             trifocal__proto_dot_generate__pb2.HealthCall.SerializeToString,
             trifocal__proto_dot_generate__pb2.ShardHealth.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Compile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trifocal.v1.Shard/Compile',
+            trifocal__proto_dot_generate__pb2.CompileCall.SerializeToString,
+            trifocal__proto_dot_generate__pb2.Compiled.FromString,
             options,
             channel_credentials,
             insecure,

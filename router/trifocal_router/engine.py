@@ -3,22 +3,30 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from functools import partial
+from typing import Any, TypeVar
 
 from trifocal_models.checkpoint import Checkpoint
 from trifocal_proto import generate_pb2 as pb
-from trifocal_router.errors import OverloadedError, UnavailableError
+from trifocal_router.errors import InvalidRequestError, OverloadedError, UnavailableError
 from trifocal_router.generation import Generation
-from trifocal_router.intake.limits import check_token_ids, fit
-from trifocal_router.intake.prompt import PromptBuilder
-from trifocal_router.request import Request
+from trifocal_router.intake.fetch import Fetcher, urls_in
+from trifocal_router.intake.limits import check_counts, fit, grammar_of
+from trifocal_router.intake.prompt import Prompt, PromptBuilder
+from trifocal_router.options import Options
+from trifocal_router.request import ChatPrompt, Params, RawPrompt, Request
 from trifocal_router.scheduler import Call, Scheduler
 from trifocal_router.shard_client import ShardClient
 from trifocal_router.telemetry import metrics, outcome
 from trifocal_router.telemetry.timeline import Timeline
 
+T = TypeVar("T")
+
+_MOST_TOKENIZED = 1 << 18
+_RETRY_SECONDS = 0.25
 _GAUGE_SECONDS = 1.0  # that a scrape waits for the shard
 
 
@@ -27,16 +35,14 @@ class Engine:
 
     def __init__(
         self,
-        model_id: str,
         checkpoint: Checkpoint,
         prompts: PromptBuilder,
         info: pb.ShardInfo,
-        max_concurrent_requests: int,
-        max_stall_seconds: float,
+        options: Options,
     ) -> None:
-        self.model_id, self.checkpoint, self.prompts, self.info = model_id, checkpoint, prompts, info
-        self.max_concurrent_requests = max_concurrent_requests
-        self.scheduler = Scheduler(info, max_stall_seconds)
+        self.model_id, self.max_concurrent_requests = str(options.model_id), options.max_concurrent_requests
+        self.checkpoint, self.prompts, self.info, self.options = checkpoint, prompts, info, options
+        self.scheduler = Scheduler(info, options.max_stall_ms / 1000)
         self.replies = self.tokens = 0  # from the shard, ever
         self._shard: ShardClient | None = None
         self._in_intake = 0
@@ -64,8 +70,7 @@ class Engine:
         timeline = outcome.begin(request, self.model_id)
         self._in_intake += 1
         try:
-            threads = self._threads["video" if request.prompt.videos else "image" if request.prompt.images else "text"]
-            generation = await asyncio.get_running_loop().run_in_executor(threads, self._take_in, request, timeline)
+            generation = await self._take_in(request, timeline)
             if self._stopped_by:
                 raise UnavailableError(self._stopped_by)
         except BaseException as error:
@@ -76,6 +81,19 @@ class Engine:
         generation.on_end = partial(self._forget, self.scheduler.submit(generation), generation)
         self._send_soon()
         return generation
+
+    async def tokenize(self, source: RawPrompt | ChatPrompt) -> Prompt:
+        """It may be longer than the model can take, since that is what callers want to find out."""
+        self.check_room()
+        check_counts(Request(source, Params()), self.options, self.info.vocab_size)
+        self._in_intake += 1
+        try:
+            prompt = await self._prompt(source, limit := max(_MOST_TOKENIZED, self.info.max_total_tokens), None)
+        finally:
+            self._in_intake -= 1
+        if len(prompt) > limit:
+            raise InvalidRequestError(f"the prompt has {len(prompt)} tokens, and at most {limit} are listed")
+        return prompt
 
     async def health(self) -> pb.ShardHealth:
         if self._refusal or not self._shard:
@@ -121,11 +139,39 @@ class Engine:
         for threads in self._threads.values():
             threads.shutdown(wait=False)
 
-    def _take_in(self, request: Request, timeline: Timeline) -> Generation:
-        check_token_ids(request.params, self.info.vocab_size)
-        prompt = self.prompts.build(request.prompt, self.info.max_total_tokens, timeline)
-        params = fit(prompt, request.params, self.info)
-        return Generation(prompt, params, self.prompts.tokenizer, self.checkpoint.eos_token_ids, timeline)
+    async def _take_in(self, request: Request, timeline: Timeline) -> Generation:
+        check_counts(request, self.options, self.info.vocab_size)
+        grammar = ""
+        if request.params.format or getattr(request.prompt, "tools", None):
+            grammar = await self._on_thread("text", grammar_of, request, self.options, self.prompts.tokenizer)
+        if grammar:
+            with timeline.inside("grammar compiling"):
+                await self._compile(grammar)
+        prompt = await self._prompt(request.prompt, self.info.max_total_tokens, timeline)
+        params = fit(prompt, request.params, self.info, self.options.max_input_tokens)
+        return Generation(prompt, params, self.prompts.tokenizer, self.checkpoint.eos_token_ids, timeline, grammar)
+
+    async def _prompt(self, source: RawPrompt | ChatPrompt, max_tokens: int, timeline: Timeline | None) -> Prompt:
+        if urls_in(source):
+            with timeline.inside("fetch") if timeline else nullcontext():
+                source = await Fetcher(self.options).with_files(source)
+        kind = "video" if source.videos else "image" if source.images else "text"
+        return await self._on_thread(kind, self.prompts.build, source, max_tokens, timeline)
+
+    async def _compile(self, grammar: str) -> None:
+        """If the shards are lost meanwhile, it waits for the next."""
+        while not self._stopped_by:
+            with suppress(UnavailableError):
+                if self._shard:
+                    if error := await self._shard.compile(grammar):
+                        raise InvalidRequestError(f"grammar is not valid: {error}")
+                    return
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _on_thread(self, kind: str, work: Callable[..., T], *arguments: Any) -> T:
+        if self._stopped_by:
+            raise UnavailableError(self._stopped_by)
+        return await asyncio.get_running_loop().run_in_executor(self._threads[kind], work, *arguments)
 
     def _absorb(self, call: Call, reply: pb.StepReply | pb.Done) -> None:
         self.replies += 1

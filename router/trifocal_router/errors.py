@@ -13,12 +13,31 @@ class InvalidRequestError(RequestError, ValueError):
 
 class TooLongError(InvalidRequestError):
     def __init__(self, prompt_tokens: int, new_tokens: int | None, limit: int) -> None:
+        """Without `new_tokens`, the limit is that of the prompt alone."""
         self.prompt_tokens, self.new_tokens, self.limit = prompt_tokens, new_tokens, limit
-        answer = "at least 1" if new_tokens is None else new_tokens
-        super().__init__(
-            f"the prompt's {prompt_tokens} tokens and the answer's {answer} exceed the limit of {limit} in all "
-            "(--max-total-tokens)"
-        )
+        self.flags = "--max-input-tokens, --max-total-tokens" if new_tokens is None else "--max-total-tokens"
+        answer = "" if new_tokens is None else f" and the answer's {new_tokens}"
+        super().__init__(f"the prompt's {prompt_tokens} tokens{answer} exceed the limit of {limit} ({self.flags})")
+
+
+class BodyTooLargeError(InvalidRequestError):
+    pass
+
+
+class NotJsonError(InvalidRequestError):
+    pass
+
+
+class UnauthorizedError(InvalidRequestError):
+    pass
+
+
+class NoRouteError(InvalidRequestError):
+    pass
+
+
+class WrongMethodError(InvalidRequestError):
+    pass
 
 
 class OverloadedError(RequestError, RuntimeError):

@@ -72,6 +72,7 @@ class Generation:
         tokenizer: Tokenizer,
         eos_token_ids: Sequence[int],
         timeline: Timeline | None = None,
+        grammar: str = "",
     ) -> None:
         self.prompt, self.params, self.tokenizer, self.timeline = prompt, params, tokenizer, timeline or Timeline()
         # A control token may be left out of the text, where a stop string that spells it would never be found.
@@ -86,7 +87,7 @@ class Generation:
         ]
         self.cached_tokens: int | None = None
         self.prompt_logprobs: list[float] = []
-        self.images_encoded = 0
+        self.grammar, self.images_encoded = grammar, 0
         self.ended = False
         self.on_end: Callable[[], None] = lambda: None
         self.error: Exception | None = None
@@ -116,6 +117,7 @@ class Generation:
             ],
             beam_search=pb.BeamSearch(width=params.beam_width or 0, length_penalty=params.length_penalty),
             prompt_logprobs=params.prompt_logprobs and self.cached_tokens is None,
+            grammar=self.grammar,
             traceparent=traceparent_of(self.timeline.span),
         )
         for start, image in prompt.images:

@@ -11,14 +11,14 @@ from typing import Any
 from PIL import Image
 
 from trifocal_router.errors import InvalidRequestError
+from trifocal_router.intake.grammar import Format
+from trifocal_router.options import MAX_CHOICES, MAX_TOP_LOGPROBS
+from trifocal_router.tools import Tools
 
-MAX_CHOICES = 64
 MAX_BEAM_WIDTH = 32
-MAX_TOP_LOGPROBS = 20
-MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 
-ImageSource = str | bytes | Path | Image.Image  # a data URI; or, never over HTTP, a file's content, a file or an image
+ImageSource = str | bytes | Path | Image.Image  # a URL or data URI, a file's content, a file or an image
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class RawPrompt:
     keep_last: int | None = None  # tokens
     videos: Sequence[Video] = ()
     max_pixels: int | None = None
+    token_ids: Sequence[int] | None = None  # in place of the text
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class ChatPrompt:
     images: Sequence[ImageSource] = ()
     videos: Sequence[Video] = ()
     max_pixels: int | None = None
+    low_detail: frozenset[int] = frozenset()  # indexes of images
+    tools: Tools | None = None
+    continues: bool = False  # the answer goes on from the last message
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,7 @@ class Params:
     skip_special_tokens: bool = True
     top_logprobs: int = 0
     prompt_logprobs: bool = False
+    format: Format | None = None
     # Where the dialects differ.
     keep_stop_text: bool = False
     processed_logprobs: bool = False
@@ -106,10 +111,6 @@ class Params:
         for name in "top_p", "typical_p", "repetition_penalty":
             if getattr(self, name) == 0:
                 raise InvalidRequestError(f"`{name}` must be greater than 0")
-        if len(self.stop) > MAX_STOP_STRINGS:
-            raise InvalidRequestError(
-                f"`stop` supports up to {MAX_STOP_STRINGS} stop sequences. Given: {len(self.stop)}"
-            )
         if not all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in self.stop):
             raise InvalidRequestError(f"each of `stop` must be a string of at most {MAX_STOP_LENGTH} characters")
         for smaller, larger in ("min_tokens", "max_tokens"), ("n", "beam_width"), ("n", "best_of"):

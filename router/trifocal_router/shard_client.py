@@ -127,6 +127,10 @@ class ShardClient:
     async def health(self, patience: float = _PATIENCE_SECONDS) -> pb.ShardHealth:
         return await self._ask_all(pb.HealthCall(), timeout=patience)
 
+    async def compile(self, grammar: str) -> str:
+        """Returns what is wrong with it, if anything."""
+        return (await self._ask_all(pb.CompileCall(grammar=grammar))).error
+
     def send(self, call: Call) -> AsyncIterator[pb.StepReply | pb.Done]:
         """Make the call at once. Its replies can be read later."""
         return self._replies([connection.send(call) for connection in self._connections])

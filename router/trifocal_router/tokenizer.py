@@ -14,6 +14,7 @@ _QWEN_WORDS = (
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _TO_BYTE = {0x100 + index: byte for index, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))}
 _FIRST_SURROGATE = 0xD800
+_GROUNDING = re.compile(r"(<\|(?:box|quad|object_ref)_(?:start|end)\|>|</?(?:box|quad|ref)>)")
 
 
 class Tokenizer:
@@ -40,16 +41,25 @@ class Tokenizer:
         self.opening_ids = framed.ids[: framed.sequence_ids.index(0)]  # such as Llama's beginning-of-text token
 
     def as_plain_text(self, text: str) -> str:
-        """Mark text so that no control token starts in it, wherever it is pasted before `encode`."""
-        return text.translate(self._mask)
+        """Mark text so that no control token starts in it, wherever it is pasted before `encode`.
+
+        Grounding tokens stay, since they are how a user points at a part of an image.
+        """
+        pieces = _GROUNDING.split(text)
+        pieces[::2] = [piece.translate(self._mask) for piece in pieces[::2]]
+        return "".join(pieces)
+
+    def unmasked(self, text: str) -> str:
+        return text.translate(self._unmask)
+
+    def as_json(self) -> str:
+        return self._backend.to_str()
 
     def encode(self, text: str) -> list[int]:
         """Each run between control tokens is tokenized whole, as transformers does."""
         pieces = self._control_pattern.split(text)
         # Unlike `encode`, the batch form releases the GIL.
-        runs = self._backend.encode_batch_fast(
-            [run.translate(self._unmask) for run in pieces[::2]], add_special_tokens=False
-        )
+        runs = self._backend.encode_batch_fast([self.unmasked(run) for run in pieces[::2]], add_special_tokens=False)
         ids = runs[0].ids
         for control, run in zip(pieces[1::2], runs[1:], strict=True):
             ids += [self.control_ids[control], *run.ids]
@@ -60,6 +70,9 @@ class Tokenizer:
         if token_id in self._added:
             return self._added[token_id].content.encode()
         return (self._backend.id_to_token(token_id) or "").translate(_TO_BYTE).encode("latin-1", "replace")
+
+    def text_of(self, token_ids: list[int]) -> str:
+        return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
 
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")
@@ -92,6 +105,7 @@ def _load(checkpoint: Checkpoint, config: dict) -> tokenizers.Tokenizer:
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(prefix_space)
     elif not isinstance(backend.decoder, decoders.ByteLevel):
         raise CheckpointError(f"the tokenizer {kind!r} is not supported: it is not byte-level BPE")
+    backend.decoder = decoders.ByteLevel()
 
     for id_, token in sorted((int(id_), token) for id_, token in config.get("added_tokens_decoder", {}).items()):
         backend.add_tokens([AddedToken(**token)])

@@ -54,11 +54,12 @@ def step_beams(rows: list[Row], samples: list[pb.Token], pool: PagePool) -> list
 
 
 def report_beams(request: Request, reply: pb.StepReply) -> None:
-    """Send the finished beams as the request's choices, best first."""
-    if len(request.best_beams) < len(request.choices):
-        reply.failures.add(request_id=request.id, message="beam search found fewer sequences than were asked for")
+    """Send the finished beams as the request's choices, best first. If a grammar allows too few, the last repeats."""
+    if not request.best_beams:
+        reply.failures.add(request_id=request.id, message="beam search found no sequence")
         return
-    for choice, (_, tokens) in zip(request.choices, request.best_beams, strict=False):
+    for index, choice in enumerate(request.choices):
+        _, tokens = request.best_beams[min(index, len(request.best_beams) - 1)]
         for token in tokens:
             token.choice = choice
             reply.tokens.append(token)

@@ -7,6 +7,7 @@ from itertools import groupby
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.batch import EMPTY_BATCH, VlmBatch
 from trifocal_shard.beams import report_beams, step_beams
+from trifocal_shard.grammars import Grammars
 from trifocal_shard.images import ImageStore
 from trifocal_shard.pages import PAGE_SIZE, PagePool
 from trifocal_shard.prompts import PromptQueue
@@ -23,10 +24,14 @@ class Engine:
         self.prompts = PromptQueue(pool, images, max_prefill_tokens, runner.flops_per_token, runner.flops_per_key)
         self.roster = Roster(pool, self.prompts)
         self.totals = pb.ShardHealth()
+        self.grammars: Grammars | None = None
 
     def prefill(self, call: pb.PrefillCall) -> Iterator[pb.StepReply]:
         for message in call.requests:
-            self.roster.admit(message)
+            # Compiled already, unless the request is being replayed on a new shard.
+            self.roster.admit(
+                message, self.grammars.matcher(message.grammar) if self.grammars and message.grammar else None
+            )
         chunks, flops = self.prompts.plan(call, len(self.roster.batch(call.batch_id)))
         reply = pb.StepReply(prompt_flops=flops)
         draws, joining = self._launch(call.batch_id, chunks, reply)
@@ -105,12 +110,12 @@ class Engine:
     def _launch_ahead(self, batch: VlmBatch, unread: Draws) -> Draws | None:
         """Start the next decode step on tokens that are still on the device, so that a GPU never waits for the host.
 
-        A row that turns out to have ended has had one step too many. Beams cannot look ahead, because the host
-        decides which of them go on; and nobody is preempted for it.
+        A row that turns out to have ended has had one step too many. Beams and grammars cannot look ahead,
+        because the host decides how they go on; and nobody is preempted for it.
         """
         pages = sum(row.computed == len(row.pages) * PAGE_SIZE for row in batch.rows)
         is_last = all(len(row.generated) + 1 >= row.request.max_new_tokens for row in batch.rows)
-        if is_last or pages > self.pool.free or any(row.request.beam_width for row in batch.rows):
+        if is_last or pages > self.pool.free or any(row.request.beam_width or row.matcher for row in batch.rows):
             return None
         for row in batch.rows:
             self.pool.reserve(row, row.computed + 1, [])  # having just written to its last page, a row owns it
@@ -149,7 +154,9 @@ class Engine:
             return [row]
         rows = [row, *(self.pool.fork(row) for _ in range(len(request.choices) - 1))]
         for member, (choice, generated) in zip(rows, request.choices.items(), strict=True):
-            member.choice, member.generated = choice, generated
+            member.choice = choice
+            for token_id in generated:
+                member.append(token_id)
         # The rows of a resumed request first catch up on what they had generated.
         self.prompts.rows += [member for member in rows if member.generated]
         return [member for member in rows if not member.generated]
@@ -159,7 +166,11 @@ class Engine:
         successors: list[tuple[int, Row]] = []
         for request, group in groupby(range(len(rows)), key=lambda index: rows[index].request):
             indexes = list(group)
-            if request.beam_width:
+            if broken := next((m for i in indexes if (m := rows[i].matcher) and m.is_error()), None):
+                reply.failures.add(request_id=request.id, message=f"the grammar gave up: {broken.get_error()[:200]}")
+                for index in indexes:
+                    self.pool.release(rows[index])
+            elif request.beam_width:
                 beams = step_beams([rows[i] for i in indexes], [samples[i] for i in indexes], self.pool)
                 successors += [(indexes[parent], row) for parent, row in beams]
                 if not beams:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from llguidance import LLMatcher
+
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.batch import EMPTY_BATCH, VlmBatch
 from trifocal_shard.pages import OutOfPagesError, PagePool, pages_for
@@ -21,8 +23,8 @@ class Roster:
     def batch(self, batch_id: int) -> VlmBatch:
         return self.batches.get(batch_id, EMPTY_BATCH)
 
-    def admit(self, message: pb.Request) -> None:
-        request = self.requests[message.id] = Request(message)
+    def admit(self, message: pb.Request, matcher: LLMatcher | None) -> None:
+        request = self.requests[message.id] = Request(message, matcher)
         self.prompts.rows += request.rows
 
     def reserve(self, needs: list[tuple[Row, int]], reply: pb.StepReply) -> list[tuple[int, int]]:

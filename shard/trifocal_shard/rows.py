@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
+from llguidance import LLMatcher
 
 from trifocal_proto import generate_pb2 as pb
 
@@ -21,7 +22,7 @@ Interval = tuple[Callable[[], float], Callable[[], float]]  # its start and end,
 
 
 class Request:
-    def __init__(self, message: pb.Request) -> None:
+    def __init__(self, message: pb.Request, matcher: LLMatcher | None = None) -> None:
         self.id = message.id
         self.prompt = np.frombuffer(message.prompt, np.int32)
         self.position_ids = np.frombuffer(message.position_ids, np.int32).reshape(3, -1)
@@ -42,7 +43,7 @@ class Request:
         self.beam_width, self.length_penalty = message.beam_search.width, message.beam_search.length_penalty
         self.best_beams: list[tuple[float, list[pb.Token]]] = []  # finished, with their scores
         # One row computes the prompt, and the others fork from it.
-        self.rows = [Row(self)]
+        self.rows = [Row(self, matcher=matcher)]
         self.prompt_done = False
 
     def finish_after(self, token_id: int, count: int) -> pb.Finish.ValueType:
@@ -63,6 +64,7 @@ class Row:
     counts: Counter[int] | None = None  # of tokens, for penalties; made when first needed
     beam: list[pb.Token] = field(default_factory=list)  # under beam search, the generated tokens in full
     beam_logprob: float = 0.0
+    matcher: LLMatcher | None = None  # where in the request's grammar the generated tokens have led
 
     def __len__(self) -> int:
         return len(self.request.prompt) + len(self.generated)
@@ -71,6 +73,8 @@ class Row:
         self.generated.append(token_id)
         if self.counts is not None:
             self.counts[token_id] += 1
+        if self.matcher:
+            self.matcher.consume_token(token_id)
 
     def token_ids(self, start: int, stop: int) -> np.ndarray:
         prompt = self.request.prompt
@@ -106,6 +110,7 @@ class Row:
             None if self.counts is None else self.counts.copy(),
             self.beam.copy(),
             self.beam_logprob,
+            self.matcher and self.matcher.deep_copy(),
         )
 
 

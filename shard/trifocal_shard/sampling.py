@@ -92,7 +92,7 @@ def process(logits: Tensor, rows: list[Row], kernels: Kernels, unread: Tensor | 
         mean_logprob = (probabilities * logprobs).nan_to_num_(0.0).cumsum(-1)[:, -1:]
         return at_least(values, -(logprobs - mean_logprob).abs(), probabilities, p)
 
-    changed = _add_biases(logits, rows, unread is not None) | _penalize(logits, rows, unread)
+    changed = _add_biases(logits, rows, unread is not None) | _penalize(logits, rows, unread) | _constrain(logits, rows)
     drawn = {index: row.request.sampling for index, row in enumerate(rows) if row.request.sampling.temperature}
     stages: list[tuple[Callable[[Tensor, Tensor], Tensor], dict[int, float]]] = [
         (temperature, {i: s.temperature for i, s in drawn.items() if s.temperature != 1}),
@@ -148,6 +148,16 @@ def _penalize(logits: Tensor, rows: list[Row], unread: Tensor | None) -> set[int
     values = torch.where(values > 0, values / repetition, values * repetition)
     logits[owners, ids] = values - times * frequency - times.sign() * presence
     return set(counted)
+
+
+def _constrain(logits: Tensor, rows: list[Row]) -> set[int]:
+    masks = {index: row.matcher.compute_bitmask() for index, row in enumerate(rows) if row.matcher}
+    if masks:
+        bits = ~np.frombuffer(b"".join(masks.values()), np.uint8).reshape(len(masks), -1)
+        forbidden = np.unpackbits(bits, axis=1, count=logits.shape[1], bitorder="little").view(bool)
+        index = _tensor(logits, list(masks), np.int64)
+        logits[index] = logits[index].masked_fill_(_tensor(logits, forbidden, bool), -math.inf)
+    return set(masks)
 
 
 def _token_counts(row: Row) -> Counter[int] | None:

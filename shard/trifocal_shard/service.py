@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import grpc
@@ -36,6 +37,7 @@ class ShardService(ShardServicer):
         self._thread = ModelThread(_WARMUP)
         self._engine: Engine
         self._spans = Spans()
+        self._compiler = ThreadPoolExecutor(2, "grammar")
         self._is_attached, self._exit_status = False, 1
 
     async def Info(self, call: pb.InfoCall, context: Context) -> pb.ShardInfo:
@@ -65,6 +67,13 @@ class ShardService(ShardServicer):
         if not self._info.pages:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the shard is not warmed up")
         return self._engine.health()
+
+    async def Compile(self, call: pb.CompileCall, context: Context) -> pb.Compiled:
+        assert self._engine.grammars
+        matcher = await asyncio.get_running_loop().run_in_executor(
+            self._compiler, self._engine.grammars.matcher, call.grammar
+        )
+        return pb.Compiled(error=matcher.get_error().partition("\n")[0][:500])
 
     async def Prefill(self, call: pb.PrefillCall, context: Context) -> pb.StepReply:
         return await self._thread.call(call.number, lambda: self._prefill(call))

@@ -17,6 +17,7 @@ from trifocal_models.ranks import ONE_RANK, Ranks
 from trifocal_models.shared_tower import SharedTower
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.engine import Engine
+from trifocal_shard.grammars import Grammars
 from trifocal_shard.images import ImageStore
 from trifocal_shard.pages import PAGE_SIZE, PagePool, pages_for
 from trifocal_shard.rehearsal import run_largest_step, time_steps
@@ -77,7 +78,13 @@ def start_engine(placement: Placement, call: pb.WarmupCall) -> tuple[Engine, pb.
     time_steps(model, runner, info)
     images = ImageStore(SharedTower(model.tower, ranks), call.embedding_cache_bytes)
     pool = PagePool(pages, call.prefix_caching)
-    return Engine(runner, pool, images, call.max_batch_prefill_tokens, call.look_ahead), info
+    engine = Engine(runner, pool, images, call.max_batch_prefill_tokens, call.look_ahead)
+    if call.HasField("vocabulary"):
+        try:
+            engine.grammars = Grammars(call.vocabulary, info.vocab_size)
+        except ValueError as error:
+            raise StartError(f"grammars cannot use this tokenizer ({error}); try --disable-grammar-support") from error
+    return engine, info
 
 
 def _take_device(placement: Placement) -> torch.device:

@@ -10,12 +10,12 @@ from tests.support.pictures import picture
 from tests.support.twins import FAMILIES
 from trifocal_models.checkpoint import Checkpoint
 from trifocal_router.errors import InvalidRequestError
-from trifocal_router.intake.media import MediaLimits
 from trifocal_router.intake.prompt import PromptBuilder
+from trifocal_router.options import Options
 
 
 def builder_of(folder, max_pixels=None, on_cpu=False):
-    return PromptBuilder(Checkpoint(folder), MediaLimits(max_pixels), on_cpu)
+    return PromptBuilder(Checkpoint(folder), Options(max_pixels=max_pixels), on_cpu)
 
 
 @pytest.fixture(scope="module", params=FAMILIES)

@@ -1,9 +1,11 @@
 import base64
+import io
 import struct
 import textwrap
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 
@@ -11,8 +13,8 @@ from tests.support.engines import chat
 from tests.support.pictures import data_uri, encoded, picture
 from trifocal_models.checkpoint import Checkpoint
 from trifocal_router.errors import InvalidRequestError
-from trifocal_router.intake.media import MediaLimits
 from trifocal_router.intake.prompt import PromptBuilder
+from trifocal_router.options import Options
 from trifocal_router.request import ChatPrompt, RawPrompt
 
 CLEAN = picture(0, 112, 56)
@@ -20,7 +22,7 @@ CLEAN = picture(0, 112, 56)
 
 @pytest.fixture(scope="module")
 def builder(qwen):
-    return PromptBuilder(Checkpoint(qwen), MediaLimits(image_cache_mb=1))
+    return PromptBuilder(Checkpoint(qwen), Options(image_cache_mb=1))
 
 
 def prepared(builder, source):
@@ -44,7 +46,31 @@ def with_base64(rewrite):
     return "data:image/png;base64," + rewrite(base64.b64encode(encoded(CLEAN) + b"x").decode()), CLEAN
 
 
+def heic():
+    """Red, green and blue go as they are, so that nothing is lost."""
+    file = io.BytesIO()
+    pillow_heif.from_pillow(CLEAN).save(file, quality=-1, chroma=444, matrix_coefficients=0)
+    return data_uri(file.getvalue()), CLEAN
+
+
+def lossy(format):
+    data = encoded(CLEAN, format)
+    return data_uri(data), Image.open(io.BytesIO(data)).convert("RGB")
+
+
+GREY = CLEAN.convert("L")
 FORMS = {
+    "JPEG": lossy("JPEG"),
+    "AVIF": lossy("AVIF"),
+    "HEIC": heic(),
+    "grey": (data_uri(GREY), GREY.convert("RGB")),
+    "grey and alpha": (data_uri(Image.new("LA", CLEAN.size, (9, 0))), Image.new("RGB", CLEAN.size, "white")),
+    "clear palette": (
+        data_uri(Image.new("P", CLEAN.size), "GIF", transparency=0),
+        Image.new("RGB", CLEAN.size, "white"),
+    ),
+    "floats": (data_uri(Image.fromarray(np.asarray(GREY, np.float32) / 255), "TIFF"), GREY.convert("RGB")),
+    "damaged EXIF": (data_uri(CLEAN, exif=b"Exif\0\0nonsense"), CLEAN),
     "EXIF rotation": sideways(),
     "transparency": half_transparent(),
     "palette": (data_uri(CLEAN.quantize(), "GIF"), CLEAN.quantize().convert("RGB")),
@@ -77,9 +103,9 @@ BAD = {
     "not JPEG, PNG": data_uri(b"hello"),
     "cannot be decoded": data_uri(encoded(picture(0, 300, 300), "JPEG")[:2000]),
     "base64 encoding is invalid": "data:image/png;base64,a*b!",
-    "must be a data URI": "file:///picture.png",
+    "or a data URI": "file:///picture.png",
     "12000x12000": declaring(12_000, 12_000),
-    "more than the limit": declaring(40_000, 40_000),
+    "pixels .--max-source-pixels": declaring(40_000, 40_000),
 }
 
 

@@ -6,7 +6,7 @@ import pytest
 from tests.support.engines import chat
 from tests.support.oracle import Oracle
 from tests.support.pictures import data_uri, picture
-from trifocal_router.request import Params
+from trifocal_router.request import Params, RawPrompt
 
 IMAGE = picture(7, 250, 200)
 PARTS = [{"type": "image_url", "image_url": {"url": data_uri(IMAGE)}}, {"type": "text", "text": "What is it?"}]
@@ -100,7 +100,7 @@ def test_choices_share_one_prefill_and_best_of_keeps_the_likeliest(ask, server):
         ({"messages": []}, "`messages`"),
         ({"content": [{"type": "input_audio"}]}, "input_audio"),
         ({"content": [{"type": "image_url", "image_url": {"url": data_uri(b"x")}}]}, "invalid image"),
-        ({"response_format": {"type": "json_object"}}, "`response_format`"),
+        ({"response_format": {"type": "yaml"}}, "`response_format`"),
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])
@@ -116,3 +116,44 @@ def test_setting_one_of_temperature_top_k_and_top_p_discards_the_checkpoints_thr
     assert Params(temperature=0.7).with_defaults(shipped) == Params(temperature=0.7, repetition_penalty=1.05)
     assert Params(top_p=0.9, repetition_penalty=1).with_defaults(shipped) == Params(top_p=0.9, repetition_penalty=1)
     assert not Params().with_defaults({"do_sample": False}).is_sampled
+
+
+def test_detail_and_max_pixels_lower_the_image_tokens_in_usage(ask):
+    def image_tokens(detail=None, **settings):
+        content = [{"type": "image_url", "image_url": {"url": data_uri(picture(0, 840, 560)), "detail": detail}}]
+        return ask(content, max_tokens=1, **settings).usage.prompt_tokens_details.image_tokens
+
+    assert (image_tokens(), image_tokens("high"), image_tokens("low")) == (600, 600, 22 * 14)
+    assert image_tokens(max_pixels=84 * 56) == image_tokens(mm_processor_kwargs={"max_pixels": 84 * 56}) == 6
+    assert image_tokens(max_pixels=10**9) == 600
+
+
+def test_an_answer_can_go_on_from_the_last_message(ask, qwen):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "The user"}]
+    ids = ask(messages=messages, continue_final_message=True, return_token_ids=True).prompt_token_ids
+    assert Oracle(qwen).tokenizer.decode(ids).endswith("<|im_start|>assistant\nThe user")
+
+
+def test_completions(server, qwen):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
+    oracle, prompts = Oracle(qwen), ["Tell a story.", f"![]({data_uri(IMAGE)})What?"]
+    raw = [RawPrompt(prompts[0]), RawPrompt("<|vision_start|><|image_pad|><|vision_end|>What?", [IMAGE])]
+    settings = {"model": "any", "temperature": 0, "logprobs": 2, "n": 2}
+    whole = client.completions.create(prompt=prompts, **settings)
+    chunks = [chunk.choices[0] for chunk in client.completions.create(prompt=prompts, stream=True, **settings)]
+    for choice in whole.choices:
+        assert choice.logprobs.token_logprobs == pytest.approx(oracle.greedy(raw[choice.index // 2], 16)[2], abs=1e-3)
+        assert "".join(chunk.text for chunk in chunks if chunk.index == choice.index) == choice.text
+    assert (len(whole.choices), whole.usage.completion_tokens) == (4, 64)
+
+    echoed = client.completions.create(prompt=oracle.tokenizer.encode(prompts[0]), echo=True, **settings).choices[0]
+    assert echoed.text == prompts[0] + whole.choices[0].text
+    assert echoed.logprobs.token_logprobs[:-16] == pytest.approx([None, *oracle.score(raw[0])], abs=1e-3)
+    for wrong, cause in (
+        ({"suffix": "a"}, "`suffix`"),
+        ({"prompt": ["a"] * 33}, "batch-size"),
+        ({"prompt": [-1]}, "id -1"),
+    ):
+        with pytest.raises(openai.BadRequestError, match=cause):
+            client.completions.create(**{"model": "any", "prompt": "a"} | wrong)
+    assert server.pages_in_use() == 0

@@ -62,6 +62,12 @@ def test_streamed_text_is_what_transformers_decodes(pair, text):
     assert "".join(pieces) == oracle.tokenizer.decode(ids)
 
 
+def test_grounding_tokens_stay_tokens(qwen):
+    builder = PromptBuilder(Checkpoint(qwen))
+    ids = builder.build(chat("<|box_start|><|video_pad|>"), 4096).token_ids.tolist()
+    assert [ids.count(builder.tokenizer.control_ids[name]) for name in ("<|box_start|>", "<|video_pad|>")] == [1, 0]
+
+
 def test_a_user_who_spells_a_control_token_gets_plain_text(pair):
     builder, oracle = pair
     marker = builder.processor.marker

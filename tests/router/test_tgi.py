@@ -146,15 +146,15 @@ REFUSED = {
     "`max_new_tokens` must be strictly positive": body(max_new_tokens=-1),
     "`seed` must be an integer": body(seed=2**70),
     "`num_beams` must be > 0 and <= 32. Given: 0": body(num_beams=0),
-    "`truncate` must be strictly positive and less than 4096": body(truncate=10**9),
-    "grammar is not supported": body(grammar={"type": "regex", "value": "a"}),
+    "`truncate` must be strictly positive and less than 4095": body(truncate=10**9),
+    "grammar is not valid": body(grammar={"type": "regex", "value": "a("}),
     "`inputs` tokens + `max_new_tokens` must be <= 4096. Given: 4 `inputs` tokens and 5000": body(
         "1234", max_new_tokens=5000
     ),
-    "`inputs` must have less than 4096 tokens. Given: 5000": body("1" * 5000, max_new_tokens=None),
+    "`inputs` must have less than 4095 tokens. Given: 5000": body("1" * 5000, max_new_tokens=None),
     "3000000 characters": body("1" * 3_000_000),
     "invalid image: image 2: its 5 bytes are not": body(f"![]({data_uri(picture(0))})![]({data_uri(b'hello')})"),
-    "must be a data URI": body("![](http://localhost/cat.png)"),
+    "or a data URI": body("![](data:cat.png)"),
     "1 image markers (<|image_pad|>) but 0 images": body(MARKER),
 }
 

@@ -10,9 +10,9 @@ from tests.support.videos import number_of, turned_clockwise, video_file
 from trifocal.inputs import raw_prompt
 from trifocal_models.checkpoint import Checkpoint
 from trifocal_router.errors import InvalidRequestError
-from trifocal_router.intake.media import MediaLimits
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.intake.video import opened_clip
+from trifocal_router.options import Options
 from trifocal_router.request import Video
 
 
@@ -54,7 +54,7 @@ BAD = {
     "neither MP4 nor WebM": encoded(picture(0)),
     "it is neither": b"#EXTM3U\n#EXTINF:1,\nother.ts\n",
     "cannot be decoded": WHOLE[: len(WHOLE) // 2],
-    "it cannot be": WHOLE[:60].ljust(WHOLE.index(b"moov") - 4, b"\x55") + WHOLE[WHOLE.index(b"moov") - 4 :],
+    "invalid video": WHOLE[:60].ljust(WHOLE.index(b"moov") - 4, b"\x55") + WHOLE[WHOLE.index(b"moov") - 4 :],
     "it has no": video_file(0),
     "video 1: it": video_file(0, format="webm"),
 }
@@ -85,7 +85,7 @@ def test_a_family_without_video_says_so(idefics):
 @pytest.mark.parametrize("family", ["qwen", "qwen3"])
 @pytest.mark.parametrize("frames", [1, 7, 200])
 def test_the_token_budget_holds(family, frames, request):
-    builder = PromptBuilder(Checkpoint(request.getfixturevalue(family)), MediaLimits(max_video_tokens=300))
+    builder = PromptBuilder(Checkpoint(request.getfixturevalue(family)), Options(max_video_tokens=300))
     ((_, video),) = builder.build(chat(Video([picture(0, 900, 600)] * frames)), 4096).images
     assert 150 < len(video.token_ids) <= 300
 

@@ -6,14 +6,22 @@ from unittest.mock import patch
 
 from tests.support.forked_shards import ForkedShard
 from trifocal import launcher, processes, supervisor
-from trifocal.options import Options
 from trifocal_proto import generate_pb2 as pb
+from trifocal_router.options import Options
 from trifocal_router.request import ChatPrompt, Params, Request, Video
 
 
 @asynccontextmanager
-async def running(folder, device="cpu", as_on_a_gpu=False, **options):
-    """`as_on_a_gpu` turns on the padded static buffers of CUDA graphs, and launching steps ahead."""
+async def running(folder, device="cpu", as_on_a_gpu=False, spawned=None, **options):
+    """`as_on_a_gpu` turns on the padded static buffers of CUDA graphs, and launching steps ahead.
+
+    `spawned` is a list that gets the shards' processes.
+    """
+    spawned = [] if spawned is None else spawned
+
+    def spawn(*args, usual=processes._spawn):
+        spawned.append((ForkedShard if device == "cpu" else usual)(*args))
+        return spawned[-1]
 
     def warmup_call(*args, usual=supervisor.warmup_call):
         call = usual(*args)
@@ -21,7 +29,6 @@ async def running(folder, device="cpu", as_on_a_gpu=False, **options):
         return call
 
     async with AsyncExitStack() as stack:
-        spawn = ForkedShard if device == "cpu" else processes._spawn
         with patch.object(supervisor, "warmup_call", warmup_call), patch.object(processes, "_spawn", spawn):
             settings = launcher.resolve(Options(model_id=str(folder), device=device, **{"num_shard": 1} | options))
             engine, _ = await stack.enter_async_context(launcher.launch(*settings))

@@ -10,7 +10,7 @@ from tests.support.pictures import data_uri, picture
 from tests.support.servers import COMMAND
 from trifocal.batch import BatchError, run_batch
 from trifocal.batch_input import read_entries
-from trifocal.options import Options
+from trifocal_router.options import Options
 
 
 def records(file):

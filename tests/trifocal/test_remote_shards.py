@@ -13,9 +13,9 @@ import trustme
 from tests.support.pictures import data_uri, picture
 from tests.support.servers import COMMAND, free_ports, has_ended, started
 from trifocal import launcher
-from trifocal.options import Options
 from trifocal_proto import generate_pb2 as pb
 from trifocal_proto.generate_pb2_grpc import ShardStub
+from trifocal_router.options import Options
 
 ENVIRONMENT = os.environ | {"TRIFOCAL_SHARD_TOKEN": "sésame", "GLOO_SOCKET_IFNAME": "lo"}
 BODY = {"inputs": f"![]({data_uri(picture(0))})What?", "parameters": {"max_new_tokens": 20}}

@@ -15,7 +15,7 @@ import pytest
 
 from tests.support.servers import COMMAND, free_ports, has_ended, serving, socket_of
 from trifocal.launcher import resolve
-from trifocal.options import CPU_MODEL, Options
+from trifocal_router.options import CPU_MODEL, Options
 
 
 def last_words(*flags):

@@ -1,126 +1,126 @@
 """OpenAI's routes."""
 
-import time
-import uuid
-from collections.abc import AsyncGenerator
-from dataclasses import asdict
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import ExitStack, aclosing
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
+from trifocal_router import errors
 from trifocal_router.api.monitoring import note_error
-from trifocal_router.api.openai_request import ChatBody
-from trifocal_router.api.transport import BodyTooLargeError, EventStream, engine_of, read_body, unless_disconnected
-from trifocal_router.errors import InvalidRequestError, OverloadedError, RequestError, TooLongError, UnavailableError
-from trifocal_router.generation import Choice, Generation, Token, plain_finish
+from trifocal_router.api.openai_reply import ChatReply, CompletionReply, Reply
+from trifocal_router.api.openai_request import ChatBody, CompletionBody
+from trifocal_router.api.spec import takes
+from trifocal_router.api.tgi_headers import compute_headers, cost_headers
+from trifocal_router.api.transport import EventStream, engine_of, read_body, unless_disconnected
+from trifocal_router.generation import Generation, Token
 
-routes = APIRouter(prefix="/v1")
+routes = APIRouter(prefix="/v1", tags=["OpenAI"])
 Json = dict[str, Any]
 
-_ERRORS: list[tuple[type[RequestError], int, str, str | None]] = [
-    (TooLongError, 400, "invalid_request_error", "context_length_exceeded"),
-    (BodyTooLargeError, 413, "invalid_request_error", None),
-    (InvalidRequestError, 400, "invalid_request_error", None),
-    (OverloadedError, 429, "rate_limit_error", None),
-    (UnavailableError, 503, "server_error", None),
-    (RequestError, 500, "server_error", None),
+_ERRORS: list[tuple[type[errors.RequestError], int, str, str | None]] = [
+    (errors.TooLongError, 400, "invalid_request_error", "context_length_exceeded"),
+    (errors.UnauthorizedError, 401, "invalid_request_error", "invalid_api_key"),
+    (errors.NoRouteError, 404, "invalid_request_error", None),
+    (errors.WrongMethodError, 405, "invalid_request_error", None),
+    (errors.BodyTooLargeError, 413, "invalid_request_error", None),
+    (errors.InvalidRequestError, 400, "invalid_request_error", None),
+    (errors.OverloadedError, 429, "rate_limit_error", "rate_limit_exceeded"),
+    (errors.UnavailableError, 503, "server_error", None),
+    (errors.RequestError, 500, "server_error", None),
 ]
 
 
-def error_reply(error: RequestError) -> tuple[int, Json]:
+def error_reply(error: errors.RequestError) -> tuple[int, Json]:
     _, status, kind, code = next(entry for entry in _ERRORS if isinstance(error, entry[0]))
-    return status, {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
+    param = str(error).split("`")[1] if str(error).startswith("`") else None
+    return status, {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
 
 
 @routes.get("/models")
 async def models(request: Request) -> Json:
-    model_id = engine_of(request).model_id
-    return {"object": "list", "data": [{"id": model_id, "object": "model", "created": 0, "owned_by": model_id}]}
+    return {"object": "list", "data": [await model(request, engine_of(request).model_id)]}
 
 
-@routes.post("/chat/completions")
+@routes.get("/models/{name:path}")
+async def model(request: Request, name: str) -> Json:
+    if name != (model_id := engine_of(request).model_id):
+        raise errors.NoRouteError(f"the only model is {model_id}")
+    return {"id": model_id, "object": "model", "created": 0, "owned_by": model_id}
+
+
+@routes.post("/chat/completions", openapi_extra=takes(ChatBody))
 async def chat_completions(request: Request) -> Response:
+    engine_of(request).check_room()
+    return await answer(request, await read_body(request, ChatBody))
+
+
+@routes.post("/completions", openapi_extra=takes(CompletionBody))
+async def completions(request: Request) -> Response:
+    engine_of(request).check_room()
+    return await answer(request, await read_body(request, CompletionBody))
+
+
+async def answer(request: Request, body: ChatBody | CompletionBody) -> Response:
     engine = engine_of(request)
-    engine.check_room()
-    body = await read_body(request, ChatBody)
-    translated = body.to_request(engine.checkpoint.generation_config)
-    generation = await unless_disconnected(request.receive, engine.start(translated))
-    if body.stream:
-        return EventStream(_chunks(body, generation, engine.model_id), on_close=generation.end)
+    defaults, generations = engine.checkpoint.generation_config, []
+
+    async def start() -> Reply:
+        if isinstance(body, ChatBody):
+            requests = [body.to_request(defaults)]
+        else:
+            marker, most = engine.prompts.processor.inline_marker, engine.options.max_client_batch_size
+            requests = await asyncio.to_thread(body.to_requests, defaults, marker, most)
+        for each in requests:
+            generations.append(await engine.start(each))
+            stack.callback(generations[-1].end)
+        if isinstance(body, ChatBody):
+            return ChatReply(body, generations, engine.model_id)
+        return CompletionReply(body, generations, engine.model_id)
+
+    async def whole() -> Response:
+        reply = await start()
+        for generation in generations:
+            await generation.result()
+        return JSONResponse(reply.whole(), headers=compute_headers(engine, body.characters) | cost_headers(generations))
+
+    with ExitStack() as stack:
+        if not body.stream:
+            return await unless_disconnected(request.receive, whole())
+        chunks = _chunks(await unless_disconnected(request.receive, start()))
+        return EventStream(chunks, stack.pop_all().close, compute_headers(engine, body.characters))
+
+
+async def _chunks(reply: Reply) -> AsyncGenerator[Json | str, None]:
     try:
-        choices = await unless_disconnected(request.receive, generation.result())
-    finally:
-        generation.end()
-    return JSONResponse(_completion(body, generation, choices, engine.model_id))
-
-
-def _completion(body: ChatBody, generation: Generation, choices: list[Choice], model_id: str) -> Json:
-    shown = [
-        {"index": index, "message": {"role": "assistant", "content": choice.text}}
-        | _about(body, generation, choice.tokens)
-        for index, choice in enumerate(choices[: generation.params.n])
-    ]
-    reply = _header("chat.completion", model_id) | {"choices": shown} | _costs(body, generation)
-    return reply | _about_prompt(body, generation)
-
-
-async def _chunks(body: ChatBody, generation: Generation, model_id: str) -> AsyncGenerator[Json | str, None]:
-    header = _header("chat.completion.chunk", model_id)
-    begun: set[int] = set()
-    try:
-        async for token in generation:
-            delta = {"content": token.text} if token.choice in begun else {"role": "assistant", "content": token.text}
-            chunk = header | {"choices": [{"index": token.choice, "delta": delta} | _about(body, generation, [token])]}
-            yield chunk if begun else chunk | _about_prompt(body, generation)
-            begun.add(token.choice)
-        if body.stream_options and body.stream_options.include_usage:
-            yield header | {"choices": []} | _costs(body, generation)
-    except RequestError as error:
+        async with aclosing(_merged(reply.generations)) as tokens:
+            async for number, token in tokens:
+                yield reply.chunk(number, token)
+        if reply.body.stream_options and reply.body.stream_options.include_usage:
+            yield reply.last_chunk()
+    except errors.RequestError as error:
         note_error(error)
         yield error_reply(error)[1]
     yield "[DONE]"
 
 
-def _header(kind: str, model_id: str) -> Json:
-    return {"id": f"chatcmpl-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model_id}
-
-
-def _about(body: ChatBody, generation: Generation, tokens: list[Token]) -> Json:
-    """The fields that a whole choice and a streamed piece of one share."""
-
-    def scored(token_id: int, logprob: float) -> Json:
-        data = generation.tokenizer.token_bytes(token_id)
-        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
-
-    fields: Json = {"finish_reason": plain_finish(tokens[-1].finish), "logprobs": None}
-    if body.logprobs:
-        content = [scored(t.id, t.logprob) | {"top_logprobs": [scored(*other) for other in t.top]} for t in tokens]
-        fields["logprobs"] = {"content": content}
-    if body.return_token_ids:
-        fields["token_ids"] = [token.id for token in tokens]
-    return fields
-
-
-def _about_prompt(body: ChatBody, generation: Generation) -> Json:
-    fields: Json = {}
-    ids = generation.prompt.token_ids.tolist()
-    if body.return_token_ids:
-        fields["prompt_token_ids"] = ids
-    if generation.params.prompt_logprobs:
-        fields["prompt_logprobs"] = [None] + [
-            {id_: {"logprob": logprob, "decoded_token": generation.tokenizer.token_text(id_)}}
-            for id_, logprob in zip(ids[1:], generation.prompt_logprobs, strict=True)
-        ]
-    return fields
-
-
-def _costs(body: ChatBody, generation: Generation) -> Json:
-    prompt, generated = len(generation.prompt), generation.generated_tokens
-    usage = {
-        "prompt_tokens": prompt,
-        "completion_tokens": generated,
-        "total_tokens": prompt + generated,
-        "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
-    }
-    return {"usage": usage} | ({"stages": list(map(asdict, generation.timeline.stages))} if body.return_stages else {})
+async def _merged(generations: list[Generation]) -> AsyncGenerator[tuple[int, Token], None]:
+    """Their tokens as they come, each with the number of its generation."""
+    if len(generations) == 1:
+        async for token in generations[0]:
+            yield 0, token
+        return
+    streams: list[AsyncIterator[Token]] = list(map(aiter, generations))
+    pending = {asyncio.ensure_future(anext(stream, None)): number for number, stream in enumerate(streams)}
+    try:
+        while pending:
+            for done in (await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED))[0]:
+                number, following = pending.pop(done), done.result()
+                if following:
+                    pending[asyncio.ensure_future(anext(streams[number], None))] = number
+                    yield number, following
+    finally:
+        for waiting in pending:
+            waiting.cancel()

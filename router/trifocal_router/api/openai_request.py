@@ -1,79 +1,34 @@
-"""OpenAI's chat request, with vLLM's extras."""
+"""OpenAI's requests, with the extras of vLLM and TGI."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, StrictInt
 
+from trifocal_router.api.openai_messages import Message, TextPart, chat_prompt
+from trifocal_router.api.tgi_request import markdown_prompt
 from trifocal_router.errors import InvalidRequestError
-from trifocal_router.request import ChatPrompt, ImageSource, Params, Request, Video
-
-
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class ImageUrl(BaseModel):
-    url: str
-
-
-class ImagePart(BaseModel):
-    type: Literal["image_url"]
-    image_url: ImageUrl | str
-
-
-class VideoUrl(BaseModel):
-    url: str
-    fps: float | None = None
-    max_frames: int | None = None
-
-
-class VideoPart(BaseModel):
-    type: Literal["video_url"]
-    video_url: VideoUrl | str
-
-
-class Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Annotated[TextPart | ImagePart | VideoPart, Field(discriminator="type")]] | str | None = None
-
-
-def chat_prompt(messages: list[Message]) -> ChatPrompt:
-    images: list[ImageSource] = []
-    videos: list[Video] = []
-    rendered = []
-    for message in messages:
-        # Content always goes as parts: some templates cannot read a plain string, and drop it without a word.
-        given = message.content or ""
-        parts: list[dict[str, str]] = []
-        for part in [TextPart(type="text", text=given)] if isinstance(given, str) else given:
-            if isinstance(part, TextPart):
-                parts.append({"type": "text", "text": part.text})
-            elif isinstance(part, VideoPart):
-                parts.append({"type": "video"})
-                video = VideoUrl(url=part.video_url) if isinstance(part.video_url, str) else part.video_url
-                videos.append(Video(video.url, video.fps, video.max_frames))
-            else:
-                parts.append({"type": "image"})
-                images.append(part.image_url if isinstance(part.image_url, str) else part.image_url.url)
-        rendered.append({"role": "system" if message.role == "developer" else message.role, "content": parts})
-    return ChatPrompt(rendered, images, videos)
+from trifocal_router.intake.grammar import Format
+from trifocal_router.request import Params, RawPrompt, Request
+from trifocal_router.tools import Tools
 
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class ChatBody(BaseModel):
+class ProcessorOptions(BaseModel):
+    max_pixels: int | None = Field(default=None, ge=1)
+
+
+class Body(ProcessorOptions):
     """A null is the same as a field left out."""
 
-    messages: list[Message] = Field(min_length=1)
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     max_tokens: int | None = None
-    max_completion_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     frequency_penalty: float | None = None
@@ -83,10 +38,7 @@ class ChatBody(BaseModel):
     n: int | None = None
     best_of: int | None = None
     stop: list[str] | str | None = None
-    logprobs: bool | None = None
-    top_logprobs: int | None = None
     response_format: dict[str, Any] | None = None
-    tools: list[Any] | None = None
 
     top_k: int | None = None
     min_p: float | None = None
@@ -99,29 +51,108 @@ class ChatBody(BaseModel):
     use_beam_search: bool | None = None
     length_penalty: float | None = None
     prompt_logprobs: int | None = None
+    mm_processor_kwargs: ProcessorOptions | None = None
     return_token_ids: bool | None = None
     return_stages: bool | None = None
 
-    def to_request(self, generation_config: Mapping[str, Any]) -> Request:
-        self._refuse_unsupported()
-        given = self.model_dump(include=set(Params.__dataclass_fields__))
-        given["stop"] = [self.stop] if isinstance(self.stop, str) else self.stop
-        given["prompt_logprobs"] = self.prompt_logprobs is not None
-        if self.max_completion_tokens is not None:
-            given["max_tokens"] = self.max_completion_tokens
-        if self.use_beam_search:
-            given["beam_width"] = next(width for width in (self.best_of, self.n, 1) if width is not None)
-        params = Params(**{name: value for name, value in given.items() if value is not None})
-        return Request(chat_prompt(self.messages), params.with_defaults(generation_config))
+    @property
+    def pixel_limit(self) -> int | None:
+        return self.max_pixels or (self.mm_processor_kwargs or self).max_pixels
 
-    def _refuse_unsupported(self) -> None:
-        if self.tools:
-            raise InvalidRequestError("`tools` are not supported")
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidRequestError("`top_logprobs` needs `logprobs` to be true")
-        if (self.response_format or {}).get("type", "text") != "text":
-            raise InvalidRequestError("`response_format` other than text is not supported")
+    def params(self, generation_config: Mapping[str, Any], **own: Any) -> Params:
         if self.prompt_logprobs:
             raise InvalidRequestError("`prompt_logprobs` can only be 0, which scores the prompt's own tokens")
         if self.stream and not self.use_beam_search and (self.best_of or 0) > (self.n or 1):
             raise InvalidRequestError("`best_of` greater than `n` cannot be streamed")
+        given = self.model_dump(include=set(Params.__dataclass_fields__))
+        given["stop"] = [self.stop] if isinstance(self.stop, str) else self.stop
+        given["prompt_logprobs"] = self.prompt_logprobs is not None
+        given["format"] = Format.read(self.response_format, "response_format")
+        if self.use_beam_search:
+            given["beam_width"] = next(width for width in (self.best_of, self.n, 1) if width is not None)
+        chosen = {name: value for name, value in [*given.items(), *own.items()] if value is not None}
+        return Params(**chosen).with_defaults(generation_config)
+
+
+class Function(BaseModel):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ChatBody(Body):
+    messages: list[Message] = Field(min_length=1)
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    tools: list[Tool] | None = None
+    tool_choice: Tool | str | None = None
+    parallel_tool_calls: bool | None = None
+    continue_final_message: bool | None = None
+
+    @property
+    def characters(self) -> int:
+        return sum(len(part.text) for message in self.messages for part in message.parts if isinstance(part, TextPart))
+
+    def to_request(self, generation_config: Mapping[str, Any]) -> Request:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("`top_logprobs` needs `logprobs` to be true")
+        prompt = replace(
+            chat_prompt(self.messages),
+            max_pixels=self.pixel_limit,
+            tools=self.offered_tools(),
+            continues=bool(self.continue_final_message),
+        )
+        return Request(prompt, self.params(generation_config, max_tokens=self.max_completion_tokens))
+
+    def offered_tools(self) -> Tools | None:
+        offered = [tool.model_dump(exclude_none=True) for tool in self.tools or ()]
+        choice, parallel = self.tool_choice, self.parallel_tool_calls is not False
+        if choice in (None, "auto", "none"):
+            return Tools(offered, parallel=parallel) if offered and choice != "none" else None
+        if choice == "required" and offered:
+            return Tools(offered, offered, parallel)
+        name = choice.function.name if isinstance(choice, Tool) else choice  # TGI takes a bare name
+        if named := [tool for tool in offered if tool["function"]["name"] == name]:
+            return Tools(offered, named[:1], parallel=False)
+        raise InvalidRequestError(f"`tool_choice` is {name!r}, but `tools` has no such function")
+
+
+class CompletionBody(Body):
+    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    logprobs: int | None = None
+    echo: bool | None = None
+    suffix: str | None = None
+
+    @property
+    def prompts(self) -> list[Any]:
+        """Each is text, or token ids."""
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)
+
+    @property
+    def characters(self) -> int:
+        return sum(len(prompt) for prompt in self.prompts if isinstance(prompt, str))
+
+    def to_requests(self, generation_config: Mapping[str, Any], image_marker: str, most: int) -> list[Request]:
+        if self.suffix:
+            raise InvalidRequestError("`suffix` is not supported")
+        if len(self.prompts) > most:
+            raise InvalidRequestError(
+                f"`prompt` has {len(self.prompts)} prompts, and the limit is {most} (--max-client-batch-size)"
+            )
+        scores_prompt = True if self.echo and self.logprobs is not None else None
+        max_tokens = 16 if self.max_tokens is None else self.max_tokens
+        params = self.params(
+            generation_config, max_tokens=max_tokens, top_logprobs=self.logprobs, prompt_logprobs=scores_prompt
+        )
+        prompts = [
+            markdown_prompt(given, image_marker) if isinstance(given, str) else RawPrompt("", token_ids=given)
+            for given in self.prompts
+        ]
+        return [Request(replace(prompt, max_pixels=self.pixel_limit), params) for prompt in prompts]

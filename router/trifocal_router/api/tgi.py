@@ -2,54 +2,60 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
+from trifocal_router import errors
 from trifocal_router.api.monitoring import note_error
-from trifocal_router.api.tgi_request import GenerateBody
-from trifocal_router.api.transport import (
-    BodyTooLargeError,
-    EventStream,
-    NotJsonError,
-    engine_of,
-    read_body,
-    unless_disconnected,
-)
+from trifocal_router.api.spec import takes
+from trifocal_router.api.tgi_headers import compute_headers, cost_headers
+from trifocal_router.api.tgi_request import CompatibleBody, GenerateBody, markdown_prompt
+from trifocal_router.api.transport import EventStream, engine_of, read_body, unless_disconnected
 from trifocal_router.engine import Engine
-from trifocal_router.errors import InvalidRequestError, OverloadedError, RequestError, TooLongError, UnavailableError
 from trifocal_router.generation import Choice, Generation, Token
-from trifocal_router.request import MAX_CHOICES, MAX_STOP_STRINGS
+from trifocal_router.intake.limits import longest_prompt
+from trifocal_router.request import ChatPrompt, RawPrompt
 
-routes = APIRouter()
+routes = APIRouter(tags=["TGI"])
 Json = dict[str, Any]
 
 _FINISH_REASONS = {"length": "length", "stop_token": "eos_token", "stop_string": "stop_sequence"}
+_STATUSES = {errors.NotJsonError: 400, errors.BodyTooLargeError: 413}
 
 
-def error_reply(error: RequestError) -> tuple[int, Json]:
+def error_reply(error: errors.RequestError) -> tuple[int, Json]:
+    def reply(status: int, kind: str, message: str = str(error)) -> tuple[int, Json]:
+        return status, {"error": message, "error_type": kind}
+
     match error:
-        case TooLongError(new_tokens=None):
-            message = f"`inputs` must have less than {error.limit} tokens. Given: {error.prompt_tokens}"
-        case TooLongError():
+        case errors.TooLongError(new_tokens=None):
+            message = f"`inputs` must have less than {error.limit} tokens. Given: {error.prompt_tokens} ({error.flags})"
+        case errors.TooLongError():
             message = (
                 f"`inputs` tokens + `max_new_tokens` must be <= {error.limit}. "
-                f"Given: {error.prompt_tokens} `inputs` tokens and {error.new_tokens} `max_new_tokens`"
+                f"Given: {error.prompt_tokens} `inputs` tokens and {error.new_tokens} `max_new_tokens` ({error.flags})"
             )
-        case InvalidRequestError():
+        case errors.UnauthorizedError():
+            return reply(401, "unauthorized")
+        case errors.NoRouteError() | errors.WrongMethodError():
+            return reply(404 if isinstance(error, errors.NoRouteError) else 405, "not_found")
+        case errors.InvalidRequestError():
             message = str(error)
-        case OverloadedError():
-            return 429, {"error": "Model is overloaded", "error_type": "overloaded"}
-        case UnavailableError():
-            return 503, {"error": f"unhealthy: {error}", "error_type": "healthcheck"}
+        case errors.OverloadedError():
+            return reply(429, "overloaded", "Model is overloaded")
+        case errors.UnavailableError():
+            return reply(503, "healthcheck", f"unhealthy: {error}")
         case _:
-            return 424, {"error": f"Request failed during generation: {error}", "error_type": "generation"}
-    status = {BodyTooLargeError: 413, NotJsonError: 400}.get(type(error), 422)
-    return status, {"error": f"Input validation error: {message}", "error_type": "validation"}
+            return reply(424, "generation", f"Request failed during generation: {error}")
+    return reply(_STATUSES.get(type(error), 422), "validation", f"Input validation error: {message}")
 
 
+@routes.get("/")
+@routes.get("/ping")
 @routes.get("/health")
 async def health(request: Request) -> Response:
     """200 once the model is ready, and while its shard answers; otherwise 503."""
@@ -65,12 +71,12 @@ async def info(request: Request) -> Json:
         "model_sha": engine.checkpoint.sha,
         "model_pipeline_tag": "image-text-to-text",
         "max_concurrent_requests": engine.max_concurrent_requests,
-        "max_best_of": MAX_CHOICES,
-        "max_stop_sequences": MAX_STOP_STRINGS,
-        "max_input_tokens": engine.info.max_total_tokens - 1,
+        "max_best_of": engine.options.max_best_of,
+        "max_stop_sequences": engine.options.max_stop_sequences,
+        "max_input_tokens": longest_prompt(engine.info, engine.options.max_input_tokens),
         "max_total_tokens": engine.info.max_total_tokens,
         "validation_workers": engine.image_workers,
-        "max_client_batch_size": 1,
+        "max_client_batch_size": engine.options.max_client_batch_size,
         "router": "trifocal",
         "version": metadata.version("trifocal"),
         "sha": None,
@@ -84,59 +90,79 @@ async def info(request: Request) -> Json:
     }
 
 
-@routes.post("/generate")
+@routes.post("/generate", openapi_extra=takes(GenerateBody))
 async def generate(request: Request) -> Response:
-    engine = engine_of(request)
-    engine.check_room()
-    body = await read_body(request, GenerateBody)
+    engine_of(request).check_room()
+    return await _whole(request, await read_body(request, GenerateBody), in_a_list=False)
 
+
+@routes.post("/generate_stream", openapi_extra=takes(GenerateBody))
+async def generate_stream(request: Request) -> Response:
+    """As in TGI, a request that is well formed gets a 200, and any error comes as an event."""
+    return _stream(engine_of(request), await read_body(request, GenerateBody))
+
+
+@routes.post("/", openapi_extra=takes(CompatibleBody))
+async def generate_or_stream(request: Request) -> Response:
+    """A stream if `stream` is true, and otherwise the reply of `/generate` in a list."""
+    return await answer_compatibly(request, await read_body(request, CompatibleBody))
+
+
+@routes.post("/tokenize", openapi_extra=takes(GenerateBody))
+async def tokenize(request: Request) -> Response:
+    """Offsets count bytes of the text in which images have been expanded."""
+    engine, body = engine_of(request), await read_body(request, GenerateBody)
+    prompt = await asyncio.to_thread(markdown_prompt, body.inputs, engine.prompts.processor.inline_marker)
+    return await large_json(await tokens_of(engine, replace(prompt, max_pixels=body.parameters.max_pixels)))
+
+
+async def answer_compatibly(request: Request, body: CompatibleBody) -> Response:
+    return _stream(engine_of(request), body) if body.stream else await _whole(request, body, in_a_list=True)
+
+
+async def tokens_of(engine: Engine, source: RawPrompt | ChatPrompt) -> list[Json]:
+    def listed(ids: list[int]) -> list[Json]:
+        tokens, stop = [], 0
+        for index, id_ in enumerate(ids):
+            data = tokenizer.token_bytes(id_) if index >= added else b""
+            start, stop = stop, stop + len(data)
+            tokens.append({"id": id_, "text": data.decode(errors="replace"), "start": start, "stop": stop})
+        return tokens
+
+    tokenizer = engine.prompts.tokenizer
+    added = len(tokenizer.opening_ids) if isinstance(source, RawPrompt) else 0
+    return await asyncio.to_thread(listed, (await engine.tokenize(source)).token_ids.tolist())
+
+
+async def large_json(content: Any) -> Response:
+    return await asyncio.to_thread(JSONResponse, content)
+
+
+async def _whole(request: Request, body: GenerateBody, in_a_list: bool) -> Response:
     async def answer() -> Response:
         generation = await _start(engine, body, streamed=False)
         best, *others = await generation.result()
         reply: Json = {"generated_text": _full_text(body, best)}
         if body.parameters.details or body.parameters.decoder_input_details:
             reply["details"] = _details(generation, best) | _other_sequences(body, generation, others)
-        return JSONResponse(reply, headers=_compute_headers(engine, body) | _cost_headers(generation, best))
+        headers = compute_headers(engine, len(body.inputs)) | cost_headers([generation])
+        return JSONResponse([reply] if in_a_list else reply, headers=headers)
 
+    engine = engine_of(request)
     return await unless_disconnected(request.receive, answer())
 
 
-@routes.post("/generate_stream")
-async def generate_stream(request: Request) -> Response:
-    """As in TGI, a request that is well formed gets a 200, and any error comes as an event."""
-    engine, body = engine_of(request), await read_body(request, GenerateBody)
-    return EventStream(_events(engine, body), headers=_compute_headers(engine, body))
-
-
-def _compute_headers(engine: Engine, body: GenerateBody) -> dict[str, str]:
-    return {
-        "x-compute-type": f"{engine.info.ranks}-{engine.info.device}",
-        "x-compute-characters": str(len(body.inputs)),
-    }
-
-
-def _cost_headers(generation: Generation, best: Choice) -> dict[str, str]:
-    timeline = generation.timeline
-    total, inference = timeline.stages[-1].end, timeline.seconds_in("prefill", "decode")
-    seconds = {
-        "x-total-time": total,
-        "x-validation-time": timeline.seconds_in("validation"),
-        "x-queue-time": timeline.seconds_in("queue"),
-        "x-inference-time": inference,
-        "x-time-per-token": inference / len(best.tokens),
-    }
-    counts = {"x-prompt-tokens": len(generation.prompt), "x-generated-tokens": len(best.tokens)}
-    counts |= {name: int(1000 * value) for name, value in seconds.items()}
-    return {name: str(value) for name, value in counts.items()} | {"x-compute-time": f"{total:.6f}"}
+def _stream(engine: Engine, body: GenerateBody) -> Response:
+    return EventStream(_events(engine, body), headers=compute_headers(engine, len(body.inputs)))
 
 
 async def _start(engine: Engine, body: GenerateBody, streamed: bool) -> Generation:
-    if (body.parameters.truncate or 0) >= (limit := engine.info.max_total_tokens):
-        raise InvalidRequestError(
+    if (body.parameters.truncate or 0) > (limit := longest_prompt(engine.info, engine.options.max_input_tokens)):
+        raise errors.InvalidRequestError(
             f"`truncate` must be strictly positive and less than {limit}. Given: {body.parameters.truncate}"
         )
     marker = engine.prompts.processor.inline_marker
-    return await engine.start(await asyncio.to_thread(body.to_request, marker, streamed))
+    return await engine.start(await asyncio.to_thread(body.to_request, marker, engine.options, streamed))
 
 
 async def _events(engine: Engine, body: GenerateBody) -> AsyncGenerator[Json, None]:
@@ -158,7 +184,7 @@ async def _events(engine: Engine, body: GenerateBody) -> AsyncGenerator[Json, No
                 event["details"] = _summary(generation, best) | {"input_length": len(generation.prompt)}
                 event["details"] |= _other_sequences(body, generation, others)
             yield event
-    except RequestError as error:
+    except errors.RequestError as error:
         note_error(error)
         yield error_reply(error)[1]
     finally:

@@ -1,12 +1,15 @@
 """TGI's request body, with its rules and its wording."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel, Field
 
 from trifocal_router.errors import InvalidRequestError
-from trifocal_router.request import MAX_BEAM_WIDTH, MAX_CHOICES, MAX_TOP_LOGPROBS, Params, RawPrompt, Request
+from trifocal_router.intake.grammar import Format
+from trifocal_router.options import Options
+from trifocal_router.request import MAX_BEAM_WIDTH, Params, RawPrompt, Request
 
 _IMAGE = re.compile(r"!\[\]\(((?:data|https?):[^)]*)(?:\)|$)")
 
@@ -30,7 +33,8 @@ class Parameters(BaseModel):
     details: bool = False
     decoder_input_details: bool = False
     top_n_tokens: int | None = None
-    grammar: Any = None
+    grammar: dict[str, Any] | None = None
+    max_pixels: int | None = Field(default=None, ge=1)
     watermark: bool = False
 
     @property
@@ -42,19 +46,23 @@ class Parameters(BaseModel):
     def is_beam_search(self) -> bool:
         return self.num_beams not in (None, 1)
 
-    def check(self, streamed: bool) -> None:
+    def check(self, options: Options, streamed: bool) -> None:
         for name in "temperature", "repetition_penalty", "top_k", "max_new_tokens", "truncate":
             _require(getattr(self, name) is None or getattr(self, name) > 0, f"`{name}` must be strictly positive")
         for name in "top_p", "typical_p":
             _require(getattr(self, name) is None or 0 < getattr(self, name) < 1, f"`{name}` must be > 0.0 and < 1.0")
         _require(-2 <= (self.frequency_penalty or 0) <= 2, "`frequency_penalty` must be >= -2.0 and <= 2.0")
         _require(
-            0 <= (self.top_n_tokens or 0) <= MAX_TOP_LOGPROBS,
-            f"`top_n_tokens` must be >= 0 and <= {MAX_TOP_LOGPROBS}. Given: {self.top_n_tokens}",
+            0 <= (self.top_n_tokens or 0) <= (limit := options.max_top_n_tokens),
+            f"`top_n_tokens` must be >= 0 and <= {limit}. Given: {self.top_n_tokens} (--max-top-n-tokens)",
         )
         _require(
-            0 <= (self.best_of or 0) <= MAX_CHOICES,
-            f"`best_of` must be > 0 and <= {MAX_CHOICES}. Given: {self.best_of}",
+            (limit := options.max_best_of) > 1 or (self.best_of or 1) == 1,
+            "`best_of` != 1 is not allowed for this endpoint (--max-best-of)",
+        )
+        _require(
+            0 <= (self.best_of or 0) <= limit,
+            f"`best_of` must be > 0 and <= {limit}. Given: {self.best_of} (--max-best-of)",
         )
         if (self.best_of or 1) > 1:
             _require(self.is_sampled, "you must use sampling when `best_of` is > 1")
@@ -70,7 +78,6 @@ class Parameters(BaseModel):
             not (streamed and self.decoder_input_details),
             "`decoder_input_details` == true is not supported when streaming tokens",
         )
-        _require(self.grammar is None, "grammar is not supported")
         _require(not self.watermark, "`watermark` is not supported")
 
 
@@ -79,11 +86,10 @@ class GenerateBody(BaseModel):
     # As in TGI, a body with no `parameters` samples, while `{}` is greedy.
     parameters: Parameters = Field(default_factory=lambda: Parameters(do_sample=True))
 
-    def to_request(self, image_marker: str, streamed: bool) -> Request:
+    def to_request(self, image_marker: str, options: Options, streamed: bool) -> Request:
         given = self.parameters
-        given.check(streamed)
+        given.check(options, streamed)
         _require(bool(self.inputs), "`inputs` cannot be empty")
-        pieces = _IMAGE.split(self.inputs)
         beam_width = given.num_beams if given.is_beam_search else None
         params = Params(
             max_tokens=given.max_new_tokens,
@@ -100,12 +106,23 @@ class GenerateBody(BaseModel):
             length_penalty=1 if given.length_penalty is None else given.length_penalty,
             stop=given.stop or (),
             top_logprobs=given.top_n_tokens or 0,
-            prompt_logprobs=given.decoder_input_details,
+            prompt_logprobs=given.decoder_input_details and options.prefill_logprobs,
+            format=Format.read(given.grammar, "grammar"),
             keep_stop_text=True,
             processed_logprobs=True,
             frequency_counts_prompt=True,
         )
-        return Request(RawPrompt(image_marker.join(pieces[::2]), pieces[1::2], given.truncate), params)
+        prompt = markdown_prompt(self.inputs, image_marker)
+        return Request(replace(prompt, keep_last=given.truncate, max_pixels=given.max_pixels), params)
+
+
+class CompatibleBody(GenerateBody):
+    stream: bool = False
+
+
+def markdown_prompt(text: str, image_marker: str) -> RawPrompt:
+    pieces = _IMAGE.split(text)
+    return RawPrompt(image_marker.join(pieces[::2]), pieces[1::2])
 
 
 def _require(condition: bool, message: str) -> None:

@@ -13,21 +13,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from trifocal_router.engine import Engine
-from trifocal_router.errors import InvalidRequestError, UnavailableError, describe
+from trifocal_router.errors import BodyTooLargeError, InvalidRequestError, NotJsonError, UnavailableError, describe
 
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 
-MAX_BODY_BYTES = 256 << 20
+_SMALL_BYTES = 16 << 10
 KEEP_ALIVE_SECONDS = 15.0
-
-
-class BodyTooLargeError(InvalidRequestError):
-    pass
-
-
-class NotJsonError(InvalidRequestError):
-    pass
 
 
 def engine_of(request: Request) -> Engine:
@@ -37,25 +29,33 @@ def engine_of(request: Request) -> Engine:
 
 
 async def read_body(request: Request, model: type[Body]) -> Body:
-    return await asyncio.to_thread(_parse_json, await read_bytes(request), model)
+    return await parse_body(await read_bytes(request, engine_of(request).options.payload_limit), model)
 
 
-async def read_bytes(request: Request) -> bytearray:
-    too_large = BodyTooLargeError(f"the request's body is larger than the limit of {MAX_BODY_BYTES} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def read_bytes(request: Request, limit: int) -> bytearray:
+    too_large = BodyTooLargeError(f"the request's body is larger than the limit of {limit} bytes (--payload-limit)")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     data = bytearray()
     async for chunk in request.stream():
         data += chunk
-        if len(data) > MAX_BODY_BYTES:
+        if len(data) > limit:
             raise too_large
     return data
 
 
-def _parse_json(data: bytes | bytearray, model: type[Body]) -> Body:
+async def parse_body(data: bytearray, model: type[Body]) -> Body:
+    """Unless it is small, on another thread."""
+    return _parse_json(data, model) if len(data) < _SMALL_BYTES else await asyncio.to_thread(_parse_json, data, model)
+
+
+def _parse_json(data: bytearray, model: type[Body]) -> Body:
     try:
-        return model.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+        encoding = json.detect_encoding(bytes(data[:4]))  # PowerShell writes UTF-16, or UTF-8 with a mark
+        return model.model_validate_json(data if encoding == "utf-8" else data.decode(encoding, "replace"))
     except ValidationError as error:
+        if "recursion limit" in describe(error):
+            raise InvalidRequestError("the body is nested more deeply than any --max-json-depth allows") from None
         kind = NotJsonError if error.errors(include_input=False)[0]["type"] == "json_invalid" else InvalidRequestError
         raise kind(describe(error)) from None
 
@@ -91,7 +91,7 @@ class EventStream(Response):
     def __init__(
         self,
         events: AsyncGenerator[Any, None],
-        on_close: Callable[[], None] = lambda: None,
+        on_close: Callable[[], object] = lambda: None,
         headers: dict[str, str] | None = None,
     ) -> None:
         self._events, self._on_close = events, on_close

@@ -7,7 +7,6 @@ import io
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import unquote
@@ -18,6 +17,7 @@ from PIL import Image
 from trifocal_models.processor import PreparedImage, Processor, UnusableMediaError
 from trifocal_router.intake.images import open_image, upright_rgb
 from trifocal_router.intake.video import DEFAULT_FPS, clip_of_frames, opened_clip
+from trifocal_router.options import Options
 from trifocal_router.request import ImageSource, Video
 from trifocal_router.telemetry import metrics
 
@@ -25,26 +25,18 @@ _MAX_FRAMES = 768
 _LEAST_TOKENS_PER_FRAME = 32  # a long video gets fewer frames, rather than frames too small to show anything
 
 
-@dataclass(frozen=True)
-class MediaLimits:
-    """Each is the flag of its name."""
-
-    max_pixels: int | None = None
-    max_video_tokens: int | None = None
-    max_source_pixels: int = 128_000_000
-    image_cache_mb: int = 0
-
-
 class MediaPreparer:
     """Safe to call from several threads."""
 
-    def __init__(self, processor: Processor, limits: MediaLimits, on_cpu: bool) -> None:
-        self._processor, self._max_source_pixels = processor, limits.max_source_pixels
-        self._video_tokens = limits.max_video_tokens or (2048 if on_cpu else 16384)
+    def __init__(self, processor: Processor, options: Options, on_cpu: bool) -> None:
+        self._processor, self._max_source_pixels = processor, options.max_source_pixels
+        self._video_tokens = options.max_video_tokens or (2048 if on_cpu else 16384)
         self._cache: LRUCache[tuple, PreparedImage] = LRUCache(
-            limits.image_cache_mb << 20, getsizeof=lambda image: image.pixels.nbytes
+            options.image_cache_mb << 20, getsizeof=lambda image: image.pixels.nbytes
         )
         self._lock = threading.Lock()
+        if Image.MAX_IMAGE_PIXELS:  # Pillow has a limit too, which must not be the lower one
+            Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, options.max_source_pixels)
 
     def image(self, source: ImageSource, max_pixels: int | None) -> PreparedImage:
         def prepare(image: Image.Image) -> PreparedImage:
@@ -52,7 +44,7 @@ class MediaPreparer:
 
         if isinstance(source, Image.Image):
             return prepare(source)
-        return self._cached(source, lambda file: prepare(open_image(file)), max_pixels)
+        return self._cached(source, lambda file: prepare(open_image(file, self._max_source_pixels)), max_pixels)
 
     def video(self, video: Video, max_pixels: int | None) -> PreparedImage:
         fps = video.fps or DEFAULT_FPS
@@ -97,7 +89,9 @@ def _opened(source: str | bytes | Path) -> Iterator[BinaryIO]:
 def _read_data_uri(uri: str) -> bytes:
     header, _, payload = uri.strip().partition(",")
     if not (header.lower().startswith("data:") and header.lower().endswith(";base64")):
-        raise UnusableMediaError(f"it must be a data URI such as data:image/png;base64,..., but it starts {uri[:40]!r}")
+        raise UnusableMediaError(
+            f"it must be an http URL or a data URI such as data:image/png;base64,..., not {uri[:40]!r}"
+        )
     # People send base64 wrapped in lines, without its padding, and in the URL-safe alphabet.
     digits = unquote(payload).encode(errors="replace").translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
     try:

@@ -12,7 +12,8 @@ from trifocal_models.families import family_module
 from trifocal_models.processor import PreparedImage, Processor, UnusableMediaError, text_positions
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.chat_template import ChatTemplate, require_unicode
-from trifocal_router.intake.media import MediaLimits, MediaPreparer
+from trifocal_router.intake.media import MediaPreparer
+from trifocal_router.options import Options
 from trifocal_router.request import ChatPrompt, RawPrompt
 from trifocal_router.telemetry.timeline import Timeline
 from trifocal_router.tokenizer import Tokenizer
@@ -20,6 +21,7 @@ from trifocal_router.tokenizer import Tokenizer
 Piece = np.ndarray | PreparedImage  # a run of token ids, or an image
 
 _TRUNCATED_CHARACTERS = 8_000_000  # a few seconds of tokenizing
+_LOW_DETAIL_PIXELS = 512**2
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,13 @@ class Prompt:
 class PromptBuilder:
     """Does the slow part of intake. Safe to call from several threads."""
 
-    def __init__(self, checkpoint: Checkpoint, limits: MediaLimits = MediaLimits(), on_cpu: bool = False) -> None:  # noqa: B008
-        self.tokenizer = Tokenizer(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, options: Options | None = None, on_cpu: bool = False) -> None:
+        options, self.tokenizer = options or Options(), Tokenizer(checkpoint)
         family: type[Processor] = family_module(checkpoint, "processor").Processor
-        max_pixels = limits.max_pixels or (family.cpu_max_pixels if on_cpu else None)
+        max_pixels = options.max_pixels or (family.cpu_max_pixels if on_cpu else None)
         self.processor = processor = family(checkpoint, self.tokenizer.encode, max_pixels)
         self._template = ChatTemplate(processor.chat_template, self.tokenizer) if processor.chat_template else None
-        self._media = MediaPreparer(processor, limits, on_cpu)
+        self._media = MediaPreparer(processor, options, on_cpu)
 
     def build(self, source: RawPrompt | ChatPrompt, max_tokens: int, timeline: Timeline | None = None) -> Prompt:
         """Gives up early on a prompt that is far over `max_tokens`. The exact check is the caller's."""
@@ -65,7 +67,7 @@ class PromptBuilder:
             prepare = self._media.video if kind == "video" else self._media.image
             try:
                 with timeline.inside(f"{kind} decoding") if timeline else nullcontext():
-                    prepared = prepare(item, source.max_pixels)
+                    prepared = prepare(item, _pixel_limit(source, kind, number - 1))
             except UnusableMediaError as error:
                 raise InvalidRequestError(f"invalid {kind}: {kind} {number}: {error}") from error
             pieces[:0] = prepared, run[1:]
@@ -73,16 +75,21 @@ class PromptBuilder:
         prompt = join_pieces(_last_tokens([first, *pieces], keep_last) if keep_last else [first, *pieces])
         if not len(prompt):
             raise InvalidRequestError("the prompt has no tokens")
-        template = self._template if isinstance(source, ChatPrompt) else None
+        template = self._template if isinstance(source, ChatPrompt) and not source.continues else None
         return replace(prompt, supplies_space=bool(template and template.supplies_space))
 
-    def _tokenize(self, source: RawPrompt | ChatPrompt, max_tokens: int) -> np.ndarray:
+    def text(self, source: RawPrompt | ChatPrompt) -> str:
+        """For `Tokenizer.encode`."""
         if isinstance(source, RawPrompt):
-            text, opening = require_unicode(source.text), self.tokenizer.opening_ids
-        elif self._template is None:
+            return require_unicode(source.text)
+        if self._template is None:
             raise InvalidRequestError("this checkpoint has no chat template; use a route that takes a raw prompt")
-        else:
-            text, opening = self._template.render(source.messages), []
+        return self._template.text_of(source)
+
+    def _tokenize(self, source: RawPrompt | ChatPrompt, max_tokens: int) -> np.ndarray:
+        if isinstance(source, RawPrompt) and source.token_ids is not None:
+            return np.array(source.token_ids, np.int32)
+        text, opening = self.text(source), self.tokenizer.opening_ids if isinstance(source, RawPrompt) else []
         is_truncated = isinstance(source, RawPrompt) and source.keep_last
         if len(text) > max(max_tokens * self.tokenizer.longest_token, _TRUNCATED_CHARACTERS if is_truncated else 0):
             raise InvalidRequestError(
@@ -108,6 +115,12 @@ class PromptBuilder:
                 )
             media += [(place, kind, index + 1, given[index]) for index, place in enumerate(places)]
         return sorted(media)
+
+
+def _pixel_limit(source: RawPrompt | ChatPrompt, kind: str, index: int) -> int | None:
+    if kind == "image" and isinstance(source, ChatPrompt) and index in source.low_detail:
+        return min(source.max_pixels or _LOW_DETAIL_PIXELS, _LOW_DETAIL_PIXELS)
+    return source.max_pixels
 
 
 def _last_tokens(pieces: list[Piece], count: int) -> list[Piece]:
