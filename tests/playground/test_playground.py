@@ -3,10 +3,12 @@
 import asyncio
 import base64
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
+from contextlib import asynccontextmanager
 
 import pytest
 from playwright.async_api import async_playwright, expect
@@ -31,6 +33,7 @@ FLAGS = [
 NO_VALUE = "\N{EN DASH}"
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=2</script><b>&amp;</b>'
 AWKWARD = "it's \"so\" $HOME `echo a` $(echo b) !! \\n \\\nEND_OF_BODY\n'''\ttrue null é 😀 \x7f\x85\u2028 $&"
+KEY_IN = {"curl": '-H "Authorization: Bearer $TRIFOCAL_API_KEY"', "Python": 'api_key=os.environ["TRIFOCAL_API_KEY"]'}
 
 expect.set_options(timeout=20_000)
 
@@ -41,20 +44,43 @@ async def browser():
         yield await playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
 
 
+@asynccontextmanager
+async def watched_tab(browser, server):
+    """With a list of what the page throws, how it breaks its own policy, and what it asks of another origin."""
+    async with await browser.new_context() as context:
+        page, faults = await context.new_page(), []
+        origins = (f"{server.url}/", f"{insecure(server)}/", "data:")
+        page.on("pageerror", faults.append)
+        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+        page.on("request", lambda request: request.url.startswith(origins) or faults.append(request.url))
+        page.on("filechooser", lambda _: None)  # Playwright starts to intercept only some time after the first listener
+        yield page, faults
+
+
+@pytest.fixture(scope="module")
+async def tab(browser, server):
+    """Shared, since a new one starts a process."""
+    async with watched_tab(browser, server) as watched:
+        yield watched
+
+
 @pytest.fixture
-async def page(browser, server):
-    """Also fails the test if the page throws, breaks its own policy, or asks anything of another origin."""
-    context = await browser.new_context(viewport={"width": 1280, "height": 800})
-    page, faults = await context.new_page(), []
-    origins = (f"{server.url}/", f"{insecure(server)}/", "data:")
-    page.on("pageerror", faults.append)
-    page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
-    page.on("request", lambda request: request.url.startswith(origins) or faults.append(request.url))
-    page.on("filechooser", lambda _: None)  # Playwright starts to intercept only some time after the first listener
+async def page(tab, server):
+    page, faults = tab
+    faults.clear()
+    await page.set_viewport_size({"width": 1280, "height": 800})
     await page.goto(f"{server.url}/ui")
     await fill(page, temperature=0, max_tokens=12)
     yield page
-    await context.close()
+    await page.unroute_all(behavior="ignoreErrors")
+    assert faults == []
+
+
+@pytest.fixture
+async def blank_page(browser, server):
+    """For a test that stops the clock, which cannot be undone."""
+    async with watched_tab(browser, server) as (page, faults):
+        yield page
     assert faults == []
 
 
@@ -181,6 +207,19 @@ async def test_sampling_settings_reach_the_server(page, server):
     assert texts == answers(server, {"role": "system", "content": "Be brief."}, user("Tell a story."), **settings)
 
 
+async def test_a_schema_shapes_the_answer_once_it_is_json(page):
+    await fill(page, schema='{"enum": [')
+    await page.get_by_label("Message").fill("Choose.")
+    await page.get_by_role("button", name="Send").click()
+    await expect(page.get_by_label("JSON schema")).to_be_focused()
+    assert await page.locator(".turn").count() == 0
+
+    await fill(page, schema=json.dumps(schema := {"enum": ["red", "blue"]}))
+    sent, (text,) = await ask(page, "Choose.")
+    assert sent["response_format"]["json_schema"]["schema"] == schema and json.loads(text) in schema["enum"]
+    await expect(page.locator(".nested th")).to_have_text(["grammar compiling"])
+
+
 async def test_beams_stand_side_by_side_and_the_chat_goes_on_from_the_chosen_one(page, server):
     await page.get_by_label("Beam search").check()
     await fill(page, length_penalty=0.5)
@@ -263,28 +302,34 @@ async def test_the_waterfall_draws_stages_to_scale(page):
         assert (box["x"] - track["x"], box["width"]) == pytest.approx((start * scale, (end - start) * scale), abs=1)
 
 
-@pytest.mark.parametrize("secure", [True, False], ids=["a photo on localhost", "beams on an insecure origin"])
+@pytest.mark.parametrize("secure", [True, False], ids=["a photo and a key on localhost", "beams on an insecure origin"])
 async def test_copied_requests_run_and_give_the_same_answer(page, server, secure):
     await page.context.grant_permissions(["clipboard-read", "clipboard-write"], origin=server.url)
-    reader = await page.context.new_page()
-    await reader.goto(f"{server.url}/info")
-    await page.bring_to_front()
+    reader = page if secure else await page.context.new_page()  # only a secure page may read the clipboard
     if secure:
-        await page.locator("#files").set_input_files(png(encoded(picture(0)) + bytes(3 << 20)))  # a photo's size
-        await fill(page, temperature=1, top_k=50, seed=3)
+        await page.locator("#files").set_input_files(png(encoded(picture(0)) + bytes(1 << 20)))  # a photo's size
+        await fill(page, temperature=1, top_k=50, seed=3, key="typed-key")
     else:
+        await reader.goto(f"{server.url}/info")
+        await page.bring_to_front()
         await page.goto(f"{insecure(server)}/ui")
         await page.get_by_label("Beam search").check()
         await fill(page, max_tokens=12)
     assert await page.evaluate("isSecureContext") == secure
-    sent, texts = await ask(page, AWKWARD)
+    async with page.expect_request(f"**{CHAT}") as request:
+        sent, texts = await ask(page, AWKWARD)
+    assert (await request.value).headers.get("authorization") == ("Bearer typed-key" if secure else None)
     assert sent["messages"][0]["content"][-1]["text"] == AWKWARD and all(texts)
 
     async def run_copied(language, *interpreter):
         await page.get_by_role("button", name=f"Copy as {language}").click()
         await expect(page.locator("#status")).to_have_text(f"Copied as {language}.")
         script = (await reader.evaluate("navigator.clipboard.readText()")).replace(insecure(server), server.url)
-        done = await asyncio.to_thread(subprocess.run, interpreter, input=script.encode(), capture_output=True)
+        assert "typed-key" not in script and (KEY_IN[language] in script) == secure
+        environment = os.environ | {"TRIFOCAL_API_KEY": "any"}
+        done = await asyncio.to_thread(
+            subprocess.run, interpreter, input=script.encode(), capture_output=True, env=environment
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout.decode()
 
@@ -292,6 +337,8 @@ async def test_copied_requests_run_and_give_the_same_answer(page, server, secure
     assert [choice["message"]["content"] for choice in reply["choices"]] == texts
     await expect(page.locator(".summary")).to_contain_text(f"{reply['usage']['prompt_tokens']} prompt tokens")
     assert await run_copied("Python", sys.executable, "-X", "utf8") == "\n\n".join(texts) + "\n"
+    if not secure:
+        await reader.close()
 
 
 async def test_the_charts_read_the_servers_metrics(page, server):
@@ -299,8 +346,8 @@ async def test_the_charts_read_the_servers_metrics(page, server):
     await expect(page.locator(".chart .value")).to_have_text([re.compile(r"^[\d.]+%?$")] * 4)
 
 
-async def test_polling_waits_for_the_model_and_rests_while_the_tab_is_hidden(page):
-    polls = []
+async def test_polling_waits_for_the_model_and_rests_while_the_tab_is_hidden(blank_page, server):
+    page, polls = blank_page, []
 
     async def metrics(route):
         polls.append(route)
@@ -314,11 +361,10 @@ async def test_polling_waits_for_the_model_and_rests_while_the_tab_is_hidden(pag
         body = "".join(f"# TYPE {name} gauge\n{name} {float(value)}\n" for name, value in series.items())
         await route.fulfill(status=503 if len(polls) == 1 else 200, body=body)
 
-    await page.goto("about:blank")
     await page.route("**/metrics", metrics)
     await page.clock.install(time=0)
     await page.clock.pause_at(1000)
-    await page.go_back()
+    await page.goto(f"{server.url}/ui")
     await expect(page.locator("#health")).to_have_text("Loading")
     for rate in NO_VALUE, "50":
         await page.clock.run_for(1000)

@@ -24,11 +24,11 @@ export async function getMetrics(signal) {
 }
 
 /** Yields a chat completion's chunks. The last has `usage` and `stages`. */
-export async function* streamChat(request, signal) {
+export async function* streamChat(request, key, signal) {
   const body = { ...request, stream: true, stream_options: { include_usage: true }, return_stages: true };
   const response = await call("v1/chat/completions", {
     method: "POST",
-    headers: { "Content-Type": "application/json" },
+    headers: { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) },
     body: JSON.stringify(body),
     signal,
   });

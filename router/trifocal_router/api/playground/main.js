@@ -4,7 +4,7 @@ import { streamChat } from "./api.js";
 import { restoreDraft, setUpComposer, showBusy, takeDraft } from "./composer.js";
 import { announce, byId } from "./dom.js";
 import { monitor } from "./monitor.js";
-import { buildRequest, checkSettings, setUpSettings } from "./settings.js";
+import { apiKey, buildRequest, checkSettings, setUpSettings } from "./settings.js";
 import { Turn, userMessage } from "./turn.js";
 
 const conversation = byId("conversation");
@@ -15,7 +15,8 @@ async function send() {
   if (running || !checkSettings()) return;
   const draft = takeDraft();
   const request = buildRequest([...turns.flatMap((turn) => turn.messages), userMessage(draft)]);
-  const turn = new Turn(draft, request);
+  const key = apiKey();
+  const turn = new Turn(draft, request, Boolean(key));
   turns.push(turn);
   byId("turns").append(turn.node);
   conversation.scrollTop = conversation.scrollHeight;
@@ -23,7 +24,7 @@ async function send() {
   showBusy(true);
   announce("");
   try {
-    for await (const chunk of streamChat(request, running.signal)) turn.add(chunk);
+    for await (const chunk of streamChat(request, key, running.signal)) turn.add(chunk);
     announce("Answered.");
   } catch (error) {
     if (running.signal.aborted) turn.stop();

@@ -8,6 +8,7 @@ const panel = byId("settings-panel");
 export function setUpSettings() {
   panel.open = matchMedia("(min-width: 1100px)").matches; // where the style sheet gives it a column
   form.addEventListener("change", showMode);
+  form.elements.schema.addEventListener("input", checkSchema);
   showMode();
 }
 
@@ -17,19 +18,38 @@ function showMode() {
   }
 }
 
+/** Whether it is a schema that can be enforced is for the server to say. */
+function checkSchema() {
+  const { schema } = form.elements;
+  try {
+    if (schema.value.trim()) JSON.parse(schema.value);
+    schema.setCustomValidity("");
+  } catch (error) {
+    schema.setCustomValidity(`This is not JSON: ${error.message}`);
+  }
+}
+
 /** Points out the first invalid field, if there is one. */
 export function checkSettings() {
+  checkSchema(); // the browser may have restored the field, with no event
   if (!form.checkValidity()) panel.open = true;
   return form.reportValidity();
 }
 
+export function apiKey() {
+  return form.elements.key.value.trim();
+}
+
 /** An empty field is left out, so that the server's default holds. */
 export function buildRequest(messages) {
-  const { mode, system } = form.elements;
+  const { mode, schema, system } = form.elements;
   const request = { messages: [...messages] };
   if (system.value.trim()) request.messages.unshift({ role: "system", content: system.value });
   for (const input of form.querySelectorAll("input[type=number]:enabled")) {
     if (input.value) request[input.name] = input.valueAsNumber;
+  }
+  if (schema.value.trim()) {
+    request.response_format = { type: "json_schema", json_schema: { name: "answer", schema: JSON.parse(schema.value) } };
   }
   // A beam's score is computed from its tokens' log-probabilities.
   if (mode.value === "beams") Object.assign(request, { use_beam_search: true, logprobs: true });

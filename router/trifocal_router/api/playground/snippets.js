@@ -1,29 +1,33 @@
-// A request as a command or a program.
+// A request as a command or a program. Neither holds the API key: they read it from the environment.
 
 import { ROOT } from "./api.js";
 
 // The keywords that OpenAI's client knows. Other fields go in `extra_body`.
-const OPENAI_FIELDS = ["messages", "temperature", "top_p", "seed", "n", "max_tokens", "logprobs"];
+const OPENAI_FIELDS = ["messages", "temperature", "top_p", "seed", "n", "max_tokens", "logprobs", "response_format"];
+const KEY_VARIABLE = "TRIFOCAL_API_KEY";
 
 /**
  * The body goes in a here-document, since an image is too long for an argument. The shell expands nothing there, and
  * no line of JSON can spell the delimiter. Base64 is folded, since a terminal may cut a long line: `-d` joins it again.
  */
-export function asCurl(request) {
+export function asCurl(request, hasKey) {
   const url = new URL("v1/chat/completions", ROOT).href.replaceAll("'", "%27");
   const body = json(request, 2).replace(/[A-Za-z0-9+/]{500}/g, "$&\n");
-  return `curl --globoff '${url}' -H 'Content-Type: application/json' -d @- <<'END_OF_BODY'\n${body}\nEND_OF_BODY\n`;
+  const headers = `-H 'Content-Type: application/json'${hasKey ? ` -H "Authorization: Bearer $${KEY_VARIABLE}"` : ""}`;
+  return `curl --globoff '${url}' ${headers} -d @- <<'END_OF_BODY'\n${body}\nEND_OF_BODY\n`;
 }
 
-export function asPython(request) {
+export function asPython(request, hasKey) {
   const fields = Object.entries(request);
   const keywords = fields.filter(([name]) => OPENAI_FIELDS.includes(name));
   const extras = fields.filter(([name]) => !OPENAI_FIELDS.includes(name));
   if (extras.length) keywords.push(["extra_body", Object.fromEntries(extras)]);
+  const key = hasKey ? `os.environ["${KEY_VARIABLE}"]` : '"unused"';
   return [
+    ...(hasKey ? ["import os", ""] : []),
     "import openai",
     "",
-    `client = openai.OpenAI(base_url=${json(new URL("v1", ROOT).href)}, api_key="unused")`,
+    `client = openai.OpenAI(base_url=${json(new URL("v1", ROOT).href)}, api_key=${key})`,
     "reply = client.chat.completions.create(",
     '    model="any",',
     ...keywords.map(([name, value]) => `    ${name}=${python(value, "    ")},`),

@@ -24,11 +24,14 @@ export class Turn {
   #summary = element("p", { class: "summary" });
   #footer;
 
-  constructor(draft, request) {
+  constructor(draft, request, hasKey) {
     this.#draft = draft;
     this.#request = request;
     this.#waiting.append(request.use_beam_search ? "Searching…" : "Waiting for the first token…");
-    const buttons = [copyButton("curl", () => asCurl(request)), copyButton("Python", () => asPython(request))];
+    const buttons = [
+      copyButton("curl", () => asCurl(request, hasKey)),
+      copyButton("Python", () => asPython(request, hasKey)),
+    ];
     this.#footer = element("footer", {}, this.#summary, element("div", { class: "copy" }, ...buttons));
     const answer = element("div", { class: "answer" }, this.#waiting, this.#cards, this.#footer);
     this.node = element("article", { class: "turn", "aria-busy": true }, question(draft), answer);

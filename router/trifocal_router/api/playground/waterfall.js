@@ -2,7 +2,7 @@
 
 import { element } from "./dom.js";
 
-const NESTED = ["fetch", "image decoding", "vision encoding"];
+const NESTED = ["grammar compiling", "fetch", "image decoding", "video decoding", "vision encoding"];
 
 export function duration(seconds) {
   if (seconds >= 0.9995) return `${seconds.toFixed(2)} s`;
