@@ -3,10 +3,11 @@
 import codecs
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from pydantic import ValidationError
 
@@ -98,9 +99,20 @@ def _lines_of(file: Path) -> Iterator[Entry]:
     with file.open("rb") as raw:
         is_wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as PowerShell writes
     with file.open(encoding="utf-16" if is_wide else "utf-8-sig", errors="surrogateescape") as lines:
-        for number, line in enumerate(lines, start=1):
+        for number, line in enumerate(_as_lines(lines), start=1):
             if line.strip():
                 yield Entry(*_parse(line, number), file.parent)
+
+
+def _as_lines(file: TextIO) -> Iterable[str]:
+    """A file that is one JSON array has a line for each item."""
+    is_array = file.read(64).lstrip().startswith("[")
+    file.seek(0)
+    if is_array:
+        with suppress(ValueError, RecursionError):
+            return map(json.dumps, json.loads(file.read().encode()))
+        file.seek(0)
+    return file
 
 
 def _parse(line: str, number: int) -> tuple[str | int, dict[str, Any] | str]:
@@ -114,4 +126,6 @@ def _parse(line: str, number: int) -> tuple[str | int, dict[str, Any] | str]:
         return number, f"line {number} is not a JSON object"
     id_ = next((fields[key] for key in ("id", "custom_id") if fields.get(key) is not None), number)
     body = fields.get("body")  # as in OpenAI's batch files
-    return id_ if isinstance(id_, str | int) else json.dumps(id_), body if isinstance(body, dict) else fields
+    # A table's empty cell is exported as a null, which must not undo the command's --prompt or --temperature.
+    given = {key: value for key, value in (body if isinstance(body, dict) else fields).items() if value is not None}
+    return id_ if isinstance(id_, str | int) else json.dumps(id_), given

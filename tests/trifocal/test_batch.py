@@ -67,6 +67,8 @@ def test_files_as_editors_save_them(tmp_path, encoding, newline):
         newline.join(['{"prompt": "é\u2028"}', "", ' {"prompt": "b"} ']).encode(encoding)
     )
     assert [(entry.id, entry.fields["prompt"]) for entry in read_entries(file)] == [(1, "é\u2028"), (3, "b")]
+    file.write_text(json.dumps([{"prompt": "é", "temperature": None}, {"id": "b"}], indent=2), encoding)
+    assert [(entry.id, entry.fields) for entry in read_entries(file)] == [(1, {"prompt": "é"}), ("b", {"id": "b"})]
 
 
 def test_after_a_kill_no_answer_is_lost_or_doubled(qwen, tmp_path):
