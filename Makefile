@@ -48,6 +48,8 @@ gpu-check:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+# TGI's client comes without its pins, which would drag huggingface-hub and transformers back by a major version.
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps text-generation==0.7.0
 	touch $@

@@ -5,6 +5,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import asdict
+from importlib import metadata
 from typing import Any
 
 from trifocal_router.api.openai_request import Body, ChatBody, CompletionBody
@@ -12,6 +13,8 @@ from trifocal_router.generation import Generation, Token, plain_finish
 from trifocal_router.tools import CallReader
 
 Json = dict[str, Any]
+
+_FINGERPRINT = f"trifocal-{metadata.version('trifocal')}"  # TGI's client refuses a null
 
 
 class Reply(ABC):
@@ -22,7 +25,7 @@ class Reply(ABC):
         """There is a generation for each prompt."""
         self.body, self.generations, self.tokenizer = body, generations, generations[0].tokenizer
         self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_id}
-        self._header["system_fingerprint"] = None
+        self._header["system_fingerprint"] = _FINGERPRINT
         self._begun: set[int] = set()
 
     @abstractmethod

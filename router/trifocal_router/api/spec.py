@@ -24,12 +24,11 @@ def complete(app: FastAPI, has_key: bool) -> None:
 
     def document() -> dict[str, Any]:
         _, schemas = models_json_schema([(body, "validation") for body in _BODIES], ref_template=_REFERENCE)
-        components, security = {"schemas": schemas["$defs"]}, []
+        spec = of_routes()
+        spec.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
         if has_key:
-            components["securitySchemes"], security = (
-                {"key": {"type": "http", "scheme": "bearer"}},
-                [{"key": list[str]()}],
-            )
-        return of_routes() | {"components": components, "security": security}
+            spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+            spec["security"] = [{"key": []}]
+        return spec
 
     app.openapi = document  # type: ignore[method-assign]

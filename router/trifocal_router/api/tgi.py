@@ -86,6 +86,7 @@ async def info(request: Request) -> Json:
         "num_shard": engine.info.ranks,
         "device": engine.info.device,
         "dtype": engine.info.dtype,
+        "quantize": engine.options.quantize,
         "kernels": engine.info.kernels,
     }
 
@@ -157,6 +158,7 @@ def _stream(engine: Engine, body: GenerateBody) -> Response:
 
 
 async def _start(engine: Engine, body: GenerateBody, streamed: bool) -> Generation:
+    engine.check_room()
     if (body.parameters.truncate or 0) > (limit := longest_prompt(engine.info, engine.options.max_input_tokens)):
         raise errors.InvalidRequestError(
             f"`truncate` must be strictly positive and less than {limit}. Given: {body.parameters.truncate}"

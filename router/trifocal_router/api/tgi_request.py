@@ -52,12 +52,14 @@ class Parameters(BaseModel):
         for name in "top_p", "typical_p":
             _require(getattr(self, name) is None or 0 < getattr(self, name) < 1, f"`{name}` must be > 0.0 and < 1.0")
         _require(-2 <= (self.frequency_penalty or 0) <= 2, "`frequency_penalty` must be >= -2.0 and <= 2.0")
+        limit = options.max_top_n_tokens
         _require(
-            0 <= (self.top_n_tokens or 0) <= (limit := options.max_top_n_tokens),
+            0 <= (self.top_n_tokens or 0) <= limit,
             f"`top_n_tokens` must be >= 0 and <= {limit}. Given: {self.top_n_tokens} (--max-top-n-tokens)",
         )
+        limit = options.max_best_of
         _require(
-            (limit := options.max_best_of) > 1 or (self.best_of or 1) == 1,
+            limit > 1 or (self.best_of or 1) == 1,
             "`best_of` != 1 is not allowed for this endpoint (--max-best-of)",
         )
         _require(
