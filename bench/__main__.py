@@ -7,12 +7,17 @@ import numba
 import torch
 import transformers
 
-from bench import accuracy, footprint, stalls, tracing, versus_transformers
+from bench import accuracy, footprint, scaling, stalls, tracing, versus_peers, versus_transformers
 
 PARTS = {
+    "peers": lambda rounds: versus_peers.run(rounds, arguments.peer, arguments.started_before),
+    "scaling": scaling.clients_and_prompts,
+    "large": scaling.large_model,
+    "int8": accuracy.int8,
     "transformers": versus_transformers.speed,
     "beams": versus_transformers.beams,
     "stalls": stalls.run,
+    "burst": stalls.burst,
     "accuracy": accuracy.run,
     "tracing": tracing.run,
     "queue": footprint.router_cost,
@@ -22,6 +27,8 @@ PARTS = {
 parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}; all by default")
 parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of so many")
+parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND", help="with {port} and {model}")
+parser.add_argument("--started-before", action="store_true", help="every side has its caches, so start it only once")
 arguments = parser.parse_args()
 if unknown := set(arguments.parts) - set(PARTS):
     parser.error(f"there is no part named {unknown.pop()}")

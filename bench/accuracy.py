@@ -1,15 +1,28 @@
 """How far SmolVLM's log-probabilities are from those of transformers in float32, on the tokens that we generate."""
 
 import io
+from unittest.mock import patch
 
 import numpy as np
+import torch
 from PIL import Image
 
 from bench.workload import QUESTION, chat_body, message, new_photo, smolvlm_server
-from tests.support.engines import chat
+from tests.support.engines import chat, greedy
 from tests.support.oracle import Oracle
+from trifocal_kernels.select import tuned_kernels
 from trifocal_models.hub import find_checkpoint
-from trifocal_router.options import CPU_MODEL
+from trifocal_models.model import Blueprint
+from trifocal_models.ranks import ONE_RANK
+from trifocal_models.shared_tower import SharedTower
+from trifocal_proto import generate_pb2 as pb
+from trifocal_router.generation import Generation
+from trifocal_router.intake.prompt import PromptBuilder
+from trifocal_router.options import CPU_MODEL, Options
+from trifocal_shard.engine import Engine
+from trifocal_shard.images import ImageStore
+from trifocal_shard.pages import PagePool
+from trifocal_shard.runner import Runner
 
 TOKENS = 64
 
@@ -33,3 +46,50 @@ def run(rounds):
             f"--dtype {dtype}: largest difference {max(differences):.1e}, mean {np.mean(differences):.1e}; "
             f"{same} of {len(cases)} greedy answers of {TOKENS} tokens are identical"
         )
+
+
+def int8(rounds):
+    """Both score the answers that the 16-bit model gives, token by token, over the whole vocabulary."""
+    checkpoint = find_checkpoint(CPU_MODEL)
+    builder = PromptBuilder(checkpoint, Options(max_pixels=512**2))
+    kernels = tuned_kernels(torch.device("cpu"), torch.bfloat16)
+    plain, rounded = (Blueprint(checkpoint, int8=int8).load(kernels) for int8 in (False, True))
+    questions = [QUESTION, "What colours and shapes are there, and where?", "Write a short story about it."]
+    divergences, agreements = [], []
+    for number in range(12):
+        request = greedy(chat(Image.open(io.BytesIO(new_photo())), questions[number % 3]), TOKENS)
+        generation = Generation(
+            builder.build(request.prompt, 4096), request.params, builder.tokenizer, checkpoint.eos_token_ids
+        )
+        ids, expected = answer_with_logprobs(plain, generation)
+        _, actual = answer_with_logprobs(rounded, generation, forced=ids)
+        divergences += (expected.exp() * (expected - actual)).sum(-1).tolist()
+        agreements += (actual.argmax(-1) == torch.tensor(ids)).tolist()
+    print(
+        f"int8 beside bfloat16, {len(agreements)} tokens about 12 images: KL divergence {np.mean(divergences):.4f} on "
+        f"average, {np.percentile(divergences, 99):.3f} at the 99th percentile; "
+        f"top-1 agreement {np.mean(agreements):.1%}"
+    )
+
+
+@torch.inference_mode()
+def answer_with_logprobs(model, generation, forced=None):
+    """A shard's engine, with an ear on its logits. With `forced`, it is made to choose those tokens."""
+    logprobs, usual = [], model.decoder.logits
+
+    def logits(hidden):
+        logprobs.append((values := usual(hidden)).log_softmax(-1))
+        if forced:
+            values[0, forced[len(logprobs) - 1]] = 1e4
+        return values
+
+    engine = Engine(
+        Runner(model.decoder, 16), PagePool(16, False), ImageStore(SharedTower(model.tower, ONE_RANK), 0), 4096
+    )
+    pixels = [pb.Pixels(digest=image.digest, data=image.pixels.tobytes()) for _, image in generation.prompt.images]
+    with patch.object(model.decoder, "logits", logits):
+        call = pb.PrefillCall(
+            new_batch_id=1, requests=[generation.message(0)], pixels=pixels, flops=1e18, idle_flops=1e18
+        )
+        replies = [*engine.prefill(call), *engine.decode(pb.DecodeCall(batch_id=1, steps=TOKENS))]
+    return [token.id for reply in replies for token in reply.tokens], torch.cat(logprobs)

@@ -1,11 +1,24 @@
 """What a new photo costs the streams that are running, and what they cost it."""
 
+import socket
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
-from bench.workload import QUESTION, chat_body, message, new_photo, report, report_ratio, smolvlm_server, timed_stream
+from bench.footprint import twin_server
+from bench.workload import (
+    QUESTION,
+    chat_body,
+    message,
+    new_photo,
+    report,
+    report_ratio,
+    seconds,
+    smolvlm_server,
+    timed_stream,
+)
 from trifocal_router.options import Options
 
 STREAMS = 4
@@ -47,3 +60,43 @@ def run(rounds):
     report_ratio("  slower by (target 1.6 at most)", busy, idle)
     report("First token for a follow-up question", follow_up, "s")
     report_ratio("  sooner by (target 20)", idle, follow_up)
+
+
+def burst(rounds):
+    """On the twin, where intake is all the work that there is."""
+
+    def ask(photo):
+        server.http.post("/v1/chat/completions", json=chat_body([message(photo, "What?")], 1)).raise_for_status()
+
+    def longest_waits(work):
+        """For `/health`, and between two tokens of a stream."""
+        doing, health, gaps = clients.submit(work), [0], [0]
+        while not doing.done():
+            health.append(seconds(server.http.get, "/health"))
+            times, _ = timed_stream(server, [message("Go")], 20)
+            gaps += [later - earlier for earlier, later in pairwise([0, *times])]
+        doing.result()
+        return 1000 * max(health), 1000 * max(gaps)
+
+    def hanging():
+        url = {"type": "image_url", "image_url": {"url": f"http://127.0.0.1:{silent.getsockname()[1]}/"}}
+        body = chat_body([{"role": "user", "content": [url]}], 1)
+        assert all(
+            r.status_code == 400
+            for r in clients.map(lambda _: server.http.post("/v1/chat/completions", json=body), range(15))
+        )
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        twin_server(folder, "--allowed-media-hosts=127.0.0.1", "--media-timeout=3", "--image-cache-mb=0") as server,
+        socket.create_server(("127.0.0.1", 0), backlog=1000) as silent,
+        ThreadPoolExecutor(17) as clients,
+    ):
+        photos = [new_photo(4000, 3000)] * 8
+        for name, work in (
+            ("8 photos of 12 megapixels", lambda: list(clients.map(ask, photos))),
+            ("15 URLs that hang", hanging),
+        ):
+            health, gaps = zip(*(longest_waits(work) for _ in range(rounds)), strict=True)
+            report(f"During {name}: slowest /health", health, "ms")
+            report("  longest wait for a token", gaps, "ms")

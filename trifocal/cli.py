@@ -5,11 +5,13 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
+from trifocal import bench
 from trifocal.batch import BatchError, run_batch
 from trifocal.launcher import resolve
 from trifocal.processes import shard_command
@@ -38,7 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
         return added
 
     server = command("serve", _serve, "Serve a model over HTTP.")
-    _add_http(server)
+    add_http(server)
     Options.add_flags(server)
 
     batch = command("batch", _batch, "Answer a folder of images, or a JSONL of requests.")
@@ -57,14 +59,16 @@ def build_parser() -> argparse.ArgumentParser:
     Options.add_flags(shard, lambda name: name in _SHARD_OPTIONS)
 
     router = command("router", _router, "Serve HTTP from shards that run elsewhere.")
-    _add_http(router)
+    add_http(router)
     router.add_argument("--shards", required=True, metavar="HOST:PORT,...", help="Every rank, in any order.")
     router.add_argument("--tls-ca", type=Path, help="Use TLS, and trust the PEM certificates in this file.")
     Options.add_flags(router, lambda name: name not in ("lora", "device", "dtype", "num_shard"))
+
+    bench.add_flags(command("bench", _bench, "Measure any OpenAI-style server under load."))
     return parser
 
 
-def _add_http(parser: argparse.ArgumentParser) -> None:
+def add_http(parser: argparse.ArgumentParser) -> None:
     _add_address(parser, 3000, "0 takes any free port.")
     text = "The seconds that running requests get after SIGTERM. Default: 90."
     parser.add_argument("--graceful-termination-timeout", type=float, default=90, metavar="N", help=text)
@@ -79,12 +83,18 @@ def main() -> None:
     parser = build_parser()
     arguments = parser.parse_args()
     start_logging("trifocal", arguments.log_level.upper(), arguments.json_output)
-    try:
+    with failing_in_one_line(parser):
         arguments.run(Options.from_flags(arguments), arguments)
+
+
+@contextmanager
+def failing_in_one_line(parser: argparse.ArgumentParser) -> Iterator[None]:
+    try:
+        yield
     except (InvalidRequestError, OptionError) as error:
         parser.error(str(error))
     except (BatchError, CheckpointError, ListenError, UnavailableError, OSError) as error:
-        sys.exit(f"trifocal: {error}")
+        sys.exit(f"{parser.prog}: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -101,6 +111,10 @@ def _batch(options: Options, arguments: argparse.Namespace) -> None:
     outcome.logger.setLevel(logging.WARNING)  # a line for each request would bury the progress bar
     if not run_batch(options, arguments.input, arguments.output, defaults):
         sys.exit(3)
+
+
+def _bench(options: Options, arguments: argparse.Namespace) -> None:
+    bench.run_bench(arguments)
 
 
 def _shard(options: Options, arguments: argparse.Namespace) -> None:

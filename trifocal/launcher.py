@@ -57,7 +57,8 @@ async def launch(
 def _log_settings(engine: Engine) -> None:
     info = engine.info
     devices = info.device if info.ranks == 1 else f"{info.ranks} {info.device} ranks"
-    logger.info("%s runs on %s in %s, with the kernels: %s", engine.model_id, devices, info.dtype, info.kernels)
+    precision = f"{info.dtype} with {engine.options.quantize} weights" if engine.options.quantize else info.dtype
+    logger.info("%s runs on %s in %s, with the kernels: %s", engine.model_id, devices, precision, info.kernels)
     logger.info("The cache holds %d tokens, and a request up to %d", info.pages * info.page_size, info.max_total_tokens)
     if max_pixels := engine.prompts.processor.max_pixels:
         logger.info("Images are resized to at most %d pixels; --max-pixels changes this", max_pixels)

@@ -37,6 +37,7 @@ class Supervisor:
         self._options, self._checkpoint, self._remote = options, checkpoint, remote
         self._engine: Engine | None = None
         self._up_since: float | None = None
+        self._start_seconds = 0.0  # that the first start took
 
     async def run(self) -> None:
         """Until cancelled. Raises if the first start fails, or in a crash loop."""
@@ -58,7 +59,8 @@ class Supervisor:
                 raise loss
             was_steady = self._up_since is not None and time.monotonic() - self._up_since > _STEADY_SECONDS
             is_explained = engine.scheduler.suspect(list(engine.scheduler.admitted), str(loss))
-            fruitless = 0 if was_steady or engine.tokens > tokens else fruitless + (not is_explained)
+            fruitless = 0 if was_steady or engine.tokens > tokens else fruitless + (-1 if is_explained else 1)
+            fruitless = max(0, fruitless)
             if fruitless == _CRASH_LOOP:
                 raise UnavailableError(f"giving up after {fruitless} shards in a row that gave no token; {loss}")
             logger.error("%s, because %s", "Waiting for new shards" if self._remote else "Restarting", loss)
@@ -81,9 +83,12 @@ class Supervisor:
                     for process in processes.values():
                         watchers.create_task(watch(process))
                     patience = self._options.shard_timeout if remote and self._engine else None
+                    began, slow_start = time.monotonic(), watchers.create_task(self._watch_start())
                     on_cpu = (await shard.attach(self._checkpoint.fingerprint, patience)).device == "cpu"
                     watchers.create_task(shard.watch())
                     engine, info = await self._warm_up(shard, on_cpu)
+                    slow_start.cancel()
+                    self._start_seconds = self._start_seconds or time.monotonic() - began
                     watchers.create_task(self._watch_progress(engine))
                     await engine.run(shard, info)
         except ExceptionGroup as group:
@@ -107,12 +112,18 @@ class Supervisor:
             self.ready.set_result(self._engine)
         return self._engine, info
 
+    async def _watch_start(self) -> None:
+        """Loading shows no progress, so a restart is measured against the first start."""
+        if self._start_seconds:
+            await asyncio.sleep(limit := self._options.shard_timeout + 10 * self._start_seconds)
+            raise UnavailableError(f"the shard was not ready after {limit:.0f} s")
+
     async def _watch_progress(self, engine: Engine) -> None:
         """It counts its own ticks and not the clock's, so that a machine that was suspended does not look hung."""
         ticks, replies = 0, engine.replies
         while ticks < 4 * self._options.shard_timeout:
             await asyncio.sleep(1 / 4)
-            ticks = ticks + 1 if engine.scheduler.awaits_reply and engine.replies == replies else 0
+            ticks = ticks + 1 if engine.awaits_reply and engine.replies == replies else 0
             replies = engine.replies
         raise UnavailableError(f"the shard made no progress for {self._options.shard_timeout} s (--shard-timeout)")
 
@@ -124,6 +135,7 @@ def warmup_call(options: Options, prompts: PromptBuilder, on_cpu: bool) -> pb.Wa
         vocabulary = pb.Vocabulary(tokenizer_json=prompts.tokenizer.as_json(), eos_token_ids=eos_token_ids)
     return pb.WarmupCall(
         vocabulary=vocabulary,
+        int8=options.quantize == "int8",
         max_total_tokens=options.max_total_tokens,
         max_batch_total_tokens=options.max_batch_total_tokens,
         max_batch_prefill_tokens=options.max_batch_prefill_tokens,

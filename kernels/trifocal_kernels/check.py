@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import Activation, HeadNorm, Norm, Rotation, Sequences
+from trifocal_kernels.operands import Activation, HeadNorm, Norm, Rotation, Sequences, quantized
 from trifocal_kernels.reference import Kernels
 
 
@@ -55,13 +55,24 @@ def _linear(activation: Activation, rows: int, kernels: Kernels, inputs: _Inputs
     return kernels.linear(inputs.floats(rows, 75), layer, norm, inputs.floats(rows, layer.outputs))
 
 
+def _int8_linear(rows: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
+    weight, scale = quantized(inputs.floats(172, 600, scale=0.1).cpu(), inputs.dtype)
+    layer = kernels.pack(weight, inputs.floats(172), Activation.GATED_SILU, scale)
+    return kernels.linear(inputs.floats(rows, 600), layer, Norm(inputs.floats(600), None, 1e-6))
+
+
+def _int8_lookup(kernels: Kernels, inputs: _Inputs) -> Tensor:
+    weight, scale = quantized(inputs.floats(70, 25).cpu(), inputs.dtype)
+    return kernels.lookup(kernels.pack(weight, scale=scale), inputs.integers(torch.arange(70).flip(0)))
+
+
 def _norm(has_bias: bool, kernels: Kernels, inputs: _Inputs) -> Tensor:
     norm = Norm(inputs.floats(2100), inputs.floats(2100) if has_bias else None, 1e-6)
     return kernels.normalize(inputs.floats(5, 2100), norm)
 
 
 def _lookup(kernels: Kernels, inputs: _Inputs) -> Tensor:
-    return kernels.lookup(kernels.pack(inputs.floats(70, 24)), inputs.integers(torch.arange(70).flip(0)))
+    return kernels.lookup(kernels.pack(inputs.floats(70, 25)), inputs.integers(torch.arange(70).flip(0)))
 
 
 def _attention(shape: AttentionShape, chunks: list[list[int]], kernels: Kernels, inputs: _Inputs) -> Tensor:
@@ -96,7 +107,7 @@ def _cutoff(kernels: Kernels, inputs: _Inputs) -> Tensor:
     return (scores >= kernels.cutoff(scores, torch.ones_like(scores), targets)[:, None]).float()
 
 
-def compare_with_reference(kernels: Kernels, shapes: list[AttentionShape]) -> Iterator[Comparison]:
+def compare_with_reference(kernels: Kernels, shapes: list[AttentionShape], int8: bool = True) -> Iterator[Comparison]:
     cases: dict[str, Callable[[Kernels, _Inputs], Tensor]] = {
         "RMSNorm": partial(_norm, False),
         "LayerNorm": partial(_norm, True),
@@ -106,6 +117,9 @@ def compare_with_reference(kernels: Kernels, shapes: list[AttentionShape]) -> It
     for activation in Activation:
         for rows in 1, 29:
             cases[f"linear, {activation.name}, {rows} rows"] = partial(_linear, activation, rows)
+    if int8:
+        cases["int8 lookup"] = _int8_lookup
+        cases |= {f"int8 product, {rows} rows": partial(_int8_linear, rows) for rows in (1, 29, 70)}
     for shape in shapes:
         # Each ends with a decode step: one whose keys a GPU splits, and one too short for that.
         for length, chunks in ("long", [[197, 1, 19], [7, 33, 1], [1, 1, 1]]), ("short", [[5, 2], [1, 1]]):
@@ -115,6 +129,14 @@ def compare_with_reference(kernels: Kernels, shapes: list[AttentionShape]) -> It
     for name, case in cases.items():
         actual = case(kernels, _Inputs(kernels, kernels.dtype)).float()
         expected = case(reference, _Inputs(reference, kernels.dtype))
-        coarsest = kernels.dtype if "attention" in name else kernels.activation_dtype
         error = (actual - expected).abs().max() / expected.abs().max()
-        yield Comparison(name, error.item(), max(2e-5, 3 * torch.finfo(coarsest).eps))
+        yield Comparison(name, error.item(), max(2e-5, 3 * _rounding(name, kernels)))
+
+
+def _rounding(case: str, kernels: Kernels) -> float:
+    """The coarsest step that the backend rounds to on the way."""
+    if case.startswith("int8 product"):  # a CPU's activations are int16 there
+        return max(2**-14, torch.finfo(kernels.activation_dtype).eps)
+    if case.startswith("linear"):
+        return torch.finfo(kernels.product_dtype).eps
+    return torch.finfo(kernels.dtype if "attention" in case else kernels.activation_dtype).eps

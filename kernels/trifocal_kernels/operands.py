@@ -24,6 +24,16 @@ def shared_array(tensor: Tensor) -> np.ndarray:
     return tensor.view(carrier).numpy()
 
 
+def quantized(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """An [outputs, inputs] weight as int8, and for each output a scale that `dtype` holds exactly."""
+    scale = (weight.abs().amax(1).float() / 127).clamp(min=2**-24).to(dtype)
+    parts = [
+        (rows / factors[:, None].float()).round_().clamp_(-127, 127).to(torch.int8)
+        for rows, factors in zip(weight.split(4096), scale.split(4096), strict=True)  # so that no float32 copy is whole
+    ]
+    return torch.cat(parts), scale
+
+
 @dataclass(frozen=True)
 class Linear:
     """A weight in the layout of the backend that packed it."""
@@ -59,6 +69,33 @@ class HeadNorm:
 
     weights: Tensor  # [2, head_dim]: for queries, for keys
     epsilon: float
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Of a decoder. Its norms have one epsilon."""
+
+    attention_norm: Norm
+    qkv: Linear
+    head_norm: HeadNorm | None
+    output: Linear
+    mlp_norm: Norm
+    gate_up: Linear
+    down: Linear
+
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return self.qkv, self.output, self.gate_up, self.down
+
+    @cached_property
+    def arrays(self) -> tuple:
+        of_heads = self.head_norm.weights.numpy() if self.head_norm else np.empty((0, 0), np.float32)
+        return (
+            *zip(*((linear.weight, linear.scale, linear.bias) for linear in self.linears), strict=True),
+            (self.attention_norm.array, of_heads, self.mlp_norm.array),
+            (self.qkv.outputs, self.output.inputs, self.gate_up.outputs),
+            self.attention_norm.epsilon,
+        )
 
 
 @dataclass(frozen=True)
@@ -105,3 +142,16 @@ class Sequences:
     @cached_property
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return self.query_starts.numpy(), self.key_counts.numpy(), self.page_table.numpy()
+
+
+@dataclass(frozen=True)
+class Places:
+    """Where a step's tokens stand, which is the same for every layer."""
+
+    rotation: Rotation
+    slots: Tensor  # [tokens], in the cache
+    sequences: Sequences
+
+    @cached_property
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        return self.rotation.cos_sin.numpy(), self.slots.numpy(), *self.sequences.arrays

@@ -1,12 +1,16 @@
 """The kernels' interface, and its definition in plain torch."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trifocal_kernels.operands import Activation, HeadNorm, KvCache, Linear, Norm, Rotation, Sequences
+from trifocal_kernels.operands import Activation, HeadNorm, KvCache, Layer, Linear, Norm, Places, Rotation, Sequences
 from trifocal_kernels.transfer import upload
+
+Add = Callable[[Tensor, Tensor, Linear], Tensor]  # (x, inputs, linear) to x + linear(inputs)
 
 
 class Kernels:
@@ -22,6 +26,7 @@ class Kernels:
         self.device = device
         self.dtype = dtype
         self.activation_dtype = dtype
+        self.product_dtype = dtype  # of the activations as they enter a product with 16-bit weights
 
     def describe(self) -> str:
         return self.name
@@ -33,30 +38,42 @@ class Kernels:
         activation: Activation = Activation.NONE,
         scale: Tensor | None = None,
     ) -> Linear:
-        """Make a layer of an [outputs, inputs] weight. `scale` multiplies each output before the bias is added."""
+        """Make a layer of an [outputs, inputs] weight, which may be int8 if it has a `scale` for each output."""
         outputs, inputs = weight.shape
         if activation == Activation.GATED_SILU:
             outputs //= 2
         bias, scale = (None if vector is None else vector.to(self.device, self.dtype) for vector in (bias, scale))
-        return Linear(weight.to(self.device, self.dtype), bias, activation, inputs, outputs, scale)
+        return Linear(
+            weight.to(self.device, torch.int8 if weight.dtype == torch.int8 else self.dtype),
+            bias,
+            activation,
+            inputs,
+            outputs,
+            scale,
+        )
 
     def lookup(self, table: Linear, ids: Tensor) -> Tensor:
         """Rows of a packed weight, so that a tied head and its embeddings are stored once."""
-        return functional.embedding(ids, table.weight)
+        rows = functional.embedding(ids, table.weight)
+        return rows if table.scale is None else rows * table.scale[ids, None]
 
     def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         """`residual + activation(norm(x) @ weight.T * scale + bias)`. A residual is updated in place, and returned."""
         if norm is not None:
             x = self.normalize(x, norm)
-        if layer.scale is not None:
-            y = functional.linear(x, layer.weight).mul_(layer.scale)
-            y = y if layer.bias is None else y.add_(layer.bias)
-        elif residual is not None and layer.bias is None and layer.activation == Activation.NONE:
+        if residual is not None and layer.scale is None and layer.bias is None and layer.activation == Activation.NONE:
             return residual.addmm_(x, layer.weight.T)
-        else:
-            y = functional.linear(x, layer.weight, layer.bias)
-        y = self.activate(y, layer.activation)
+        y = self.activate(self.multiply(x, layer), layer.activation)
         return y if residual is None else residual.add_(y)
+
+    def multiply(self, x: Tensor, layer: Linear) -> Tensor:
+        """`x @ weight.T * scale + bias`."""
+        if layer.scale is None:
+            return functional.linear(x, layer.weight, layer.bias)
+        if layer.weight.dtype == torch.int8:  # scaled first, or the sums could overflow float16
+            return functional.linear(x, layer.weight * layer.scale[:, None], layer.bias)
+        y = functional.linear(x, layer.weight).mul_(layer.scale)
+        return y if layer.bias is None else y.add_(layer.bias)
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.bias is None:
@@ -123,6 +140,14 @@ class Kernels:
             output = functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
             outputs.append(output[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+    def run_layer(self, x: Tensor, layer: Layer, cache: KvCache, places: Places, add: Add | None = None) -> Tensor:
+        """x: [tokens, hidden], which may be overwritten. `add` is for a layer that is split over ranks."""
+        add = add or (lambda x, inputs, linear: self.linear(inputs, linear, residual=x))
+        qkv = self.linear(x, layer.qkv, layer.attention_norm)
+        self.rotate_and_cache(qkv, places.rotation, cache, places.slots, layer.head_norm)
+        x = add(x, self.attend(qkv, cache, places.sequences), layer.output)
+        return add(x, self.linear(x, layer.gate_up, layer.mlp_norm), layer.down)
 
     def cutoff(self, scores: Tensor, weights: Tensor, targets: Tensor) -> Tensor:
         """For each row, the highest score such that the weights of it and all above it reach the target.

@@ -75,6 +75,14 @@ class Checkpoint:
         return hashlib.sha256(json.dumps([self.config, self.image_config], sort_keys=True).encode()).hexdigest()
 
     @cached_property
+    def adapter_digest(self) -> str:
+        digest = hashlib.sha256()
+        for file in sorted(self.adapter.glob("adapter_*")) if self.adapter else ():
+            with file.open("rb") as content:
+                digest.update(hashlib.file_digest(content, "sha256").digest())
+        return digest.hexdigest()
+
+    @cached_property
     def image_config(self) -> Json:
         nested = self.read_json("processor_config.json").get("image_processor")
         if config := nested or self.read_json("preprocessor_config.json"):

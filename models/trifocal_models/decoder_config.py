@@ -26,6 +26,7 @@ class DecoderConfig:
     tied_head: bool
     frequencies: Tensor  # [head_dim / 2]
     axes: Tensor  # [head_dim / 2]: the row of `position_ids` that each frequency follows
+    int8: bool = False  # the layers and the head are quantised as they are read
 
     def kv_heads_per_rank(self, ranks: int) -> int:
         return max(1, self.kv_heads // ranks)

@@ -1,6 +1,6 @@
 """Builds a family's model from a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -25,12 +25,12 @@ class Model:
 class Blueprint:
     """What is known of a model before its weights are read."""
 
-    def __init__(self, checkpoint: Checkpoint, ranks: Ranks = ONE_RANK) -> None:
+    def __init__(self, checkpoint: Checkpoint, ranks: Ranks = ONE_RANK, int8: bool = False) -> None:
         self.checkpoint, self.ranks = checkpoint, ranks
         checkpoint.check_rank_count(ranks.count)
         self.family = family_module(checkpoint, "model")
         try:
-            self.decoder: DecoderConfig = self.family.decoder_config(checkpoint)
+            self.decoder: DecoderConfig = replace(self.family.decoder_config(checkpoint), int8=int8)
             self.vision: VisionConfig = self.family.vision_config(checkpoint)
         except KeyError as error:
             raise CheckpointError(f"config.json lacks {error}") from error

@@ -10,6 +10,8 @@ from PIL import Image
 
 from trifocal_models.checkpoint import Checkpoint
 
+_NO_LIMIT = 1e12
+
 
 class UnusableMediaError(ValueError):
     """An image or a video cannot be read, or this model cannot take it."""
@@ -73,7 +75,7 @@ class Processor(ABC):
 
     def _limit(self, own: float, asked: int | None) -> float:
         """The most pixels in an image, given the checkpoint's own limit and the request's."""
-        return min(self.max_pixels or own, asked or float("inf"))
+        return min(self.max_pixels or own, asked or _NO_LIMIT, _NO_LIMIT)
 
     def _prepared(self, pixels: np.ndarray, token_ids: list[int], positions: np.ndarray) -> PreparedImage:
         ids, positions = np.array(token_ids, np.int32), positions.astype(np.int32, order="C")

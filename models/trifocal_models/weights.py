@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from tqdm import tqdm
 
-from trifocal_kernels.operands import Activation, Linear, Norm
+from trifocal_kernels.operands import Activation, Linear, Norm, quantized
 from trifocal_kernels.reference import Kernels
 from trifocal_models.checkpoint import Checkpoint, CheckpointError, first_few
 from trifocal_models.lora import Adapter
@@ -86,6 +86,7 @@ class Weights:
         rows: Sequence[slice] = (),
         columns: slice | None = None,
         scale: str | None = None,
+        int8: bool = False,
     ) -> Linear:
         """One layer that stacks the named projections, each with its number of outputs.
 
@@ -102,7 +103,10 @@ class Weights:
         summand = (
             torch.cat(biases).float() * (1 if factors is None else factors) if bias and not columns.start else None
         )
-        return self.kernels.pack(torch.cat(weights), summand, activation, factors)
+        weight = torch.cat(weights)
+        if int8:
+            weight, factors = quantized(weight, self.kernels.dtype)
+        return self.kernels.pack(weight, summand, activation, factors)
 
     def mlp(
         self, first: str, second: str, inputs: int, width: int, activation: Activation, outputs: int | None = None

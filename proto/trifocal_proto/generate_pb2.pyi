@@ -58,6 +58,7 @@ class WarmupCall(_message.Message):
     CUDA_MEMORY_FRACTION_FIELD_NUMBER: _builtins.int
     LARGEST_IMAGE_SHAPE_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
+    INT8_FIELD_NUMBER: _builtins.int
     max_total_tokens: _builtins.int
     max_batch_total_tokens: _builtins.int
     max_batch_prefill_tokens: _builtins.int
@@ -68,6 +69,8 @@ class WarmupCall(_message.Message):
     look_ahead: _builtins.bool
     """launch a decode step before the tokens of the one before are read"""
     cuda_memory_fraction: _builtins.float
+    int8: _builtins.bool
+    """quantise the decoder's weights"""
     @_builtins.property
     def largest_image_shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """for measuring a GPU's worst step"""
@@ -89,10 +92,11 @@ class WarmupCall(_message.Message):
         cuda_memory_fraction: _builtins.float = ...,
         largest_image_shape: _abc.Iterable[_builtins.int] | None = ...,
         vocabulary: Global___Vocabulary | None = ...,
+        int8: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "vocabulary", b"vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "embedding_cache_bytes", b"embedding_cache_bytes", "largest_image_shape", b"largest_image_shape", "look_ahead", b"look_ahead", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "prefix_caching", b"prefix_caching", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "embedding_cache_bytes", b"embedding_cache_bytes", "int8", b"int8", "largest_image_shape", b"largest_image_shape", "look_ahead", b"look_ahead", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "prefix_caching", b"prefix_caching", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_batch_total_tokens: _TypeAlias = _typing.Literal["max_batch_total_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_batch_total_tokens: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens"]  # noqa: Y015
@@ -229,6 +233,7 @@ class ShardInfo(_message.Message):
     RANK_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     dtype: _builtins.str
     kernels: _builtins.str
@@ -246,6 +251,8 @@ class ShardInfo(_message.Message):
     ranks: _builtins.int
     fingerprint: _builtins.str
     """of the checkpoint"""
+    adapter: _builtins.str
+    """a digest, which must be the same on all ranks"""
     def __init__(
         self,
         *,
@@ -262,10 +269,11 @@ class ShardInfo(_message.Message):
         rank: _builtins.int = ...,
         ranks: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_step_seconds", b"decode_step_seconds", "decoder_bytes", b"decoder_bytes", "device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "kernels", b"kernels", "max_total_tokens", b"max_total_tokens", "page_size", b"page_size", "pages", b"pages", "prompt_flops_per_second", b"prompt_flops_per_second", "rank", b"rank", "ranks", b"ranks", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "decode_step_seconds", b"decode_step_seconds", "decoder_bytes", b"decoder_bytes", "device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "kernels", b"kernels", "max_total_tokens", b"max_total_tokens", "page_size", b"page_size", "pages", b"pages", "prompt_flops_per_second", b"prompt_flops_per_second", "rank", b"rank", "ranks", b"ranks", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,16 +2,17 @@
 
 import asyncio
 import os
+import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
 from trifocal_models.checkpoint import Checkpoint
 from trifocal_proto import generate_pb2 as pb
-from trifocal_router.errors import InvalidRequestError, OverloadedError, UnavailableError
+from trifocal_router.errors import GenerationError, InvalidRequestError, OverloadedError, UnavailableError
 from trifocal_router.generation import Generation
 from trifocal_router.intake.fetch import Fetcher, urls_in
 from trifocal_router.intake.limits import check_counts, fit, grammar_of
@@ -45,7 +46,7 @@ class Engine:
         self.scheduler = Scheduler(info, options.max_stall_ms / 1000)
         self.replies = self.tokens = 0  # from the shard, ever
         self._shard: ShardClient | None = None
-        self._in_intake = 0
+        self._in_intake = self._compiling = 0
         self._refusal = self._stopped_by = ""
         # Apart, so that a line of text never waits behind a burst of photos, nor a photo behind a video.
         self.image_workers = max(1, min(8, (os.cpu_count() or 1) // 2))
@@ -129,6 +130,10 @@ class Engine:
         finally:
             self._shard = None
 
+    @property
+    def awaits_reply(self) -> bool:
+        return self.scheduler.awaits_reply or bool(self._compiling)
+
     def refuse_newcomers(self) -> None:
         self._refusal = self._refusal or "the server is shutting down"
 
@@ -156,17 +161,32 @@ class Engine:
             with timeline.inside("fetch") if timeline else nullcontext():
                 source = await Fetcher(self.options).with_files(source)
         kind = "video" if source.videos else "image" if source.images else "text"
-        return await self._on_thread(kind, self.prompts.build, source, max_tokens, timeline)
+        abandoned = threading.Event()
+        try:
+            return await self._on_thread(kind, self.prompts.build, source, max_tokens, timeline, abandoned)
+        finally:
+            abandoned.set()
 
     async def _compile(self, grammar: str) -> None:
-        """If the shards are lost meanwhile, it waits for the next."""
+        """If the shards are lost meanwhile, it asks the next ones, but only once: it may have been the cause."""
+        lost: ShardClient | None = None
         while not self._stopped_by:
-            with suppress(UnavailableError):
-                if self._shard:
-                    if error := await self._shard.compile(grammar):
-                        raise InvalidRequestError(f"grammar is not valid: {error}")
-                    return
-            await asyncio.sleep(_RETRY_SECONDS)
+            if (shard := self._shard) is None or shard is lost:
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            self._compiling += 1
+            try:
+                error = await shard.compile(grammar)
+                self.replies += 1
+                if error:
+                    raise InvalidRequestError(f"grammar is not valid: {error}")
+                return
+            except UnavailableError as loss:
+                if lost:
+                    raise GenerationError(f"the shard was lost twice while it compiled this grammar: {loss}") from loss
+                lost = shard
+            finally:
+                self._compiling -= 1
 
     async def _on_thread(self, kind: str, work: Callable[..., T], *arguments: Any) -> T:
         if self._stopped_by:

@@ -38,6 +38,7 @@ class Options:
     dtype: str = _option(
         "auto", str, "Of weights and KV cache. `auto` is the checkpoint's.", ("auto", "bfloat16", "float16", "float32")
     )
+    quantize: str | None = _option(None, str, "Round the decoder's weights as they are loaded.", ("int8",))
     num_shard: int | None = _option(
         None, int, "Processes that split the model, one a device. Default: the most GPUs that its heads allow, or 1."
     )
@@ -85,6 +86,7 @@ class Options:
     )
     max_media_bytes: int = _option(256 << 20, int, "The most bytes fetched for a request.", most=2**40)
     media_timeout: int = _option(20, int, "The seconds that a request's fetches may take.")
+    decode_timeout: int = _option(120, int, "The seconds that decoding a request's images and videos may take.")
     shard_timeout: int = _option(60, int, "The seconds without progress after which a shard with work counts as hung.")
     otlp_endpoint: str | None = _option(
         None, str, "The collector for traces, such as http://localhost:4317. Default: OTEL_EXPORTER_OTLP_ENDPOINT."

@@ -104,6 +104,8 @@ class ShardClient:
                 )
         if len(kinds := {f"--device {info.device} --dtype {info.dtype}" for info in infos}) > 1:
             raise UnavailableError(f"the shards differ: some have {' and some '.join(sorted(kinds))}")
+        if len({info.adapter for info in infos}) > 1:
+            raise UnavailableError("the shards differ in their adapter; give all the same --lora")
         self._connections = [self._connections[index] for index in sorted(ranks, key=lambda index: infos[index].rank)]
         for connection in self._connections:
             self._attachments.append(connection.send(pb.AttachCall()))

@@ -46,11 +46,11 @@ class Tokenizer:
         Grounding tokens stay, since they are how a user points at a part of an image.
         """
         pieces = _GROUNDING.split(text)
-        pieces[::2] = [piece.translate(self._mask) for piece in pieces[::2]]
+        pieces[::2] = [_replaced(piece, self._mask) for piece in pieces[::2]]
         return "".join(pieces)
 
     def unmasked(self, text: str) -> str:
-        return text.translate(self._unmask)
+        return _replaced(text, self._unmask)
 
     def as_json(self) -> str:
         return self._backend.to_str()
@@ -76,6 +76,13 @@ class Tokenizer:
 
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")
+
+
+def _replaced(text: str, table: dict[int, int]) -> str:
+    """`translate` is far slower outside ASCII."""
+    for old, new in table.items():
+        text = text.replace(chr(old), chr(new))
+    return text
 
 
 def _load(checkpoint: Checkpoint, config: dict) -> tokenizers.Tokenizer:

@@ -1,7 +1,7 @@
 """What the numbered calls do. No decision here depends on a clock, so every rank would make the same ones."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from trifocal_proto import generate_pb2 as pb
@@ -73,10 +73,10 @@ class Engine:
         self.prompts.retain_images()
         yield pb.Done()
 
-    def hand_back_all(self, error: str) -> pb.StepReply:
+    def hand_back_all(self, error: str, involved: Iterable[int] = ()) -> pb.StepReply:
         """Start afresh after an error inside a step, which leaves its rows in no known state."""
         self.runner.no_draws().read()  # raises if the error has left the GPU unusable
-        reply = pb.StepReply(error=error, suspects=self.roster.requests)
+        reply = pb.StepReply(error=error, suspects=sorted({*self.roster.requests, *involved}))
         self.roster.drop(lambda row: True)
         self.prompts.retain_images()
         return self.roster.report(reply)

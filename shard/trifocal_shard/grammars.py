@@ -1,5 +1,6 @@
 """Compiles the grammars that constrain answers."""
 
+import re
 import threading
 
 from cachetools import LRUCache
@@ -19,6 +20,14 @@ class Grammars:
         self._tokenizer = LLTokenizer(vocabulary.tokenizer_json, size, list(vocabulary.eos_token_ids))
         self._compiled: LRUCache[str, LLMatcher] = LRUCache(_REMEMBERED)
         self._lock = threading.Lock()
+
+    def fault_in(self, grammar: str) -> str:
+        """Empty if it is sound."""
+        try:
+            error = self.matcher(grammar).get_error()
+        except Exception as failure:  # the library promises not to raise
+            error = repr(failure)
+        return " ".join(re.split(r"\n\s+\d+ \| ", error)[0].split())[-500:]  # without its listing of our grammar
 
     def matcher(self, grammar: str) -> LLMatcher:
         """One of the caller's own, at the grammar's start. A grammar that is wrong gives one in an error state."""

@@ -69,11 +69,11 @@ class ShardService(ShardServicer):
         return self._engine.health()
 
     async def Compile(self, call: pb.CompileCall, context: Context) -> pb.Compiled:
+        return pb.Compiled(error=await asyncio.get_running_loop().run_in_executor(self._compiler, self._check, call))
+
+    def _check(self, call: pb.CompileCall) -> str:
         assert self._engine.grammars
-        matcher = await asyncio.get_running_loop().run_in_executor(
-            self._compiler, self._engine.grammars.matcher, call.grammar
-        )
-        return pb.Compiled(error=matcher.get_error().partition("\n")[0][:500])
+        return self._engine.grammars.fault_in(call.grammar)
 
     async def Prefill(self, call: pb.PrefillCall, context: Context) -> pb.StepReply:
         return await self._thread.call(call.number, lambda: self._prefill(call))
@@ -111,20 +111,21 @@ class ShardService(ShardServicer):
         self._spans.end_departed(self._engine.roster)
 
     def _steps(self, name: str, request_ids: list[int], replies: Iterator[pb.StepReply]) -> Iterator[pb.StepReply]:
-        for reply in _timed(self._surviving(replies)):
+        for reply in _timed(self._surviving(request_ids, replies)):
             yield reply
             self._spans.note_step(name, request_ids, reply.seconds)
             self._spans.note_reply(reply)
             self._spans.end_departed(self._engine.roster)
 
-    def _surviving(self, replies: Iterator[pb.StepReply]) -> Iterator[pb.StepReply]:
+    def _surviving(self, request_ids: list[int], replies: Iterator[pb.StepReply]) -> Iterator[pb.StepReply]:
+        involved = {*request_ids, *self._engine.roster.requests}  # now, as a step that fails may lose track of some
         try:
             yield from replies
         except Exception as error:
             logger.exception("A step failed")
             if self._info.ranks > 1:
                 self._leave(1)  # the other ranks are waiting for this one somewhere in the step
-            yield self._engine.hand_back_all(f"{type(error).__name__}: {error}")
+            yield self._engine.hand_back_all(f"{type(error).__name__}: {error}", involved)
 
 
 def _timed(replies: Iterator[Reply]) -> Iterator[Reply]:

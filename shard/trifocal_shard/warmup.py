@@ -47,13 +47,14 @@ class Placement:
 
     def info(self) -> pb.ShardInfo:
         info = pb.ShardInfo(device=self.device, dtype=self.dtype, rank=self.ranks.index, ranks=self.ranks.count)
+        info.adapter = self.checkpoint.adapter_digest
         info.fingerprint = self.checkpoint.fingerprint
         return info
 
 
 def start_engine(placement: Placement, call: pb.WarmupCall) -> tuple[Engine, pb.ShardInfo]:
     ranks = placement.ranks
-    blueprint = Blueprint(placement.checkpoint, ranks)
+    blueprint = Blueprint(placement.checkpoint, ranks, call.int8)
     context = blueprint.decoder.context_length
     if call.max_total_tokens > context:
         raise StartError(f"--max-total-tokens {call.max_total_tokens} exceeds the model's context of {context} tokens")
@@ -61,7 +62,7 @@ def start_engine(placement: Placement, call: pb.WarmupCall) -> tuple[Engine, pb.
     dtype = blueprint.stored_dtype if placement.dtype == "auto" else getattr(torch, placement.dtype)
 
     logger.info("Checking the kernels; the first start also compiles them")
-    kernels = select_kernels(device, dtype, blueprint.attention_shapes(PAGE_SIZE))
+    kernels = select_kernels(device, dtype, blueprint.attention_shapes(PAGE_SIZE), call.int8)
     is_tuned = ranks.least(kernels.name != Kernels.name, device)  # backends differ in the dtype that ranks exchange
     logger.info("Loading the weights")
     model = blueprint.load(kernels if is_tuned else Kernels(device, dtype))

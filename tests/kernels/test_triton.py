@@ -98,6 +98,11 @@ def launch_everything(kernels, shapes):
             kernels.attend(qkv, cache, Sequences(integers(2), integers(1), integers(1, pages), tokens, shape.causal))
     gate_up = kernels.pack(empty(2 * 29568, 8192), None, Activation.GATED_SILU)
     kernels.linear(empty(5, 8192), gate_up, Norm(empty(8192), None, 1e-6))
+    for outputs, rows in (1536, 1), (37888, 64):
+        kernels.linear(
+            empty(rows, 3584),
+            kernels.pack(empty(outputs, 3584, dtype=torch.int8), empty(outputs), scale=empty(outputs)),
+        )
     kernels.cutoff(*[empty(5, 152064, dtype=torch.float32)] * 2, empty(5, dtype=torch.float32))
 
 
@@ -114,6 +119,7 @@ def test_every_kernel_compiles_and_fits(launches, capability, dtype, shapes):
         "rms_norm",
         "gated_silu",
         "cutoff",
+        "multiply_int8",
     }
     for kernel, signature, constants, options in launches:
         # At a real launch Triton sees that the pointers are aligned, and so pipelines loads through shared memory.

@@ -75,6 +75,12 @@ def test_the_limit_for_a_phone_photo_on_qwen(real_metadata, max_pixels, on_cpu, 
     assert len(processor.prepare(picture(0, 4000, 3000)).token_ids) == tokens
 
 
+def test_a_request_cannot_raise_the_limit(pair):
+    processor, image = pair[0].processor, picture(0, 300, 200)
+    assert processor.prepare(image, 10**400).digest == processor.prepare(image).digest
+    assert len(processor.prepare(image, 3200).token_ids) < len(processor.prepare(image).token_ids)
+
+
 def test_an_extreme_aspect_ratio_is_refused(qwen):
     with pytest.raises(InvalidRequestError, match="image 1: it is 3000x10"):
         builder_of(qwen).build(chat(picture(0, 3000, 10)), 4096)

@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.support.engines import chat
 from tests.support.pictures import data_uri, encoded, picture
@@ -33,6 +33,15 @@ def sideways():
     exif = Image.Exif()
     exif[0x0112] = 6
     return data_uri(CLEAN.transpose(Image.Transpose.ROTATE_90), exif=exif), CLEAN
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("format", ["JPEG", "TIFF", "WEBP", "AVIF"])
+def test_every_orientation(builder, orientation, format):
+    (exif := Image.Exif())[0x0112] = orientation
+    data = encoded(CLEAN, format, exif=exif)
+    shown = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert np.array_equal(prepared(builder, data).pixels[0], shown) and (shown.width == 56) == (orientation > 4)
 
 
 def half_transparent():

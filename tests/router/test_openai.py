@@ -1,11 +1,13 @@
 """The chat route, through OpenAI's own client, against the Qwen2-VL twin."""
 
 import openai
+import pydantic
 import pytest
 
 from tests.support.engines import chat
 from tests.support.oracle import Oracle
 from tests.support.pictures import data_uri, picture
+from trifocal_router.api.openai_request import CompletionBody
 from trifocal_router.request import Params, RawPrompt
 
 IMAGE = picture(7, 250, 200)
@@ -134,6 +136,17 @@ def test_an_answer_can_go_on_from_the_last_message(ask, qwen):
     assert Oracle(qwen).tokenizer.decode(ids).endswith("<|im_start|>assistant\nThe user")
 
 
+def test_a_long_bad_list_gives_one_error(server):
+    for body in (
+        {"prompt": [1.5] * 1000},
+        {"prompt": "a", "stop": [1] * 1000, "logit_bias": dict.fromkeys("abcdefghijkl", 1)},
+    ):
+        with pytest.raises(pydantic.ValidationError) as refusal:
+            CompletionBody.model_validate(body)
+        assert refusal.value.error_count() < 6
+    assert server.http.post("/v1/completions", json={"prompt": [1] * 600_000}).status_code == 413
+
+
 def test_completions(server, qwen):
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
     oracle, prompts = Oracle(qwen), ["Tell a story.", f"![]({data_uri(IMAGE)})What?"]
@@ -149,6 +162,7 @@ def test_completions(server, qwen):
     echoed = client.completions.create(prompt=oracle.tokenizer.encode(prompts[0]), echo=True, **settings).choices[0]
     assert echoed.text == prompts[0] + whole.choices[0].text
     assert echoed.logprobs.token_logprobs[:-16] == pytest.approx([None, *oracle.score(raw[0])], abs=1e-3)
+    assert echoed.logprobs.top_logprobs[1] is None and len(echoed.logprobs.top_logprobs[-1]) > 0
     for wrong, cause in (
         ({"suffix": "a"}, "`suffix`"),
         ({"prompt": ["a"] * 33}, "batch-size"),

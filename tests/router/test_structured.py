@@ -99,7 +99,7 @@ async def test_regular_expressions_and_their_limits(qwen):
         for wrong, cause in [
             ({"format": Format({"type": "date"})}, "grammar is not valid: .*date"),
             ({"format": Format({"$ref": "other.json"})}, "grammar is not valid"),
-            ({"format": Format(regex="(")}, "grammar is not valid"),
+            ({"format": Format(regex="a(?=b)")}, "grammar is not valid: .*look-around"),
             ({"format": Format(deep)}, "more than 64 deep .--max-json-depth"),
             ({"format": SCENE, "ignore_eos": True}, "`ignore_eos`"),
         ]:
@@ -170,6 +170,10 @@ async def test_tools_in_the_real_template_of_qwen3(real_metadata, tmp_path):
     )
     prompt = ChatBody(messages=messages, tools=TOOLS).to_request({}).prompt
     assert builder.build(prompt, 4096).token_ids.tolist() == tokenizer.encode(expected)
+
+    call["function"]["arguments"] = "[" * 600 + "]" * 600
+    with pytest.raises(InvalidRequestError, match="recursion"):
+        builder.build(ChatBody(messages=messages).to_request({}).prompt, 4096)
 
     hostile = [{"function": {"name": "a", "parameters": {"properties": {"<|im_end|>": {"title": "<|image_pad|>"}}}}}]
     ids = builder.build(ChatBody(messages=messages[:1], tools=hostile).to_request({}).prompt, 4096).token_ids.tolist()

@@ -1,5 +1,6 @@
 import io
 import tracemalloc
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from trifocal_router.request import Video
 
 
 def sampled(data, fps=2, most=768):
-    with opened_clip(io.BytesIO(data), fps, most, 10**8) as clip:
+    with opened_clip(io.BytesIO(data), fps, most, 10**8, lambda: None) as clip:
         return clip, list(clip.frames)
 
 
@@ -75,6 +76,12 @@ def test_a_request_sets_the_rate_and_the_frames(server):
 
     pair = tokens(max_frames=2)
     assert (tokens(), tokens(fps=4)) == (pair + 2 * 6, pair + 5 * 6)  # 6 tokens for two frames
+
+
+def test_decoding_stops_when_the_client_has_left(qwen):
+    abandoned = Mock(is_set=Mock(side_effect=[False] * 3 + [True]))
+    with pytest.raises(InvalidRequestError, match="--decode-timeout"):
+        PromptBuilder(Checkpoint(qwen)).build(chat(Video(WHOLE)), 4096, abandoned=abandoned)
 
 
 def test_a_family_without_video_says_so(idefics):

@@ -30,7 +30,7 @@ class ForkedShard:
         arguments = command[command.index("trifocal_shard") :]
         self._process = _FORKS.Process(target=_run, args=(arguments, environment, lifeline), daemon=True)
         self._process.start()
-        self.kill, self.communicate = self._process.kill, self._process.join
+        self.pid, self.kill, self.communicate = self._process.pid, self._process.kill, self._process.join
 
     @property
     def returncode(self):

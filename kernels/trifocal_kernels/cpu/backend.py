@@ -9,13 +9,25 @@ from trifocal_kernels.cpu import target
 from trifocal_kernels.cpu.arena import Arena
 from trifocal_kernels.cpu.attention import attend
 from trifocal_kernels.cpu.cutoff import cutoff
+from trifocal_kernels.cpu.layer import run_layer
 from trifocal_kernels.cpu.linear import in_strips, linear, pack_panels
 from trifocal_kernels.cpu.norm import normalize
 from trifocal_kernels.cpu.panel import stored_column
 from trifocal_kernels.cpu.rotary import rotate_and_cache
 from trifocal_kernels.cpu.target import PANEL
-from trifocal_kernels.operands import Activation, HeadNorm, KvCache, Linear, Norm, Rotation, Sequences, shared_array
-from trifocal_kernels.reference import Kernels
+from trifocal_kernels.operands import (
+    Activation,
+    HeadNorm,
+    KvCache,
+    Layer,
+    Linear,
+    Norm,
+    Places,
+    Rotation,
+    Sequences,
+    shared_array,
+)
+from trifocal_kernels.reference import Add, Kernels
 
 _NO_NORM = np.empty((0, 0), np.float32)
 _NO_ROTATION = np.empty((0, 0, 0), np.float32)
@@ -30,12 +42,15 @@ class CpuKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.activation_dtype = torch.float32
+        self.product_dtype = dtype if target.MULTIPLIES_PAIRS and dtype == torch.bfloat16 else torch.float32
         self.threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self.threads)
+        torch.set_num_threads(self.threads)  # again, as Numba's start has set the pool that they share to all cores
         self._arena = Arena()
 
     def describe(self) -> str:
-        return f"cpu (Numba, {target.NAME}, {self.threads} threads)"
+        products = " with bfloat16 products" if self.product_dtype == torch.bfloat16 else ""
+        return f"cpu (Numba, {target.NAME}{products}, {self.threads} threads)"
 
     def pack(
         self,
@@ -50,14 +65,19 @@ class CpuKernels(Kernels):
             torch.full([outputs], neutral) if vector is None else vector.to(self.dtype).float()
             for vector, neutral in ((bias, 0.0), (scale, 1.0))
         )
-        panels = shared_array(self._arena.place(pack_panels(weight.to(self.dtype), gated)))
+        panels = shared_array(
+            self._arena.place(pack_panels(weight if weight.dtype == torch.int8 else weight.to(self.dtype), gated))
+        )
         biases, scales = (in_strips(vector, gated).flatten().numpy() for vector in (bias, scale))
         return Linear(panels, biases, activation, inputs, outputs // (1 + gated), scales)
 
     def lookup(self, table: Linear, ids: Tensor) -> Tensor:
         panel, column = np.divmod(ids.numpy(), PANEL)
-        rows = table.weight[panel, :, stored_column(column, self.dtype == torch.bfloat16)]
-        return torch.from_numpy(rows).view(self.dtype).float().contiguous()
+        if table.weight.dtype == np.int8:
+            rows = np.ascontiguousarray(table.weight.view(np.int16)[panel, :, column]).view(np.int8)
+            return torch.from_numpy(rows[:, : table.inputs] * table.scale[ids.numpy(), None])
+        rows = np.ascontiguousarray(table.weight[panel, :, stored_column(column, table.weight.dtype == np.uint16)])
+        return torch.from_numpy(rows).view(self.dtype)[:, : table.inputs].float().contiguous()
 
     def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         source = x.numpy()
@@ -95,6 +115,12 @@ class CpuKernels(Kernels):
         out = np.empty((len(source), source.shape[1] - 2 * cache.kv_heads * cache.head_dim), np.float32)
         attend(out, source, *cache.arrays, *sequences.arrays, sequences.causal, self.threads)
         return torch.from_numpy(out)
+
+    def run_layer(self, x: Tensor, layer: Layer, cache: KvCache, places: Places, add: Add | None = None) -> Tensor:
+        if add:
+            return super().run_layer(x, layer, cache, places, add)
+        run_layer(x.numpy(), *layer.arrays, *cache.arrays, *places.arrays, self.threads)
+        return x
 
     def cutoff(self, scores: Tensor, weights: Tensor, targets: Tensor) -> Tensor:
         out = torch.empty_like(targets)

@@ -18,7 +18,7 @@ config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 
 def _cache_folder() -> str:
     # Numba notices a change to a kernel's own file, but not to the files that it calls into.
-    digest = hashlib.sha256(repr((target.NAME, sorted(target.FEATURES))).encode())
+    digest = hashlib.sha256(repr((target.NAME, target.MULTIPLIES_PAIRS, sorted(target.FEATURES))).encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -36,9 +36,10 @@ def routine(function: Callable[..., Any]) -> Any:
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls: it may use `prange`, releases the GIL, and is cached on disk."""
     only_prange = dict.fromkeys(["comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil"], False)
+    parallel = only_prange if "prange" in function.__code__.co_names else False
     usual, config.CACHE_DIR = config.CACHE_DIR, _CACHE_FOLDER
     try:
-        dispatcher = numba.njit(error_model="numpy", nogil=True, cache=True, parallel=only_prange)(function)
+        dispatcher = numba.njit(error_model="numpy", nogil=True, cache=True, parallel=parallel)(function)
     finally:
         config.CACHE_DIR = usual
 

@@ -2,22 +2,22 @@
 
 import numpy as np
 import torch
-from numba import prange
+from numba import int8, prange
 from torch import Tensor
 
 from trifocal_kernels.cpu.functions import activate, times_sigmoid
 from trifocal_kernels.cpu.jit import kernel, routine
 from trifocal_kernels.cpu.norm import normalize_row
-from trifocal_kernels.cpu.panel import multiply, stored_column
-from trifocal_kernels.cpu.simd import Pointer, at, fma, keep, load, load_until, store_until
-from trifocal_kernels.cpu.target import LANES, PANEL, ROWS
+from trifocal_kernels.cpu.pairs import round_to_bfloat16, round_to_shorts
+from trifocal_kernels.cpu.panel import multiply_two, stored_column
+from trifocal_kernels.cpu.simd import PAIRS, Pointer, at, fma, holds, keep, load, load_until, store_until
+from trifocal_kernels.cpu.target import LANES, MULTIPLIES_PAIRS, PANEL, ROWS
 from trifocal_kernels.cpu.tasks import ceil_div, new_counters, next_task
 from trifocal_kernels.operands import Activation
 
 STRIP = 2 * PANEL  # a task's columns: two panels, which in a gated layer are a gate and what it gates
 _BLOCK_BYTES = 300_000  # the rows that a thread multiplies by strip after strip stay in its second-level cache
-_PREFETCH = 2048  # elements ahead of the weight being read
-_FEW_ROWS = 16  # so few are normalised faster than threads start
+_FEW_ROWS = 16  # so few are prepared faster than threads start
 
 
 def in_strips(rows: Tensor, gated: bool) -> Tensor:
@@ -29,20 +29,47 @@ def in_strips(rows: Tensor, gated: bool) -> Tensor:
 
 
 def pack_panels(weight: Tensor, gated: bool) -> Tensor:
-    """[outputs, inputs] to [panels, inputs, PANEL]."""
+    """[outputs, inputs] to [panels, inputs, PANEL], or to half as many pairs of inputs."""
+    if weight.dtype == torch.int8 or (MULTIPLIES_PAIRS and weight.dtype == torch.bfloat16):
+        pairs = torch.nn.functional.pad(weight, (0, weight.shape[1] % 2)).contiguous()
+        if weight.dtype == torch.bfloat16:
+            return in_strips(pairs.view(torch.int32), gated).transpose(1, 2)
+        return in_strips(pairs.view(torch.int16), gated).transpose(1, 2).contiguous().view(torch.int8)
     order = stored_column(torch.arange(PANEL), weight.dtype == torch.bfloat16).argsort()
     return in_strips(weight, gated)[:, order].transpose(1, 2)
 
 
 @routine
+def _prepare_row(
+    row: int,
+    normed: np.ndarray,
+    pairs: np.ndarray,
+    units: np.ndarray,
+    x: np.ndarray,
+    norm: np.ndarray,
+    epsilon: float,
+    as_shorts: bool,
+) -> None:
+    depth, paired = x.shape[1], at(pairs, row * pairs.shape[1])
+    if len(norm):
+        normalize_row(at(normed, row * depth), at(x, row * depth), depth, at(norm, 0), len(norm) == 2, epsilon)
+    if pairs.size:
+        pairs[row, -1] = 0
+        if as_shorts:
+            units[row] = round_to_shorts(paired, at(normed, row * depth), depth)
+        else:
+            round_to_bfloat16(paired, at(normed, row * depth), depth)
+
+
+@routine
 def _finish_row(
-    out: Pointer, count: int, sums: Pointer, scale: Pointer, bias: Pointer, activation: int, add: bool
+    out: Pointer, count: int, sums: Pointer, unit: float, scale: Pointer, bias: Pointer, activation: int, add: bool
 ) -> None:
     for i in range(0, count, LANES):
-        value = fma(load(sums, i), load(scale, i), load(bias, i))
+        value = fma(load(sums, i), load(scale, i) * unit, load(bias, i))
         if activation == Activation.GATED_SILU.value:
             value = times_sigmoid(value, value) * fma(
-                load(sums, PANEL + i), load(scale, PANEL + i), load(bias, PANEL + i)
+                load(sums, PANEL + i), load(scale, PANEL + i) * unit, load(bias, PANEL + i)
             )
         else:
             value = activate(value, activation)
@@ -55,6 +82,7 @@ def _finish_row(
 def _work(
     out: np.ndarray,
     x: np.ndarray,
+    units: np.ndarray,
     panels: np.ndarray,
     scale: np.ndarray,
     bias: np.ndarray,
@@ -66,7 +94,7 @@ def _work(
 ) -> None:
     rows, depth = x.shape
     width = out.shape[1]
-    strips = len(panels) // 2
+    strips, size = len(panels) // 2, panels[0].size
     strip_width = PANEL if activation == Activation.GATED_SILU.value else STRIP
     blocks = ceil_div(rows, max(8 * ROWS, _BLOCK_BYTES // (4 * depth)))
     block_rows = ceil_div(rows, blocks * ROWS) * ROWS
@@ -77,10 +105,7 @@ def _work(
             break
         first, strip = task // strips * block_rows, task % strips
         count = min(block_rows, rows - first)
-        for half in range(2):
-            panel = at(panels, (2 * strip + half) * depth * PANEL)
-            ahead = at(panel, _PREFETCH)
-            multiply(count, at(sums, half * PANEL), STRIP, at(x, first * depth), depth, panel, depth, False, ahead)
+        multiply_two(count, at(sums, 0), at(x, first * depth), at(panels, 2 * strip * size), depth, size)
         column = strip * strip_width
         columns = min(strip_width, width - column)
         for row in range(count):
@@ -89,6 +114,7 @@ def _work(
                 destination,
                 columns,
                 at(sums, row * STRIP),
+                units[first + row],
                 at(scale, strip * STRIP),
                 at(bias, strip * STRIP),
                 activation,
@@ -111,14 +137,18 @@ def linear(
     threads: int,
 ) -> None:
     """out: [rows, outputs], x: [rows, inputs]. norm: [0, 1 or 2, inputs], for none, RMSNorm or LayerNorm."""
-    rows, depth = x.shape
-    source = np.empty_like(x) if len(norm) else x
-    if len(norm) and rows <= _FEW_ROWS:
+    rows = len(x)
+    source, units = np.empty_like(x) if len(norm) else x, np.ones(rows, np.float32)
+    is_paired = holds(panels, PAIRS) or holds(panels, int8)
+    pairs = np.empty((rows, 2 * panels.shape[1] * is_paired), np.uint16)
+    if rows <= _FEW_ROWS:
         for row in range(rows):
-            normalize_row(at(source, row * depth), at(x, row * depth), depth, at(norm, 0), len(norm) == 2, epsilon)
-    elif len(norm):
+            _prepare_row(row, source, pairs, units, x, norm, epsilon, holds(panels, int8))
+    elif len(norm) or is_paired:
         for row in prange(rows):
-            normalize_row(at(source, row * depth), at(x, row * depth), depth, at(norm, 0), len(norm) == 2, epsilon)
+            _prepare_row(np.int64(row), source, pairs, units, x, norm, epsilon, holds(panels, int8))
+    if is_paired:
+        source = pairs.view(np.float32)
     counters = new_counters(threads)
     for thread in prange(threads):
-        _work(out, source, panels, scale, bias, activation, add, at(counters, 0), np.int64(thread), threads)
+        _work(out, source, units, panels, scale, bias, activation, add, at(counters, 0), np.int64(thread), threads)

@@ -1,7 +1,7 @@
 """The one inner loop of every product: a few float32 rows times a panel of PANEL columns.
 
-A panel is [depth, PANEL] in any of the three dtypes. Each output is one chain of multiply-adds in
-the order of depth, so it does not depend on how many rows are multiplied at once.
+A panel is [depth, PANEL] in any of the three dtypes, or holds pairs (see `pairs.py`). Each output is one chain
+of multiply-adds in the order of depth, so it does not depend on how many rows are multiplied at once.
 """
 
 from typing import Any
@@ -12,12 +12,14 @@ from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
 from trifocal_kernels.cpu.jit import routine
+from trifocal_kernels.cpu.pairs import SHORTS, add_bfloat16_products, add_short_products, bfloat16_halves
 from trifocal_kernels.cpu.simd import (
     BFLOAT16,
     FLOAT16,
     FLOATS,
     I32,
     I64,
+    PAIRS,
     WORDS,
     Pointer,
     at,
@@ -29,6 +31,8 @@ from trifocal_kernels.cpu.target import LANES, PANEL, ROWS, VECTORS
 
 _UNROLL = 4
 _CACHE_LINE = 64
+_PREFETCH = 2048  # elements ahead of the weight being read
+_FEW_ROWS = (ROWS - 1) // 2  # so few leave registers for a second panel
 
 
 @register_jitable
@@ -43,70 +47,98 @@ def stored_column(column: Any, is_bfloat16: bool) -> Any:
 
 
 def _widen(builder: Any, dtype: Any, row: Any) -> list[Any]:
-    """A panel's row as VECTORS float32 vectors."""
+    """A panel's row as VECTORS vectors."""
 
     def read(index: int, kind: Any) -> Any:
-        return builder.load(builder.gep(row, [I64(index * LANES)]), align=2, typ=kind)
+        return builder.load(builder.gep(row, [I64(index * LANES)]), align=1, typ=kind)
 
     if dtype == FLOAT16:
         return [builder.fpext(read(index, ir.VectorType(ir.HalfType(), LANES)), FLOATS) for index in range(VECTORS)]
+    if dtype == types.int8:
+        return [
+            builder.sext(read(2 * index, ir.VectorType(ir.IntType(8), 2 * LANES)), SHORTS) for index in range(VECTORS)
+        ]
     if dtype != BFLOAT16:
         return [read(index, FLOATS) for index in range(VECTORS)]
-    halves = []
-    for index in range(0, VECTORS, 2):
-        pair = read(index, WORDS)
-        halves += [builder.shl(pair, WORDS([16] * LANES)), builder.and_(pair, WORDS([-0x10000] * LANES))]
-    return [builder.bitcast(half, FLOATS) for half in halves]
+    return [half for index in range(0, VECTORS, 2) for half in bfloat16_halves(builder, read(index, WORDS))]
 
 
-def _emit_tile(builder: Any, dtype: Any, rows: int, args: Any) -> None:
+def _emit_tile(builder: Any, dtype: Any, rows: int, panels: int, args: Any) -> None:
+    """Several panels follow one another in memory, and their outputs stand side by side."""
     out, out_stride, x, x_stride, panel, depth, accumulate, ahead = args
+    add_products = {PAIRS: add_bfloat16_products, types.int8: add_short_products}.get(dtype, multiply_add)
+    kind, width = (WORDS, 2 * PANEL) if dtype == types.int8 else (FLOATS, PANEL)  # of the sums; of a panel's row
 
     def row_of(base: Any, stride: Any, row: int) -> Any:
         return builder.gep(base, [builder.mul(stride, I64(row))])
+
+    def in_each_panel(base: Any, k: Any) -> list[Any]:
+        lines = [builder.add(k, builder.mul(depth, I64(number))) for number in range(panels)]
+        return [builder.gep(base, [builder.mul(line, I64(width))]) for line in lines]
 
     inputs = [row_of(x, x_stride, row) for row in range(rows)]
     outputs = [
         builder.bitcast(builder.gep(row_of(out, out_stride, row), [I64(index * LANES)]), FLOATS.as_pointer())
         for row in range(rows)
-        for index in range(VECTORS)
+        for index in range(panels * VECTORS)
     ]
-    sums = [cgutils.alloca_once_value(builder, FLOATS([0.0] * LANES)) for _ in outputs]
+    sums = [cgutils.alloca_once_value(builder, kind(None)) for _ in outputs]
     with builder.if_then(accumulate):
         for output, total in zip(outputs, sums, strict=True):
-            builder.store(builder.load(output, align=4), total)
+            builder.store(builder.load(output, align=4, typ=kind), total)
 
     def step(k: Any) -> None:
-        columns = _widen(builder, dtype, builder.gep(panel, [builder.mul(k, I64(PANEL))]))
+        columns = [column for line in in_each_panel(panel, k) for column in _widen(builder, dtype, line)]
         for row, source in enumerate(inputs):
             value = spread(builder, builder.load(builder.gep(source, [k])))
-            for column, total in zip(columns, sums[row * VECTORS :], strict=False):
-                builder.store(multiply_add(builder, value, column, builder.load(total)), total)
+            for column, total in zip(columns, sums[row * len(columns) :], strict=False):
+                builder.store(add_products(builder, value, column, builder.load(total)), total)
 
     unrolled = builder.and_(depth, I64(-_UNROLL))
     with cgutils.for_range_slice(builder, I64(0), unrolled, I64(_UNROLL)) as (k, _):
-        upcoming = builder.gep(ahead, [builder.mul(k, I64(PANEL))])
-        for offset in range(0, _UNROLL * PANEL, _CACHE_LINE * 8 // dtype.bitwidth):
-            line = builder.bitcast(builder.gep(upcoming, [I64(offset)]), cgutils.voidptr_t)
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+        for upcoming in in_each_panel(ahead, k):
+            for offset in range(0, _UNROLL * width, _CACHE_LINE * 8 // dtype.bitwidth):
+                line = builder.bitcast(builder.gep(upcoming, [I64(offset)]), cgutils.voidptr_t)
+                call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
         for offset in range(_UNROLL):
             step(builder.add(k, I64(offset)))
     with cgutils.for_range_slice(builder, unrolled, depth, I64(1)) as (k, _):
         step(k)
 
     for output, total in zip(outputs, sums, strict=True):
-        builder.store(builder.load(total), output, align=4)
+        result = builder.load(total)
+        builder.store(builder.sitofp(result, FLOATS) if dtype == types.int8 else result, output, align=4)
 
 
-@intrinsic
-def _tile(_: Any, rows: Any, operands: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        values = cgutils.unpack_tuple(builder, args[1])
-        for count in range(1, ROWS + 1):
-            with builder.if_then(builder.icmp_signed("==", args[0], I64(count))):
-                _emit_tile(builder, operands[4].dtype, count, values)
+def _tile_of(most_rows: int, panels: int) -> Any:
+    @intrinsic
+    def tile(_: Any, rows: Any, operands: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            values = cgutils.unpack_tuple(builder, args[1])
+            for count in range(1, most_rows + 1):
+                with builder.if_then(builder.icmp_signed("==", args[0], I64(count))):
+                    _emit_tile(builder, operands[4].dtype, count, panels, values)
 
-    return types.void(types.int64, operands), emit
+        return types.void(types.int64, operands), emit
+
+    return tile
+
+
+_tile, _wide_tile = _tile_of(ROWS, 1), _tile_of(_FEW_ROWS, 2)
+
+
+@routine
+def multiply_two(rows: int, out: Pointer, x: Pointer, panels: Pointer, depth: int, size: int) -> None:
+    """`out[:rows, :2 * PANEL] = x[:rows, :depth] @ panels`, for weights that are read from memory in their order.
+
+    A panel has `size` elements.
+    """
+    if rows <= _FEW_ROWS:  # one panel would give too few chains, and each multiply-add would wait for the last
+        _wide_tile(rows, (out, 2 * PANEL, x, depth, panels, depth, False, at(panels, 2 * size)))
+        return
+    for half in range(2):
+        panel = at(panels, half * size)
+        multiply(rows, at(out, half * PANEL), 2 * PANEL, x, depth, panel, depth, False, at(panel, _PREFETCH))
 
 
 @routine

@@ -6,7 +6,7 @@ from numba import prange
 from trifocal_kernels.cpu.jit import kernel, routine
 from trifocal_kernels.cpu.norm import normalize_row
 from trifocal_kernels.cpu.panel import stored_column
-from trifocal_kernels.cpu.simd import Pointer, at, holds_bfloat16, load_until, put, store_until
+from trifocal_kernels.cpu.simd import BFLOAT16, Pointer, at, holds, load_until, put, store_until
 from trifocal_kernels.cpu.target import LANES, PANEL
 
 _FEW_TOKENS = 8  # so few are done faster than threads start
@@ -45,7 +45,7 @@ def _write_token(
         for head in range(heads + kv_heads):
             _rotate(at(row, head * head_dim), at(cos_sin, token * head_dim), head_dim // 2)
     page, offset = divmod(slot, page_size)
-    paired = holds_bfloat16(keys)
+    paired = holds(keys, BFLOAT16)
     for head in range(kv_heads):
         key, value = at(row, (heads + head) * head_dim), at(row, (heads + kv_heads + head) * head_dim)
         block = page * kv_heads + head

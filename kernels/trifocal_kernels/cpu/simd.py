@@ -22,6 +22,7 @@ Emitter: TypeAlias = Callable[..., Any]
 I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 BFLOAT16, FLOAT16 = types.uint16, types.int16  # see operands.shared_array
+PAIRS = types.int32  # two bfloat16 values that follow each other in depth
 
 
 class VectorType(types.Type):
@@ -213,5 +214,6 @@ def keep(_: Any, array: Any) -> Any:
 
 
 @_intrinsic
-def holds_bfloat16(_: Any, array: Any) -> Any:
-    return types.boolean(array), lambda *emit_arguments: ir.IntType(1)(array.dtype == BFLOAT16)
+def holds(_: Any, array: Any, kind: Any) -> Any:
+    """Whether the array's elements are of that kind, as a constant."""
+    return types.boolean(array, kind), lambda *emit_arguments: ir.IntType(1)(array.dtype == kind.instance_type)

@@ -7,14 +7,16 @@ import triton
 from torch import Tensor
 
 from trifocal_kernels.gpu.attention import attend, join_splits
+from trifocal_kernels.gpu.int8 import multiply_int8
 from trifocal_kernels.gpu.rotary import rotate_and_cache
 from trifocal_kernels.gpu.rowwise import cutoff, gated_silu, rms_norm
-from trifocal_kernels.operands import Activation, HeadNorm, KvCache, Norm, Rotation, Sequences
+from trifocal_kernels.operands import Activation, HeadNorm, KvCache, Linear, Norm, Rotation, Sequences
 from trifocal_kernels.reference import Kernels
 
 _PROGRAMS = 264  # two for each multiprocessor of an H100
 _MAX_SPLITS = 64
 _KEYS_PER_SPLIT = 64  # at least, for the longest sequence
+_INT8_ROWS = 64  # for more, it is faster to widen the weights first and call cuBLAS
 
 
 class TritonKernels(Kernels):
@@ -25,6 +27,18 @@ class TritonKernels(Kernels):
 
     def describe(self) -> str:
         return f"triton (Triton {triton.__version__}, with cuBLAS for matrix products)"
+
+    def multiply(self, x: Tensor, layer: Linear) -> Tensor:
+        if layer.weight.dtype != torch.int8 or len(x) > _INT8_ROWS:
+            return super().multiply(x, layer)
+        outputs, inputs = layer.weight.shape
+        out = x.new_empty(len(x), outputs)
+        block_outputs = 64 if outputs >= 64 * _PROGRAMS else 16
+        blocks = 16 if len(x) <= 16 else _INT8_ROWS, block_outputs, 512 // x.element_size()
+        multiply_int8[(triton.cdiv(outputs, block_outputs),)](
+            out, x, layer.weight, layer.scale, layer.bias, len(x), outputs, inputs, *blocks, num_stages=3
+        )
+        return out
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.bias is not None:

@@ -10,7 +10,7 @@ from trifocal_router.api import openai, tgi
 from trifocal_router.api.openai_request import ChatBody, CompletionBody
 from trifocal_router.api.spec import takes
 from trifocal_router.api.tgi_request import CompatibleBody
-from trifocal_router.api.transport import engine_of, parse_body, read_body, read_bytes
+from trifocal_router.api.transport import engine_of, json_reply, parse_body, read_body, read_bytes
 
 routes = APIRouter(tags=["TGI"])
 
@@ -42,4 +42,4 @@ async def chat_tokenize(request: Request) -> Response:
     prompt = body.to_request(engine.checkpoint.generation_config).prompt
     tokens = await tgi.tokens_of(engine, prompt)
     text = engine.prompts.tokenizer.unmasked(await asyncio.to_thread(engine.prompts.text, prompt))
-    return await tgi.large_json({"tokenize_response": tokens, "templated_text": text})
+    return await json_reply(lambda: {"tokenize_response": tokens, "templated_text": text})

@@ -6,7 +6,6 @@ from contextlib import ExitStack, aclosing
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 
 from trifocal_router import errors
 from trifocal_router.api.monitoring import note_error
@@ -14,7 +13,7 @@ from trifocal_router.api.openai_reply import ChatReply, CompletionReply, Reply
 from trifocal_router.api.openai_request import ChatBody, CompletionBody
 from trifocal_router.api.spec import takes
 from trifocal_router.api.tgi_headers import compute_headers, cost_headers
-from trifocal_router.api.transport import EventStream, engine_of, read_body, unless_disconnected
+from trifocal_router.api.transport import EventStream, engine_of, json_reply, read_body, unless_disconnected
 from trifocal_router.generation import Generation, Token
 
 routes = APIRouter(prefix="/v1", tags=["OpenAI"])
@@ -69,7 +68,7 @@ async def answer(request: Request, body: ChatBody | CompletionBody) -> Response:
 
     async def start() -> Reply:
         if isinstance(body, ChatBody):
-            requests = [body.to_request(defaults)]
+            requests = [await asyncio.to_thread(body.to_request, defaults)]
         else:
             marker, most = engine.prompts.processor.inline_marker, engine.options.max_client_batch_size
             requests = await asyncio.to_thread(body.to_requests, defaults, marker, most)
@@ -84,7 +83,7 @@ async def answer(request: Request, body: ChatBody | CompletionBody) -> Response:
         reply = await start()
         for generation in generations:
             await generation.result()
-        return JSONResponse(reply.whole(), headers=compute_headers(engine, body.characters) | cost_headers(generations))
+        return await json_reply(reply.whole, compute_headers(engine, body.characters) | cost_headers(generations))
 
     with ExitStack() as stack:
         if not body.stream:

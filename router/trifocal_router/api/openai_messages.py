@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from trifocal_router.api.fields import Items
 from trifocal_router.request import ChatPrompt, ImageSource, Video
 
 
@@ -46,8 +47,8 @@ class ToolCall(BaseModel):
 
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Annotated[TextPart | ImagePart | VideoPart, Field(discriminator="type")]] | str | None = None
-    tool_calls: list[ToolCall] | None = None
+    content: Items[Annotated[TextPart | ImagePart | VideoPart, Field(discriminator="type")]] | str | None = None
+    tool_calls: Items[ToolCall] | None = None
 
     @property
     def parts(self) -> list[TextPart | ImagePart | VideoPart]:

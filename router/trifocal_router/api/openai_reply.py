@@ -134,18 +134,18 @@ class CompletionReply(Reply):
 
     def text_fields(self, index: int, generation: Generation, tokens: list[Token], is_first: bool) -> Json:
         text_of = self.tokenizer.token_text
-        scored: list[tuple[int, str, float | None, list]] = [(t.id, t.text, t.logprob, t.top) for t in tokens]
+        scored: list[tuple[int, str, float | None, list | None]] = [(t.id, t.text, t.logprob, t.top) for t in tokens]
         text = "".join(token.text for token in tokens)
         if self.body.echo and is_first:
             given, ids = self.body.prompts[index // generation.params.n], generation.prompt.token_ids.tolist()
             text = (given if isinstance(given, str) else self.tokenizer.text_of(given)) + text
             logprobs = [None, *generation.prompt_logprobs]
-            scored[:0] = [(id_, text_of(id_), logprob, []) for id_, logprob in zip(ids, logprobs, strict=False)]
+            scored[:0] = [(id_, text_of(id_), logprob, None) for id_, logprob in zip(ids, logprobs, strict=False)]
         if self.body.logprobs is None:
             return {"text": text}
         columns: dict[str, list] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for id_, added, logprob, top in scored:
-            likeliest = None if logprob is None else {text_of(other): value for other, value in [*top, (id_, logprob)]}
+            likeliest = None if top is None else {text_of(other): value for other, value in [*top, (id_, logprob)]}
             for column, value in zip(
                 columns.values(), (text_of(id_), logprob, likeliest, self._offsets[index]), strict=True
             ):

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, StrictInt
 
+from trifocal_router.api.fields import Biases, Items
 from trifocal_router.api.openai_messages import Message, TextPart, chat_prompt
 from trifocal_router.api.tgi_request import markdown_prompt
 from trifocal_router.errors import InvalidRequestError
@@ -33,11 +34,11 @@ class Body(ProcessorOptions):
     top_p: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: Biases | None = None
     seed: int | None = None
     n: int | None = None
     best_of: int | None = None
-    stop: list[str] | str | None = None
+    stop: Items[str] | str | None = None
     response_format: dict[str, Any] | None = None
 
     top_k: int | None = None
@@ -45,7 +46,7 @@ class Body(ProcessorOptions):
     typical_p: float | None = None
     repetition_penalty: float | None = None
     min_tokens: int | None = None
-    stop_token_ids: list[int] | None = None
+    stop_token_ids: Items[int] | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     use_beam_search: bool | None = None
@@ -86,11 +87,11 @@ class Tool(BaseModel):
 
 
 class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1)
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tools: list[Tool] | None = None
+    tools: Items[Tool] | None = None
     tool_choice: Tool | str | None = None
     parallel_tool_calls: bool | None = None
     continue_final_message: bool | None = None
@@ -124,7 +125,7 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
-    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    prompt: str | Items[str] | Items[StrictInt] | Items[Items[StrictInt]]
     logprobs: int | None = None
     echo: bool | None = None
     suffix: str | None = None

@@ -7,14 +7,13 @@ from importlib import metadata
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 
 from trifocal_router import errors
 from trifocal_router.api.monitoring import note_error
 from trifocal_router.api.spec import takes
 from trifocal_router.api.tgi_headers import compute_headers, cost_headers
 from trifocal_router.api.tgi_request import CompatibleBody, GenerateBody, markdown_prompt
-from trifocal_router.api.transport import EventStream, engine_of, read_body, unless_disconnected
+from trifocal_router.api.transport import EventStream, engine_of, json_reply, read_body, unless_disconnected
 from trifocal_router.engine import Engine
 from trifocal_router.generation import Choice, Generation, Token
 from trifocal_router.intake.limits import longest_prompt
@@ -114,7 +113,8 @@ async def tokenize(request: Request) -> Response:
     """Offsets count bytes of the text in which images have been expanded."""
     engine, body = engine_of(request), await read_body(request, GenerateBody)
     prompt = await asyncio.to_thread(markdown_prompt, body.inputs, engine.prompts.processor.inline_marker)
-    return await large_json(await tokens_of(engine, replace(prompt, max_pixels=body.parameters.max_pixels)))
+    tokens = await tokens_of(engine, replace(prompt, max_pixels=body.parameters.max_pixels))
+    return await json_reply(lambda: tokens)
 
 
 async def answer_compatibly(request: Request, body: CompatibleBody) -> Response:
@@ -135,19 +135,19 @@ async def tokens_of(engine: Engine, source: RawPrompt | ChatPrompt) -> list[Json
     return await asyncio.to_thread(listed, (await engine.tokenize(source)).token_ids.tolist())
 
 
-async def large_json(content: Any) -> Response:
-    return await asyncio.to_thread(JSONResponse, content)
-
-
 async def _whole(request: Request, body: GenerateBody, in_a_list: bool) -> Response:
-    async def answer() -> Response:
-        generation = await _start(engine, body, streamed=False)
-        best, *others = await generation.result()
+    def content(generation: Generation) -> Json | list[Json]:
+        best, *others = generation.ranked()
         reply: Json = {"generated_text": _full_text(body, best)}
         if body.parameters.details or body.parameters.decoder_input_details:
             reply["details"] = _details(generation, best) | _other_sequences(body, generation, others)
+        return [reply] if in_a_list else reply
+
+    async def answer() -> Response:
+        generation = await _start(engine, body, streamed=False)
+        await generation.result()
         headers = compute_headers(engine, len(body.inputs)) | cost_headers([generation])
-        return JSONResponse([reply] if in_a_list else reply, headers=headers)
+        return await json_reply(lambda: content(generation), headers)
 
     engine = engine_of(request)
     return await unless_disconnected(request.receive, answer())

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from trifocal_router.api.fields import Items
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.grammar import Format
 from trifocal_router.options import Options
@@ -24,7 +25,7 @@ class Parameters(BaseModel):
     frequency_penalty: float | None = None
     seed: int | None = None
     max_new_tokens: int | None = None
-    stop: list[str] | None = None
+    stop: Items[str] | None = None
     truncate: int | None = None
     best_of: int | None = None
     num_beams: int | None = None

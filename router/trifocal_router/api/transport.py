@@ -19,6 +19,7 @@ T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 
 _SMALL_BYTES = 16 << 10
+_MOST_ITEMS = 500_000
 KEEP_ALIVE_SECONDS = 15.0
 
 
@@ -50,14 +51,16 @@ async def parse_body(data: bytearray, model: type[Body]) -> Body:
 
 
 def _parse_json(data: bytearray, model: type[Body]) -> Body:
+    if data.count(b",") > _MOST_ITEMS:  # parsing holds the GIL, and its time grows with the items
+        raise BodyTooLargeError(f"the request's body has more than the limit of {_MOST_ITEMS} commas")
     try:
         encoding = json.detect_encoding(bytes(data[:4]))  # PowerShell writes UTF-16, or UTF-8 with a mark
         return model.model_validate_json(data if encoding == "utf-8" else data.decode(encoding, "replace"))
     except ValidationError as error:
-        if "recursion limit" in describe(error):
+        if "recursion limit" in (complaint := describe(error)):
             raise InvalidRequestError("the body is nested more deeply than any --max-json-depth allows") from None
         kind = NotJsonError if error.errors(include_input=False)[0]["type"] == "json_invalid" else InvalidRequestError
-        raise kind(describe(error)) from None
+        raise kind(complaint) from None
 
 
 async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
@@ -77,6 +80,13 @@ async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, T]) ->
         raise
     finally:
         watcher.cancel()
+
+
+async def json_reply(build: Callable[[], Any], headers: dict[str, str] | None = None) -> Response:
+    """Built and encoded on another thread, piece by piece: `dumps` could hold the GIL for seconds."""
+    encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    content = await asyncio.to_thread(lambda: "".join(encoder.iterencode(build())))
+    return Response(content, headers=headers, media_type="application/json")
 
 
 def event_text(event: Any) -> str:

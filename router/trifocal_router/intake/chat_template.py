@@ -58,10 +58,10 @@ class ChatTemplate:
 
     def render(self, messages: list[dict[str, Any]], tools: Sequence[dict[str, Any]] | None = None) -> str:
         """Text for `Tokenizer.encode`, in which only the template can have written a control token."""
-        given = {"messages": self._plain(messages), "tools": self._plain(tools and list(tools))}
         try:
+            given = {"messages": self._plain(messages), "tools": self._plain(tools and list(tools))}
             return self._template.render(**given, add_generation_prompt=True, **self._tokenizer.named_tokens)
-        except (jinja2.TemplateError, TypeError, LookupError) as error:
+        except (jinja2.TemplateError, TypeError, LookupError, RecursionError) as error:
             raise InvalidRequestError(f"the chat template refused the messages: {error}") from error
 
     def _writes_tools(self) -> bool:

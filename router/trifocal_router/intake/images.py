@@ -6,12 +6,19 @@ from functools import cache
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from trifocal_models.processor import UnusableMediaError
 
 # Pillow knows many more, some of which it reads by running other programs.
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF"]
+# Pillow's `exif_transpose` also rewrites the other tags, and gives up if one of them is malformed.
+_ORIENTATION = 0x0112
+_TURNS: dict[object, str] = dict(
+    enumerate(
+        ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"], 2
+    )
+)
 _HEIC_BRANDS = b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx"
 
 
@@ -42,9 +49,10 @@ def upright_rgb(image: Image.Image, max_pixels: int) -> Image.Image:
         )
     try:
         image.load()
+        turn = None
         with suppress(Exception):  # damaged EXIF data is no reason to refuse the picture
-            if image.getexif().get(0x0112, 1) != 1:
-                image = ImageOps.exif_transpose(image)
+            turn = _TURNS.get(image.getexif().get(_ORIENTATION))
+        image = image.transpose(Image.Transpose[turn]) if turn else image
         if image.mode[0] in "IF":
             image = _eight_bit_grey(image)
         elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):

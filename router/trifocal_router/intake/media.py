@@ -46,12 +46,12 @@ class MediaPreparer:
             return prepare(source)
         return self._cached(source, lambda file: prepare(open_image(file, self._max_source_pixels)), max_pixels)
 
-    def video(self, video: Video, max_pixels: int | None) -> PreparedImage:
+    def video(self, video: Video, max_pixels: int | None, check_time: Callable[[], None]) -> PreparedImage:
         fps = video.fps or DEFAULT_FPS
         most = min(video.max_frames or _MAX_FRAMES, self._video_tokens // _LEAST_TOKENS_PER_FRAME)
 
         def prepare(file: BinaryIO) -> PreparedImage:
-            with opened_clip(file, fps, most, self._max_source_pixels) as clip:
+            with opened_clip(file, fps, most, self._max_source_pixels, check_time) as clip:
                 return self._processor.prepare_video(clip, self._video_tokens, max_pixels)
 
         if isinstance(video.source, str | bytes | Path):

@@ -1,8 +1,11 @@
 """Builds the tokens and positions of a prompt, with its images in place."""
 
+import threading
+import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,12 +47,24 @@ class PromptBuilder:
         max_pixels = options.max_pixels or (family.cpu_max_pixels if on_cpu else None)
         self.processor = processor = family(checkpoint, self.tokenizer.encode, max_pixels)
         self._template = ChatTemplate(processor.chat_template, self.tokenizer) if processor.chat_template else None
-        self._media = MediaPreparer(processor, options, on_cpu)
+        self._media, self._decode_timeout = MediaPreparer(processor, options, on_cpu), options.decode_timeout
 
-    def build(self, source: RawPrompt | ChatPrompt, max_tokens: int, timeline: Timeline | None = None) -> Prompt:
+    def build(
+        self,
+        source: RawPrompt | ChatPrompt,
+        max_tokens: int,
+        timeline: Timeline | None = None,
+        abandoned: threading.Event | None = None,
+    ) -> Prompt:
         """Gives up early on a prompt that is far over `max_tokens`. The exact check is the caller's."""
         if source.videos and not self.processor.video_marker:
             raise InvalidRequestError("this model does not take video; send some of its frames as images")
+        deadline = time.monotonic() + self._decode_timeout
+
+        def check_time() -> None:
+            if time.monotonic() > deadline or (abandoned and abandoned.is_set()):
+                raise UnusableMediaError(f"decoding took more than {self._decode_timeout} s (--decode-timeout)")
+
         ids = self._tokenize(source, max_tokens)
         media = self._media_at_markers(ids, source)
         keep_last = source.keep_last if isinstance(source, RawPrompt) else None
@@ -64,8 +79,9 @@ class PromptBuilder:
                     f"{len(pieces) // 2} of the {len(runs)} images already take {image_tokens} tokens, and the limit "
                     f"is {max_tokens} (--max-total-tokens); send fewer, or lower --max-pixels"
                 )
-            prepare = self._media.video if kind == "video" else self._media.image
+            prepare = partial(self._media.video, check_time=check_time) if kind == "video" else self._media.image
             try:
+                check_time()
                 with timeline.inside(f"{kind} decoding") if timeline else nullcontext():
                     prepared = prepare(item, _pixel_limit(source, kind, number - 1))
             except UnusableMediaError as error:
@@ -89,12 +105,19 @@ class PromptBuilder:
     def _tokenize(self, source: RawPrompt | ChatPrompt, max_tokens: int) -> np.ndarray:
         if isinstance(source, RawPrompt) and source.token_ids is not None:
             return np.array(source.token_ids, np.int32)
-        text, opening = self.text(source), self.tokenizer.opening_ids if isinstance(source, RawPrompt) else []
-        is_truncated = isinstance(source, RawPrompt) and source.keep_last
-        if len(text) > max(max_tokens * self.tokenizer.longest_token, _TRUNCATED_CHARACTERS if is_truncated else 0):
-            raise InvalidRequestError(
-                f"the prompt's {len(text)} characters cannot fit in {max_tokens} tokens (--max-total-tokens)"
+        if isinstance(source, RawPrompt):
+            opening, characters, is_truncated = self.tokenizer.opening_ids, len(source.text), source.keep_last
+        else:  # counted before the template is rendered, which holds the GIL
+            opening, characters, is_truncated = (
+                [],
+                _characters([source.messages, source.tools and source.tools.offered]),
+                None,
             )
+        if characters > max(max_tokens * self.tokenizer.longest_token, _TRUNCATED_CHARACTERS if is_truncated else 0):
+            raise InvalidRequestError(
+                f"the prompt's {characters} characters cannot fit in {max_tokens} tokens (--max-total-tokens)"
+            )
+        text = self.text(source)
         for spelling, marker in self.processor.respellings.items():
             text = text.replace(spelling, marker)
         return np.array(opening + self.tokenizer.encode(text), np.int32)
@@ -115,6 +138,16 @@ class PromptBuilder:
                 )
             media += [(place, kind, index + 1, given[index]) for index, place in enumerate(places)]
         return sorted(media)
+
+
+def _characters(value: Any) -> int:
+    count, unseen = 0, [value]
+    while unseen:
+        if isinstance(item := unseen.pop(), str):
+            count += len(item)
+        elif isinstance(item, list | dict):
+            unseen += [*item, *item.values()] if isinstance(item, dict) else item
+    return count
 
 
 def _pixel_limit(source: RawPrompt | ChatPrompt, kind: str, index: int) -> int | None:

@@ -1,7 +1,7 @@
 """Samples frames from a video. Only the frames between a keyframe and a sampled one are ever decoded."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -30,7 +30,9 @@ def clip_of_frames(
 
 
 @contextmanager
-def opened_clip(file: BinaryIO, fps: float, most: int, max_source_pixels: int) -> Iterator[Clip]:
+def opened_clip(
+    file: BinaryIO, fps: float, most: int, max_source_pixels: int, check_time: Callable[[], None]
+) -> Iterator[Clip]:
     import av  # here, since FFmpeg takes memory and time that a server without video should not pay
 
     # The format is named, or FFmpeg would also take playlists, and open the files and URLs in them.
@@ -43,12 +45,14 @@ def opened_clip(file: BinaryIO, fps: float, most: int, max_source_pixels: int) -
         with av.open(file, "r", format=kind, metadata_errors="ignore") as container:
             if (stream := container.streams.best("video")) is None or stream.codec_context is None:
                 raise UnusableMediaError("it has no video stream that can be decoded")
-            yield _sampled(container, stream, fps, most, max_source_pixels)
+            yield _sampled(container, stream, fps, most, max_source_pixels, check_time)
     except (av.FFmpegError, OSError) as error:
         raise UnusableMediaError(f"it cannot be decoded: {error.strerror}") from error
 
 
-def _sampled(container: Any, stream: Any, fps: float, most: int, max_source_pixels: int) -> Clip:
+def _sampled(
+    container: Any, stream: Any, fps: float, most: int, max_source_pixels: int, check_time: Callable[[], None]
+) -> Clip:
     if stream.width * stream.height > max_source_pixels:
         raise UnusableMediaError(f"its frames have more than {max_source_pixels:,} pixels (--max-source-pixels)")
     stream.codec_context.options = {"max_pixels": str(max_source_pixels)}
@@ -66,10 +70,12 @@ def _sampled(container: Any, stream: Any, fps: float, most: int, max_source_pixe
     count = int(min(max(duration * fps + 1e-3, _LEAST_FRAMES), most, total))
     wanted = stamps[_spread(total, max(1, count - count % 2))].tolist()  # frames are encoded in pairs
     times = [float((stamp - int(stamps[0])) * stream.time_base) for stamp in wanted]
-    return Clip(_frames_at(container, stream, wanted, np.sort(keys)), times, len(wanted) / duration)
+    return Clip(_frames_at(container, stream, wanted, np.sort(keys), check_time), times, len(wanted) / duration)
 
 
-def _frames_at(container: Any, stream: Any, stamps: list[int], keys: np.ndarray) -> Iterator[Image.Image]:
+def _frames_at(
+    container: Any, stream: Any, stamps: list[int], keys: np.ndarray, check_time: Callable[[], None]
+) -> Iterator[Image.Image]:
     decoded: Iterator[Any] = iter(())
     frame = None
     for stamp in stamps:
@@ -78,6 +84,7 @@ def _frames_at(container: Any, stream: Any, stamps: list[int], keys: np.ndarray)
             container.seek(key, stream=stream)
             decoded, frame = container.decode(stream), None
         while frame is None or frame.pts < stamp:
+            check_time()
             frame = next((later for later in decoded if later.pts is not None), None)
             if frame is None:
                 raise UnusableMediaError("it cannot be decoded: frames are missing")

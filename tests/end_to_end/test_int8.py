@@ -1,0 +1,35 @@
+"""`--quantize int8`."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import twins
+from tests.support.engines import chat, greedy, one_by_one, outcome, running, together
+from tests.support.oracle import Oracle
+from tests.support.pictures import picture
+
+REQUESTS = [greedy(chat(picture(seed), "What?" * seed), 12, prompt_logprobs=True) for seed in range(1, 4)]
+
+
+def round_to_int8(weight, parts):
+    """Each rank has its own scales for its part of a row."""
+    for part in weight.data.chunk(parts, dim=1):
+        scale = part.abs().amax(1, keepdim=True) / 127
+        part.copy_((part / scale).round() * scale)
+
+
+@pytest.mark.parametrize(("ranks", "tied"), [(1, True), (2, False)])
+async def test_answers_are_those_of_transformers_with_the_same_rounding(tmp_path, ranks, tied):
+    oracle = Oracle(folder := twins.write_qwen2_vl(tmp_path, tie_word_embeddings=tied))
+    unrounded = oracle.score(REQUESTS[0].prompt)
+    for name, layer in oracle.model.named_modules():
+        if isinstance(layer, torch.nn.Linear) and "visual" not in name:
+            round_to_int8(layer.weight, ranks if name.endswith(("o_proj", "down_proj")) else 1)
+    async with running(folder, dtype="float32", quantize="int8", num_shard=ranks) as engine:
+        alone, crowded = await one_by_one(engine, REQUESTS), await together(engine, REQUESTS)
+    assert list(map(outcome, alone)) == list(map(outcome, crowded))
+    for request, generation in zip(REQUESTS, alone, strict=True):
+        assert generation.choices[0].token_ids == oracle.greedy(request.prompt, 12)[1]
+        np.testing.assert_allclose(generation.prompt_logprobs, oracle.score(request.prompt), atol=1e-3, rtol=0)
+    assert np.abs(np.subtract(alone[0].prompt_logprobs, unrounded)).max() > 1e-2
