@@ -10,7 +10,7 @@ import transformers
 from bench import accuracy, footprint, scaling, stalls, tracing, versus_peers, versus_transformers
 
 PARTS = {
-    "peers": lambda rounds: versus_peers.run(rounds, arguments.peer, arguments.started_before),
+    "peers": lambda rounds: versus_peers.run(rounds, arguments.peer, arguments.started_before, arguments.work),
     "scaling": scaling.clients_and_prompts,
     "large": scaling.large_model,
     "int8": accuracy.int8,
@@ -29,6 +29,9 @@ parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}; all b
 parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of so many")
 parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND", help="with {port} and {model}")
 parser.add_argument("--started-before", action="store_true", help="every side has its caches, so start it only once")
+parser.add_argument(
+    "--work", action="append", choices=versus_peers.WORKS, help="beside peers, only these; all by default"
+)
 arguments = parser.parse_args()
 if unknown := set(arguments.parts) - set(PARTS):
     parser.error(f"there is no part named {unknown.pop()}")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from bench import limits
 from bench.gpu_check import QWEN2_VL_2B
+from bench.versus_peers import TEMPLATE_TOKENS
 from bench.workload import report, smolvlm_server
 from tests.support import twins
 from tests.support.servers import serving
@@ -22,23 +23,19 @@ def ask_all(server, clients, words, tokens):
     return asyncio.run(ask())
 
 
-def decode_rate(answer):
-    return (answer.output_tokens - 1) / (answer.arrivals[-1] - answer.arrivals[0])
-
-
 def clients_and_prompts(rounds):
     rates, prompts = {clients: [] for clients in (1, 4, 16, 64, 160)}, {400: [], 4000: []}
     with smolvlm_server(1024, "--max-concurrent-requests=160") as server:
         for _ in range(rounds):
             for clients, values in rates.items():
-                values.append(clients * 64 / seconds_for(ask_all(server, clients, 23, 64)))
+                values.append(clients * 64 / seconds_for(ask_all(server, clients, 32 - TEMPLATE_TOKENS, 64)))
             for tokens, answers in prompts.items():
-                answers += ask_all(server, 1, tokens - 9, 32)
+                answers += ask_all(server, 1, tokens - TEMPLATE_TOKENS, 32)
     for clients, values in rates.items():
         report(f"{clients} clients, 32 tokens in and 64 out", values, "tokens/s")
     for tokens, answers in prompts.items():
         report(f"A prompt of {tokens} tokens: first token", [answer.first_token_seconds for answer in answers], "s")
-        report("  decoding after it", list(map(decode_rate, answers)), "tokens/s")
+        report("  decoding after it", [answer.decode_rate for answer in answers], "tokens/s")
 
 
 def large_model(rounds):
@@ -50,7 +47,7 @@ def large_model(rounds):
         weights = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
         for name, flags, step_bytes in ("16-bit", [], weights), ("int8", ["--quantize=int8"], weights / 2):
             with serving(folder, "--disable-grammar-support", *flags, stderr=subprocess.DEVNULL) as server:
-                pairs = [(decode_rate(*ask_all(server, 1, 4, 24)), limits.bandwidth()) for _ in range(rounds)]
+                pairs = [(ask_all(server, 1, 4, 24)[0].decode_rate, limits.bandwidth()) for _ in range(rounds)]
             report(f"Qwen2-VL-2B's size, {name}, one client", [rate for rate, _ in pairs], "tokens/s")
             best = max(bandwidth for _, bandwidth in pairs)
             report(

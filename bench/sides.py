@@ -34,7 +34,7 @@ class Side:
         port = free_ports()
         self.url, self._command = (
             f"http://127.0.0.1:{port}",
-            [w.format(port=port, model=model) for w in shlex.split(command)],
+            [w.replace("{port}", str(port)).replace("{model}", str(model)) for w in shlex.split(command)],
         )
 
     @contextmanager
@@ -45,7 +45,9 @@ class Side:
         try:
             with httpx.Client(timeout=60) as http:
                 while not self._is_ready(http):
-                    assert process.poll() is None, f"{self.name} did not start; see {log.name}"
+                    assert process.poll() is None and time.perf_counter() < began + 1800, (
+                        f"{self.name} did not start; see {log.name}"
+                    )
                     time.sleep(0.2)
             self.ready_seconds = time.perf_counter() - began
             self._signal(signal.SIGSTOP)

@@ -18,6 +18,7 @@ from bench.chart import write_chart
 from bench.sides import Side, write_model
 from bench.workload import report, report_ratio
 from trifocal.load import connect, new_question, seconds_for
+from trifocal_kernels.cpu.target import FEATURES
 from trifocal_kernels.reference import Kernels
 from trifocal_models.checkpoint import Checkpoint
 from trifocal_models.model import Blueprint
@@ -40,7 +41,7 @@ class Row:
 
 
 CROWD = Row("16 clients, 128 tokens in and out", "tokens/s", 1.7)
-FIRST = Row("First token for a new photo", "s", 2 if torch.ops.mkldnn._is_mkldnn_bf16_supported() else 1.3)
+FIRST = Row("First token for a new photo", "s", 2 if FEATURES & {"avx512bf16", "bf16"} else 1.3)
 PHOTOS = Row("8 clients, a new photo each", "requests/s", 1.4)
 DECODE = Row("One client, 16-bit", "tokens/s", 1.1, "f16")
 DECODE_INT8 = Row("One client, 8-bit", "tokens/s", 1.1, "q8", OURS_INT8)
@@ -95,6 +96,9 @@ async def gap(client, rng, side):
     return {GAP: max(max(each.gaps[8:]) for each in running.values())}, [answer]
 
 
+WORKS = {work.__name__: work for work in (decode, crowd, photo, gap, photos)}
+
+
 async def play(side, work, seed):
     async with connect(side.url) as client:
         await client.ask([new_question(random.Random(), 4)], 4)
@@ -109,7 +113,7 @@ def check_same_work(work, answers):
             assert is_same and other.cached_tokens < 8, f"{name} did other work in {work.__name__}: {other}, not {own}"
 
 
-def run(rounds, peers=(), started_before=False, output=Path("build")):
+def run(rounds, peers=(), started_before=False, works=(), output=Path("build")):
     output.mkdir(exist_ok=True)
     figures = {row: defaultdict(list) for row in ROWS}
     with ExitStack() as stack:
@@ -130,7 +134,7 @@ def run(rounds, peers=(), started_before=False, output=Path("build")):
         bandwidth, rate = limits.bandwidth(), limits.product_rate()
         for number in range(rounds):
             order = sides[number % len(sides) :] + sides[: number % len(sides)]
-            for work in decode, crowd, photo, gap, photos:
+            for work in [WORKS[name] for name in works or WORKS]:
                 answers, seed = {}, random.random()
                 for side in (side for side in order if work in (decode, crowd) or not side.is_8_bit):
                     with side.turn():
@@ -155,6 +159,8 @@ def run(rounds, peers=(), started_before=False, output=Path("build")):
 
 def summarize(row, figures, best_possible):
     """Returns our lead over the best rival, round by round."""
+    if row.ours not in figures:
+        return None
     print(row.title)
     for name, values in figures.items():
         report(f"  {name}", values, row.unit)

@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import json
-import os
 import random
 import re
 import sys
@@ -11,7 +10,7 @@ from statistics import mean
 
 import numpy as np
 
-from trifocal_router.options import KEY_VARIABLE, OptionError
+from trifocal_router.options import OptionError
 
 _COLUMNS = {
     "clients": "clients",
@@ -31,7 +30,7 @@ _COLUMNS = {
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("url", nargs="?", default="http://127.0.0.1:3000", help="Default: http://127.0.0.1:3000.")
     parser.add_argument("--model", help="The name to send. Default: the server's first.")
-    parser.add_argument("--api-key", default=os.environ.get(KEY_VARIABLE), help=f"Default: {KEY_VARIABLE}.")
+    parser.add_argument("--api-key", help="The bearer token, if the server needs one.")
     parser.add_argument("--clients", default="1,4,16", metavar="N,...", help="A run for each. Default: 1,4,16.")
     parser.add_argument("--requests", type=int, default=2, metavar="N", help="From each client. Default: 2.")
     parser.add_argument(

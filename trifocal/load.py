@@ -42,12 +42,17 @@ class Answer:
         return self.arrivals[0] - self.sent
 
     @property
+    def decode_rate(self) -> float:
+        """Tokens a second, after the first."""
+        return (len(self.arrivals) - 1) / (self.arrivals[-1] - self.arrivals[0])
+
+    @property
     def gaps(self) -> list[float]:
         return [later - earlier for earlier, later in pairwise(self.arrivals)]
 
 
 def new_question(rng: random.Random, words: int, image_size: tuple[int, int] | None = None) -> Json:
-    """A message that no cache has seen, from its first word on."""
+    """Random words, so that no cache has more than their first few."""
     content: list[Json] = [{"type": "text", "text": " ".join(rng.choices(_WORDS.split(), k=words))}]
     if image_size:
         colours = np.frombuffer(rng.randbytes(12 * 16 * 3), np.uint8).reshape(12, 16, 3)
@@ -102,7 +107,11 @@ async def connect(url: str, model: str | None = None, api_key: str | None = None
             if model is None:
                 async with session.get(f"{root}/models") as response:
                     await _check(response)
-                    model = (await response.json())["data"][0]["id"]
+                    match await response.json():
+                        case {"data": [{"id": str(first)}, *_]}:
+                            model = first
+                        case _:
+                            raise LoadError(f"{root}/models lists no model; give --model")
             yield Client(session, root, model)
     except aiohttp.ClientError as error:
         raise LoadError(f"cannot use {root}: {error}") from error
@@ -125,8 +134,9 @@ def _note(chunk: Json, answer: Answer) -> bool:
         answer.prompt_tokens, answer.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
         answer.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
     choice = (chunk.get("choices") or [{}])[0]
-    text = (choice.get("delta") or {}).get("content")
-    if not (text or (choice.get("finish_reason") and not answer.arrivals) or (text == "" and answer.arrivals)):
+    delta = choice.get("delta") or {}
+    text = delta.get("reasoning_content") or delta.get("content")
+    if not (text or (text == "" and "role" not in delta) or (choice.get("finish_reason") and not answer.arrivals)):
         return False
     answer.arrivals.append(time.perf_counter())
     answer.text += text or ""

@@ -55,10 +55,10 @@ def _linear(activation: Activation, rows: int, kernels: Kernels, inputs: _Inputs
     return kernels.linear(inputs.floats(rows, 75), layer, norm, inputs.floats(rows, layer.outputs))
 
 
-def _int8_linear(rows: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
-    weight, scale = quantized(inputs.floats(172, 600, scale=0.1).cpu(), inputs.dtype)
-    layer = kernels.pack(weight, inputs.floats(172), Activation.GATED_SILU, scale)
-    return kernels.linear(inputs.floats(rows, 600), layer, Norm(inputs.floats(600), None, 1e-6))
+def _int8_linear(rows: int, outputs: int, depth: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
+    weight, scale = quantized(inputs.floats(outputs, depth, scale=0.1).cpu(), inputs.dtype)
+    layer = kernels.pack(weight, inputs.floats(outputs), Activation.GATED_SILU, scale)
+    return kernels.linear(inputs.floats(rows, depth), layer, Norm(inputs.floats(depth), None, 1e-6))
 
 
 def _int8_lookup(kernels: Kernels, inputs: _Inputs) -> Tensor:
@@ -115,11 +115,13 @@ def compare_with_reference(kernels: Kernels, shapes: list[AttentionShape], int8:
         "cutoff": _cutoff,
     }
     for activation in Activation:
-        for rows in 1, 29:
+        for rows in (1, 2, 3, 4, 5, 7, 29) if activation == Activation.NONE else (1, 29):  # each count has its own tile
             cases[f"linear, {activation.name}, {rows} rows"] = partial(_linear, activation, rows)
     if int8:
         cases["int8 lookup"] = _int8_lookup
-        cases |= {f"int8 product, {rows} rows": partial(_int8_linear, rows) for rows in (1, 29, 70)}
+        sizes = [(rows, 172, 600) for rows in (1, 2, 29, 70)]
+        sizes += [(rows, 17_000, 300) for rows in (1, 29) if kernels.device.type == "cuda"]  # which takes wider blocks
+        cases |= {f"int8 product, {size}": partial(_int8_linear, *size) for size in sizes}
     for shape in shapes:
         # Each ends with a decode step: one whose keys a GPU splits, and one too short for that.
         for length, chunks in ("long", [[197, 1, 19], [7, 33, 1], [1, 1, 1]]), ("short", [[5, 2], [1, 1]]):

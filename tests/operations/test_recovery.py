@@ -40,7 +40,7 @@ if "trifocal_shard" in sys.orig_argv:
 def body(text, image=None, **settings):
     parts = [{"type": "image_url", "image_url": {"url": data_uri(picture(image, 200, 150))}}] if image else []
     messages = [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
-    return {"messages": messages, "max_tokens": 150, "ignore_eos": True, "stream": True, "logprobs": True} | settings
+    return {"messages": messages, "max_tokens": 300, "ignore_eos": True, "stream": True, "logprobs": True} | settings
 
 
 BODIES = [

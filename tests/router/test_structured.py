@@ -66,7 +66,7 @@ async def test_schemas_hold_under_sampling_beams_preemption_ranks_and_a_crash(qw
 
     shards = []
     async with running(qwen, dtype="float32", num_shard=2, as_on_a_gpu=True, spawned=shards) as engine:
-        generations = [await engine.start(request) for request in requests()]
+        generations = [await engine.start(request) for request in requests()[::-1]][::-1]
         while len(generations[0].choices[0].tokens) < 10:  # noqa: ASYNC110
             await asyncio.sleep(0.001)
         with patch.object(processes, "_spawn", ForkedShard):

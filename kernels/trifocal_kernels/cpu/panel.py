@@ -1,4 +1,4 @@
-"""The one inner loop of every product: a few float32 rows times a panel of PANEL columns.
+"""The one inner loop of every product: a few rows times a panel of PANEL columns.
 
 A panel is [depth, PANEL] in any of the three dtypes, or holds pairs (see `pairs.py`). Each output is one chain
 of multiply-adds in the order of depth, so it does not depend on how many rows are multiplied at once.

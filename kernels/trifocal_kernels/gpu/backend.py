@@ -34,7 +34,8 @@ class TritonKernels(Kernels):
         outputs, inputs = layer.weight.shape
         out = x.new_empty(len(x), outputs)
         block_outputs = 64 if outputs >= 64 * _PROGRAMS else 16
-        blocks = 16 if len(x) <= 16 else _INT8_ROWS, block_outputs, 512 // x.element_size()
+        rows, row_bytes = (16, 512) if len(x) <= 16 else (_INT8_ROWS, 256)  # within the 99 KB that smaller cards share
+        blocks = rows, block_outputs, row_bytes // x.element_size()
         multiply_int8[(triton.cdiv(outputs, block_outputs),)](
             out, x, layer.weight, layer.scale, layer.bias, len(x), outputs, inputs, *blocks, num_stages=3
         )
