@@ -2,9 +2,9 @@
 
 from typing import Annotated, TypeVar
 
-from pydantic import FailFast
+from pydantic import Field
 
 T = TypeVar("T")
 
-Items = Annotated[list[T], FailFast()]
-Biases = Annotated[dict[int, float], FailFast()]
+Items = Annotated[list[T], Field(fail_fast=True)]
+Biases = Annotated[dict[int, float], Field(fail_fast=True)]
