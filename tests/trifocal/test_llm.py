@@ -175,7 +175,7 @@ async def test_leaving_a_stream_cancels_it(llm):
         (lambda llm: llm.generate(with_image([picture(0)] * 2)), "1 image markers .* but 2 images"),
         (lambda llm: llm.generate(with_image("missing.png")), "missing.png"),
         (lambda llm: llm.generate(with_image(3)), "not this int"),
-        (lambda llm: llm.generate({"prompt": "a", "multi_modal_data": {"video": []}}), "'video'.* is not supported"),
+        (lambda llm: llm.generate({"prompt": "a", "multi_modal_data": {"audio": []}}), "'audio'.* is not supported"),
         (lambda llm: llm.generate(["a", "b"], [GREEDY]), "2 prompts but 1 sets"),
         (lambda llm: llm.chat([{"role": "robot", "content": "a"}]), "`0.role`"),
     ],

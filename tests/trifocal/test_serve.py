@@ -58,6 +58,7 @@ def test_health_is_503_until_ready_and_a_signal_ends_the_wait(qwen):
             while not (
                 shards := [c for c in psutil.Process(process.pid).children() if "trifocal_shard" in c.cmdline()]
             ):
+                assert process.poll() is None
                 time.sleep(0.01)
             shards[0].suspend()
             assert httpx.get(f"http://127.0.0.1:{port}/health", timeout=60).status_code == 503
