@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -134,6 +135,7 @@ def warmup_call(options: Options, prompts: PromptBuilder, on_cpu: bool) -> pb.Wa
         eos_token_ids = prompts.processor.checkpoint.eos_token_ids
         vocabulary = pb.Vocabulary(tokenizer_json=prompts.tokenizer.as_json(), eos_token_ids=eos_token_ids)
     return pb.WarmupCall(
+        meeting=secrets.token_hex(8),
         vocabulary=vocabulary,
         int8=options.quantize == "int8",
         max_total_tokens=options.max_total_tokens,

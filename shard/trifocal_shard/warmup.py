@@ -58,7 +58,7 @@ def start_engine(placement: Placement, call: pb.WarmupCall) -> tuple[Engine, pb.
     context = blueprint.decoder.context_length
     if call.max_total_tokens > context:
         raise StartError(f"--max-total-tokens {call.max_total_tokens} exceeds the model's context of {context} tokens")
-    device = _take_device(placement)
+    device = _take_device(placement, call.meeting)
     dtype = blueprint.stored_dtype if placement.dtype == "auto" else getattr(torch, placement.dtype)
 
     logger.info("Checking the kernels; the first start also compiles them")
@@ -88,7 +88,7 @@ def start_engine(placement: Placement, call: pb.WarmupCall) -> tuple[Engine, pb.
     return engine, info
 
 
-def _take_device(placement: Placement) -> torch.device:
+def _take_device(placement: Placement, meeting: str) -> torch.device:
     """And meet the other ranks."""
     device, ranks, local = torch.device("cpu"), placement.ranks, placement.local_ranks
     if placement.device == "cuda":
@@ -99,7 +99,10 @@ def _take_device(placement: Placement) -> torch.device:
         torch.cuda.set_device(device := torch.device("cuda", local.index))
     if ranks.count > 1:
         backend = "nccl" if device.type == "cuda" else "gloo"
-        distributed.init_process_group(backend, placement.rendezvous, _RANK_PATIENCE, ranks.count, ranks.index)
+        store, *_ = next(distributed.rendezvous(placement.rendezvous, ranks.index, ranks.count, timeout=_RANK_PATIENCE))
+        # torchrun's store outlives the ranks, and still has the addresses of those before a restart.
+        store = distributed.PrefixStore(meeting, store)
+        distributed.init_process_group(backend, None, _RANK_PATIENCE, ranks.count, ranks.index, store)
     return device
 
 
