@@ -17,7 +17,7 @@ from tests.support.collector import collecting
 from tests.support.servers import free_ports, serving
 
 CLIENTS, TOKENS = 16, 64
-WAVES, TWIN_WAVES = 4, 40  # in a round; a wave is one request from each client
+WAVES, TWIN_WAVES = 2, 8  # in a round; a wave is one request from each client
 EXPORT_SECONDS = 6  # a span waits up to five to be sent
 OFF, TRACED = "tracing off", ("a live collector", "a dead collector")
 

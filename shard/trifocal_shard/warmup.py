@@ -1,7 +1,9 @@
 """From a checkpoint to an engine that has already run."""
 
+import ctypes
 import logging
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -85,6 +87,8 @@ def start_engine(placement: Placement, call: pb.WarmupCall) -> tuple[Engine, pb.
             engine.grammars = Grammars(call.vocabulary, info.vocab_size)
         except ValueError as error:
             raise StartError(f"grammars cannot use this tokenizer ({error}); try --disable-grammar-support") from error
+    with suppress(AttributeError):  # glibc keeps what loading has freed
+        ctypes.CDLL(None).malloc_trim(0)
     return engine, info
 
 

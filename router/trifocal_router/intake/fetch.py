@@ -6,6 +6,7 @@ import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
@@ -53,6 +54,8 @@ class Fetcher:
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
     async def with_files(self, prompt: RawPrompt | ChatPrompt) -> RawPrompt | ChatPrompt:
+        # Not at the top, as many servers never fetch; and not on the event loop, as it takes a while.
+        await asyncio.to_thread(import_module, "aiohttp")
         seconds = self._options.media_timeout
         tasks = {url: asyncio.create_task(self._fetch(url)) for url in dict.fromkeys(urls_in(prompt))}
         try:
@@ -70,7 +73,7 @@ class Fetcher:
         return replace(prompt, images=list(map(fetched, prompt.images)), videos=videos)
 
     async def _fetch(self, url: str) -> bytes:
-        import aiohttp  # here, as it takes a while, and many servers never fetch
+        import aiohttp
 
         async with self._turns:
             for _ in range(1 + _MOST_REDIRECTS):
