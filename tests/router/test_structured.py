@@ -58,7 +58,7 @@ def requests():
     ]
 
 
-async def test_schemas_hold_under_sampling_beams_preemption_ranks_and_a_crash(qwen):
+async def test_schemas_hold_under_sampling_beams_ranks_and_a_crash(qwen):
     async with running(qwen, dtype="float32") as engine:
         alone = await one_by_one(engine, requests())
     for choice in (choice for generation in alone for choice in generation.choices):
