@@ -8,7 +8,8 @@ from pathlib import Path
 
 import httpx
 
-from bench.workload import chat_body, message, new_photo, report, report_ratio
+from bench.figures import report, report_ratio
+from bench.workload import chat_body, message, new_photo
 from tests.support import twins
 from tests.support.servers import serving
 

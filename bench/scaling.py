@@ -1,26 +1,22 @@
 """How the cost grows with the clients, the prompt and the model."""
 
-import asyncio
 import random
 import subprocess
 import tempfile
 from pathlib import Path
 
 from bench import limits
+from bench.figures import report
 from bench.gpu_check import QWEN2_VL_2B
 from bench.versus_peers import TEMPLATE_TOKENS
-from bench.workload import report, smolvlm_server
+from bench.workload import ask_at_once, smolvlm_server
 from tests.support import twins
 from tests.support.servers import serving
-from trifocal.load import connect, new_question, seconds_for
+from trifocal.load import new_question, seconds_for
 
 
 def ask_all(server, clients, words, tokens):
-    async def ask():
-        async with connect(server.url) as client:
-            return await client.ask_all([new_question(random.Random(), words) for _ in range(clients)], tokens, clients)
-
-    return asyncio.run(ask())
+    return ask_at_once(server, [new_question(random.Random(), words) for _ in range(clients)], tokens)
 
 
 def clients_and_prompts(rounds):

@@ -7,18 +7,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
+from bench.figures import report, report_ratio, seconds
 from bench.footprint import twin_server
-from bench.workload import (
-    QUESTION,
-    chat_body,
-    message,
-    new_photo,
-    report,
-    report_ratio,
-    seconds,
-    smolvlm_server,
-    timed_stream,
-)
+from bench.workload import QUESTION, ask, chat_body, message, new_photo, smolvlm_server
 from trifocal_router.options import Options
 
 STREAMS = 4
@@ -42,15 +33,14 @@ def run(rounds):
     with smolvlm_server(1024) as server, ThreadPoolExecutor(STREAMS) as clients:
         for _ in range(rounds):
             question = message(new_photo(), QUESTION)
-            times, answer = timed_stream(server, [question], 32)
-            idle.append(times[0])
-            turns = [question, message(answer, role="assistant"), message("Which colours are there?")]
-            follow_up.append(timed_stream(server, turns, 1)[0][0])
+            idle.append((answer := ask(server, [question], 32)).first_token_seconds)
+            turns = [question, message(answer.text, role="assistant"), message("Which colours are there?")]
+            follow_up.append(ask(server, turns, 1).first_token_seconds)
 
             question, started, done = message(new_photo(), QUESTION), threading.Barrier(STREAMS + 1), threading.Event()
             streams = [clients.submit(stream_until, server, started, done) for _ in range(STREAMS)]
             started.wait()
-            busy.append(timed_stream(server, [question], 1)[0][0])
+            busy.append(ask(server, [question], 1).first_token_seconds)
             done.set()
             gaps.append(1000 * max(stream.result() for stream in streams))
     report("Longest gap in 4 streams while a photo is processed", gaps, "ms")
@@ -65,7 +55,7 @@ def run(rounds):
 def burst(rounds):
     """On the twin, where intake is all the work that there is."""
 
-    def ask(photo):
+    def send(photo):
         server.http.post("/v1/chat/completions", json=chat_body([message(photo, "What?")], 1)).raise_for_status()
 
     def longest_waits(work):
@@ -73,8 +63,8 @@ def burst(rounds):
         doing, health, gaps = clients.submit(work), [0], [0]
         while not doing.done():
             health.append(seconds(server.http.get, "/health"))
-            times, _ = timed_stream(server, [message("Go")], 20)
-            gaps += [later - earlier for earlier, later in pairwise([0, *times])]
+            answer = ask(server, [message("Go")], 20)
+            gaps += [answer.first_token_seconds, *answer.gaps]
         doing.result()
         return 1000 * max(health), 1000 * max(gaps)
 
@@ -94,7 +84,7 @@ def burst(rounds):
     ):
         photos = [new_photo(4000, 3000)] * 8
         for name, work in (
-            ("8 photos of 12 megapixels", lambda: list(clients.map(ask, photos))),
+            ("8 photos of 12 megapixels", lambda: list(clients.map(send, photos))),
             ("15 URLs that hang", hanging),
         ):
             health, gaps = zip(*(longest_waits(work) for _ in range(rounds)), strict=True)

@@ -4,14 +4,14 @@ import os
 import subprocess
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
-from bench.workload import QUESTION, message, new_photo, report, seconds, smolvlm_server, timed_stream
+from bench.figures import report, seconds
+from bench.workload import QUESTION, ask_at_once, message, new_photo, smolvlm_server
 from tests.support import twins
 from tests.support.collector import collecting
 from tests.support.servers import free_ports, serving
@@ -23,12 +23,12 @@ OFF, TRACED = "tracing off", ("a live collector", "a dead collector")
 
 
 def run(rounds):
-    with collecting() as collector, ThreadPoolExecutor(CLIENTS) as clients:
+    with collecting() as collector:
         endpoints = collector.grpc_url, f"http://127.0.0.1:{free_ports()}"
         setups = {OFF: []} | {name: [f"--otlp-endpoint={at}"] for name, at in zip(TRACED, endpoints, strict=True)}
-        rates = throughput(setups, clients, rounds)
+        rates = throughput(setups, rounds)
         assert collector.exports, "no span reached the live collector"
-        costs = cpu_costs(setups, clients, rounds)
+        costs = cpu_costs(setups, rounds)
 
     for name, values in rates.items():
         report(f"SmolVLM, {CLIENTS} clients, {name}", values, "tokens/s")
@@ -49,23 +49,22 @@ def in_turn(setups, number):
     return names[number % len(names) :] + names[: number % len(names)]
 
 
-def ask_all(server, clients, questions):
-    list(clients.map(lambda question: timed_stream(server, [question], TOKENS), questions))
-
-
-def throughput(setups, clients, rounds):
+def throughput(setups, rounds):
     """Tokens a second, by round. One server runs at a time, or its exports would be paid for in another's turn."""
-    stories = [message(f"{number}: Tell a long story about a lighthouse.") for number in range((1 + WAVES) * CLIENTS)]
+    waves = [
+        [message(f"{wave}.{client}: Tell a long story.") for client in range(CLIENTS)] for wave in range(1 + WAVES)
+    ]
     rates = {name: np.zeros(rounds) for name in setups}
     for number in range(rounds):
         for name in in_turn(setups, number):
             with smolvlm_server(512, *setups[name]) as server:
-                ask_all(server, clients, stories[:CLIENTS])
-                rates[name][number] = WAVES * CLIENTS * TOKENS / seconds(ask_all, server, clients, stories[CLIENTS:])
+                ask_at_once(server, waves[0], TOKENS)
+                elapsed = sum(seconds(ask_at_once, server, wave, TOKENS) for wave in waves[1:])
+                rates[name][number] = WAVES * CLIENTS * TOKENS / elapsed
     return rates
 
 
-def cpu_costs(setups, clients, rounds):
+def cpu_costs(setups, rounds):
     """CPU seconds per request: [rounds, router and shard]. The servers take turns by the wave, so drift hits all."""
 
     def play(waves):
@@ -73,7 +72,7 @@ def cpu_costs(setups, clients, rounds):
         for wave in range(waves):
             questions = [message(new_photo(96, 64), QUESTION) for _ in range(CLIENTS)]
             for name in in_turn(setups, wave):
-                ask_all(servers[name], clients, questions)
+                ask_at_once(servers[name], questions, TOKENS)
         time.sleep(EXPORT_SECONDS)
         return {name: [sum(p.cpu_times()[:2]) for p in (each.router, each.shard)] for name, each in servers.items()}
 

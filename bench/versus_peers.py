@@ -15,8 +15,8 @@ import torch
 
 from bench import limits
 from bench.chart import write_chart
+from bench.figures import report, report_ratio
 from bench.sides import Side, write_model
-from bench.workload import report, report_ratio
 from trifocal.load import connect, new_question, seconds_for
 from trifocal_kernels.cpu.target import FEATURES
 from trifocal_kernels.reference import Kernels

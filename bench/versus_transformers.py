@@ -7,17 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from PIL import Image
 
-from bench.workload import (
-    QUESTION,
-    chat_body,
-    message,
-    new_photo,
-    report,
-    report_ratio,
-    seconds,
-    smolvlm_server,
-    timed_stream,
-)
+from bench.figures import report, report_ratio, seconds
+from bench.workload import QUESTION, ask, chat_body, message, new_photo, smolvlm_server
 from tests.support.engines import chat
 from tests.support.oracle import Oracle
 from trifocal_models.hub import find_checkpoint
@@ -56,32 +47,23 @@ def photo_prompt(photo):
 def speed(rounds):
     decoder = at_its_best(lambda oracle: oracle.generate(chat(STORY), max_new_tokens=24, min_new_tokens=24), 1024)
     reader = at_its_best(lambda oracle: oracle.generate(chat(STORY * 60), max_new_tokens=1), 1024)
-    our_rate, their_rate, our_wait, their_wait, crowd_rate = [], [], [], [], []
-    with smolvlm_server(1024) as server, ThreadPoolExecutor(16) as clients:
-        for number in range(rounds):
-            times, _ = timed_stream(server, [message(STORY)], TOKENS)
-            our_rate.append((TOKENS - 1) / (times[-1] - times[0]))
+    our_rate, their_rate, our_wait, their_wait = [], [], [], []
+    with smolvlm_server(1024) as server:
+        for _ in range(rounds):
+            our_rate.append(ask(server, [message(STORY)], TOKENS).decode_rate)
             decoder.generate(chat(STORY), max_new_tokens=TOKENS, min_new_tokens=TOKENS, streamer=(clock := Clock()))
             their_rate.append((TOKENS - 1) / (clock.times[-1] - clock.times[0]))
 
             photo = new_photo()
-            our_wait.append(timed_stream(server, [message(photo, QUESTION)], 1)[0][0])
+            our_wait.append((answer := ask(server, [message(photo, QUESTION)], 1)).first_token_seconds)
             their_wait.append(seconds(reader.generate, photo_prompt(photo), max_new_tokens=1))
-            usage = server.http.post("/v1/chat/completions", json=chat_body([message(photo, QUESTION)], 1)).json()[
-                "usage"
-            ]
-            assert usage["prompt_tokens"] == reader.inputs(photo_prompt(photo))["input_ids"].numel()
-
-            stories = [[message(f"{number}.{client}: {STORY}")] for client in range(16)]
-            answers = clients.map(lambda story: timed_stream(server, story, TOKENS), stories)
-            crowd_rate.append(16 * TOKENS / max(times[-1] for times, _ in answers))
+            assert answer.prompt_tokens == reader.inputs(photo_prompt(photo))["input_ids"].numel()
     report("Decoding for one client: Trifocal", our_rate, "tokens/s")
     report(f"Decoding for one client: transformers, {decoder.dtype}", their_rate, "tokens/s")
     report_ratio("  faster by (target 2.5)", our_rate, their_rate)
     report("First token for a 1024x768 photo, 5 tiles: Trifocal", our_wait, "s")
     report(f"First token for that photo: transformers, {reader.dtype}", their_wait, "s")
     report_ratio("  sooner by (target 1.2)", their_wait, our_wait)
-    report("16 clients: Trifocal", crowd_rate, "tokens/s")
 
 
 def beams(rounds):

@@ -1,12 +1,12 @@
-"""The requests that the measurements make, over HTTP, and how figures are printed."""
+"""The requests that the measurements make, over HTTP."""
 
+import asyncio
 import subprocess
-import time
 from itertools import count
-from statistics import median
 
 from tests.support.pictures import data_uri, encoded, picture
 from tests.support.servers import serving
+from trifocal.load import connect
 from trifocal_router.options import CPU_MODEL
 
 QUESTION = "Describe this picture."
@@ -35,29 +35,18 @@ def chat_body(messages, tokens, **more):
     return {"messages": messages, "max_tokens": tokens, "temperature": 0, "ignore_eos": True} | more
 
 
-def timed_stream(server, messages, tokens):
-    """The seconds from the request to each token, and the text."""
-    body, times, text = chat_body(messages, tokens, stream=True), [], ""
-    started = time.perf_counter()
-    with server.stream("/v1/chat/completions", body) as events:
-        for event in events:
-            if event != "[DONE]":
-                times.append(time.perf_counter() - started)
-                text += event["choices"][0]["delta"]["content"]
-    assert len(times) == tokens
-    return times, text
+def ask(server, messages, tokens):
+    """A timed answer."""
+    return _with_client(server, lambda client: client.ask(messages, tokens))
 
 
-def seconds(work, *args, **keywords):
-    started = time.perf_counter()
-    work(*args, **keywords)
-    return time.perf_counter() - started
+def ask_at_once(server, questions, tokens):
+    return _with_client(server, lambda client: client.ask_all(questions, tokens, len(questions)))
 
 
-def report(name, values, unit=""):
-    print(f"{name:<66}{median(values):>8.3g} {unit:<9}({min(values):.3g} to {max(values):.3g})", flush=True)
+def _with_client(server, work):
+    async def run():
+        async with connect(server.url, model="any") as client:
+            return await work(client)
 
-
-def report_ratio(name, numerators, denominators):
-    """Round by round, because the machine's speed drifts."""
-    report(name, [a / b for a, b in zip(numerators, denominators, strict=True)], "x")
+    return asyncio.run(run())
