@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import Activation, HeadNorm, Norm, Rotation, Sequences, quantized
+from trifocal_kernels.operands import Activation, HeadNorm, Layer, Linear, Norm, Places, Rotation, Sequences, quantized
 from trifocal_kernels.reference import Kernels
 
 
@@ -104,7 +104,32 @@ def _attention(shape: AttentionShape, chunks: list[list[int]], kernels: Kernels,
 def _cutoff(kernels: Kernels, inputs: _Inputs) -> Tensor:
     scores = inputs.floats(4, 8300).float()
     targets = torch.tensor([0.5, 40.0, 8200.0, 9000.0], device=kernels.device)
-    return (scores >= kernels.cutoff(scores, torch.ones_like(scores), targets)[:, None]).float()
+    uneven = inputs.integers(torch.randint(3, scores.shape, generator=inputs.generator)).float()  # whose sums are exact
+    cutoffs = [kernels.cutoff(scores, weights, targets) for weights in (torch.ones_like(scores), uneven)]
+    return torch.cat([scores >= cutoff[:, None] for cutoff in cutoffs]).float()
+
+
+def _layer(shape: AttentionShape, kernels: Kernels, inputs: _Inputs) -> Tensor:
+    """A prompt of five tokens."""
+
+    def linear(outputs: int, depth: int, activation: Activation = Activation.NONE) -> Linear:
+        return kernels.pack(inputs.floats(outputs, depth, scale=0.5 / depth**0.5), None, activation)
+
+    tokens, hidden, half = inputs.integers(torch.arange(5)), 48, shape.head_dim // 2
+    layer = Layer(
+        Norm(inputs.floats(hidden), None, 1e-6),
+        linear((shape.heads + 2 * shape.kv_heads) * shape.head_dim, hidden),
+        HeadNorm(1 + inputs.floats(2, shape.head_dim, scale=0.2), 1e-6) if shape.is_normed else None,
+        linear(hidden, shape.heads * shape.head_dim),
+        Norm(inputs.floats(hidden), None, 1e-6),
+        linear(160, hidden, Activation.GATED_SILU),
+        linear(hidden, 80),
+    )
+    rotation = Rotation(tokens.repeat(3, 1), torch.ones(half, device=kernels.device), inputs.integers([0] * half))
+    starts, counts, pages = inputs.integers([0, 5]), inputs.integers([5]), inputs.integers([[0]])
+    cache = kernels.new_cache(1, shape.page_size, shape.kv_heads, shape.head_dim, inputs.dtype)
+    places = Places(rotation, tokens, Sequences(starts, counts, pages, 5, True))
+    return kernels.run_layer(inputs.floats(5, hidden), layer, cache, places)
 
 
 def compare_with_reference(kernels: Kernels, shapes: list[AttentionShape], int8: bool = True) -> Iterator[Comparison]:
@@ -126,6 +151,8 @@ def compare_with_reference(kernels: Kernels, shapes: list[AttentionShape], int8:
         # Each ends with a decode step: one whose keys a GPU splits, and one too short for that.
         for length, chunks in ("long", [[197, 1, 19], [7, 33, 1], [1, 1, 1]]), ("short", [[5, 2], [1, 1]]):
             cases[f"rotary, cache write and {length} attention, {shape}"] = partial(_attention, shape, chunks)
+        if shape.causal and type(kernels).run_layer is not Kernels.run_layer:
+            cases[f"a whole layer with its attention, {shape}"] = partial(_layer, shape)
 
     reference = Kernels(kernels.device, torch.float32)
     for name, case in cases.items():
@@ -139,6 +166,6 @@ def _rounding(case: str, kernels: Kernels) -> float:
     """The coarsest step that the backend rounds to on the way."""
     if case.startswith("int8 product"):  # a CPU's activations are int16 there
         return max(2**-14, torch.finfo(kernels.activation_dtype).eps)
-    if case.startswith("linear"):
-        return torch.finfo(kernels.product_dtype).eps
+    if case.startswith(("linear", "lookup")):
+        return kernels.product_step
     return torch.finfo(kernels.dtype if "attention" in case else kernels.activation_dtype).eps

@@ -26,7 +26,7 @@ class Kernels:
         self.device = device
         self.dtype = dtype
         self.activation_dtype = dtype
-        self.product_dtype = dtype  # of the activations as they enter a product with 16-bit weights
+        self.product_step = torch.finfo(dtype).eps  # how finely the operands of a product are rounded
 
     def describe(self) -> str:
         return self.name

@@ -4,7 +4,6 @@ import platform
 import subprocess
 import sys
 
-import numba
 import numpy as np
 import pytest
 import torch
@@ -14,8 +13,7 @@ from hypothesis import strategies as st
 from trifocal_kernels.check import AttentionShape, compare_with_reference
 from trifocal_kernels.cpu import target
 from trifocal_kernels.cpu.backend import CpuKernels
-from trifocal_kernels.cpu.pairs import round_to_shorts
-from trifocal_kernels.cpu.simd import at
+from trifocal_kernels.cpu.fixed_point import LONGEST, longest_beside_int8, round_rows
 from trifocal_kernels.operands import Activation, Norm, Sequences, quantized
 from trifocal_kernels.reference import Kernels
 from trifocal_kernels.select import select_kernels
@@ -32,10 +30,11 @@ SHAPES = [
 REFERENCE = Kernels(CPU, torch.float32)
 
 
-@numba.njit
-def as_shorts(out, units, x):
-    for row in range(len(x)):
-        units[row] = round_to_shorts(at(out[row], 0), at(x[row], 0), x.shape[1])
+def rounded(x, longest=LONGEST):
+    """As it enters a fixed-point product."""
+    shorts, units = np.empty(x.shape, np.int16), np.empty(len(x), np.float32)
+    round_rows(shorts, units, x.float().numpy(), longest)
+    return torch.from_numpy(shorts * units[:, None])
 
 
 def integers(values):
@@ -69,15 +68,12 @@ def test_linear_of_any_shape_is_right_and_ignores_other_rows(
     weight, scale = quantized(weight, kernels.dtype) if int8 else (weight, None)
     layer = kernels.pack(weight, None, activation, scale)
     whole = kernels.linear(x, layer, norm)
-    entering = (
-        (kernels.normalize(x, norm) if normed else x).to(torch.float32 if int8 else kernels.product_dtype).float()
-    )
+    entering = kernels.normalize(x, norm) if normed else x
     if int8:
-        unit = np.empty(rows, np.float32)
-        shorts = np.empty((rows, inputs), np.int16)
-        as_shorts(shorts, unit, entering.numpy())
-        assert np.abs(shorts * unit[:, None] - entering.numpy()).max() <= entering.abs().max() / 32766
-        entering = torch.from_numpy(shorts * unit[:, None])
+        exact, entering = entering, rounded(entering, longest_beside_int8.py_func(inputs))
+        assert (entering - exact).abs().max() <= exact.abs().max() / 32766
+    elif kernels.is_fixed_point:
+        entering, weight = rounded(entering), rounded(weight)
     expected = REFERENCE.linear(entering, REFERENCE.pack(weight, None, activation, scale))
     torch.testing.assert_close(whole, expected, atol=5e-5, rtol=1e-5)
     for part in slice(0, 1), slice(0, 2), slice(rows // 2, rows), slice(rows - 1, rows):
@@ -87,7 +83,6 @@ def test_linear_of_any_shape_is_right_and_ignores_other_rows(
 @pytest.mark.parametrize("activation", [Activation.GELU, Activation.GELU_TANH, Activation.QUICK_GELU])
 def test_activations_far_from_zero(kernels, activation):
     x = torch.cat([torch.linspace(-20, 20, 4001), torch.tensor([-1e10, -300, 300, 1e10])])[:, None]
-    x = x.to(kernels.product_dtype).float()
     actual = kernels.linear(x, kernels.pack(torch.ones(1, 1), None, activation))
     torch.testing.assert_close(actual, REFERENCE.activate(x, activation), atol=1e-6, rtol=1e-6)
 
@@ -115,11 +110,25 @@ def test_attention_ignores_chunking_and_what_pages_held_before(kernels, sizes):
     assert torch.equal(attend(sizes, torch.nan), attend(1, 0))
 
 
-def test_int8_sums_do_not_overflow_and_keep_a_nan(kernels):
-    layer = kernels.pack(torch.full((1, 30_000), 127, dtype=torch.int8), scale=torch.ones(1))
-    x = torch.tensor([1.0, 0.0, torch.nan])[:, None].repeat(1, 30_000)
-    expected = torch.tensor([127 * 30_000, 0, torch.nan])
-    torch.testing.assert_close(kernels.linear(x, layer)[:, 0], expected, rtol=1e-3, atol=0, equal_nan=True)
+@pytest.mark.parametrize("depth", [1, 2, 3, 30_000, 200_000])
+@pytest.mark.parametrize("int8", [False, True])
+def test_sums_do_not_overflow_and_keep_a_nan(kernels, depth, int8):
+    """No sum is larger than that of two rows that point the same way."""
+    weight = torch.full((1, depth), 64 + 63 * int8, dtype=torch.int8 if int8 else kernels.dtype)
+    x = torch.tensor([1.0, -1.0, 0.0, torch.nan])[:, None].repeat(1, depth)
+    actual = kernels.linear(x, kernels.pack(weight, scale=torch.ones(1)))[:, 0]
+    tolerance = 1e-3 if int8 and depth <= 30_000 else 2**-7  # equal values are all rounded the same way
+    torch.testing.assert_close(actual, x[:, 0] * depth * weight[0, 0].item(), rtol=tolerance, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("depth", "outlier"), [(576, 1), (576, 5000), (8960, 1), (8960, 100), (29_568, 1)])
+def test_a_product_loses_less_than_bfloat16_activations_would(kernels, depth, outlier):
+    torch.manual_seed(0)
+    weight, x = torch.randn(64, depth).to(kernels.dtype), torch.randn(32, depth)
+    x[:, 7] *= outlier
+    exact = x.double() @ weight.double().T
+    in_bfloat16 = x.bfloat16().double() @ weight.double().T
+    assert (kernels.linear(x, kernels.pack(weight)) - exact).norm() < (in_bfloat16 - exact).norm()
 
 
 def test_a_wrong_kernel_is_noticed_and_replaced(monkeypatch, caplog):
@@ -141,16 +150,13 @@ results = list(compare_with_reference(kernels, SHAPES, int8=False))
 assert results and all(result.passed for result in results), results
 test_linear_of_any_shape_is_right_and_ignores_other_rows(kernels)
 """
-TARGETS = {
-    "Zen 4": "target.LANES, target.VECTORS, target.ROWS, target.MULTIPLIES_PAIRS = 16, 2, 8, True",
-    "NEON": "target.LANES, target.VECTORS, target.ROWS, target.MULTIPLIES_PAIRS = 4, 4, 5, False",
-}
+TARGETS = {"AVX-512": (16, 2, 8, True), "NEON": (4, 4, 5, False)}
 
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_tiles_of_other_processors(name):
     """LLVM splits or pads vectors of any width, so every processor's blocking and packing can run on this one."""
-    change = f"{TARGETS[name]}; target.HAS_PAIR_PRODUCT = False"
+    change = f"target.LANES, target.VECTORS, target.ROWS, target.FIXED_POINT = {TARGETS[name]}"
     subprocess.run([sys.executable, "-c", OTHER_TARGET, change], check=True)
 
 
@@ -168,16 +174,19 @@ from trifocal_kernels.cpu.panel import multiply_two
 from trifocal_kernels.cpu.simd import at
 @numba.njit
 def product(out, x, panels):
-    multiply_two(len(x), at(out, 0), at(x, 0), at(panels, 0), 8, 256)
-for kind, instruction in ("int32", "vdpbf16ps"), ("int8", "vpdpwssd"):
+    multiply_two(len(x), at(out, 0), at(x, 0), at(panels, 0), len(out), 256)
+for kind in "int32", "int8":
     product.compile(f"(float32[::1], float32[::1], {kind}[::1])")
     code = product.inspect_asm(product.signatures[-1])
-    assert code.count(instruction) > 100 and "vfmadd" not in code, instruction
+    assert code.count("vpdpwssd") > 100 and "vpmaddwd" not in code and "vfmadd" not in code, kind
 """
+AVX512_VNNI = "+avx512f,+avx512vl,+avx512bw,+avx512dq,+avx512vnni"
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM here knows only this machine's architecture")
-def test_the_bfloat16_and_vnni_products_compile_for_zen_4():
-    features = "+avx,+avx2,+fma,+f16c,+sse4a,+avx512f,+avx512vl,+avx512bw,+avx512dq,+avx512bf16,+avx512vnni"
-    zen = {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": features}
-    subprocess.run([sys.executable, "-c", PAIR_PRODUCT], env=os.environ | zen, check=True)
+@pytest.mark.parametrize(
+    ("name", "features"), [("znver4", AVX512_VNNI), ("cascadelake", AVX512_VNNI), ("alderlake", "+avxvnni")]
+)
+def test_fixed_point_products_compile_to_vnni(name, features):
+    processor = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": f"+avx,+avx2,+fma,+f16c,{features}"}
+    subprocess.run([sys.executable, "-c", PAIR_PRODUCT], env=os.environ | processor, check=True)

@@ -13,7 +13,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from tests.support.engines import chat
 from tests.support.pictures import picture
-from tests.support.twins import FAMILIES
+from tests.support.twins import TWINS
 from trifocal_kernels.check import AttentionShape
 from trifocal_kernels.gpu.backend import TritonKernels
 from trifocal_kernels.operands import Activation, HeadNorm, Norm, Rotation, Sequences
@@ -131,7 +131,7 @@ def test_every_kernel_compiles_and_fits(launches, capability, dtype, shapes):
         assert compiled.metadata.shared <= SHARED_MEMORY[capability]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TWINS)
 def test_the_model_runs_on_the_meta_device(launches, family, request):
     """There, reading a value back raises, and so does mixing in a tensor that was left on the CPU."""
     checkpoint = Checkpoint(request.getfixturevalue(family))

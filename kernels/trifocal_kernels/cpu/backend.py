@@ -9,6 +9,7 @@ from trifocal_kernels.cpu import target
 from trifocal_kernels.cpu.arena import Arena
 from trifocal_kernels.cpu.attention import attend
 from trifocal_kernels.cpu.cutoff import cutoff
+from trifocal_kernels.cpu.fixed_point import LONGEST, round_rows
 from trifocal_kernels.cpu.layer import run_layer
 from trifocal_kernels.cpu.linear import in_strips, linear, pack_panels
 from trifocal_kernels.cpu.norm import normalize
@@ -33,6 +34,14 @@ _NO_NORM = np.empty((0, 0), np.float32)
 _NO_ROTATION = np.empty((0, 0, 0), np.float32)
 
 
+def in_fixed_point(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """An [outputs, inputs] weight as int16, and what a unit is worth in each output."""
+    shorts, units = torch.empty(weight.shape, dtype=torch.int16), torch.empty(len(weight))
+    for out, unit, rows in zip(*(each.split(256) for each in (shorts, units, weight)), strict=True):
+        round_rows(out.numpy(), unit.numpy(), rows.float().contiguous().numpy(), LONGEST)
+    return shorts, units
+
+
 class CpuKernels(Kernels):
     """The kernels index raw memory: tensors must be contiguous, and of the shapes that the interface names."""
 
@@ -42,14 +51,15 @@ class CpuKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.activation_dtype = torch.float32
-        self.product_dtype = dtype if target.MULTIPLIES_PAIRS and dtype == torch.bfloat16 else torch.float32
+        self.is_fixed_point = target.FIXED_POINT and dtype == torch.bfloat16
+        self.product_step = 2**-13 if self.is_fixed_point else torch.finfo(torch.float32).eps
         self.threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self.threads)
         torch.set_num_threads(self.threads)  # again, as Numba's start has set the pool that they share to all cores
         self._arena = Arena()
 
     def describe(self) -> str:
-        products = " with bfloat16 products" if self.product_dtype == torch.bfloat16 else ""
+        products = " with 16-bit fixed-point products" if self.is_fixed_point else ""
         return f"cpu (Numba, {target.NAME}{products}, {self.threads} threads)"
 
     def pack(
@@ -65,16 +75,20 @@ class CpuKernels(Kernels):
             torch.full([outputs], neutral) if vector is None else vector.to(self.dtype).float()
             for vector, neutral in ((bias, 0.0), (scale, 1.0))
         )
-        panels = shared_array(
-            self._arena.place(pack_panels(weight if weight.dtype == torch.int8 else weight.to(self.dtype), gated))
-        )
+        if weight.dtype != torch.int8:
+            weight = weight.to(self.dtype)
+            if self.is_fixed_point:
+                weight, units = in_fixed_point(weight)
+                scale = scale * units
+        panels = shared_array(self._arena.place(pack_panels(weight, gated)))
         biases, scales = (in_strips(vector, gated).flatten().numpy() for vector in (bias, scale))
         return Linear(panels, biases, activation, inputs, outputs // (1 + gated), scales)
 
     def lookup(self, table: Linear, ids: Tensor) -> Tensor:
         panel, column = np.divmod(ids.numpy(), PANEL)
-        if table.weight.dtype == np.int8:
-            rows = np.ascontiguousarray(table.weight.view(np.int16)[panel, :, column]).view(np.int8)
+        if table.weight.dtype in (np.int8, np.int32):
+            kind, pair = (np.int8, np.int16) if table.weight.dtype == np.int8 else (np.int16, np.int32)
+            rows = np.ascontiguousarray(table.weight.view(pair)[panel, :, column]).view(kind)
             return torch.from_numpy(rows[:, : table.inputs] * table.scale[ids.numpy(), None])
         rows = np.ascontiguousarray(table.weight[panel, :, stored_column(column, table.weight.dtype == np.uint16)])
         return torch.from_numpy(rows).view(self.dtype)[:, : table.inputs].float().contiguous()

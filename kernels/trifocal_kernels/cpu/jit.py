@@ -18,7 +18,7 @@ config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 
 def _cache_folder() -> str:
     # Numba notices a change to a kernel's own file, but not to the files that it calls into.
-    digest = hashlib.sha256(repr((target.NAME, target.MULTIPLIES_PAIRS, sorted(target.FEATURES))).encode())
+    digest = hashlib.sha256(repr((target.NAME, target.FIXED_POINT, sorted(target.FEATURES))).encode())
     for source in [*sorted((here := Path(__file__).parent).glob("*.py")), here.parent / "operands.py"]:
         digest.update(source.read_bytes())
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

@@ -5,13 +5,13 @@ import torch
 from numba import int8, prange
 from torch import Tensor
 
+from trifocal_kernels.cpu.fixed_point import LONGEST, longest_beside_int8, round_row
 from trifocal_kernels.cpu.functions import activate, times_sigmoid
 from trifocal_kernels.cpu.jit import kernel, routine
 from trifocal_kernels.cpu.norm import normalize_row
-from trifocal_kernels.cpu.pairs import round_to_bfloat16, round_to_shorts
 from trifocal_kernels.cpu.panel import multiply_two, stored_column
 from trifocal_kernels.cpu.simd import PAIRS, Pointer, at, fma, holds, keep, load, load_until, store_until
-from trifocal_kernels.cpu.target import LANES, MULTIPLIES_PAIRS, PANEL, ROWS
+from trifocal_kernels.cpu.target import LANES, PANEL, ROWS
 from trifocal_kernels.cpu.tasks import ceil_div, new_counters, next_task
 from trifocal_kernels.operands import Activation
 
@@ -30,9 +30,9 @@ def in_strips(rows: Tensor, gated: bool) -> Tensor:
 
 def pack_panels(weight: Tensor, gated: bool) -> Tensor:
     """[outputs, inputs] to [panels, inputs, PANEL], or to half as many pairs of inputs."""
-    if weight.dtype == torch.int8 or (MULTIPLIES_PAIRS and weight.dtype == torch.bfloat16):
+    if not weight.is_floating_point():
         pairs = torch.nn.functional.pad(weight, (0, weight.shape[1] % 2)).contiguous()
-        if weight.dtype == torch.bfloat16:
+        if weight.dtype == torch.int16:
             return in_strips(pairs.view(torch.int32), gated).transpose(1, 2)
         return in_strips(pairs.view(torch.int16), gated).transpose(1, 2).contiguous().view(torch.int8)
     order = stored_column(torch.arange(PANEL), weight.dtype == torch.bfloat16).argsort()
@@ -48,17 +48,14 @@ def _prepare_row(
     x: np.ndarray,
     norm: np.ndarray,
     epsilon: float,
-    as_shorts: bool,
+    longest: float,
 ) -> None:
     depth, paired = x.shape[1], at(pairs, row * pairs.shape[1])
     if len(norm):
         normalize_row(at(normed, row * depth), at(x, row * depth), depth, at(norm, 0), len(norm) == 2, epsilon)
     if pairs.size:
         pairs[row, -1] = 0
-        if as_shorts:
-            units[row] = round_to_shorts(paired, at(normed, row * depth), depth)
-        else:
-            round_to_bfloat16(paired, at(normed, row * depth), depth)
+        units[row] = round_row(paired, at(normed, row * depth), depth, longest)
 
 
 @routine
@@ -140,13 +137,14 @@ def linear(
     rows = len(x)
     source, units = np.empty_like(x) if len(norm) else x, np.ones(rows, np.float32)
     is_paired = holds(panels, PAIRS) or holds(panels, int8)
-    pairs = np.empty((rows, 2 * panels.shape[1] * is_paired), np.uint16)
+    pairs = np.empty((rows, 2 * panels.shape[1] * is_paired), np.int16)
+    longest = longest_beside_int8(x.shape[1]) if holds(panels, int8) else LONGEST
     if rows <= _FEW_ROWS:
         for row in range(rows):
-            _prepare_row(row, source, pairs, units, x, norm, epsilon, holds(panels, int8))
+            _prepare_row(row, source, pairs, units, x, norm, epsilon, longest)
     elif len(norm) or is_paired:
         for row in prange(rows):
-            _prepare_row(np.int64(row), source, pairs, units, x, norm, epsilon, holds(panels, int8))
+            _prepare_row(np.int64(row), source, pairs, units, x, norm, epsilon, longest)
     if is_paired:
         source = pairs.view(np.float32)
     counters = new_counters(threads)

@@ -1,7 +1,7 @@
 """The one inner loop of every product: a few rows times a panel of PANEL columns.
 
-A panel is [depth, PANEL] in any of the three dtypes, or holds pairs (see `pairs.py`). Each output is one chain
-of multiply-adds in the order of depth, so it does not depend on how many rows are multiplied at once.
+A panel is [depth, PANEL] in any of the three dtypes, or holds pairs of integers (see `fixed_point.py`). Each output
+is one chain of multiply-adds in the order of depth, so it does not depend on how many rows are multiplied at once.
 """
 
 from typing import Any
@@ -11,8 +11,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
+from trifocal_kernels.cpu.fixed_point import SHORTS, add_short_products
 from trifocal_kernels.cpu.jit import routine
-from trifocal_kernels.cpu.pairs import SHORTS, add_bfloat16_products, add_short_products, bfloat16_halves
 from trifocal_kernels.cpu.simd import (
     BFLOAT16,
     FLOAT16,
@@ -59,15 +59,20 @@ def _widen(builder: Any, dtype: Any, row: Any) -> list[Any]:
             builder.sext(read(2 * index, ir.VectorType(ir.IntType(8), 2 * LANES)), SHORTS) for index in range(VECTORS)
         ]
     if dtype != BFLOAT16:
-        return [read(index, FLOATS) for index in range(VECTORS)]
-    return [half for index in range(0, VECTORS, 2) for half in bfloat16_halves(builder, read(index, WORDS))]
+        return [read(index, SHORTS if dtype == PAIRS else FLOATS) for index in range(VECTORS)]
+    return [
+        builder.bitcast(half, FLOATS)
+        for words in (read(index, WORDS) for index in range(0, VECTORS, 2))
+        for half in (builder.shl(words, WORDS([16] * LANES)), builder.and_(words, WORDS([-0x10000] * LANES)))
+    ]
 
 
 def _emit_tile(builder: Any, dtype: Any, rows: int, panels: int, args: Any) -> None:
     """Several panels follow one another in memory, and their outputs stand side by side."""
     out, out_stride, x, x_stride, panel, depth, accumulate, ahead = args
-    add_products = {PAIRS: add_bfloat16_products, types.int8: add_short_products}.get(dtype, multiply_add)
-    kind, width = (WORDS, 2 * PANEL) if dtype == types.int8 else (FLOATS, PANEL)  # of the sums; of a panel's row
+    is_fixed_point = dtype in (PAIRS, types.int8)
+    add_products, kind = (add_short_products, WORDS) if is_fixed_point else (multiply_add, FLOATS)
+    width = 2 * PANEL if dtype == types.int8 else PANEL  # of a panel's row
 
     def row_of(base: Any, stride: Any, row: int) -> Any:
         return builder.gep(base, [builder.mul(stride, I64(row))])
@@ -107,7 +112,7 @@ def _emit_tile(builder: Any, dtype: Any, rows: int, panels: int, args: Any) -> N
 
     for output, total in zip(outputs, sums, strict=True):
         result = builder.load(total)
-        builder.store(builder.sitofp(result, FLOATS) if dtype == types.int8 else result, output, align=4)
+        builder.store(builder.sitofp(result, FLOATS) if is_fixed_point else result, output, align=4)
 
 
 def _tile_of(most_rows: int, panels: int) -> Any:

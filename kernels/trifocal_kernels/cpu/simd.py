@@ -22,7 +22,7 @@ Emitter: TypeAlias = Callable[..., Any]
 I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 BFLOAT16, FLOAT16 = types.uint16, types.int16  # see operands.shared_array
-PAIRS = types.int32  # two bfloat16 values that follow each other in depth
+PAIRS = types.int32  # two int16 values that follow each other in depth
 
 
 class VectorType(types.Type):

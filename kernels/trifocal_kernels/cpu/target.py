@@ -19,8 +19,7 @@ elif "avx2" in FEATURES:
 else:
     NAME, LANES, VECTORS, ROWS = "128-bit vectors", 4, 4, 5
 
-# vdpbf16ps does two multiply-adds in the time of one on AMD, whose mark is SSE4a. Intel's issues more slowly.
-HAS_PAIR_PRODUCT = {"avx512bf16", "sse4a"} <= FEATURES
-MULTIPLIES_PAIRS = HAS_PAIR_PRODUCT  # apart, so that the tests can run this path anywhere
+# Whether bfloat16 weights are multiplied in fixed point. Arm's integer instructions would be no faster than its floats.
+FIXED_POINT = "avx2" in FEATURES
 
 PANEL = VECTORS * LANES  # columns in a tile

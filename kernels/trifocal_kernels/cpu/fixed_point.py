@@ -1,0 +1,86 @@
+"""Products in 16-bit fixed point, which x86 processors take faster than float32 ones.
+
+Each row of activations, and each output's weights, is scaled by a unit of its own and rounded to int16. A 32-bit word
+then holds two steps of depth. No sum of products exceeds the product of the two rows' Euclidean lengths, so bounding
+those keeps it within int32, where it is exact. For rows of up to 30,000 values that is finer than bfloat16.
+"""
+
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+from llvmlite import ir
+from numba import prange
+
+from trifocal_kernels.cpu.jit import kernel, routine
+from trifocal_kernels.cpu.simd import (
+    I16,
+    I32,
+    WORDS,
+    Pointer,
+    at,
+    call,
+    copysign,
+    fma,
+    lane_max,
+    lane_sum,
+    load_until,
+    maximum,
+    splat,
+)
+from trifocal_kernels.cpu.target import FEATURES, LANES
+
+SHORTS = ir.VectorType(I16, 2 * LANES)
+LONGEST = 46_000.0  # the square root of 2 ** 31, less what rounding can add
+
+# By the number of lanes: a feature of the processor, and what it brings.
+_VNNI = {8: ("avxvnni", "{vex} vpdpwssd"), 16: ("avx512vnni", "vpdpwssd")}
+_PRODUCT = {8: ("avx2", "llvm.x86.avx2.pmadd.wd"), 16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512")}
+
+llvm.initialize_native_asmparser()
+
+
+def add_short_products(builder: Any, a: Any, b: Any, total: Any) -> Any:
+    """The addition is in assembly: LLVM would split a VNNI instruction, regroup the sums, and run out of registers."""
+
+    def assemble(text: str, *operands: Any) -> Any:
+        register, signature = "x" if LANES == 8 else "v", ir.FunctionType(WORDS, [each.type for each in operands])
+        constraints = ",".join([f"={register}", "0", *register * (len(operands) - 1)])
+        return builder.asm(signature, text, constraints, operands, side_effect=True)
+
+    a = builder.bitcast(a, SHORTS)
+    if LANES in _VNNI and _VNNI[LANES][0] in FEATURES:
+        return assemble(f"{_VNNI[LANES][1]} $3, $2, $0", total, a, b)
+    if LANES in _PRODUCT and _PRODUCT[LANES][0] in FEATURES:
+        return assemble("vpaddd $2, $0, $0", total, call(builder, _PRODUCT[LANES][1], WORDS, a, b))
+    wide = ir.VectorType(I32, 2 * LANES)
+    products = builder.mul(builder.sext(a, wide), builder.sext(b, wide))
+    even, odd = (builder.shuffle_vector(products, products, WORDS(list(range(n, 2 * LANES, 2)))) for n in (0, 1))
+    return builder.add(total, builder.add(even, odd))
+
+
+@routine
+def longest_beside_int8(count: int) -> float:
+    return LONGEST**2 / (127 * np.sqrt(count))
+
+
+@routine
+def round_row(out: Pointer, x: Pointer, count: int, longest: float) -> np.float32:
+    """As finely as int16 allows, and a length of at most `longest`. Returns what a unit is worth."""
+    largest, squares = splat(0.0), splat(0.0)
+    for i in range(0, count, LANES):
+        size = copysign(load_until(x, i, count, 0.0), 1.0)
+        largest, squares = maximum(largest, size), fma(size, size, squares)
+    length = np.sqrt(lane_sum(squares))
+    unit = np.float32(np.maximum(length / longest, lane_max(largest) / 32766) + 1e-30)  # keeps a NaN
+    per_unit = np.float32(1) / unit
+    for i in range(count):
+        out[i] = np.int32(np.rint(x[i] * per_unit))
+    return unit
+
+
+@kernel
+def round_rows(out: np.ndarray, units: np.ndarray, x: np.ndarray, longest: float) -> None:
+    rows, count = x.shape
+    for row in prange(rows):
+        units[row] = round_row(at(out, row * count), at(x, row * count), count, longest)
