@@ -42,7 +42,7 @@ def run_batch(options: Options, source: Path, output: Path, defaults: dict[str, 
         if ids - done.keys():
             with (
                 closing(BackgroundEngine(options)) as engine,
-                tqdm(total=len(ids), initial=counts["earlier"]) as progress,
+                tqdm(total=len(ids), initial=counts["earlier"], disable=options.json_output) as progress,
             ):
                 for record in _answers(engine, source, set(done), defaults):
                     line = json.dumps(record if prompt is None else record | {"prompt": prompt}, ensure_ascii=False)

@@ -88,9 +88,8 @@ class LLM:
     ) -> AsyncIterator[RequestOutput]:
         """The answer so far, each time that it grows. Works on any event loop. Leaving early cancels the request."""
         params = sampling_params or SamplingParams()
-        if (params.best_of or 0) > params.n:
-            raise InvalidRequestError("`best_of` greater than `n` cannot be streamed")
         request, loop, changed = self._request(prompt, params), asyncio.get_running_loop(), asyncio.Event()
+        request.params.check_streamable()
         builder = _output_builder(request, params)
         started: list[Generation] = []
 
@@ -128,8 +127,8 @@ class LLM:
     ) -> list[T]:
         prompts = [prompts] if isinstance(prompts, str | Mapping) or _is_conversation(prompts) else prompts
         is_each = isinstance(params, Sequence)
-        if is_each and len(params) != operator.length_hint(prompts, len(params)):
-            raise InvalidRequestError(f"there are {len(prompts)} prompts but {len(params)} sets of parameters")
+        if is_each and len(params) != (count := operator.length_hint(prompts, len(params))):
+            raise InvalidRequestError(f"there are {count} prompts but {len(params)} sets of parameters")
 
         def jobs() -> Iterator[tuple[tuple[int, Request, Any], Request]]:
             for index, (prompt, own) in enumerate(

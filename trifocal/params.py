@@ -3,9 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.grammar import Format
-from trifocal_router.request import Params
+from trifocal_router.request import Params, scores_prompt
 
 
 @dataclass(kw_only=True)
@@ -61,9 +60,7 @@ def translate(params: SamplingParams | BeamSearchParams) -> Params:
     if isinstance(params, BeamSearchParams):
         given["n"] = params.beam_width
     else:
-        if params.prompt_logprobs:
-            raise InvalidRequestError("`prompt_logprobs` can only be 0, which scores the prompt's own tokens")
-        given["prompt_logprobs"] = params.prompt_logprobs is not None
+        given["prompt_logprobs"] = scores_prompt(params.prompt_logprobs)
         given["top_logprobs"] = given.pop("logprobs")
         given["keep_stop_text"] = given.pop("include_stop_str_in_output")
         given["stop"] = [params.stop] if isinstance(params.stop, str) else params.stop

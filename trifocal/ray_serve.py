@@ -117,11 +117,11 @@ class Gateway:
         """If a replica dies before it has sent anything, another is asked."""
         body = bytes(await read_bytes(request, self._payload_limit))
         handle = self._engine.options(stream=True, multiplexed_model_id=await asyncio.to_thread(_image_key, body))
-        for _ in range(_ATTEMPTS):
+        for attempts_left in reversed(range(_ATTEMPTS)):
             messages = handle.remote(scope, body)
             try:
                 start = await anext(messages)
-                if start["status"] != 503:  # as a replica says between its shard's death and its own
+                if start["status"] != 503 or not attempts_left:  # another may be ready while this one restarts
                     return start, messages
             except RayActorError:
                 continue
@@ -130,7 +130,7 @@ class Gateway:
             except asyncio.CancelledError:
                 messages.cancel()
                 raise
-        raise UnavailableError(f"{_ATTEMPTS} replicas died while they had this request")
+        raise UnavailableError(f"{_ATTEMPTS} replicas were asked, and the last died while it had this request")
 
     async def _relay(self, messages: Any, path: str) -> AsyncIterator[bytes]:
         try:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import os
 import signal
 import socket
 from collections.abc import Iterator
@@ -99,5 +100,6 @@ def _invitation(listener: socket.socket, has_key: bool) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     body = json.dumps({"messages": [{"role": "user", "content": "What is a trifocal lens?"}], "max_tokens": 64})
-    headers = "-H 'Content-Type: application/json'" + has_key * f' -H "Authorization: Bearer ${KEY_VARIABLE}"'
+    key = f"${KEY_VARIABLE}" if KEY_VARIABLE in os.environ else "YOUR_KEY"
+    headers = "-H 'Content-Type: application/json'" + has_key * f' -H "Authorization: Bearer {key}"'
     return f"Ready at {url}. Try:\ncurl {url}/v1/chat/completions {headers} -d '{body}'"

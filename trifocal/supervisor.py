@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import secrets
 import time
 from contextlib import AsyncExitStack
@@ -146,5 +147,11 @@ def warmup_call(options: Options, prompts: PromptBuilder, on_cpu: bool) -> pb.Wa
         decode_graphs=not on_cpu and not options.enforce_eager,
         look_ahead=not on_cpu,
         cuda_memory_fraction=options.cuda_memory_fraction,
-        largest_image_shape=() if on_cpu else prompts.processor.prepare(Image.new("RGB", (4096, 4096))).pixels.shape,
+        largest_image_shape=() if on_cpu else _largest_image_shape(prompts),
     )
+
+
+def _largest_image_shape(prompts: PromptBuilder) -> tuple[int, ...]:
+    """Some families cut the most tiles from a square, and others from a photo's shape."""
+    images = (Image.new("RGB", size) for size in [(4096, 4096), (4096, 3072)])
+    return max((prompts.processor.prepare(image).pixels.shape for image in images), key=math.prod)

@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -14,8 +14,9 @@ from trifocal_models.checkpoint import Checkpoint
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.errors import GenerationError, InvalidRequestError, OverloadedError, UnavailableError
 from trifocal_router.generation import Generation
+from trifocal_router.intake.constraint import grammar_of
 from trifocal_router.intake.fetch import Fetcher, urls_in
-from trifocal_router.intake.limits import check_counts, fit, grammar_of
+from trifocal_router.intake.limits import check_counts, fit
 from trifocal_router.intake.prompt import Prompt, PromptBuilder
 from trifocal_router.options import Options
 from trifocal_router.request import ChatPrompt, Params, RawPrompt, Request
@@ -57,39 +58,49 @@ class Engine:
 
     # The clients' side.
 
-    def check_room(self) -> None:
+    def check_room(self, prompts: int = 1) -> None:
         if self._refusal:
             raise UnavailableError(self._refusal)
-        if self._in_intake + len(self.scheduler.queued) + len(self.scheduler.admitted) >= self.max_concurrent_requests:
-            raise OverloadedError(
-                f"{self.max_concurrent_requests} requests are already in progress (--max-concurrent-requests)"
+        if prompts > (limit := self.max_concurrent_requests):
+            raise InvalidRequestError(
+                f"`prompt` has {prompts} prompts, and at most {limit} run at once (--max-concurrent-requests)"
             )
+        if (busy := self._in_intake + len(self.scheduler.queued) + len(self.scheduler.admitted)) + prompts > limit:
+            raise OverloadedError(f"{busy} requests are already in progress (--max-concurrent-requests)")
 
     async def start(self, request: Request) -> Generation:
         """Check and queue a request. Whoever stops reading it early must call its `end`."""
-        self.check_room()
-        timeline = outcome.begin(request, self.model_id)
-        self._in_intake += 1
+        return (await self.start_all([request]))[0]
+
+    async def start_all(self, requests: Sequence[Request]) -> list[Generation]:
+        """The prompts of one body: all start or none does, and they share the limits on media."""
+        self.check_room(len(requests))
+        timelines, fetcher = [outcome.begin(request, self.model_id) for request in requests], Fetcher(self.options)
+        self._in_intake += len(requests)
         try:
-            generation = await self._take_in(request, timeline)
+            check_counts(requests, self.options, self.info.vocab_size)
+            generations = [await self._take_in(*pair, fetcher) for pair in zip(requests, timelines, strict=True)]
             if self._stopped_by:
                 raise UnavailableError(self._stopped_by)
         except BaseException as error:
-            outcome.abort(timeline, error)
+            for timeline in timelines:
+                outcome.abort(timeline, error)
             raise
         finally:
-            self._in_intake -= 1
-        generation.on_end = partial(self._forget, self.scheduler.submit(generation), generation)
+            self._in_intake -= len(requests)
+        for generation in generations:
+            generation.on_end = partial(self._forget, self.scheduler.submit(generation), generation)
         self._send_soon()
-        return generation
+        return generations
 
     async def tokenize(self, source: RawPrompt | ChatPrompt) -> Prompt:
         """It may be longer than the model can take, since that is what callers want to find out."""
         self.check_room()
-        check_counts(Request(source, Params()), self.options, self.info.vocab_size)
+        check_counts([Request(source, Params())], self.options, self.info.vocab_size)
+        limit = max(_MOST_TOKENIZED, self.info.max_total_tokens)
         self._in_intake += 1
         try:
-            prompt = await self._prompt(source, limit := max(_MOST_TOKENIZED, self.info.max_total_tokens), None)
+            prompt = await self._prompt(source, limit, None, Fetcher(self.options))
         finally:
             self._in_intake -= 1
         if len(prompt) > limit:
@@ -144,22 +155,23 @@ class Engine:
         for threads in self._threads.values():
             threads.shutdown(wait=False)
 
-    async def _take_in(self, request: Request, timeline: Timeline) -> Generation:
-        check_counts(request, self.options, self.info.vocab_size)
+    async def _take_in(self, request: Request, timeline: Timeline, fetcher: Fetcher) -> Generation:
         grammar = ""
         if request.params.format or getattr(request.prompt, "tools", None):
             grammar = await self._on_thread("text", grammar_of, request, self.options, self.prompts.tokenizer)
         if grammar:
             with timeline.inside("grammar compiling"):
                 await self._compile(grammar)
-        prompt = await self._prompt(request.prompt, self.info.max_total_tokens, timeline)
+        prompt = await self._prompt(request.prompt, self.info.max_total_tokens, timeline, fetcher)
         params = fit(prompt, request.params, self.info, self.options.max_input_tokens)
         return Generation(prompt, params, self.prompts.tokenizer, self.checkpoint.eos_token_ids, timeline, grammar)
 
-    async def _prompt(self, source: RawPrompt | ChatPrompt, max_tokens: int, timeline: Timeline | None) -> Prompt:
+    async def _prompt(
+        self, source: RawPrompt | ChatPrompt, max_tokens: int, timeline: Timeline | None, fetcher: Fetcher
+    ) -> Prompt:
         if urls_in(source):
             with timeline.inside("fetch") if timeline else nullcontext():
-                source = await Fetcher(self.options).with_files(source)
+                source = await fetcher.with_files(source)
         kind = "video" if source.videos else "image" if source.images else "text"
         abandoned = threading.Event()
         try:

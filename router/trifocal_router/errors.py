@@ -57,3 +57,8 @@ def describe(error: ValidationError) -> str:
     deepest = max(error.errors(include_input=False), key=lambda detail: len(detail["loc"]))
     path = ".".join(str(part) for part in deepest["loc"] if "[" not in str(part))
     return f"`{path}`: {deepest['msg']}" if path else deepest["msg"]
+
+
+def internal_error(bug: Exception) -> GenerationError:
+    """Its message may quote a request, so only its kind is passed on."""
+    return GenerationError(f"the server met an unexpected {type(bug).__name__}; its log has the details")

@@ -5,6 +5,7 @@ import secrets
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Literal
 
 import numpy as np
@@ -143,7 +144,7 @@ class Generation:
         hidden = params.skip_special_tokens and message.id in self.tokenizer.special_ids
         hidden |= finish == "stop_token" and not params.keep_stop_text
         data = b"" if hidden else self.tokenizer.token_bytes(message.id)
-        if self.prompt.supplies_space and not choice.tokens:
+        if self.prompt.supplies_space and not choice.tokens and not self.grammar:
             data = data.removeprefix(b" ")
         text = choice.stream.add(data, may_stop=len(choice.tokens) >= params.min_tokens)
         if choice.stream.stopped:
@@ -194,6 +195,11 @@ class Generation:
     @property
     def generated_tokens(self) -> int:
         return sum(len(choice.tokens) for choice in self.choices)
+
+    @property
+    def scored_prompt(self) -> list[tuple[int, float | None]]:
+        """Each token's id, and its log-probability if they were asked for. The first has none."""
+        return list(zip_longest(self.prompt.token_ids.tolist(), [None, *self.prompt_logprobs]))
 
     def ranked(self) -> list[Choice]:
         """All the choices, best first under beam search or `best_of`."""

@@ -116,9 +116,9 @@ class Options:
                 raise OptionError(
                     f"{flag(option.name)} must be an integer from {rules['least']} to {rules['most']}, not {value!r}"
                 )
-        if self.api_key is None:
-            self.__dict__["api_key"] = os.environ.get(KEY_VARIABLE)
-        if self.api_key is not None and not self.api_key.strip():
+        key = os.environ.get(KEY_VARIABLE) if self.api_key is None else self.api_key
+        self.__dict__["api_key"] = key and key.strip()  # one from a file ends in a line break
+        if self.api_key == "":
             raise OptionError(f"--api-key or {KEY_VARIABLE} is empty, which would let everybody in")
         if self.max_total_tokens and (self.max_input_tokens or 0) >= self.max_total_tokens:
             raise OptionError("--max-input-tokens must be less than --max-total-tokens")

@@ -125,6 +125,10 @@ class Params:
     def is_sampled(self) -> bool:
         return not self.beam_width and (self.temperature is None or self.temperature >= 1e-5)
 
+    def check_streamable(self) -> None:
+        if not self.beam_width and self.rows > self.n:
+            raise InvalidRequestError("`best_of` greater than `n` cannot be streamed")
+
     def with_defaults(self, generation_config: Mapping[str, Any]) -> "Params":
         """Fill what is unset from a checkpoint's generation_config.json.
 
@@ -157,6 +161,13 @@ _RANGES: list[tuple[str, type, float, float]] = [
     ("length_penalty", float, -10, 10),
     ("top_logprobs", int, 0, MAX_TOP_LOGPROBS),
 ]
+
+
+def scores_prompt(prompt_logprobs: int | None) -> bool:
+    """Reads vLLM's parameter of that name."""
+    if prompt_logprobs:
+        raise InvalidRequestError("`prompt_logprobs` can only be 0, which scores the prompt's own tokens")
+    return prompt_logprobs is not None
 
 
 def _number(name: str, value: Any, kind: type, low: float, high: float) -> Any:

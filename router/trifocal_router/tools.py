@@ -51,7 +51,7 @@ class Call:
 
 
 class CallReader:
-    """Splits an answer into content and calls as it comes. What is not a well-formed call is content."""
+    """Splits an answer into content and calls as it comes. What does not begin as a call is content."""
 
     def __init__(self, parallel: bool) -> None:
         self.content = ""
@@ -94,6 +94,8 @@ class CallReader:
         while depth or not call.arguments:
             while not self._unread:
                 yield
+            if not in_string and self._unread[0] == "<":  # the closing tag, before the braces have closed
+                break
             call.arguments += (character := self._take(1))
             if is_escaped or in_string:
                 in_string, is_escaped = is_escaped or character != '"', not is_escaped and character == "\\"

@@ -290,7 +290,7 @@ async def test_markup_stays_text(page):
 
 
 async def test_the_waterfall_draws_stages_to_scale(page):
-    spans = [("validation", 0, 1), ("image decoding", 0, 0.5), ("image decoding", 0.25, 0.75), ("decode", 1, 4)]
+    spans = [("validation", 0, 1), ("image decoding", 0, 0.5), ("image decoding", 0.625, 0.875), ("decode", 1, 4)]
     stages = [{"name": name, "start": start, "end": end} for name, start, end in spans]
     last = {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 1}, "stages": stages}
     await page.route(f"**{CHAT}", lambda route: route.fulfill(body=events(piece("Yes"), last, "[DONE]")))

@@ -100,6 +100,22 @@ async def test_limits(site, path, options, cause):
         await fetch(site.url(path), allowed_media_hosts="127.0.0.1", **options)
 
 
+async def test_the_prompts_of_one_body_share_its_limits_and_start_together(site, qwen):
+    limits = {"max_media_bytes": len(PNG) + 1, "max_images": 2, "max_concurrent_requests": 3}
+    by_url, by_bytes = greedy(ChatPrompt(chat(PNG).messages, [site.url("/a.png")]), 1), greedy(chat(PNG), 1)
+    async with running(qwen, allowed_media_hosts="127.0.0.1", **limits) as engine:
+        for prompts, flag in (
+            ([by_url] * 2, "--max-media-bytes"),
+            ([by_bytes] * 3, "--max-images"),
+            ([greedy(chat("Hi"), 1)] * 4, "--max-concurrent-requests"),
+        ):
+            with pytest.raises(InvalidRequestError, match=flag):
+                await engine.start_all(prompts)
+            assert not engine.scheduler.queued and not engine.scheduler.admitted
+        first, second = [await each.result() for each in await engine.start_all([by_url, by_bytes])]
+        assert first[0].token_ids == second[0].token_ids
+
+
 async def test_requests_go_on_beside_urls_that_hang(site, qwen):
     def by_url(path, *more):
         return greedy(ChatPrompt(chat(PNG, *more).messages, [site.url(path)], more), 9)

@@ -1,5 +1,6 @@
 """The chat route, through OpenAI's own client, against the Qwen2-VL twin."""
 
+import httpx
 import openai
 import pydantic
 import pytest
@@ -7,8 +8,11 @@ import pytest
 from tests.support.engines import chat
 from tests.support.oracle import Oracle
 from tests.support.pictures import data_uri, picture
+from trifocal_router.api.app import create_app
 from trifocal_router.api.openai_request import CompletionBody
+from trifocal_router.options import Options
 from trifocal_router.request import Params, RawPrompt
+from trifocal_router.telemetry import metrics
 
 IMAGE = picture(7, 250, 200)
 PARTS = [{"type": "image_url", "image_url": {"url": data_uri(IMAGE)}}, {"type": "text", "text": "What is it?"}]
@@ -97,8 +101,8 @@ def test_choices_share_one_prefill_and_best_of_keeps_the_likeliest(ask, server):
         ({"max_tokens": 10**30}, "exceed the limit of 4096"),
         ({"logit_bias": {"999999": 1}}, "token id 999999, outside the vocabulary"),
         ({"stop_token_ids": [-1]}, "`stop_token_ids` must be an integer of at least 0"),
-        ({"use_beam_search": True, "n": 0}, "`beam_width` must be an integer from 1 to 32"),
-        ({"use_beam_search": True, "n": 33}, "`beam_width` must be an integer from 1 to 32"),
+        ({"use_beam_search": True, "n": 0}, "`n` must be from 1 to 32 beams"),
+        ({"use_beam_search": True, "n": 33}, "`n` must be from 1 to 32 beams"),
         ({"messages": []}, "`messages`"),
         ({"content": [{"type": "input_audio"}]}, "input_audio"),
         ({"content": [{"type": "image_url", "image_url": {"url": data_uri(b"x")}}]}, "invalid image"),
@@ -159,6 +163,10 @@ def test_completions(server, qwen):
         assert "".join(chunk.text for chunk in chunks if chunk.index == choice.index) == choice.text
     assert (len(whole.choices), whole.usage.completion_tokens) == (4, 64)
 
+    scored = client.completions.create(prompt=prompts, extra_body={"prompt_logprobs": 0}, **settings).choices[2]
+    logprobs = [token["logprob"] for entry in scored.prompt_logprobs[1:] for token in entry.values()]
+    assert logprobs == pytest.approx(oracle.score(raw[1]), abs=1e-3)
+
     echoed = client.completions.create(prompt=oracle.tokenizer.encode(prompts[0]), echo=True, **settings).choices[0]
     assert echoed.text == prompts[0] + whole.choices[0].text
     assert echoed.logprobs.token_logprobs[:-16] == pytest.approx([None, *oracle.score(raw[0])], abs=1e-3)
@@ -167,7 +175,20 @@ def test_completions(server, qwen):
         ({"suffix": "a"}, "`suffix`"),
         ({"prompt": ["a"] * 33}, "batch-size"),
         ({"prompt": [-1]}, "id -1"),
+        ({"logprobs": 21}, "`logprobs`"),
     ):
         with pytest.raises(openai.BadRequestError, match=cause):
             client.completions.create(**{"model": "any", "prompt": "a"} | wrong)
     assert server.pages_in_use() == 0
+
+
+async def test_a_bug_is_an_error_object_and_is_counted_as_a_failure():
+    def failures():
+        return metrics.REGISTRY.get_sample_value("tgi_request_failure", {"err": "generation"})
+
+    app, before = create_app(Options()), failures()
+    app.state.engine = object()  # which lacks whatever a route asks of it
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app, raise_app_exceptions=False)) as client:
+        response = await client.post("http://app/v1/chat/completions", json={})
+    assert response.status_code == 500 and "unexpected AttributeError" in response.json()["error"]["message"]
+    assert failures() == before + 1

@@ -115,7 +115,7 @@ def test_parse_gives_an_object_for_a_photo_on_the_real_model(smolvlm):
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
         messages = [{"role": "user", "content": PHOTO}]
         reply = client.chat.completions.parse(model="any", messages=messages, response_format=Scene, temperature=0)
-        korean = {"type": "regex", "value": "(안녕|하세요|🎨|👩‍🔬){6}"}
+        korean = {"type": "regex", "value": " (안녕|하세요|🎨|👩‍🔬){6}"}
         settings = {"model": "any", "messages": messages, "seed": 0, "extra_body": {"response_format": korean}}
         whole = client.chat.completions.create(**settings).choices[0].message.content
         pieces = [chunk.choices[0].delta.content for chunk in client.chat.completions.create(**settings, stream=True)]
@@ -198,6 +198,7 @@ ANSWERS = [
     ('<tool_call>{"arguments": {"x": 1}, "name": "b"}</tool_call>', "", [("b", '{"x": 1}')]),
     ("So <tool_call>nonsense</tool_call> then", "So <tool_call>nonsense</tool_call> then", []),
     ('<tool_call>\n{"name": "a", "arguments": {"x": 1', "", [("a", '{"x": 1')]),
+    ('<tool_call>{"name":"a","arguments":{"x":{"y":"<"}</tool_call>Done.', "Done.", [("a", '{"x":{"y":"<"}')]),
     ('<tool_call>\n{"na', '<tool_call>\n{"na', []),
 ]
 

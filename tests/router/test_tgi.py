@@ -241,7 +241,7 @@ def test_beyond_the_queue_the_answer_is_429(qwen):
 def test_num_beams_gives_the_other_beams_in_the_details(server, qwen):
     expected = Oracle(qwen).beams(RawPrompt(MARKER + QUESTION, [picture(3)]), 3, 12)
     inputs = f"![]({data_uri(picture(3))}){QUESTION}"
-    reply = generate(server, inputs, num_beams=3, details=True)
+    reply = generate(server, inputs, num_beams=3, best_of=1, details=True)
     sequences = [reply["details"], *reply["details"]["best_of_sequences"]]
     assert [[token["id"] for token in each["tokens"]] for each in sequences] == [ids for ids, _ in expected]
     last = server.events("/generate_stream", body(inputs, num_beams=3, details=True))[-1]

@@ -70,7 +70,7 @@ def test_the_defaults_are_tgis_but_for_its_model_and_its_body_limit(launch, capl
         ("", {"PREFIX_CACHING": "0", "TRUST_REMOTE_CODE": "false", "ENV": "prod"}, {"prefix_caching": False}),
         ("--cors-allow-origin a --cors-allow-origin b", {"CORS_ALLOW_ORIGIN": "c"}, {"cors_allow_origin": "a,b"}),
         ("", {"CORS_ALLOW_ORIGIN": "c", "API_KEY": "k"}, {"cors_allow_origin": "c", "api_key": "k"}),
-        ("", {"TRIFOCAL_API_KEY": "k"}, {"api_key": "k"}),
+        ("", {"TRIFOCAL_API_KEY": "k\n"}, {"api_key": "k"}),
         ("", {"HOSTNAME": "::1", "LOG_LEVEL": "WARN,a_module=debug"}, {"hostname": "::1", "level": "WARNING"}),
         ("", {"HOSTNAME": "3f2a9c1b7d44"}, {}),
     ],

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from trifocal_router.api import compatible, monitoring, openai, playground, spec, tgi
-from trifocal_router.errors import NoRouteError, RequestError, UnauthorizedError, WrongMethodError
+from trifocal_router.errors import NoRouteError, RequestError, UnauthorizedError, WrongMethodError, internal_error
 from trifocal_router.options import Options
 
 
@@ -57,6 +57,10 @@ def create_app(options: Options) -> FastAPI:
         response = await refuse(request, kind(f"there is no such {request.method} route; /docs lists the routes"))
         response.headers.update(error.headers or {})
         return response
+
+    @app.exception_handler(Exception)
+    async def apologize(request: Request, error: Exception) -> Response:
+        return await refuse(request, internal_error(error))
 
     @app.exception_handler(ClientDisconnect)
     async def drop(request: Request, error: ClientDisconnect) -> Response:

@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trifocal_router.api.transport import engine_of
-from trifocal_router.errors import RequestError
+from trifocal_router.errors import RequestError, internal_error
 from trifocal_router.telemetry import metrics, outcome
 from trifocal_router.telemetry.timeline import ARRIVAL
 from trifocal_telemetry.tracing import tracer
@@ -61,6 +61,9 @@ class Monitored:
         with tracer.start_as_current_span("POST", caller, trace.SpanKind.SERVER, record_exception=False) as span:
             try:
                 await self._app(scope, receive, send_noting)
+            except Exception as error:
+                errors.append(internal_error(error))
+                raise
             finally:
                 span.set_attributes({"http.request.method": "POST", "http.response.status_code": status})
                 if route := scope.get("route"):  # and not the path, which is the client's text

@@ -64,7 +64,7 @@ async def completions(request: Request) -> Response:
 
 async def answer(request: Request, body: ChatBody | CompletionBody) -> Response:
     engine = engine_of(request)
-    defaults, generations = engine.checkpoint.generation_config, []
+    defaults = engine.checkpoint.generation_config
 
     async def start() -> Reply:
         if isinstance(body, ChatBody):
@@ -72,18 +72,18 @@ async def answer(request: Request, body: ChatBody | CompletionBody) -> Response:
         else:
             marker, most = engine.prompts.processor.inline_marker, engine.options.max_client_batch_size
             requests = await asyncio.to_thread(body.to_requests, defaults, marker, most)
-        for each in requests:
-            generations.append(await engine.start(each))
-            stack.callback(generations[-1].end)
+        generations = await engine.start_all(requests)
+        for generation in generations:
+            stack.callback(generation.end)
         if isinstance(body, ChatBody):
             return ChatReply(body, generations, engine.model_id)
         return CompletionReply(body, generations, engine.model_id)
 
     async def whole() -> Response:
         reply = await start()
-        for generation in generations:
+        for generation in reply.generations:
             await generation.result()
-        return await json_reply(reply.whole, compute_headers(engine, body.characters) | cost_headers(generations))
+        return await json_reply(reply.whole, compute_headers(engine, body.characters) | cost_headers(reply.generations))
 
     with ExitStack() as stack:
         if not body.stream:

@@ -36,10 +36,10 @@ class Reply(ABC):
         n = self.generations[0].params.n
         choices = [(generation, choice) for generation in self.generations for choice in generation.ranked()[:n]]
         shown = [self._choice(index, each, choice.tokens) for index, (each, choice) in enumerate(choices)]
-        return self._header | {"object": self.kinds[0], "choices": shown} | self._costs() | self._about_prompt()
+        return self._header | {"object": self.kinds[0], "choices": shown} | self._costs() | self._about_only_prompt()
 
     def chunk(self, number: int, token: Token) -> Json:
-        generation, opening = self.generations[number], {} if self._begun else self._about_prompt()
+        generation, opening = self.generations[number], {} if self._begun else self._about_only_prompt()
         choice = self._choice(number * generation.params.n + token.choice, generation, [token])
         return self._header | {"object": self.kinds[1], "choices": [choice]} | opening
 
@@ -50,20 +50,24 @@ class Reply(ABC):
         fields: Json = {"index": index, "finish_reason": plain_finish(tokens[-1].finish), "logprobs": None}
         if self.body.return_token_ids:
             fields["token_ids"] = [token.id for token in tokens]
+        if len(self.generations) > 1 and index not in self._begun:
+            fields |= self._about_prompt(generation)
         fields |= self.text_fields(index, generation, tokens, index not in self._begun)
         self._begun.add(index)
         return fields
 
-    def _about_prompt(self) -> Json:
-        generation, fields = self.generations[0], Json()
+    def _about_only_prompt(self) -> Json:
+        """With several prompts, each choice has these fields instead."""
+        return self._about_prompt(self.generations[0]) if len(self.generations) == 1 else {}
+
+    def _about_prompt(self, generation: Generation) -> Json:
+        fields = Json()
         if self.body.return_token_ids:
             fields["prompt_token_ids"] = generation.prompt.token_ids.tolist()
-        if self.body.prompt_logprobs is not None and len(self.generations) == 1:
+        if self.body.prompt_logprobs is not None:
             fields["prompt_logprobs"] = [None] + [
                 {id_: {"logprob": logprob, "decoded_token": self.tokenizer.token_text(id_)}}
-                for id_, logprob in zip(
-                    generation.prompt.token_ids[1:].tolist(), generation.prompt_logprobs, strict=True
-                )
+                for id_, logprob in generation.scored_prompt[1:]
             ]
         return fields
 
@@ -137,10 +141,9 @@ class CompletionReply(Reply):
         scored: list[tuple[int, str, float | None, list | None]] = [(t.id, t.text, t.logprob, t.top) for t in tokens]
         text = "".join(token.text for token in tokens)
         if self.body.echo and is_first:
-            given, ids = self.body.prompts[index // generation.params.n], generation.prompt.token_ids.tolist()
+            given = self.body.prompts[index // generation.params.n]
             text = (given if isinstance(given, str) else self.tokenizer.text_of(given)) + text
-            logprobs = [None, *generation.prompt_logprobs]
-            scored[:0] = [(id_, text_of(id_), logprob, None) for id_, logprob in zip(ids, logprobs, strict=False)]
+            scored[:0] = [(id_, text_of(id_), logprob, None) for id_, logprob in generation.scored_prompt]
         if self.body.logprobs is None:
             return {"text": text}
         columns: dict[str, list] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}

@@ -11,7 +11,8 @@ from trifocal_router.api.openai_messages import Message, TextPart, chat_prompt
 from trifocal_router.api.tgi_request import markdown_prompt
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.grammar import Format
-from trifocal_router.request import Params, RawPrompt, Request
+from trifocal_router.options import MAX_TOP_LOGPROBS
+from trifocal_router.request import MAX_BEAM_WIDTH, Params, RawPrompt, Request, scores_prompt
 from trifocal_router.tools import Tools
 
 
@@ -61,18 +62,20 @@ class Body(ProcessorOptions):
         return self.max_pixels or (self.mm_processor_kwargs or self).max_pixels
 
     def params(self, generation_config: Mapping[str, Any], **own: Any) -> Params:
-        if self.prompt_logprobs:
-            raise InvalidRequestError("`prompt_logprobs` can only be 0, which scores the prompt's own tokens")
-        if self.stream and not self.use_beam_search and (self.best_of or 0) > (self.n or 1):
-            raise InvalidRequestError("`best_of` greater than `n` cannot be streamed")
         given = self.model_dump(include=set(Params.__dataclass_fields__))
         given["stop"] = [self.stop] if isinstance(self.stop, str) else self.stop
-        given["prompt_logprobs"] = self.prompt_logprobs is not None
+        given["prompt_logprobs"] = scores_prompt(self.prompt_logprobs)
         given["format"] = Format.read(self.response_format, "response_format")
         if self.use_beam_search:
-            given["beam_width"] = next(width for width in (self.best_of, self.n, 1) if width is not None)
+            name, width = ("n", 1 if self.n is None else self.n) if self.best_of is None else ("best_of", self.best_of)
+            if not 1 <= width <= MAX_BEAM_WIDTH:
+                raise InvalidRequestError(f"`{name}` must be from 1 to {MAX_BEAM_WIDTH} beams. Given: {width}")
+            given["beam_width"] = width
         chosen = {name: value for name, value in [*given.items(), *own.items()] if value is not None}
-        return Params(**chosen).with_defaults(generation_config)
+        params = Params(**chosen).with_defaults(generation_config)
+        if self.stream:
+            params.check_streamable()
+        return params
 
 
 class Function(BaseModel):
@@ -88,7 +91,7 @@ class Tool(BaseModel):
 
 class ChatBody(Body):
     messages: Items[Message] = Field(min_length=1)
-    max_completion_tokens: int | None = None
+    max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool | None = None
     top_logprobs: int | None = None
     tools: Items[Tool] | None = None
@@ -126,7 +129,7 @@ class ChatBody(Body):
 
 class CompletionBody(Body):
     prompt: str | Items[str] | Items[StrictInt] | Items[Items[StrictInt]]
-    logprobs: int | None = None
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool | None = None
     suffix: str | None = None
 
@@ -147,10 +150,10 @@ class CompletionBody(Body):
             raise InvalidRequestError(
                 f"`prompt` has {len(self.prompts)} prompts, and the limit is {most} (--max-client-batch-size)"
             )
-        scores_prompt = True if self.echo and self.logprobs is not None else None
+        echoes_scores = True if self.echo and self.logprobs is not None else None
         max_tokens = 16 if self.max_tokens is None else self.max_tokens
         params = self.params(
-            generation_config, max_tokens=max_tokens, top_logprobs=self.logprobs, prompt_logprobs=scores_prompt
+            generation_config, max_tokens=max_tokens, top_logprobs=self.logprobs, prompt_logprobs=echoes_scores
         )
         prompts = [
             markdown_prompt(given, image_marker) if isinstance(given, str) else RawPrompt("", token_ids=given)

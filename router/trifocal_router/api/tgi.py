@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 from importlib import metadata
+from itertools import count
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -12,17 +13,17 @@ from trifocal_router import errors
 from trifocal_router.api.monitoring import note_error
 from trifocal_router.api.spec import takes
 from trifocal_router.api.tgi_headers import compute_headers, cost_headers
+from trifocal_router.api.tgi_reply import token_event, whole_reply
 from trifocal_router.api.tgi_request import CompatibleBody, GenerateBody, markdown_prompt
 from trifocal_router.api.transport import EventStream, engine_of, json_reply, read_body, unless_disconnected
 from trifocal_router.engine import Engine
-from trifocal_router.generation import Choice, Generation, Token
+from trifocal_router.generation import Generation
 from trifocal_router.intake.limits import longest_prompt
 from trifocal_router.request import ChatPrompt, RawPrompt
 
 routes = APIRouter(tags=["TGI"])
 Json = dict[str, Any]
 
-_FINISH_REASONS = {"length": "length", "stop_token": "eos_token", "stop_string": "stop_sequence"}
 _STATUSES = {errors.NotJsonError: 400, errors.BodyTooLargeError: 413}
 
 
@@ -137,10 +138,7 @@ async def tokens_of(engine: Engine, source: RawPrompt | ChatPrompt) -> list[Json
 
 async def _whole(request: Request, body: GenerateBody, in_a_list: bool) -> Response:
     def content(generation: Generation) -> Json | list[Json]:
-        best, *others = generation.ranked()
-        reply: Json = {"generated_text": _full_text(body, best)}
-        if body.parameters.details or body.parameters.decoder_input_details:
-            reply["details"] = _details(generation, best) | _other_sequences(body, generation, others)
+        reply = whole_reply(body, generation)
         return [reply] if in_a_list else reply
 
     async def answer() -> Response:
@@ -171,69 +169,13 @@ async def _events(engine: Engine, body: GenerateBody) -> AsyncGenerator[Json, No
     generation = None
     try:
         generation = await _start(engine, body, streamed=True)
-        best, *others = generation.choices
-        index = 0
+        indexes = count(1)
         async for token in generation:
-            if token.choice != best.index:
-                continue
-            index += 1
-            event: Json = {"index": index, "token": _token(generation, token), "generated_text": None, "details": None}
-            if token.top:
-                event["top_tokens"] = _top_tokens(generation, token)
-            if token.finish:
-                event["generated_text"] = _full_text(body, best)
-            if token.finish and body.parameters.details:
-                event["details"] = _summary(generation, best) | {"input_length": len(generation.prompt)}
-                event["details"] |= _other_sequences(body, generation, others)
-            yield event
+            if token.choice == 0:
+                yield token_event(body, generation, token, next(indexes))
     except errors.RequestError as error:
         note_error(error)
         yield error_reply(error)[1]
     finally:
         if generation:
             generation.end()
-
-
-def _full_text(body: GenerateBody, choice: Choice) -> str:
-    return body.inputs + choice.text if body.parameters.return_full_text else choice.text
-
-
-def _summary(generation: Generation, choice: Choice) -> Json:
-    is_full = len(choice.tokens) == generation.params.max_tokens  # which TGI reports before any other reason
-    return {
-        "finish_reason": "length" if is_full else _FINISH_REASONS[choice.finish or "length"],
-        "generated_tokens": len(choice.tokens),
-        "seed": choice.seed if generation.params.is_sampled else None,
-    }
-
-
-def _details(generation: Generation, choice: Choice) -> Json:
-    details = _summary(generation, choice) | {"prefill": [], "tokens": [_token(generation, t) for t in choice.tokens]}
-    if generation.params.prompt_logprobs:
-        scored = zip(generation.prompt.token_ids.tolist(), [None, *generation.prompt_logprobs], strict=True)
-        details["prefill"] = [
-            {"id": id_, "text": generation.tokenizer.token_text(id_), "logprob": lp} for id_, lp in scored
-        ]
-    if generation.params.top_logprobs:
-        details["top_tokens"] = [_top_tokens(generation, token) for token in choice.tokens]
-    return details
-
-
-def _other_sequences(body: GenerateBody, generation: Generation, others: list[Choice]) -> Json:
-    sequences = [{"generated_text": _full_text(body, choice)} | _details(generation, choice) for choice in others]
-    return {"best_of_sequences": sequences} if sequences else {}
-
-
-def _token(generation: Generation, token: Token) -> Json:
-    return _any_token(generation, token.id, token.logprob, token.text)
-
-
-def _top_tokens(generation: Generation, token: Token) -> list[Json]:
-    return [_any_token(generation, id_, logprob) for id_, logprob in token.top]
-
-
-def _any_token(generation: Generation, token_id: int, logprob: float, text: str | None = None) -> Json:
-    special = token_id in generation.tokenizer.special_ids
-    if special or text is None:
-        text = generation.tokenizer.token_text(token_id)
-    return {"id": token_id, "text": text, "logprob": logprob, "special": special}

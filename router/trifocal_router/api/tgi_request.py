@@ -104,7 +104,7 @@ class GenerateBody(BaseModel):
             frequency_penalty=given.frequency_penalty or 0,
             seed=given.seed,
             n=beam_width or 1,
-            best_of=given.best_of or None,
+            best_of=None if beam_width else given.best_of or None,
             beam_width=beam_width,
             length_penalty=1 if given.length_penalty is None else given.length_penalty,
             stop=given.stop or (),

@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import socket
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -50,19 +51,21 @@ class Fetcher:
 
     def __init__(self, options: Options) -> None:
         self._options, self._bytes_left = options, options.max_media_bytes
+        self._seconds_left: float = options.media_timeout
         self._allowed = [host.strip().lower() for host in (options.allowed_media_hosts or "").split(",")]
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
     async def with_files(self, prompt: RawPrompt | ChatPrompt) -> RawPrompt | ChatPrompt:
         # Not at the top, as many servers never fetch; and not on the event loop, as it takes a while.
         await asyncio.to_thread(import_module, "aiohttp")
-        seconds = self._options.media_timeout
+        seconds, began = self._options.media_timeout, time.monotonic()
         tasks = {url: asyncio.create_task(self._fetch(url)) for url in dict.fromkeys(urls_in(prompt))}
         try:
-            await asyncio.wait_for(asyncio.gather(*tasks.values()), seconds)
+            await asyncio.wait_for(asyncio.gather(*tasks.values()), self._seconds_left)
         except TimeoutError:
             raise FetchError(f"Could not fetch image: it took more than {seconds} s (--media-timeout)") from None
         finally:
+            self._seconds_left -= time.monotonic() - began
             for task in tasks.values():
                 task.cancel()
 
@@ -109,7 +112,7 @@ class Fetcher:
         try:
             async with (
                 aiohttp.ClientSession(connector=connector, headers={"User-Agent": "trifocal"}) as session,
-                session.get(url, allow_redirects=False) as response,
+                session.get(url, allow_redirects=False, timeout=aiohttp.ClientTimeout(total=None)) as response,
             ):
                 if response.status in (301, 302, 303, 307, 308) and "Location" in response.headers:
                     return urljoin(url, response.headers["Location"])

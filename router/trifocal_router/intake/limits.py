@@ -1,25 +1,28 @@
 """Checks a request against the shard that is to run it, so that one that can never fit is refused at once."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.errors import InvalidRequestError, TooLongError
-from trifocal_router.intake.grammar import check_depth
 from trifocal_router.intake.prompt import Prompt
 from trifocal_router.options import Options
 from trifocal_router.request import ChatPrompt, Params, RawPrompt, Request
-from trifocal_router.tokenizer import Tokenizer
 
 MAX_STOP_TOKEN_IDS = 64
 
 
-def check_counts(request: Request, options: Options, vocab_size: int) -> None:
+def check_counts(requests: Sequence[Request], options: Options, vocab_size: int) -> None:
     """What can be refused before any work is done."""
-    prompt, params = request.prompt, request.params
-    if (count := len(prompt.images) + len(prompt.videos)) > options.max_images:
+    if (count := sum(len(each.prompt.images) + len(each.prompt.videos) for each in requests)) > options.max_images:
         raise InvalidRequestError(
             f"the request has {count} images, and the limit is {options.max_images} (--max-images)"
         )
+    for request in requests:
+        _check_stops_and_ids(request.prompt, request.params, options, vocab_size)
+
+
+def _check_stops_and_ids(prompt: RawPrompt | ChatPrompt, params: Params, options: Options, vocab_size: int) -> None:
     if len(params.stop) > (limit := options.max_stop_sequences):
         raise InvalidRequestError(
             f"`stop` supports up to {limit} stop sequences. Given: {len(params.stop)} (--max-stop-sequences)"
@@ -37,26 +40,6 @@ def check_counts(request: Request, options: Options, vocab_size: int) -> None:
 
 def longest_prompt(shard: pb.ShardInfo, max_input_tokens: int | None) -> int:
     return min(shard.max_total_tokens - 1, max_input_tokens or shard.max_total_tokens)
-
-
-def grammar_of(request: Request, options: Options, tokenizer: Tokenizer) -> str:
-    """Empty if the answer is free."""
-    params, tools = request.params, request.prompt.tools if isinstance(request.prompt, ChatPrompt) else None
-    for tool in tools.offered if tools else ():
-        check_depth(tool["function"].get("parameters", {}), options.max_json_depth)
-    if tools and tools.required:
-        grammar = tools.grammar(tokenizer.encode, options.max_json_depth)
-    elif tools and params.format:
-        raise InvalidRequestError("`response_format` would rule out every tool call; set `tool_choice` to none")
-    else:
-        grammar = params.format.grammar(options.max_json_depth) if params.format else ""
-    if grammar and options.disable_grammar_support:
-        raise InvalidRequestError("grammar is not supported (--disable-grammar-support)")
-    if grammar and (params.ignore_eos or params.min_tokens):
-        raise InvalidRequestError(
-            "`ignore_eos` and `min_tokens` cannot be combined with a grammar, which ends the answer"
-        )
-    return grammar
 
 
 def fit(prompt: Prompt, params: Params, shard: pb.ShardInfo, max_input_tokens: int | None = None) -> Params:

@@ -4,7 +4,7 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, Summary
 
 from trifocal_proto import generate_pb2 as pb
-from trifocal_router.errors import InvalidRequestError, OverloadedError, RequestError, UnavailableError
+from trifocal_router.errors import InvalidRequestError, OverloadedError, UnavailableError
 
 prometheus_client.disable_created_metrics()
 REGISTRY = CollectorRegistry()
@@ -109,4 +109,4 @@ def failure_kind(error: BaseException | None) -> str:
             return "overloaded"
         case UnavailableError():
             return "incomplete"
-    return "generation" if isinstance(error, RequestError) else "dropped"
+    return "generation" if isinstance(error, Exception) else "dropped"  # a cancellation is no Exception

@@ -47,11 +47,11 @@ class Timeline:
             self._stage_span.set_attribute("trifocal.cause", cause)
 
     @contextmanager
-    def inside(self, name: str) -> Iterator[trace.Span]:
+    def inside(self, name: str) -> Iterator[None]:
         """A part of the current stage. May be used on any thread."""
         start, span = self.now(), tracer.start_span(name, trace.set_span_in_context(self._stage_span))
         try:
-            yield span
+            yield
         finally:
             self.stages.append(Stage(name, start, self.now()))
             span.end()

@@ -20,7 +20,7 @@ export function waterfall(stages) {
       { "data-stage": name, class: NESTED.includes(name) ? "nested" : "" },
       element("th", { scope: "row" }, name),
       element("td", { "aria-hidden": true }, track),
-      element("td", {}, duration(covered(spans))),
+      element("td", {}, duration(spans.reduce((sum, { start, end }) => sum + end - start, 0))),
     );
   });
   return element("table", { class: "waterfall", "aria-label": "Stages" }, element("tbody", {}, ...rows));
@@ -31,15 +31,4 @@ function bar({ start, end }, total) {
   node.style.left = `${(100 * start) / total}%`;
   node.style.width = `${(100 * (end - start)) / total}%`;
   return node;
-}
-
-/** Images are decoded in parallel, and time that spans share counts once. */
-function covered(spans) {
-  let seconds = 0;
-  let reached = 0;
-  for (const { start, end } of spans) {
-    seconds += Math.max(0, end - Math.max(start, reached));
-    reached = Math.max(reached, end);
-  }
-  return seconds;
 }
