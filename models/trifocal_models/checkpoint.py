@@ -8,6 +8,8 @@ from typing import Any
 
 Json = dict[str, Any]
 
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
+
 
 class CheckpointError(Exception):
     """The checkpoint cannot be served. The message is one line, fit to show to the user."""
@@ -77,7 +79,8 @@ class Checkpoint:
     @cached_property
     def adapter_digest(self) -> str:
         digest = hashlib.sha256()
-        for file in sorted(self.adapter.glob("adapter_*")) if self.adapter else ():
+        files = [self.adapter / name for name in ADAPTER_FILES] if self.adapter else []
+        for file in filter(Path.is_file, files):
             with file.open("rb") as content:
                 digest.update(hashlib.file_digest(content, "sha256").digest())
         return digest.hexdigest()

@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
-from trifocal_models.checkpoint import Checkpoint, CheckpointError
+from trifocal_models.checkpoint import ADAPTER_FILES, Checkpoint, CheckpointError
 from trifocal_models.families import family_module
 
 logger = logging.getLogger(__name__)
@@ -37,9 +37,7 @@ def find_checkpoint(model_id: str, revision: str | None = None, ranks: int | Non
 def find_adapter(adapter_id: str) -> Path:
     if not (folder := Path(adapter_id).expanduser()).is_dir():
         try:
-            folder = Path(
-                snapshot_download(adapter_id, allow_patterns=["adapter_config.json", "adapter_model.safetensors"])
-            )
+            folder = Path(snapshot_download(adapter_id, allow_patterns=ADAPTER_FILES))
         except Exception as error:  # as above
             raise CheckpointError(f"cannot get the adapter {adapter_id!r}: {_reason(error, None)}") from error
     return folder.resolve()

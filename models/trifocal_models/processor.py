@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from trifocal_models.checkpoint import Checkpoint
+from trifocal_models.checkpoint import Checkpoint, CheckpointError
 
 _NO_LIMIT = 1e12
 
@@ -50,6 +50,8 @@ class Processor(ABC):
 
     def __init__(self, checkpoint: Checkpoint, encode: Callable[[str], list[int]], max_pixels: int | None) -> None:
         self.checkpoint, self.config = checkpoint, checkpoint.image_config
+        if self.config.get("do_resize") is False:
+            raise CheckpointError("the image processor's config has do_resize false, which is not supported")
         self.encode = encode
         self.max_pixels = max_pixels
         (self.marker_id,) = encode(self.marker)

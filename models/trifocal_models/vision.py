@@ -72,8 +72,11 @@ class VisionTower(ABC):
     def __init__(self, config: VisionConfig, checkpoint: Checkpoint, weights: Weights) -> None:
         self.config, self.kernels = config, weights.kernels
         image = checkpoint.image_config
-        self._rescale = image.get("rescale_factor", 1 / 255)
-        self._mean, self._std = torch.tensor([image["image_mean"], image["image_std"]]).to(self.kernels.device)
+        self._rescale = image.get("rescale_factor", 1 / 255) if image.get("do_rescale", True) else 1.0
+        moments = [image.get("image_mean"), image.get("image_std")] if image.get("do_normalize", True) else [0.0, 1.0]
+        if None in moments:
+            raise CheckpointError("the image processor's config lacks image_mean or image_std")
+        self._mean, self._std = torch.tensor(moments).to(self.kernels.device)
 
     @abstractmethod
     def embed(self, pixels: Tensor, positions: Tensor, grids: Tensor) -> Tensor:

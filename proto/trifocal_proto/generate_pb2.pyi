@@ -302,27 +302,27 @@ Global___HealthCall: _TypeAlias = HealthCall  # noqa: Y015
 class ShardHealth(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    PROGRESS_FIELD_NUMBER: _builtins.int
     FREE_PAGES_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
     MERGES_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     IMAGES_ENCODED_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_COMPUTED_FIELD_NUMBER: _builtins.int
-    progress: _builtins.int
-    """Grows with every step, so that a hang can be told from work."""
     free_pages: _builtins.int
-    merges: _builtins.int
+    progress: _builtins.int
     """Totals since the start.
-    Concatenate calls that joined rows of more than one batch
+    steps
     """
+    merges: _builtins.int
+    """Concatenate calls that joined rows of more than one batch"""
     preemptions: _builtins.int
     images_encoded: _builtins.int
     prompt_tokens_computed: _builtins.int
     def __init__(
         self,
         *,
-        progress: _builtins.int = ...,
         free_pages: _builtins.int = ...,
+        progress: _builtins.int = ...,
         merges: _builtins.int = ...,
         preemptions: _builtins.int = ...,
         images_encoded: _builtins.int = ...,

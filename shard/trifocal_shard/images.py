@@ -76,8 +76,16 @@ class ImageStore:
         assert embeddings is not None
         return embeddings
 
-    def intervals(self, spans: Iterable[ImageSpan]) -> dict[bytes, Interval]:
-        return {span.digest: when for span in spans if (when := self._needed[span.digest].encoded_in)}
+    def take_intervals(self, spans: Iterable[ImageSpan]) -> dict[bytes, Interval]:
+        """When these images were encoded. Only the first to ask is told, so that an encoding is counted once."""
+        intervals = {}
+        for span in spans:
+            if when := (image := self._needed[span.digest]).encoded_in:
+                intervals[span.digest], image.encoded_in = when, None
+        return intervals
+
+    def is_paused(self, span: ImageSpan) -> bool:
+        return self._needed[span.digest].encoding is not None
 
     def encode(self, span: ImageSpan) -> bool:
         """Work on the image as far as the budget goes, and say whether its embeddings are ready."""

@@ -39,7 +39,7 @@ class PromptQueue:
             self._images.receive(pixels.digest, pixels.data)
 
         budget, tokens_left = self._images.budget, self._max_tokens
-        # However large the batch grows, prompts keep a third of the step.
+        # The router's figure rests on earlier steps. Should the batch have grown since, prompts still get a third.
         shared_flops = max(call.flops, running_rows * self._flops_per_token / 2)
         granted = budget.left = shared_flops if running_rows else call.idle_flops
         chunks: list[Chunk] = []
@@ -48,9 +48,10 @@ class PromptQueue:
             key = self._pool.next_key(row)
             if key is not None and key in claimed:
                 continue  # another row is computing this page, and it will be in the cache
-            if not all(self._images.encode(span) for span in _images_ahead(row)):
+            # Paused images first: they may hold the places that the row's other images wait for.
+            if not all(map(self._images.encode, sorted(_images_ahead(row), key=self._images.is_paused, reverse=True))):
                 continue
-            row.request.encodings |= self._images.intervals(_images_ahead(row))
+            row.request.encodings |= self._images.take_intervals(_images_ahead(row))
             if budget.left <= 0 or tokens_left == 0:
                 break
             claimed.add(key)

@@ -34,8 +34,11 @@ def run_largest_step(model: Model, prompt_tokens: int, image_shape: Sequence[int
     """A full chunk, and sampling for as many rows as go at once, beside the largest images paused in the tower."""
     tower, budget = model.tower, Budget()
     paused = [tower.encode([torch.zeros(*image_shape, dtype=torch.uint8)], budget) for _ in range(MAX_PAUSED)]
+    patches = tower.config.cut.patch_count(*image_shape[1:3])
+    frames = max(1, min(image_shape[0], tower.kernels.best_rows // patches))  # that go through the tower together
     for progress in paused:
-        budget.left = tower.flops([1, *image_shape[1:]]) * 1.9 / len(tower.blocks)  # later blocks need no more
+        budget.left = tower.flops([frames, *image_shape[1:]]) * 1.9 / len(tower.blocks)  # later blocks need no more
+        budget.left += frames * patches * tower.patch_embedding.flops_per_row
         while budget.left > 0 and next(progress, False) is None:
             pass
     pages = pages_for(prompt_tokens)

@@ -7,7 +7,7 @@ import pytest
 from tests.support.engines import chat, finished, greedy, outcome, running, together
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
-from tests.support.twins import FAMILIES
+from tests.support.twins import TWINS
 from trifocal_router.request import Params, Request
 
 TOKENS = 9
@@ -15,7 +15,7 @@ PROMPT = chat(picture(11, 200, 140), "What is in the picture?")
 SETTINGS = list(product([2, 3, 5], [0.0, 1.0, 2.0]))
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, "smolvlm"])
+@pytest.fixture(scope="module", params=[*TWINS, "smolvlm"])
 def folder(request):
     return request.getfixturevalue(request.param)
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.engines import chat, finished, greedy, one_by_one, outcome, running, staggered, together
 from tests.support.pictures import picture
-from tests.support.twins import FAMILIES
+from tests.support.twins import TWINS
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.generation import Generation
 from trifocal_router.pace import Pace
@@ -152,7 +152,7 @@ async def test_each_image_gets_its_own_answer(setup):
     assert other.cached_tokens == nearly.cached_tokens == 0
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TWINS)
 async def test_every_family_under_batching_chunking_cache_hits_and_preemption(family, request):
     folder, asked = request.getfixturevalue(family), requests()
     if family.startswith("qwen"):

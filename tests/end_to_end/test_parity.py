@@ -9,7 +9,7 @@ from tests.support import twins
 from tests.support.engines import chat, finished, greedy, one_by_one, running, staggered, together
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
-from tests.support.twins import FAMILIES
+from tests.support.twins import TWINS
 from trifocal_router.generation import Generation
 from trifocal_router.request import RawPrompt, Video
 
@@ -41,7 +41,7 @@ def assert_matches(generation, expected):
     )
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, "smolvlm"])
+@pytest.fixture(scope="module", params=[*TWINS, "smolvlm"])
 def folder(request):
     return request.getfixturevalue(request.param)
 

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.engines import chat, finished, greedy, one_by_one, outcome, running, staggered, together
 from tests.support.pictures import picture
-from tests.support.twins import FAMILIES
+from tests.support.twins import TWINS
 from trifocal_kernels.reference import Kernels
 from trifocal_models.budget import Budget
 from trifocal_models.checkpoint import Checkpoint
@@ -37,7 +37,7 @@ def assert_close(generations, expected):
         np.testing.assert_allclose(generation.prompt_logprobs, other.prompt_logprobs, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("family", "ranks"), [("qwen", 4), *((family, 2) for family in FAMILIES)])
+@pytest.mark.parametrize(("family", "ranks"), [("qwen", 4), *((family, 2) for family in TWINS)])
 async def test_ranks_give_the_answers_of_one(family, ranks, request):
     folder = request.getfixturevalue(family)
     async with running(folder, dtype="float32") as engine:

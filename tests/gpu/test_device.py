@@ -7,7 +7,7 @@ import torch
 from tests.support.engines import chat, greedy, outcome, running, together
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
-from tests.support.twins import FAMILIES
+from tests.support.twins import TWINS
 from trifocal_kernels.check import AttentionShape, compare_with_reference
 from trifocal_kernels.select import tuned_kernels
 from trifocal_models.checkpoint import Checkpoint
@@ -37,7 +37,7 @@ def test_kernels_match_the_reference(device, dtype):
     assert [result for result in results if not result.passed] == []
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TWINS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.15)])
 async def test_twins_match_transformers(device, family, dtype, tolerance, request):
     """transformers scores the tokens that we chose, so that a near tie in 16 bits does not derail the comparison."""

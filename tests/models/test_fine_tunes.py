@@ -15,7 +15,7 @@ from tests.support import twins
 from tests.support.engines import chat, finished, greedy, running
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
-from tests.support.twins import FAMILIES
+from tests.support.twins import TWINS
 from trifocal_kernels.reference import Kernels
 from trifocal_models.checkpoint import Checkpoint, CheckpointError
 from trifocal_models.model import Blueprint
@@ -60,7 +60,7 @@ def save(oracle, folder, **options):
     return folder
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TWINS)
 async def test_saved_by_transformers_with_old_and_with_new_names(family, request, tmp_path):
     oracle = Oracle(request.getfixturevalue(family))
     expected = oracle.greedy(PROMPT, LENGTH)
@@ -164,7 +164,7 @@ ADAPTERS = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TWINS)
 async def test_a_merged_adapter_gives_the_answers_of_peft(family, request, tmp_path):
     base = request.getfixturevalue(family)
     await assert_serves(base, adapted_answer(base, tmp_path, **ADAPTERS[family]), lora=str(tmp_path))

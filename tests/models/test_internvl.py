@@ -82,7 +82,11 @@ def test_real_configs_without_an_index_take_the_weights_of_transformers(real_met
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"llm_config": {"model_type": "internlm2"}}, "decoder 'internlm2'"), ({"ps_version": "v1"}, "ps_version 'v1'")],
+    [
+        ({"llm_config": {"model_type": "internlm2"}}, "decoder 'internlm2'"),
+        ({"ps_version": "v1"}, "ps_version 'v1'"),
+        ({"force_image_size": 1400}, "force_image_size of 1400"),
+    ],
 )
 def test_a_sibling_that_is_not_covered_is_refused_from_its_config(internvl, tmp_path, change, message):
     twins.write_json(tmp_path, "config.json", Checkpoint(internvl).config | change)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
 from tests.support.pictures import picture
-from tests.support.twins import FAMILIES
+from tests.support.twins import TWINS
 from trifocal_kernels.reference import Kernels
 from trifocal_kernels.select import tuned_kernels
 from trifocal_models.budget import Budget
@@ -84,6 +84,32 @@ def test_a_checkpoint_that_does_not_fit_is_refused_by_name(copy, change, message
         load(copy)
 
 
+@pytest.mark.parametrize(
+    ("flag", "neutral"),
+    [("do_rescale", {"rescale_factor": 1}), ("do_normalize", {"image_mean": [0] * 3, "image_std": [1] * 3})],
+)
+@torch.inference_mode()
+def test_a_step_that_the_image_processor_turns_off_is_left_out(copy, flag, neutral):
+    def embeddings(change):
+        edit_json(copy / "preprocessor_config.json", lambda config: config.update(change))
+        pixels, budget = torch.arange(28 * 28 * 3).view(1, 28, 28, 3).to(torch.uint8), Budget()
+        budget.left, progress = 1e18, load(copy).tower.encode([pixels], budget)
+        with pytest.raises(StopIteration) as finished:
+            while True:
+                next(progress)
+        return finished.value.value[0]
+
+    usual, without, neutralized = map(embeddings, [{}, {flag: False}, {flag: True} | neutral])
+    assert torch.equal(without, neutralized) and not torch.equal(without, usual)
+
+
+def test_an_adapters_digest_is_of_the_files_that_are_read(qwen, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    before = Checkpoint(qwen, adapter=tmp_path).adapter_digest
+    (tmp_path / "adapter_1").mkdir()
+    assert Checkpoint(qwen, adapter=tmp_path).adapter_digest == before != Checkpoint(qwen).adapter_digest
+
+
 def test_a_damaged_weight_file_is_named(copy):
     file = copy / "model-00002-of-00002.safetensors"
     file.write_bytes(file.read_bytes()[:1000])
@@ -100,7 +126,7 @@ def test_a_weight_that_only_the_index_has_is_named(copy):
         load(copy)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TWINS)
 def test_the_tower_gives_the_same_bits_however_it_is_paused_or_grouped(family, request):
     folder = request.getfixturevalue(family)
     tower = load(folder, tuned_kernels(CPU, torch.bfloat16)).tower

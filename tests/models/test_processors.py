@@ -7,7 +7,7 @@ from PIL import Image
 from tests.support.engines import chat
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
-from tests.support.twins import FAMILIES
+from tests.support.twins import TWINS
 from trifocal_models.checkpoint import Checkpoint
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.prompt import PromptBuilder
@@ -18,7 +18,7 @@ def builder_of(folder, max_pixels=None, on_cpu=False):
     return PromptBuilder(Checkpoint(folder), Options(max_pixels=max_pixels), on_cpu)
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=TWINS)
 def pair(request):
     folder = request.getfixturevalue(request.param)
     return builder_of(folder), Oracle(folder)

@@ -152,6 +152,26 @@ def test_few_large_images_are_in_the_tower_at_once_and_a_small_one_still_passes(
     assert len(simulation.tower.group_sizes) == 6
 
 
+def test_a_request_goes_on_with_the_paused_images_that_others_have_left():
+    simulation, leavers = Simulation(), []
+    for seed in range(MAX_PAUSED):
+        leavers.append(simulation.submit([image(seed, 900 - 150 * seed)], params(1)))
+        simulation.run(until=lambda: len(simulation.tower.group_sizes) == len(leavers))
+    heir = simulation.submit([image(9, 500), *(each.prompt.images[0][1] for each in leavers)], params(1))
+    simulation.run(until=lambda: len(simulation.shard.prompts.rows) > MAX_PAUSED)
+    for leaver in leavers:
+        leaver.end()
+    simulation.run(limit=2000)
+    assert heir.choices[0].finish and len(simulation.tower.group_sizes) == MAX_PAUSED + 1
+
+
+def test_an_image_that_requests_share_is_counted_as_encoded_once():
+    simulation = Simulation()
+    generations = [simulation.submit([text(seed, 5), image(0, 40)], params(1)) for seed in range(3)]
+    simulation.run()
+    assert sum(generation.images_encoded for generation in generations) == 1
+
+
 def test_small_images_of_several_requests_are_encoded_together():
     simulation = Simulation()
     simulation.submit([text(0, 1000)], params(1))  # from which the router learns the pace

@@ -29,7 +29,7 @@ def test_a_gpus_cache_gets_what_the_largest_step_leaves(qwen, monkeypatch):
 
     def pages(fraction):
         call = pb.WarmupCall(
-            max_batch_prefill_tokens=300, largest_image_shape=[1, 280, 280, 3], cuda_memory_fraction=fraction
+            max_batch_prefill_tokens=300, largest_image_shape=[5, 140, 224, 3], cuda_memory_fraction=fraction
         )
         return _count_pages(model, call, 4096, Placement(Checkpoint(qwen), "cuda", "auto"))
 
@@ -38,5 +38,5 @@ def test_a_gpus_cache_gets_what_the_largest_step_leaves(qwen, monkeypatch):
     assert pages(0.75) == 2 * GIB // page_bytes
     with pytest.raises(StartError, match="does not fit in memory"):
         pages(0.5)
-    largest = (300, model.decoder.layers[0].gate_up), (LOGITS_ROWS, model.decoder.head), (400, model.tower.blocks[0].up)
+    largest = (300, model.decoder.layers[0].gate_up), (LOGITS_ROWS, model.decoder.head), (800, model.tower.blocks[0].up)
     assert {(rows, id(layer)) for rows, layer in largest} <= shapes

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-FAMILIES = ["qwen", "qwen2_5", "qwen3", "internvl", "idefics"]  # each is a fixture
+TWINS = ["qwen", "qwen2_5", "qwen3", "internvl", "idefics"]  # each is a fixture
 CORPUS = ["What is in the picture? Describe these images.\n\nThe user and the assistant tell a long story."] * 2
 TEXT_SIZES = {
     "hidden_size": 96,

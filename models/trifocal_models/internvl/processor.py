@@ -39,7 +39,7 @@ class Processor(processor.Processor):
     def __init__(self, checkpoint: Checkpoint, encode: Callable[[str], list[int]], max_pixels: int | None) -> None:
         super().__init__(checkpoint, encode, max_pixels)
         config, vision = checkpoint.config, checkpoint.config["vision_config"]
-        self.tile = square_side(config.get("force_image_size") or vision.get("image_size", 448))
+        self.tile = square_side(vision.get("image_size", 448))
         side = self.tile // square_side(vision.get("patch_size", 14)) * config.get("downsample_ratio", 0.5)
         self.tile_ids = [self.marker_id] * round(side) ** 2
         self.fewest_tiles = config.get("min_dynamic_patch") or self.config.get("min_patches", 1)
@@ -56,6 +56,9 @@ class Processor(processor.Processor):
         for name, supported in ("ps_version", "v2"), ("select_layer", -1), ("vision_feature_layer", -1):
             if (value := checkpoint.config.get(name, supported)) != supported:
                 raise CheckpointError(f"InternVL with {name} {value!r} is not supported, only with {supported!r}")
+        tile = square_side(checkpoint.config.get("vision_config", {}).get("image_size", 448))
+        if (forced := checkpoint.config.get("force_image_size") or tile) != tile:
+            raise CheckpointError(f"InternVL's force_image_size of {forced} differs from its tower's size of {tile}")
 
     @property
     def chat_template(self) -> str | None:
