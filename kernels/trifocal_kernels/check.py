@@ -109,27 +109,30 @@ def _cutoff(kernels: Kernels, inputs: _Inputs) -> Tensor:
     return torch.cat([scores >= cutoff[:, None] for cutoff in cutoffs]).float()
 
 
-def _layer(shape: AttentionShape, kernels: Kernels, inputs: _Inputs) -> Tensor:
-    """A prompt of five tokens."""
+def _layers(shape: AttentionShape, kernels: Kernels, inputs: _Inputs) -> Tensor:
+    """A prompt of five tokens, through the second and third of three layers."""
 
     def linear(outputs: int, depth: int, activation: Activation = Activation.NONE) -> Linear:
         return kernels.pack(inputs.floats(outputs, depth, scale=0.5 / depth**0.5), None, activation)
 
     tokens, hidden, half = inputs.integers(torch.arange(5)), 48, shape.head_dim // 2
-    layer = Layer(
-        Norm(inputs.floats(hidden), None, 1e-6),
-        linear((shape.heads + 2 * shape.kv_heads) * shape.head_dim, hidden),
-        HeadNorm(1 + inputs.floats(2, shape.head_dim, scale=0.2), 1e-6) if shape.is_normed else None,
-        linear(hidden, shape.heads * shape.head_dim),
-        Norm(inputs.floats(hidden), None, 1e-6),
-        linear(160, hidden, Activation.GATED_SILU),
-        linear(hidden, 80),
-    )
+    layers = [
+        Layer(
+            Norm(inputs.floats(hidden), None, 1e-6),
+            linear((shape.heads + 2 * shape.kv_heads) * shape.head_dim, hidden),
+            HeadNorm(1 + inputs.floats(2, shape.head_dim, scale=0.2), 1e-6) if shape.is_normed else None,
+            linear(hidden, shape.heads * shape.head_dim),
+            Norm(inputs.floats(hidden), None, 1e-6),
+            linear(160, hidden, Activation.GATED_SILU),
+            linear(hidden, 80),
+        )
+        for _ in range(3)
+    ]
     rotation = Rotation(tokens.repeat(3, 1), torch.ones(half, device=kernels.device), inputs.integers([0] * half))
     starts, counts, pages = inputs.integers([0, 5]), inputs.integers([5]), inputs.integers([[0]])
-    cache = kernels.new_cache(1, shape.page_size, shape.kv_heads, shape.head_dim, inputs.dtype)
+    caches = [kernels.new_cache(1, shape.page_size, shape.kv_heads, shape.head_dim, inputs.dtype) for _ in layers]
     places = Places(rotation, tokens, Sequences(starts, counts, pages, 5, True))
-    return kernels.run_layer(inputs.floats(5, hidden), layer, cache, places)
+    return kernels.run_layers(inputs.floats(5, hidden), kernels.stack(layers, caches), slice(1, 3), places)
 
 
 def compare_with_reference(kernels: Kernels, shapes: list[AttentionShape], int8: bool = True) -> Iterator[Comparison]:
@@ -151,8 +154,8 @@ def compare_with_reference(kernels: Kernels, shapes: list[AttentionShape], int8:
         # Each ends with a decode step: one whose keys a GPU splits, and one too short for that.
         for length, chunks in ("long", [[197, 1, 19], [7, 33, 1], [1, 1, 1]]), ("short", [[5, 2], [1, 1]]):
             cases[f"rotary, cache write and {length} attention, {shape}"] = partial(_attention, shape, chunks)
-        if shape.causal and type(kernels).run_layer is not Kernels.run_layer:
-            cases[f"a whole layer with its attention, {shape}"] = partial(_layer, shape)
+        if shape.causal and type(kernels).run_layers is not Kernels.run_layers:
+            cases[f"whole layers with their attention, {shape}"] = partial(_layers, shape)
 
     reference = Kernels(kernels.device, torch.float32)
     for name, case in cases.items():

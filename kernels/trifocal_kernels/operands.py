@@ -5,7 +5,6 @@ from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,12 +15,6 @@ class Activation(IntEnum):
     GELU_TANH = 2
     QUICK_GELU = 3
     GATED_SILU = 4  # the weight's first half is the gate, so the output is half as wide as the weight
-
-
-def shared_array(tensor: Tensor) -> np.ndarray:
-    """A CPU tensor's memory as an array. Numba has no 16-bit floats: bfloat16 goes as uint16, float16 as int16."""
-    carrier = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}.get(tensor.dtype, tensor.dtype)
-    return tensor.view(carrier).numpy()
 
 
 def quantized(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -58,10 +51,6 @@ class Norm:
     bias: Tensor | None
     epsilon: float
 
-    @cached_property
-    def array(self) -> np.ndarray:  # [1 or 2, width]
-        return torch.stack([self.weight] if self.bias is None else [self.weight, self.bias]).numpy()
-
 
 @dataclass(frozen=True)
 class HeadNorm:
@@ -86,16 +75,6 @@ class Layer:
     @property
     def linears(self) -> tuple[Linear, ...]:
         return self.qkv, self.output, self.gate_up, self.down
-
-    @cached_property
-    def arrays(self) -> tuple:
-        of_heads = self.head_norm.weights.numpy() if self.head_norm else np.empty((0, 0), np.float32)
-        return (
-            *zip(*((linear.weight, linear.scale, linear.bias) for linear in self.linears), strict=True),
-            (self.attention_norm.array, of_heads, self.mlp_norm.array),
-            (self.qkv.outputs, self.output.inputs, self.gate_up.outputs),
-            self.attention_norm.epsilon,
-        )
 
 
 @dataclass(frozen=True)
@@ -124,9 +103,13 @@ class KvCache:
     kv_heads: int
     head_dim: int
 
-    @cached_property
-    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        return shared_array(self.keys), shared_array(self.values)
+
+@dataclass(frozen=True)
+class Stack:
+    """A decoder's layers, which are all of one shape, and their caches."""
+
+    layers: list[Layer]
+    caches: list[KvCache]
 
 
 @dataclass(frozen=True)
@@ -139,10 +122,6 @@ class Sequences:
     max_queries: int
     causal: bool
 
-    @cached_property
-    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return self.query_starts.numpy(), self.key_counts.numpy(), self.page_table.numpy()
-
 
 @dataclass(frozen=True)
 class Places:
@@ -151,7 +130,3 @@ class Places:
     rotation: Rotation
     slots: Tensor  # [tokens], in the cache
     sequences: Sequences
-
-    @cached_property
-    def arrays(self) -> tuple[np.ndarray, ...]:
-        return self.rotation.cos_sin.numpy(), self.slots.numpy(), *self.sequences.arrays

@@ -7,7 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trifocal_kernels.operands import Activation, HeadNorm, KvCache, Layer, Linear, Norm, Places, Rotation, Sequences
+from trifocal_kernels.operands import (
+    Activation,
+    HeadNorm,
+    KvCache,
+    Layer,
+    Linear,
+    Norm,
+    Places,
+    Rotation,
+    Sequences,
+    Stack,
+)
 from trifocal_kernels.transfer import upload
 
 Add = Callable[[Tensor, Tensor, Linear], Tensor]  # (x, inputs, linear) to x + linear(inputs)
@@ -141,13 +152,21 @@ class Kernels:
             outputs.append(output[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
-    def run_layer(self, x: Tensor, layer: Layer, cache: KvCache, places: Places, add: Add | None = None) -> Tensor:
-        """x: [tokens, hidden], which may be overwritten. `add` is for a layer that is split over ranks."""
+    def stack(self, layers: list[Layer], caches: list[KvCache]) -> Stack:
+        return Stack(layers, caches)
+
+    def run_layers(self, x: Tensor, stack: Stack, part: slice, places: Places, add: Add | None = None) -> Tensor:
+        """x: [tokens, hidden], which may be overwritten. `add` is for layers that are split over ranks."""
         add = add or (lambda x, inputs, linear: self.linear(inputs, linear, residual=x))
-        qkv = self.linear(x, layer.qkv, layer.attention_norm)
-        self.rotate_and_cache(qkv, places.rotation, cache, places.slots, layer.head_norm)
-        x = add(x, self.attend(qkv, cache, places.sequences), layer.output)
-        return add(x, self.linear(x, layer.gate_up, layer.mlp_norm), layer.down)
+        for layer, cache in zip(stack.layers[part], stack.caches[part], strict=True):
+            qkv = self.linear(x, layer.qkv, layer.attention_norm)
+            self.rotate_and_cache(qkv, places.rotation, cache, places.slots, layer.head_norm)
+            x = add(x, self.attend(qkv, cache, places.sequences), layer.output)
+            x = add(x, self.linear(x, layer.gate_up, layer.mlp_norm), layer.down)
+        return x
+
+    def argmax(self, x: Tensor) -> Tensor:  # [rows, vocabulary] to [rows]
+        return x.argmax(-1)
 
     def cutoff(self, scores: Tensor, weights: Tensor, targets: Tensor) -> Tensor:
         """For each row, the highest score such that the weights of it and all above it reach the target.

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import Activation, HeadNorm, KvCache, Layer, Linear, Places, Rotation, Sequences
+from trifocal_kernels.operands import Activation, HeadNorm, Layer, Linear, Places, Rotation, Sequences, Stack
 from trifocal_models.decoder_config import DecoderConfig
 from trifocal_models.weights import Weights
 
@@ -75,22 +75,24 @@ class Decoder:
         self.weight_bytes += 0 if is_tied else self.embeddings.flops_per_row // 2 * size
         self.cache_bytes_per_token = config.layers * 2 * self.kv_heads * config.head_dim * self.kernels.dtype.itemsize
 
-    def new_caches(self, pages: int, page_size: int) -> list[KvCache]:
+    def new_stack(self, pages: int, page_size: int) -> Stack:
+        """The layers, with empty caches."""
         shape = pages, page_size, self.kv_heads, self.config.head_dim
-        return [self.kernels.new_cache(*shape, self.kernels.dtype) for _ in self.layers]
+        return self.kernels.stack(
+            self.layers, [self.kernels.new_cache(*shape, self.kernels.dtype) for _ in self.layers]
+        )
 
-    def forward(self, step: Step, caches: list[KvCache]) -> Tensor:  # [tokens, hidden]
+    def forward(self, step: Step, stack: Stack) -> Tensor:  # [tokens, hidden]
         x = self._embed(step.input_ids)
         levels = [] if step.image_embeddings is None else list(step.image_embeddings.unbind(1))
         if levels:
             x[step.image_tokens] = levels.pop(0)
         places = Places(Rotation(step.position_ids, self.frequencies, self.axes), step.slots, step.sequences)
         add = self._add_parts if self.ranks.count > 1 else None
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x = self.kernels.run_layer(x, layer, cache, places, add)
-            if levels:
-                x[step.image_tokens] += levels.pop(0)
-        return x
+        for index, level in enumerate(levels):
+            x = self.kernels.run_layers(x, stack, slice(index, index + 1), places, add)
+            x[step.image_tokens] += level
+        return self.kernels.run_layers(x, stack, slice(len(levels), None), places, add)
 
     def logits(self, hidden: Tensor) -> Tensor:  # [rows, hidden] to [rows, vocabulary], float32
         parts = self.ranks.gather(self.kernels.linear(hidden, self.head, self.norm))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import KvCache
+from trifocal_kernels.operands import Stack
 from trifocal_kernels.transfer import staged, upload
 from trifocal_models.decoder import Decoder, Step
 from trifocal_shard.step_inputs import StepInputs
@@ -19,7 +19,7 @@ SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256]  # a larger batch ru
 
 
 class DecodeGraphs:
-    def __init__(self, decoder: Decoder, caches: list[KvCache], table_width: int, spare_page: int) -> None:
+    def __init__(self, decoder: Decoder, stack: Stack, table_width: int, spare_page: int) -> None:
         self._device = decoder.kernels.device
         self._filler = partial(StepInputs.filler, table_width=table_width, spare_page=spare_page)
         self._graphs: dict[int, tuple[Tensor, Step, Callable[[], Tensor]]] = {}
@@ -28,7 +28,7 @@ class DecodeGraphs:
             filler = self._filler(size)
             buffer = upload(filler.packed(), self._device)
             step = filler.step_in(buffer)
-            forward = partial(decoder.forward, step, caches)
+            forward = partial(decoder.forward, step, stack)
             self._graphs[size] = buffer, step, forward if pool is None else _captured(forward, pool)
 
     def forward(self, inputs: StepInputs, input_ids: Tensor | None) -> Tensor:

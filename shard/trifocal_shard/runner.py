@@ -45,13 +45,13 @@ class Runner:
 
     def __init__(self, decoder: Decoder, pages: int) -> None:
         self.decoder, self.device = decoder, decoder.kernels.device
-        self.caches = decoder.new_caches(pages + 1, PAGE_SIZE)
+        self.stack = decoder.new_stack(pages + 1, PAGE_SIZE)
         self.flops_per_token, self.flops_per_key = decoder.flops_per_token, decoder.flops_per_key
         self._spare_page = pages
         self._graphs: graphs.DecodeGraphs | None = None
 
     def use_graphs(self, most_pages_in_a_row: int) -> None:
-        self._graphs = graphs.DecodeGraphs(self.decoder, self.caches, most_pages_in_a_row, self._spare_page)
+        self._graphs = graphs.DecodeGraphs(self.decoder, self.stack, most_pages_in_a_row, self._spare_page)
 
     def forward(
         self,
@@ -64,14 +64,14 @@ class Runner:
         """The hidden states of the batch's tokens, followed by those of the chunks: [tokens, hidden]."""
         if copies:
             sources, destinations = zip(*copies, strict=True)
-            self.decoder.kernels.copy_pages(self.caches, list(sources), list(destinations))
+            self.decoder.kernels.copy_pages(self.stack.caches, list(sources), list(destinations))
         inputs, input_ids = StepInputs.of(batch, chunks), unread.ids() if unread else None
         if self._graphs and not chunks and len(batch) <= graphs.SIZES[-1]:
             return self._graphs.forward(inputs, input_ids)
 
         embeddings = [images.embeddings(span)[part] for chunk in chunks for span, part in chunk.image_parts()]
         step = inputs.step_in(upload(inputs.packed(), self.device), torch.cat(embeddings) if embeddings else None)
-        hidden = self.decoder.forward(step if input_ids is None else replace(step, input_ids=input_ids), self.caches)
+        hidden = self.decoder.forward(step if input_ids is None else replace(step, input_ids=input_ids), self.stack)
         for chunk, start in zip(chunks, inputs.query_starts[len(batch) :], strict=False):
             if (logprobs := chunk.row.request.prompt_logprobs) is not None:
                 logprobs += self._score(hidden[start:], chunk.row.request.prompt[chunk.start + 1 : chunk.stop + 1])

@@ -49,7 +49,7 @@ def sample(logits: Tensor, rows: list[Row], kernels: Kernels, out: Tensor, unrea
     if beams is not None:
         logprobs[beams] = logits[beams]
 
-    ids = _choose(logits, rows, unread is not None)
+    ids = _choose(logits, rows, kernels, unread is not None)
     out[:, 0, 0], out[:, 1, 0] = ids, logprobs.gather(-1, ids[:, None])[:, 0]
     counts = [min(likeliest_count(row), logits.shape[1]) for row in rows]
     for count in set(counts) - {0}:  # apart, because how `topk` breaks a tie depends on its k
@@ -169,8 +169,8 @@ def _token_counts(row: Row) -> Counter[int] | None:
     return row.counts
 
 
-def _choose(logits: Tensor, rows: list[Row], unread: int) -> Tensor:  # [rows]
-    ids = logits.argmax(-1)
+def _choose(logits: Tensor, rows: list[Row], kernels: Kernels, unread: int) -> Tensor:  # [rows]
+    ids = kernels.argmax(logits)
     drawn = [bool(row.request.sampling.temperature) for row in rows]
     if (index := _select(logits, drawn)) is not None:
         points = [

@@ -22,7 +22,7 @@ def test_a_gpus_cache_gets_what_the_largest_step_leaves(qwen, monkeypatch):
         return linear(x, layer, *args, **keywords)
 
     monkeypatch.setattr(kernels, "linear", noting)
-    monkeypatch.setattr(type(kernels), "run_layer", Kernels.run_layer)  # in its parts, as on a GPU
+    monkeypatch.setattr(type(kernels), "run_layers", Kernels.run_layers)  # in its parts, as on a GPU
     memory = {"mem_get_info": (7 * GIB, 10 * GIB), "max_memory_reserved": 5 * GIB, "memory_reserved": 3 * GIB}
     for name, answer in (memory | {"reset_peak_memory_stats": None}).items():
         monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)

@@ -16,8 +16,9 @@ from trifocal_kernels.cpu.jit import kernel, routine
 from trifocal_kernels.cpu.panel import multiply
 from trifocal_kernels.cpu.simd import Pointer, at, keep, lane_max, lane_sum, load, maximum, splat, store
 from trifocal_kernels.cpu.target import LANES, PANEL, ROWS
-from trifocal_kernels.cpu.tasks import ceil_div, new_counters, next_task
+from trifocal_kernels.cpu.team import Team, ceil_div, end_phase, new_counters, next_task
 
+PHASES = 1
 _BLOCK = 8 * ROWS  # queries in a task. The heads that share a key head count as so many queries.
 
 
@@ -71,7 +72,8 @@ def _mix(
 
 
 @routine
-def _work(
+def share_attention(
+    team: Team,
     out: np.ndarray,
     qkv: np.ndarray,
     keys: np.ndarray,
@@ -80,10 +82,7 @@ def _work(
     key_counts: np.ndarray,
     page_table: np.ndarray,
     causal: bool,
-    counters: Pointer,
-    thread: int,
-    threads: int,
-) -> None:
+) -> Team:
     kv_heads, head_dim, padded_dim = keys.shape[1], keys.shape[3], values.shape[2] * PANEL
     group = out.shape[1] // (kv_heads * head_dim)
     scale = np.float32(LOG2_E / np.sqrt(head_dim))
@@ -100,8 +99,9 @@ def _work(
     queries = at(sums, _BLOCK * padded_dim)
     totals = at(queries, _BLOCK * head_dim)
 
+    done = 0
     while True:
-        task = next_task(counters, thread, threads, task_starts[-1])
+        task = next_task(team, task_starts[-1])
         if task < 0:
             break
         sequence = 0
@@ -131,7 +131,9 @@ def _work(
             total = totals[row]
             for i in range(head_dim):
                 result[i] = sums[row * padded_dim + i] / total
+        done += 1
     keep(scratch)
+    return end_phase(team, done, task_starts[-1])
 
 
 @kernel
@@ -146,7 +148,7 @@ def attend(
     causal: bool,
     threads: int,
 ) -> None:
-    counters = new_counters(threads)
+    counters = new_counters(PHASES, threads)
     for thread in prange(threads):
-        shares = at(counters, 0)
-        _work(out, qkv, keys, values, query_starts, key_counts, page_table, causal, shares, np.int64(thread), threads)
+        team = at(counters, 0), np.int64(thread), threads
+        share_attention(team, out, qkv, keys, values, query_starts, key_counts, page_table, causal)

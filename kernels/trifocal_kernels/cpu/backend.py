@@ -7,11 +7,12 @@ from torch import Tensor
 
 from trifocal_kernels.cpu import target
 from trifocal_kernels.cpu.arena import Arena
+from trifocal_kernels.cpu.arrays import AddressedStack, of_cache, of_norm, of_sequences, shared_array
 from trifocal_kernels.cpu.attention import attend
 from trifocal_kernels.cpu.cutoff import cutoff
 from trifocal_kernels.cpu.fixed_point import LONGEST, round_rows
-from trifocal_kernels.cpu.layer import run_layer
-from trifocal_kernels.cpu.linear import in_strips, linear, pack_panels
+from trifocal_kernels.cpu.layers import run_layers
+from trifocal_kernels.cpu.linear import STRIP, in_strips, linear, pack_panels
 from trifocal_kernels.cpu.norm import normalize
 from trifocal_kernels.cpu.panel import stored_column
 from trifocal_kernels.cpu.rotary import rotate_and_cache
@@ -26,11 +27,10 @@ from trifocal_kernels.operands import (
     Places,
     Rotation,
     Sequences,
-    shared_array,
+    Stack,
 )
 from trifocal_kernels.reference import Add, Kernels
 
-_NO_NORM = np.empty((0, 0), np.float32)
 _NO_ROTATION = np.empty((0, 0, 0), np.float32)
 
 
@@ -81,29 +81,30 @@ class CpuKernels(Kernels):
                 weight, units = in_fixed_point(weight)
                 scale = scale * units
         panels = shared_array(self._arena.place(pack_panels(weight, gated)))
-        biases, scales = (in_strips(vector, gated).flatten().numpy() for vector in (bias, scale))
-        return Linear(panels, biases, activation, inputs, outputs // (1 + gated), scales)
+        factors = torch.stack([in_strips(vector, gated).reshape(-1, STRIP) for vector in (scale, bias)], dim=1)
+        return Linear(panels, None, activation, inputs, outputs // (1 + gated), self._arena.place(factors).numpy())
 
     def lookup(self, table: Linear, ids: Tensor) -> Tensor:
-        panel, column = np.divmod(ids.numpy(), PANEL)
+        strip, place = np.divmod(ids.numpy(), STRIP)
+        panel, column = np.divmod(place, PANEL)
         if table.weight.dtype in (np.int8, np.int32):
             kind, pair = (np.int8, np.int16) if table.weight.dtype == np.int8 else (np.int16, np.int32)
-            rows = np.ascontiguousarray(table.weight.view(pair)[panel, :, column]).view(kind)
-            return torch.from_numpy(rows[:, : table.inputs] * table.scale[ids.numpy(), None])
-        rows = np.ascontiguousarray(table.weight[panel, :, stored_column(column, table.weight.dtype == np.uint16)])
+            rows = np.ascontiguousarray(table.weight.view(pair)[panel, strip, :, column]).view(kind)
+            return torch.from_numpy(rows[:, : table.inputs] * table.scale[strip, 0, place, None])
+        column = stored_column(column, table.weight.dtype == np.uint16)
+        rows = np.ascontiguousarray(table.weight[panel, strip, :, column])
         return torch.from_numpy(rows).view(self.dtype)[:, : table.inputs].float().contiguous()
 
     def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         source = x.numpy()
         out = np.empty((len(source), layer.outputs), np.float32) if residual is None else residual.numpy()
-        weights, epsilon = (_NO_NORM, 0.0) if norm is None else (norm.array, norm.epsilon)
         activation, add = int(layer.activation), residual is not None
-        linear(out, source, layer.weight, layer.scale, layer.bias, activation, add, weights, epsilon, self.threads)
+        linear(out, source, layer.weight, layer.scale, activation, add, *of_norm(norm), self.threads)
         return torch.from_numpy(out) if residual is None else residual
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         out = torch.empty_like(x)
-        normalize(out.numpy(), x.numpy(), norm.array, norm.epsilon)
+        normalize(out.numpy(), x.numpy(), *of_norm(norm))
         return out
 
     def new_cache(self, pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> KvCache:
@@ -113,7 +114,7 @@ class CpuKernels(Kernels):
 
     def copy_pages(self, caches: list[KvCache], sources: list[int], destinations: list[int]) -> None:
         for cache in caches:
-            for array in cache.arrays:
+            for array in of_cache(cache):
                 for source, destination in zip(sources, destinations, strict=True):
                     array[destination] = array[source]
 
@@ -121,20 +122,28 @@ class CpuKernels(Kernels):
         self, qkv: Tensor, rotation: Rotation | None, cache: KvCache, slots: Tensor, norm: HeadNorm | None = None
     ) -> None:
         cos_sin = _NO_ROTATION if rotation is None else rotation.cos_sin.numpy()
-        weights, epsilon = (_NO_NORM, 0.0) if norm is None else (norm.weights.numpy(), norm.epsilon)
-        rotate_and_cache(qkv.numpy(), weights, epsilon, cos_sin, *cache.arrays, slots.numpy())
+        rotate_and_cache(qkv.numpy(), *of_norm(norm), cos_sin, *of_cache(cache), slots.numpy(), self.threads)
 
     def attend(self, qkv: Tensor, cache: KvCache, sequences: Sequences) -> Tensor:
         source = qkv.numpy()
         out = np.empty((len(source), source.shape[1] - 2 * cache.kv_heads * cache.head_dim), np.float32)
-        attend(out, source, *cache.arrays, *sequences.arrays, sequences.causal, self.threads)
+        attend(out, source, *of_cache(cache), *of_sequences(sequences), sequences.causal, self.threads)
         return torch.from_numpy(out)
 
-    def run_layer(self, x: Tensor, layer: Layer, cache: KvCache, places: Places, add: Add | None = None) -> Tensor:
-        if add:
-            return super().run_layer(x, layer, cache, places, add)
-        run_layer(x.numpy(), *layer.arrays, *cache.arrays, *places.arrays, self.threads)
+    def stack(self, layers: list[Layer], caches: list[KvCache]) -> Stack:
+        return AddressedStack.of(layers, caches)
+
+    def run_layers(self, x: Tensor, stack: Stack, part: slice, places: Places, add: Add | None = None) -> Tensor:
+        if add or not isinstance(stack, AddressedStack):
+            return super().run_layers(x, stack, part, places, add)
+        layer = stack.layers[0]
+        sizes, epsilon = (layer.qkv.outputs, layer.output.inputs, layer.gate_up.outputs), layer.attention_norm.epsilon
+        where = places.rotation.cos_sin.numpy(), places.slots.numpy(), *of_sequences(places.sequences)
+        run_layers(x.numpy(), stack.arrays[0], stack.addresses[part], sizes, epsilon, where, self.threads)
         return x
+
+    def argmax(self, x: Tensor) -> Tensor:
+        return torch.from_numpy(x.numpy().argmax(-1))  # torch's does not use vector instructions
 
     def cutoff(self, scores: Tensor, weights: Tensor, targets: Tensor) -> Tensor:
         out = torch.empty_like(targets)

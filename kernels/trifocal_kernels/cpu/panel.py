@@ -17,13 +17,13 @@ from trifocal_kernels.cpu.simd import (
     BFLOAT16,
     FLOAT16,
     FLOATS,
-    I32,
     I64,
     PAIRS,
     WORDS,
     Pointer,
     at,
-    call,
+    bytes_after,
+    emit_prefetch,
     multiply_add,
     spread,
 )
@@ -31,7 +31,7 @@ from trifocal_kernels.cpu.target import LANES, PANEL, ROWS, VECTORS
 
 _UNROLL = 4
 _CACHE_LINE = 64
-_PREFETCH = 2048  # elements ahead of the weight being read
+_NEAR, _FAR = 1024, 4096  # bytes to prefetch ahead of the weight being read, for few rows and for many
 _FEW_ROWS = (ROWS - 1) // 2  # so few leave registers for a second panel
 
 
@@ -68,8 +68,8 @@ def _widen(builder: Any, dtype: Any, row: Any) -> list[Any]:
 
 
 def _emit_tile(builder: Any, dtype: Any, rows: int, panels: int, args: Any) -> None:
-    """Several panels follow one another in memory, and their outputs stand side by side."""
-    out, out_stride, x, x_stride, panel, depth, accumulate, ahead = args
+    """Several panels lie `apart` elements from each other, and their outputs stand side by side."""
+    out, out_stride, x, x_stride, panel, depth, accumulate, ahead, apart = args
     is_fixed_point = dtype in (PAIRS, types.int8)
     add_products, kind = (add_short_products, WORDS) if is_fixed_point else (multiply_add, FLOATS)
     width = 2 * PANEL if dtype == types.int8 else PANEL  # of a panel's row
@@ -78,8 +78,7 @@ def _emit_tile(builder: Any, dtype: Any, rows: int, panels: int, args: Any) -> N
         return builder.gep(base, [builder.mul(stride, I64(row))])
 
     def in_each_panel(base: Any, k: Any) -> list[Any]:
-        lines = [builder.add(k, builder.mul(depth, I64(number))) for number in range(panels)]
-        return [builder.gep(base, [builder.mul(line, I64(width))]) for line in lines]
+        return [builder.gep(row_of(base, apart, number), [builder.mul(k, I64(width))]) for number in range(panels)]
 
     inputs = [row_of(x, x_stride, row) for row in range(rows)]
     outputs = [
@@ -103,8 +102,7 @@ def _emit_tile(builder: Any, dtype: Any, rows: int, panels: int, args: Any) -> N
     with cgutils.for_range_slice(builder, I64(0), unrolled, I64(_UNROLL)) as (k, _):
         for upcoming in in_each_panel(ahead, k):
             for offset in range(0, _UNROLL * width, _CACHE_LINE * 8 // dtype.bitwidth):
-                line = builder.bitcast(builder.gep(upcoming, [I64(offset)]), cgutils.voidptr_t)
-                call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+                emit_prefetch(builder, builder.gep(upcoming, [I64(offset)]), level=1 if panels > 1 else 2)
         for offset in range(_UNROLL):
             step(builder.add(k, I64(offset)))
     with cgutils.for_range_slice(builder, unrolled, depth, I64(1)) as (k, _):
@@ -133,17 +131,17 @@ _tile, _wide_tile = _tile_of(ROWS, 1), _tile_of(_FEW_ROWS, 2)
 
 
 @routine
-def multiply_two(rows: int, out: Pointer, x: Pointer, panels: Pointer, depth: int, size: int) -> None:
+def multiply_two(rows: int, out: Pointer, x: Pointer, panels: Pointer, depth: int, apart: int) -> None:
     """`out[:rows, :2 * PANEL] = x[:rows, :depth] @ panels`, for weights that are read from memory in their order.
 
-    A panel has `size` elements.
+    The second panel begins `apart` elements after the first.
     """
     if rows <= _FEW_ROWS:  # one panel would give too few chains, and each multiply-add would wait for the last
-        _wide_tile(rows, (out, 2 * PANEL, x, depth, panels, depth, False, at(panels, 2 * size)))
+        _wide_tile(rows, (out, 2 * PANEL, x, depth, panels, depth, False, bytes_after(panels, _NEAR), apart))
         return
     for half in range(2):
-        panel = at(panels, half * size)
-        multiply(rows, at(out, half * PANEL), 2 * PANEL, x, depth, panel, depth, False, at(panel, _PREFETCH))
+        panel = at(panels, half * apart)
+        multiply(rows, at(out, half * PANEL), 2 * PANEL, x, depth, panel, depth, False, bytes_after(panel, _FAR))
 
 
 @routine
@@ -162,6 +160,6 @@ def multiply(
     tiles = (rows + ROWS - 1) // ROWS
     while rows > 0:
         count = ROWS if rows >= 2 * ROWS else (rows + tiles - 1) // tiles  # a tile of one or two rows is slow
-        _tile(count, (out, out_stride, x, x_stride, panel, depth, accumulate, ahead))
+        _tile(count, (out, out_stride, x, x_stride, panel, depth, accumulate, ahead, 0))
         out, x = at(out, count * out_stride), at(x, count * x_stride)
         rows, tiles, ahead = rows - count, tiles - 1, panel

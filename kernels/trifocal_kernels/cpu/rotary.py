@@ -8,8 +8,9 @@ from trifocal_kernels.cpu.norm import normalize_row
 from trifocal_kernels.cpu.panel import stored_column
 from trifocal_kernels.cpu.simd import BFLOAT16, Pointer, at, holds, load_until, put, store_until
 from trifocal_kernels.cpu.target import LANES, PANEL
+from trifocal_kernels.cpu.team import Team, end_phase, new_counters, next_task
 
-_FEW_TOKENS = 8  # so few are done faster than threads start
+PHASES = 1
 
 
 @routine
@@ -61,6 +62,27 @@ def _write_token(
                 put(line, stored_column(i, paired), value[dimension] if dimension < head_dim else 0.0)
 
 
+@routine
+def share_rotation(
+    team: Team,
+    qkv: np.ndarray,
+    norms: np.ndarray,
+    epsilon: float,
+    cos_sin: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    slots: np.ndarray,
+) -> Team:
+    done = 0
+    while True:
+        token = next_task(team, len(qkv))
+        if token < 0:
+            break
+        _write_token(token, qkv, norms, epsilon, cos_sin, keys, values, slots[token])
+        done += 1
+    return end_phase(team, done, len(qkv))
+
+
 @kernel
 def rotate_and_cache(
     qkv: np.ndarray,
@@ -70,11 +92,9 @@ def rotate_and_cache(
     keys: np.ndarray,
     values: np.ndarray,
     slots: np.ndarray,
+    threads: int,
 ) -> None:
     """norms: [2, head_dim]. cos_sin: [tokens, 2, head_dim / 2]. Either may be empty, for none."""
-    if len(qkv) <= _FEW_TOKENS:
-        for token in range(len(qkv)):
-            _write_token(token, qkv, norms, epsilon, cos_sin, keys, values, slots[token])
-    else:
-        for token in prange(len(qkv)):
-            _write_token(np.int64(token), qkv, norms, epsilon, cos_sin, keys, values, slots[token])
+    counters = new_counters(PHASES, threads)
+    for thread in prange(threads):
+        share_rotation((at(counters, 0), np.int64(thread), threads), qkv, norms, epsilon, cos_sin, keys, values, slots)

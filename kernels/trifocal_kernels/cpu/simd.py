@@ -21,7 +21,7 @@ Emitter: TypeAlias = Callable[..., Any]
 
 I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-BFLOAT16, FLOAT16 = types.uint16, types.int16  # see operands.shared_array
+BFLOAT16, FLOAT16 = types.uint16, types.int16  # see arrays.shared_array
 PAIRS = types.int32  # two int16 values that follow each other in depth
 
 
@@ -200,11 +200,40 @@ def put(_: Any, destination: Any, offset: Any, value: Any) -> Any:
 
 
 @_intrinsic
-def fetch_and_increment(_: Any, counter: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", args[0], I64(1), "monotonic")
+def as_shorts(_: Any, pointer: Any) -> Any:
+    kind = types.CPointer(types.int16)
+    return kind(pointer), lambda context, builder, signature, args: builder.bitcast(args[0], I16.as_pointer())
 
-    return types.int64(counter), emit
+
+@_intrinsic
+def moved(_: Any, array: Any, address: Any) -> Any:
+    """An array of the same type and shape at another address, whose memory the caller keeps alive."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        view = context.make_array(array)(context, builder, args[0])
+        view.data, view.meminfo = builder.inttoptr(args[1], view.data.type), view.meminfo.type(None)
+        view.parent = view.parent.type(None)
+        return view._getvalue()
+
+    return array(array, types.int64), emit
+
+
+@_intrinsic
+def bytes_after(_: Any, pointer: Any, count: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(builder.gep(builder.bitcast(args[0], cgutils.voidptr_t), [args[1]]), args[0].type)
+
+    return pointer(pointer, types.int64), emit
+
+
+def emit_prefetch(builder: Any, address: Any, level: int) -> None:
+    line = builder.bitcast(address, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(4 - level), I32(1))
+
+
+@_intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    return types.void(pointer), lambda context, builder, signature, args: emit_prefetch(builder, args[0], level=1)
 
 
 @_intrinsic
