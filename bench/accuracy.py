@@ -28,7 +28,8 @@ TOKENS = 64
 
 
 def run(rounds):
-    oracle = Oracle(find_checkpoint(CPU_MODEL).folder, size={"longest_edge": 512})
+    folder, size = find_checkpoint(CPU_MODEL).folder, {"longest_edge": 512}
+    oracle, in_bfloat16, their_differences = Oracle(folder, size=size), Oracle(folder, torch.bfloat16, size=size), []
     cases = [["Why is the sky blue?"], [new_photo(), QUESTION], [new_photo(300, 700), new_photo(), "Compare them."]]
     for dtype in "float32", "auto":
         differences, same = [], 0
@@ -41,11 +42,17 @@ def run(rounds):
                 differences += list(
                     np.abs([entry["logprob"] for entry in choice["logprobs"]["content"]] - np.array(expected))
                 )
+                if dtype == "auto":
+                    theirs = in_bfloat16.score(prompt, choice["token_ids"])[-TOKENS:]
+                    their_differences += list(np.abs(np.subtract(theirs, expected)))
                 same += choice["token_ids"] == oracle.greedy(prompt, TOKENS, eos_token_id=None)[1]
         print(
             f"--dtype {dtype}: largest difference {max(differences):.1e}, mean {np.mean(differences):.1e}; "
             f"{same} of {len(cases)} greedy answers of {TOKENS} tokens are identical"
         )
+    print(
+        f"transformers in bfloat16: largest difference {max(their_differences):.1e}, mean {np.mean(their_differences):.1e}"
+    )
 
 
 def int8(rounds):

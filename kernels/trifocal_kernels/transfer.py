@@ -8,14 +8,10 @@ import torch
 from torch import Tensor
 
 
-def staged(array: np.ndarray, device: torch.device) -> Tensor:
-    """A host tensor that the device can copy from by itself. torch keeps it until that copy is done."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory() if device.type == "cuda" else tensor
-
-
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    return staged(array, device).to(device, non_blocking=True)
+    """A GPU copies from pinned memory by itself, and torch keeps that memory until the copy is done."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def download(tensor: Tensor) -> Callable[[], Tensor]:

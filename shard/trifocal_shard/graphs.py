@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trifocal_kernels.operands import Stack
-from trifocal_kernels.transfer import staged, upload
+from trifocal_kernels.transfer import upload
 from trifocal_models.decoder import Decoder, Step
 from trifocal_shard.step_inputs import StepInputs
 
@@ -21,11 +21,11 @@ SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256]  # a larger batch ru
 class DecodeGraphs:
     def __init__(self, decoder: Decoder, stack: Stack, table_width: int, spare_page: int) -> None:
         self._device = decoder.kernels.device
-        self._filler = partial(StepInputs.filler, table_width=table_width, spare_page=spare_page)
+        self._filler = partial(StepInputs.filler, spare_page=spare_page)
         self._graphs: dict[int, tuple[Tensor, Step, Callable[[], Tensor]]] = {}
         pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
         for size in reversed(SIZES):  # largest first, so that the others fit in its memory
-            filler = self._filler(size)
+            filler = self._filler(size, table_width)
             buffer = upload(filler.packed(), self._device)
             step = filler.step_in(buffer)
             forward = partial(decoder.forward, step, stack)
@@ -36,7 +36,11 @@ class DecodeGraphs:
         rows = len(inputs.key_counts)
         size = next(size for size in SIZES if size >= rows)
         buffer, step, replay = self._graphs[size]
-        buffer.copy_(staged(inputs.over(self._filler(size)).packed(), self._device), non_blocking=True)
+        # The static page table is as wide as the context, which can be megabytes. Only the columns in use travel.
+        padded = inputs.over(self._filler(size, width := inputs.page_table.shape[1]))
+        sent, start = upload(padded.packed(), self._device), padded.page_table_start
+        buffer[:start] = sent[:start]
+        step.sequences.page_table[:, :width] = sent[start : start + size * width].view(size, width)
         if input_ids is not None:
             step.input_ids[:rows] = input_ids
         return replay()[:rows]

@@ -65,6 +65,10 @@ class StepInputs(NamedTuple):
             padded[tuple(map(slice, own.shape))] = own
         return filler
 
+    @property
+    def page_table_start(self) -> int:
+        return self._starts()[self._fields.index("page_table")]
+
     def packed(self) -> np.ndarray:
         starts = self._starts()
         flat = np.empty(starts[-1], np.int32)

@@ -82,6 +82,16 @@ async def test_schemas_hold_under_sampling_beams_ranks_and_a_crash(qwen):
     assert texts[0] == texts[1]
 
 
+async def test_a_preempted_request_goes_on_from_its_place_in_the_grammar(qwen):
+    counting = Format(regex="".join(f"{letter}[0-9]{{9}}" for letter in "abcdef"))
+    asked = [Request(chat("Count."), Params(max_tokens=70, seed=seed, format=counting)) for seed in range(3)]
+    async with running(qwen, max_batch_total_tokens=7 * 32) as engine:
+        alone, crowded = await one_by_one(engine, asked), await together(engine, asked)
+        assert (await engine.health()).preemptions
+    assert list(map(outcome, crowded)) == list(map(outcome, alone))
+    assert all(re.fullmatch(counting.regex, generation.choices[0].text) for generation in crowded)
+
+
 async def test_regular_expressions_and_their_limits(qwen):
     space = Oracle(qwen).tokenizer.encode(" ")[0]
     async with running(qwen) as engine:

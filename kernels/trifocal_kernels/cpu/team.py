@@ -18,7 +18,7 @@ from trifocal_kernels.cpu.simd import I32, Pointer, at, call
 Team: TypeAlias = tuple[Pointer, int, int]  # the current phase's counters; this thread; how many there are
 
 _SPACING = 16  # counters lie on different cache lines
-_SPINS = 40_000  # about 30 µs, which is longer than a task of a decode step
+_SPINS = 250_000  # about 0.1 ms, which is longer than a task of a decode step
 
 
 def _atomic(emit: Callable[..., Any]) -> Any:
