@@ -29,7 +29,7 @@ TOKENS = 64
 
 def run(rounds):
     folder, size = find_checkpoint(CPU_MODEL).folder, {"longest_edge": 512}
-    oracle, in_bfloat16, their_differences = Oracle(folder, size=size), Oracle(folder, torch.bfloat16, size=size), []
+    oracle, in_bfloat16, their_errors = Oracle(folder, size=size), Oracle(folder, torch.bfloat16, size=size), []
     cases = [["Why is the sky blue?"], [new_photo(), QUESTION], [new_photo(300, 700), new_photo(), "Compare them."]]
     for dtype in "float32", "auto":
         differences, same = [], 0
@@ -44,15 +44,13 @@ def run(rounds):
                 )
                 if dtype == "auto":
                     theirs = in_bfloat16.score(prompt, choice["token_ids"])[-TOKENS:]
-                    their_differences += list(np.abs(np.subtract(theirs, expected)))
+                    their_errors += list(np.abs(np.subtract(theirs, expected)))
                 same += choice["token_ids"] == oracle.greedy(prompt, TOKENS, eos_token_id=None)[1]
         print(
             f"--dtype {dtype}: largest difference {max(differences):.1e}, mean {np.mean(differences):.1e}; "
             f"{same} of {len(cases)} greedy answers of {TOKENS} tokens are identical"
         )
-    print(
-        f"transformers in bfloat16: largest difference {max(their_differences):.1e}, mean {np.mean(their_differences):.1e}"
-    )
+    print(f"transformers in bfloat16: largest difference {max(their_errors):.1e}, mean {np.mean(their_errors):.1e}")
 
 
 def int8(rounds):

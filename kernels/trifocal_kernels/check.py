@@ -109,11 +109,13 @@ def _cutoff(kernels: Kernels, inputs: _Inputs) -> Tensor:
     return torch.cat([scores >= cutoff[:, None] for cutoff in cutoffs]).float()
 
 
-def _layers(shape: AttentionShape, kernels: Kernels, inputs: _Inputs) -> Tensor:
+def _layers(shape: AttentionShape, int8: bool, kernels: Kernels, inputs: _Inputs) -> Tensor:
     """A prompt of five tokens, through the second and third of three layers."""
 
     def linear(outputs: int, depth: int, activation: Activation = Activation.NONE) -> Linear:
-        return kernels.pack(inputs.floats(outputs, depth, scale=0.5 / depth**0.5), None, activation)
+        weight = inputs.floats(outputs, depth, scale=0.5 / depth**0.5)
+        weight, scale = quantized(weight, inputs.dtype) if int8 else (weight, None)
+        return kernels.pack(weight, None, activation, scale)
 
     tokens, hidden, half = inputs.integers(torch.arange(5)), 48, shape.head_dim // 2
     layers = [
@@ -155,7 +157,7 @@ def compare_with_reference(kernels: Kernels, shapes: list[AttentionShape], int8:
         for length, chunks in ("long", [[197, 1, 19], [7, 33, 1], [1, 1, 1]]), ("short", [[5, 2], [1, 1]]):
             cases[f"rotary, cache write and {length} attention, {shape}"] = partial(_attention, shape, chunks)
         if shape.causal and type(kernels).run_layers is not Kernels.run_layers:
-            cases[f"whole layers with their attention, {shape}"] = partial(_layers, shape)
+            cases[f"whole {'int8 ' * int8}layers with their attention, {shape}"] = partial(_layers, shape, int8)
 
     reference = Kernels(kernels.device, torch.float32)
     for name, case in cases.items():
@@ -169,6 +171,8 @@ def _rounding(case: str, kernels: Kernels) -> float:
     """The coarsest step that the backend rounds to on the way."""
     if case.startswith("int8 product"):  # a CPU's activations are int16 there
         return max(2**-14, torch.finfo(kernels.activation_dtype).eps)
+    if case.startswith("whole int8"):
+        return max(2**-14, torch.finfo(kernels.dtype).eps)
     if case.startswith(("linear", "lookup")):
         return kernels.product_step
     return torch.finfo(kernels.dtype if "attention" in case else kernels.activation_dtype).eps

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ from trifocal_router.telemetry import metrics, outcome
 from trifocal_router.telemetry.timeline import Timeline
 
 T = TypeVar("T")
+Source = RawPrompt | ChatPrompt
 
 _MOST_TOKENIZED = 1 << 18
 _RETRY_SECONDS = 0.25
@@ -66,7 +67,7 @@ class Engine:
                 f"`prompt` has {prompts} prompts, and at most {limit} run at once (--max-concurrent-requests)"
             )
         if (busy := self._in_intake + len(self.scheduler.queued) + len(self.scheduler.admitted)) + prompts > limit:
-            raise OverloadedError(f"{busy} requests are already in progress (--max-concurrent-requests)")
+            raise OverloadedError(f"{busy} of at most {limit} requests are in progress (--max-concurrent-requests)")
 
     async def start(self, request: Request) -> Generation:
         """Check and queue a request. Whoever stops reading it early must call its `end`."""
@@ -75,11 +76,10 @@ class Engine:
     async def start_all(self, requests: Sequence[Request]) -> list[Generation]:
         """The prompts of one body: all start or none does, and they share the limits on media."""
         self.check_room(len(requests))
-        timelines, fetcher = [outcome.begin(request, self.model_id) for request in requests], Fetcher(self.options)
+        timelines = [outcome.begin(request, self.model_id) for request in requests]
         self._in_intake += len(requests)
         try:
-            check_counts(requests, self.options, self.info.vocab_size)
-            generations = [await self._take_in(*pair, fetcher) for pair in zip(requests, timelines, strict=True)]
+            generations = await self._take_in(requests, timelines)
             if self._stopped_by:
                 raise UnavailableError(self._stopped_by)
         except BaseException as error:
@@ -93,14 +93,15 @@ class Engine:
         self._send_soon()
         return generations
 
-    async def tokenize(self, source: RawPrompt | ChatPrompt) -> Prompt:
+    async def tokenize(self, source: Source) -> Prompt:
         """It may be longer than the model can take, since that is what callers want to find out."""
         self.check_room()
         check_counts([Request(source, Params())], self.options, self.info.vocab_size)
         limit = max(_MOST_TOKENIZED, self.info.max_total_tokens)
         self._in_intake += 1
         try:
-            prompt = await self._prompt(source, limit, None, Fetcher(self.options))
+            (source,) = await self._fetched([source])
+            prompt = await self._prompt(source, limit, None)
         finally:
             self._in_intake -= 1
         if len(prompt) > limit:
@@ -155,23 +156,34 @@ class Engine:
         for threads in self._threads.values():
             threads.shutdown(wait=False)
 
-    async def _take_in(self, request: Request, timeline: Timeline, fetcher: Fetcher) -> Generation:
-        grammar = ""
-        if request.params.format or getattr(request.prompt, "tools", None):
-            grammar = await self._on_thread("text", grammar_of, request, self.options, self.prompts.tokenizer)
-        if grammar:
+    async def _take_in(self, requests: Sequence[Request], timelines: list[Timeline]) -> list[Generation]:
+        check_counts(requests, self.options, self.info.vocab_size)
+        grammars = [await self._grammar(*pair) for pair in zip(requests, timelines, strict=True)]
+        sources, generations = await self._fetched([request.prompt for request in requests], timelines), []
+        tokenizer, eos_token_ids = self.prompts.tokenizer, self.checkpoint.eos_token_ids
+        for request, source, timeline, grammar in zip(requests, sources, timelines, grammars, strict=True):
+            prompt = await self._prompt(source, self.info.max_total_tokens, timeline)
+            params = fit(prompt, request.params, self.info, self.options.max_input_tokens)
+            generations.append(Generation(prompt, params, tokenizer, eos_token_ids, timeline, grammar))
+        return generations
+
+    async def _grammar(self, request: Request, timeline: Timeline) -> str:
+        if not (request.params.format or getattr(request.prompt, "tools", None)):
+            return ""
+        if grammar := await self._on_thread("text", grammar_of, request, self.options, self.prompts.tokenizer):
             with timeline.inside("grammar compiling"):
                 await self._compile(grammar)
-        prompt = await self._prompt(request.prompt, self.info.max_total_tokens, timeline, fetcher)
-        params = fit(prompt, request.params, self.info, self.options.max_input_tokens)
-        return Generation(prompt, params, self.prompts.tokenizer, self.checkpoint.eos_token_ids, timeline, grammar)
+        return grammar
 
-    async def _prompt(
-        self, source: RawPrompt | ChatPrompt, max_tokens: int, timeline: Timeline | None, fetcher: Fetcher
-    ) -> Prompt:
-        if urls_in(source):
-            with timeline.inside("fetch") if timeline else nullcontext():
-                source = await fetcher.with_files(source)
+    async def _fetched(self, sources: list[Source], timelines: Sequence[Timeline] = ()) -> list[Source]:
+        if not any(map(urls_in, sources)):
+            return sources
+        with ExitStack() as stages:
+            for timeline in timelines:
+                stages.enter_context(timeline.inside("fetch"))
+            return await Fetcher(self.options).with_files(sources)
+
+    async def _prompt(self, source: Source, max_tokens: int, timeline: Timeline | None) -> Prompt:
         kind = "video" if source.videos else "image" if source.images else "text"
         abandoned = threading.Event()
         try:

@@ -92,9 +92,9 @@ class CallReader:
     def _read_arguments(self, call: Call) -> Iterator[None]:
         depth, in_string, is_escaped = 0, False, False
         while depth or not call.arguments:
-            while not self._unread:
+            while not self._unread or (not self._is_over and CLOSE[:-1].startswith(self._unread)):
                 yield
-            if not in_string and self._unread[0] == "<":  # the closing tag, before the braces have closed
+            if not in_string and self._unread.startswith(CLOSE):  # before the braces have closed
                 break
             call.arguments += (character := self._take(1))
             if is_escaped or in_string:

@@ -52,7 +52,7 @@ def every_name_is_loopback(monkeypatch):
 
 
 async def fetch(*urls, **options):
-    return (await Fetcher(Options(**options)).with_files(RawPrompt("", urls))).images
+    return (await Fetcher(Options(**options)).with_files([RawPrompt("", urls)]))[0].images
 
 
 @pytest.mark.parametrize("allowed", ["photos.test", "Photos.test:{port}", "other.test, 127.0.0.0/8"])
@@ -105,14 +105,14 @@ async def test_the_prompts_of_one_body_share_its_limits_and_start_together(site,
     by_url, by_bytes = greedy(ChatPrompt(chat(PNG).messages, [site.url("/a.png")]), 1), greedy(chat(PNG), 1)
     async with running(qwen, allowed_media_hosts="127.0.0.1", **limits) as engine:
         for prompts, flag in (
-            ([by_url] * 2, "--max-media-bytes"),
+            ([by_url, greedy(ChatPrompt(chat(PNG).messages, [site.url("/a.png?again")]), 1)], "--max-media-bytes"),
             ([by_bytes] * 3, "--max-images"),
             ([greedy(chat("Hi"), 1)] * 4, "--max-concurrent-requests"),
         ):
             with pytest.raises(InvalidRequestError, match=flag):
                 await engine.start_all(prompts)
             assert not engine.scheduler.queued and not engine.scheduler.admitted
-        first, second = [await each.result() for each in await engine.start_all([by_url, by_bytes])]
+        first, second = [await each.result() for each in await engine.start_all([by_url] * 2)]
         assert first[0].token_ids == second[0].token_ids
 
 

@@ -209,6 +209,7 @@ ANSWERS = [
     ("So <tool_call>nonsense</tool_call> then", "So <tool_call>nonsense</tool_call> then", []),
     ('<tool_call>\n{"name": "a", "arguments": {"x": 1', "", [("a", '{"x": 1')]),
     ('<tool_call>{"name":"a","arguments":{"x":{"y":"<"}</tool_call>Done.', "Done.", [("a", '{"x":{"y":"<"}')]),
+    ('<tool_call>{"name":"a","arguments":{"x":1<2}}</tool_call>', "", [("a", '{"x":1<2}')]),
     ('<tool_call>\n{"na', '<tool_call>\n{"na', []),
 ]
 

@@ -2,7 +2,10 @@
 
 Each row of activations, and each output's weights, is scaled by a unit of its own and rounded to int16. A 32-bit word
 then holds two steps of depth. No sum of products exceeds the product of the two rows' Euclidean lengths, so bounding
-those keeps it within int32, where it is exact. For rows of up to 30,000 values that is finer than bfloat16.
+those keeps it within int32, where it is exact.
+
+A row of up to 30,000 values loses less of its length than in bfloat16. But the error is the same for all its values, so
+beside one that is over 200 times the usual size, the others are rounded more coarsely than in bfloat16.
 """
 
 from typing import Any

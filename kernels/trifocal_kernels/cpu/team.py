@@ -1,8 +1,8 @@
 """How a kernel's threads share its work, which is a series of phases, each made of tasks.
 
 Each thread has a contiguous share of a phase, so that it streams through memory. One that finishes takes from the
-others' shares. A phase ends when its tasks are done, not when every thread has arrived, so a thread that has lost its
-core to the router holds up no more than the task in its hands.
+others' shares. A phase ends when its tasks are reported done, not when every thread has arrived, so the others go on
+without a thread that lost its core to the router while it waited.
 """
 
 from collections.abc import Callable
@@ -53,7 +53,7 @@ def next_task(team: Team, tasks: int) -> int:
     for turn in range(threads):
         owner = (thread + turn) % threads
         first, end = tasks * owner // threads, tasks * (owner + 1) // threads
-        if first + counters[owner * _SPACING] < end:
+        if _missing_to(at(counters, owner * _SPACING), end - first) > 0:
             task = first + _fetch_and_add(at(counters, owner * _SPACING), 1)
             if task < end:
                 return task

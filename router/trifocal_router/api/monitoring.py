@@ -63,6 +63,7 @@ class Monitored:
                 await self._app(scope, receive, send_noting)
             except Exception as error:
                 errors.append(internal_error(error))
+                status = status or 500  # which the application's outermost handler sends
                 raise
             finally:
                 span.set_attributes({"http.request.method": "POST", "http.response.status_code": status})

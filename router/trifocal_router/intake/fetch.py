@@ -3,7 +3,6 @@
 import asyncio
 import ipaddress
 import socket
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -51,29 +50,31 @@ class Fetcher:
 
     def __init__(self, options: Options) -> None:
         self._options, self._bytes_left = options, options.max_media_bytes
-        self._seconds_left: float = options.media_timeout
         self._allowed = [host.strip().lower() for host in (options.allowed_media_hosts or "").split(",")]
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
-    async def with_files(self, prompt: RawPrompt | ChatPrompt) -> RawPrompt | ChatPrompt:
+    async def with_files(self, prompts: Sequence[RawPrompt | ChatPrompt]) -> list[RawPrompt | ChatPrompt]:
         # Not at the top, as many servers never fetch; and not on the event loop, as it takes a while.
         await asyncio.to_thread(import_module, "aiohttp")
-        seconds, began = self._options.media_timeout, time.monotonic()
-        tasks = {url: asyncio.create_task(self._fetch(url)) for url in dict.fromkeys(urls_in(prompt))}
+        seconds = self._options.media_timeout
+        urls = dict.fromkeys(url for prompt in prompts for url in urls_in(prompt))
+        tasks = {url: asyncio.create_task(self._fetch(url)) for url in urls}
         try:
-            await asyncio.wait_for(asyncio.gather(*tasks.values()), self._seconds_left)
+            await asyncio.wait_for(asyncio.gather(*tasks.values()), seconds)
         except TimeoutError:
             raise FetchError(f"Could not fetch image: it took more than {seconds} s (--media-timeout)") from None
         finally:
-            self._seconds_left -= time.monotonic() - began
             for task in tasks.values():
                 task.cancel()
 
         def fetched(source: Any) -> Any:
             return tasks[source].result() if isinstance(source, str) and is_url(source) else source
 
-        videos = [replace(video, source=fetched(video.source)) for video in prompt.videos]
-        return replace(prompt, images=list(map(fetched, prompt.images)), videos=videos)
+        def filled(prompt: RawPrompt | ChatPrompt) -> RawPrompt | ChatPrompt:
+            videos = [replace(video, source=fetched(video.source)) for video in prompt.videos]
+            return replace(prompt, images=list(map(fetched, prompt.images)), videos=videos)
+
+        return list(map(filled, prompts))
 
     async def _fetch(self, url: str) -> bytes:
         import aiohttp
