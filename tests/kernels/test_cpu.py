@@ -47,7 +47,8 @@ def kernels(request):
 
 
 def test_every_kernel_matches_the_reference(kernels):
-    assert [result for result in compare_with_reference(kernels, SHAPES) if not result.passed] == []
+    results = compare_with_reference(kernels, SHAPES, int8=kernels.dtype == torch.bfloat16)  # each takes a compile
+    assert [result for result in results if not result.passed] == []
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)  # also run outside pytest
@@ -145,6 +146,7 @@ from trifocal_kernels.cpu import target
 exec(sys.argv[1])
 target.NAME, target.PANEL = sys.argv[1], target.LANES * target.VECTORS
 from tests.kernels.test_cpu import *
+del CpuKernels.run_layers  # which has no tile of its own, and is slow to compile
 kernels = CpuKernels(CPU, torch.bfloat16)
 results = list(compare_with_reference(kernels, SHAPES, int8=False))
 assert results and all(result.passed for result in results), results
