@@ -11,18 +11,18 @@ from bench.workload import QUESTION, chat_body, message, new_photo, smolvlm_serv
 from tests.support.engines import chat, greedy
 from tests.support.oracle import Oracle
 from trifocal_kernels.select import tuned_kernels
-from trifocal_models.hub import find_checkpoint
-from trifocal_models.model import Blueprint
+from trifocal_models.loading.hub import find_checkpoint
+from trifocal_models.model import ModelConfig
 from trifocal_models.ranks import ONE_RANK
-from trifocal_models.shared_tower import SharedTower
+from trifocal_models.vision.data_parallel import DataParallelEncoder
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.options import CPU_MODEL, Options
-from trifocal_shard.engine import Engine
-from trifocal_shard.images import ImageStore
-from trifocal_shard.pages import PagePool
-from trifocal_shard.runner import Runner
+from trifocal_shard.cache.page_pool import PagePool
+from trifocal_shard.core import EngineCore
+from trifocal_shard.execution.encoder import ImageStore
+from trifocal_shard.execution.model_runner import Runner
 
 TOKENS = 64
 
@@ -58,7 +58,7 @@ def int8(rounds):
     checkpoint = find_checkpoint(CPU_MODEL)
     builder = PromptBuilder(checkpoint, Options(max_pixels=512**2))
     kernels = tuned_kernels(torch.device("cpu"), torch.bfloat16)
-    plain, rounded = (Blueprint(checkpoint, int8=int8).load(kernels) for int8 in (False, True))
+    plain, rounded = (ModelConfig(checkpoint, int8=int8).load(kernels) for int8 in (False, True))
     questions = [QUESTION, "What colours and shapes are there, and where?", "Write a short story about it."]
     divergences, agreements = [], []
     for number in range(12):
@@ -88,8 +88,8 @@ def answer_with_logprobs(model, generation, forced=None):
             values[0, forced[len(logprobs) - 1]] = 1e4
         return values
 
-    engine = Engine(
-        Runner(model.decoder, 16), PagePool(16, False), ImageStore(SharedTower(model.tower, ONE_RANK), 0), 4096
+    engine = EngineCore(
+        Runner(model.decoder, 16), PagePool(16, False), ImageStore(DataParallelEncoder(model.tower, ONE_RANK), 0), 4096
     )
     pixels = [pb.Pixels(digest=image.digest, data=image.pixels.tobytes()) for _, image in generation.prompt.images]
     with patch.object(model.decoder, "logits", logits):

@@ -12,7 +12,7 @@ from bench.versus_peers import TEMPLATE_TOKENS
 from bench.workload import ask_at_once, smolvlm_server
 from tests.support import twins
 from tests.support.servers import serving
-from trifocal.load import new_question, seconds_for
+from trifocal.cli.load_generator import new_question, seconds_for
 
 
 def ask_all(server, clients, words, tokens):

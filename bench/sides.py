@@ -13,7 +13,7 @@ import httpx
 import psutil
 
 from tests.support.servers import free_ports
-from trifocal_models.hub import find_checkpoint
+from trifocal_models.loading.hub import find_checkpoint
 from trifocal_router.options import CPU_MODEL
 
 

@@ -17,11 +17,11 @@ from bench import limits
 from bench.chart import write_chart
 from bench.figures import report, report_ratio
 from bench.sides import Side, write_model
-from trifocal.load import connect, new_question, seconds_for
+from trifocal.cli.load_generator import connect, new_question, seconds_for
 from trifocal_kernels.cpu.target import FEATURES
 from trifocal_kernels.reference import Kernels
-from trifocal_models.checkpoint import Checkpoint
-from trifocal_models.model import Blueprint
+from trifocal_models.loading.checkpoint import Checkpoint
+from trifocal_models.model import ModelConfig
 
 OURS, OURS_INT8 = "Trifocal", "Trifocal int8"
 PHOTO, TILES = (1024, 768), 5
@@ -177,7 +177,7 @@ def summarize(row, figures, best_possible):
 
 def best_figures(folder, bandwidth, rate):
     """If all the time went into reading each weight once for a step, or into the arithmetic."""
-    model = Blueprint(Checkpoint(folder)).load(Kernels(torch.device("meta"), torch.bfloat16))
+    model = ModelConfig(Checkpoint(folder)).load(Kernels(torch.device("meta"), torch.bfloat16))
     decoder = model.decoder
     step_flops = decoder.flops_per_token + decoder.head.flops_per_row  # and, in 16 bits, its bytes
 

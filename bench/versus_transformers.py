@@ -11,7 +11,7 @@ from bench.figures import report, report_ratio, seconds
 from bench.workload import QUESTION, ask, chat_body, message, new_photo, smolvlm_server
 from tests.support.engines import chat
 from tests.support.oracle import Oracle
-from trifocal_models.hub import find_checkpoint
+from trifocal_models.loading.hub import find_checkpoint
 from trifocal_router.options import CPU_MODEL
 
 STORY = "Tell a long story about a lighthouse."

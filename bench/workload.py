@@ -6,7 +6,7 @@ from itertools import count
 
 from tests.support.pictures import data_uri, encoded, picture
 from tests.support.servers import serving
-from trifocal.load import connect
+from trifocal.cli.load_generator import connect
 from trifocal_router.options import CPU_MODEL
 
 QUESTION = "Describe this picture."

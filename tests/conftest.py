@@ -9,13 +9,13 @@ from hypothesis import settings
 
 from tests.support import twins
 from tests.support.servers import serving
-from trifocal_models.hub import find_checkpoint
+from trifocal_models.loading.hub import find_checkpoint
 from trifocal_router.options import CPU_MODEL
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-collect_ignore = [] if sys.platform == "linux" else ["kernels/test_triton.py"]
+collect_ignore = [] if sys.platform == "linux" else ["kernels/test_triton.py", "shard/test_meta_device.py"]
 
 
 def pytest_addoption(parser):

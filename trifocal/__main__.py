@@ -1,3 +1,3 @@
-from trifocal.cli import main
+from trifocal.cli.main import main
 
 main()

@@ -21,8 +21,8 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError
 from starlette.types import Message, Scope
 
-from trifocal.launcher import launch, resolve
-from trifocal.processes import count_gpus
+from trifocal.runtime.launcher import launch, resolve
+from trifocal.runtime.processes import count_gpus
 from trifocal_router.api.app import create_app, dialect_of
 from trifocal_router.api.transport import event_text, read_bytes
 from trifocal_router.errors import OverloadedError, RequestError, UnavailableError

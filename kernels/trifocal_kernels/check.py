@@ -8,7 +8,17 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import Activation, HeadNorm, Layer, Linear, Norm, Places, Rotation, Sequences, quantized
+from trifocal_kernels.operands import (
+    Activation,
+    AttentionMetadata,
+    HeadNorm,
+    Layer,
+    Linear,
+    Norm,
+    Places,
+    Rotation,
+    quantized,
+)
 from trifocal_kernels.reference import Kernels
 
 
@@ -97,7 +107,7 @@ def _attention(shape: AttentionShape, chunks: list[list[int]], kernels: Kernels,
             qkv, rotation if shape.causal or outputs else None, cache, inputs.integers(slots), norm
         )
         starts, counts, pages = map(inputs.integers, ([0, *accumulate(sizes)], lengths, table.tolist()))
-        outputs.append(kernels.attend(qkv, cache, Sequences(starts, counts, pages, max(sizes), shape.causal)))
+        outputs.append(kernels.attend(qkv, cache, AttentionMetadata(starts, counts, pages, max(sizes), shape.causal)))
     return torch.cat(outputs)
 
 
@@ -133,7 +143,7 @@ def _layers(shape: AttentionShape, int8: bool, kernels: Kernels, inputs: _Inputs
     rotation = Rotation(tokens.repeat(3, 1), torch.ones(half, device=kernels.device), inputs.integers([0] * half))
     starts, counts, pages = inputs.integers([0, 5]), inputs.integers([5]), inputs.integers([[0]])
     caches = [kernels.new_cache(1, shape.page_size, shape.kv_heads, shape.head_dim, inputs.dtype) for _ in layers]
-    places = Places(rotation, tokens, Sequences(starts, counts, pages, 5, True))
+    places = Places(rotation, tokens, AttentionMetadata(starts, counts, pages, 5, True))
     return kernels.run_layers(inputs.floats(5, hidden), kernels.stack(layers, caches), slice(1, 3), places)
 
 

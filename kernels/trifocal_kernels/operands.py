@@ -113,7 +113,7 @@ class Stack:
 
 
 @dataclass(frozen=True)
-class Sequences:
+class AttentionMetadata:
     """Which keys each query sees. Under `causal`, a sequence's queries are its last tokens."""
 
     query_starts: Tensor  # [sequences + 1], int32
@@ -129,4 +129,4 @@ class Places:
 
     rotation: Rotation
     slots: Tensor  # [tokens], in the cache
-    sequences: Sequences
+    sequences: AttentionMetadata

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from trifocal_kernels.operands import (
     Activation,
+    AttentionMetadata,
     HeadNorm,
     KvCache,
     Layer,
@@ -16,7 +17,6 @@ from trifocal_kernels.operands import (
     Norm,
     Places,
     Rotation,
-    Sequences,
     Stack,
 )
 from trifocal_kernels.transfer import upload
@@ -135,7 +135,7 @@ class Kernels:
         cache.keys.flatten(0, 1)[slots] = keys
         cache.values.flatten(0, 1)[slots] = values
 
-    def attend(self, qkv: Tensor, cache: KvCache, sequences: Sequences) -> Tensor:
+    def attend(self, qkv: Tensor, cache: KvCache, sequences: AttentionMetadata) -> Tensor:
         """Attention of the queries in `qkv` over cached keys and values: [tokens, heads * head_dim]."""
         queries = qkv.view(len(qkv), -1, cache.head_dim)[:, : -2 * cache.kv_heads]
         starts = sequences.query_starts.tolist()

@@ -6,14 +6,14 @@ import torch
 
 from trifocal_kernels.check import AttentionShape
 from trifocal_kernels.reference import Kernels
-from trifocal_models import patches
-from trifocal_models.checkpoint import Checkpoint, CheckpointError
-from trifocal_models.decoder import Decoder
-from trifocal_models.decoder_config import DecoderConfig
 from trifocal_models.families import family_module
+from trifocal_models.layers.config import DecoderConfig
+from trifocal_models.layers.decoder import Decoder
+from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
+from trifocal_models.loading.weights import Weights
 from trifocal_models.ranks import ONE_RANK, Ranks
-from trifocal_models.vision import VisionConfig, VisionTower
-from trifocal_models.weights import Weights
+from trifocal_models.vision import patches
+from trifocal_models.vision.tower import VisionConfig, VisionTower
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Model:
     tower: VisionTower
 
 
-class Blueprint:
+class ModelConfig:
     """What is known of a model before its weights are read."""
 
     def __init__(self, checkpoint: Checkpoint, ranks: Ranks = ONE_RANK, int8: bool = False) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from trifocal_models.checkpoint import Checkpoint, CheckpointError
+from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
 
 _NO_LIMIT = 1e12
 

@@ -23,7 +23,7 @@ class Ranks:
         distributed.all_gather(list(gathered), x)
         return gathered
 
-    def add_up(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of every rank's `x`, which may be overwritten."""
         if self.count == 1:
             return x
@@ -36,12 +36,12 @@ class Ranks:
             total += other
         return total
 
-    def from_first(self, x: Tensor) -> Tensor:
+    def broadcast(self, x: Tensor) -> Tensor:
         if self.count > 1:
             distributed.broadcast(x, 0)
         return x
 
-    def least(self, value: int, device: torch.device) -> int:
+    def all_reduce_min(self, value: int, device: torch.device) -> int:
         return int(self.gather(torch.tensor([value], device=device)).min())
 
 

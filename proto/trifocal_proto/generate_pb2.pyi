@@ -54,7 +54,7 @@ class WarmupCall(_message.Message):
     PREFIX_CACHING_FIELD_NUMBER: _builtins.int
     EMBEDDING_CACHE_BYTES_FIELD_NUMBER: _builtins.int
     DECODE_GRAPHS_FIELD_NUMBER: _builtins.int
-    LOOK_AHEAD_FIELD_NUMBER: _builtins.int
+    OVERLAP_SCHEDULING_FIELD_NUMBER: _builtins.int
     CUDA_MEMORY_FRACTION_FIELD_NUMBER: _builtins.int
     LARGEST_IMAGE_SHAPE_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
@@ -67,7 +67,7 @@ class WarmupCall(_message.Message):
     embedding_cache_bytes: _builtins.int
     decode_graphs: _builtins.bool
     """pad decode steps into static buffers; on a GPU, replay CUDA graphs on them"""
-    look_ahead: _builtins.bool
+    overlap_scheduling: _builtins.bool
     """launch a decode step before the tokens of the one before are read"""
     cuda_memory_fraction: _builtins.float
     int8: _builtins.bool
@@ -91,7 +91,7 @@ class WarmupCall(_message.Message):
         prefix_caching: _builtins.bool = ...,
         embedding_cache_bytes: _builtins.int = ...,
         decode_graphs: _builtins.bool = ...,
-        look_ahead: _builtins.bool = ...,
+        overlap_scheduling: _builtins.bool = ...,
         cuda_memory_fraction: _builtins.float = ...,
         largest_image_shape: _abc.Iterable[_builtins.int] | None = ...,
         vocabulary: Global___Vocabulary | None = ...,
@@ -100,7 +100,7 @@ class WarmupCall(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "vocabulary", b"vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "embedding_cache_bytes", b"embedding_cache_bytes", "int8", b"int8", "largest_image_shape", b"largest_image_shape", "look_ahead", b"look_ahead", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "meeting", b"meeting", "prefix_caching", b"prefix_caching", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "embedding_cache_bytes", b"embedding_cache_bytes", "int8", b"int8", "largest_image_shape", b"largest_image_shape", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "meeting", b"meeting", "overlap_scheduling", b"overlap_scheduling", "prefix_caching", b"prefix_caching", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_batch_total_tokens: _TypeAlias = _typing.Literal["max_batch_total_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_batch_total_tokens: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens"]  # noqa: Y015
@@ -505,7 +505,7 @@ class BeamSearch(_message.Message):
 Global___BeamSearch: _TypeAlias = BeamSearch  # noqa: Y015
 
 @_typing.final
-class Request(_message.Message):
+class NewRequest(_message.Message):
     """A group of rows that is admitted and handed back whole. A lower id is an older request."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -571,7 +571,7 @@ class Request(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Request: _TypeAlias = Request  # noqa: Y015
+Global___NewRequest: _TypeAlias = NewRequest  # noqa: Y015
 
 @_typing.final
 class Pixels(_message.Message):
@@ -616,7 +616,7 @@ class PrefillCall(_message.Message):
     """The prompt work to do, in floating-point operations: while rows are running, and while none is."""
     idle_flops: _builtins.float
     @_builtins.property
-    def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___Request]:
+    def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewRequest]:
         """join those that are waiting"""
 
     @_builtins.property
@@ -627,7 +627,7 @@ class PrefillCall(_message.Message):
         number: _builtins.int = ...,
         batch_id: _builtins.int = ...,
         new_batch_id: _builtins.int = ...,
-        requests: _abc.Iterable[Global___Request] | None = ...,
+        requests: _abc.Iterable[Global___NewRequest] | None = ...,
         pixels: _abc.Iterable[Global___Pixels] | None = ...,
         flops: _builtins.float = ...,
         idle_flops: _builtins.float = ...,

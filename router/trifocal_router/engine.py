@@ -10,18 +10,19 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
-from trifocal_models.checkpoint import Checkpoint
+from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.errors import GenerationError, InvalidRequestError, OverloadedError, UnavailableError
 from trifocal_router.generation import Generation
-from trifocal_router.intake.constraint import grammar_of
-from trifocal_router.intake.fetch import Fetcher, urls_in
 from trifocal_router.intake.limits import check_counts, fit
+from trifocal_router.intake.media.fetch import Fetcher, urls_in
 from trifocal_router.intake.prompt import Prompt, PromptBuilder
 from trifocal_router.options import Options
-from trifocal_router.request import ChatPrompt, Params, RawPrompt, Request
-from trifocal_router.scheduler import Call, Scheduler
+from trifocal_router.params import Params
+from trifocal_router.request import ChatPrompt, RawPrompt, Request
+from trifocal_router.scheduling.scheduler import Call, Scheduler
 from trifocal_router.shard_client import ShardClient
+from trifocal_router.structured.constraint import grammar_of
 from trifocal_router.telemetry import metrics, outcome
 from trifocal_router.telemetry.timeline import Timeline
 
@@ -66,7 +67,7 @@ class Engine:
             raise InvalidRequestError(
                 f"`prompt` has {prompts} prompts, and at most {limit} run at once (--max-concurrent-requests)"
             )
-        if (busy := self._in_intake + len(self.scheduler.queued) + len(self.scheduler.admitted)) + prompts > limit:
+        if (busy := self._in_intake + len(self.scheduler.waiting) + len(self.scheduler.running)) + prompts > limit:
             raise OverloadedError(f"{busy} of at most {limit} requests are in progress (--max-concurrent-requests)")
 
     async def start(self, request: Request) -> Generation:
@@ -114,8 +115,8 @@ class Engine:
         return await self._shard.health()
 
     async def update_gauges(self) -> None:
-        metrics.QUEUE_SIZE.set(self._in_intake + len(self.scheduler.queued))
-        metrics.BATCH_SIZE.set(len(self.scheduler.admitted))
+        metrics.QUEUE_SIZE.set(self._in_intake + len(self.scheduler.waiting))
+        metrics.BATCH_SIZE.set(len(self.scheduler.running))
         metrics.PAGES.set(self.info.pages)
         try:
             health = await self._shard.health(_GAUGE_SECONDS) if self._shard else None
@@ -130,7 +131,7 @@ class Engine:
     async def run(self, shard: ShardClient, info: pb.ShardInfo) -> None:
         """Drive a fresh shard, reading its replies in the order of the calls, until cancelled or a call fails."""
         self._shard, self.info, self._sent = shard, info, asyncio.Queue()
-        self.scheduler.start_afresh(info)
+        self.scheduler.reset(info)
         try:
             while True:
                 self._send()
@@ -138,7 +139,7 @@ class Engine:
                 async for reply in replies:
                     self._absorb(call, reply)
                 if isinstance(call, pb.PrefillCall | pb.DecodeCall):
-                    self.scheduler.end_turn()
+                    self.scheduler.end_call()
         finally:
             self._shard = None
 
@@ -151,7 +152,7 @@ class Engine:
 
     def stop(self, reason: str) -> None:
         self._refusal = self._stopped_by = self._stopped_by or reason
-        for generation in [*self.scheduler.queued.values(), *self.scheduler.admitted.values()]:
+        for generation in [*self.scheduler.waiting.values(), *self.scheduler.running.values()]:
             generation.end(UnavailableError(self._stopped_by))
         for threads in self._threads.values():
             threads.shutdown(wait=False)
@@ -222,7 +223,7 @@ class Engine:
         if isinstance(reply, pb.StepReply):
             self.tokens += len(reply.tokens)
             started = time.perf_counter()
-            self.scheduler.absorb(reply)
+            self.scheduler.handle_reply(reply)
             method = "prefill" if isinstance(call, pb.PrefillCall) else "decode"
             metrics.count_step(method, reply, time.perf_counter() - started)
             self._send()

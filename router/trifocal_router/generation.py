@@ -12,11 +12,11 @@ import numpy as np
 
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.intake.prompt import Prompt
-from trifocal_router.request import Params
+from trifocal_router.params import Params
 from trifocal_router.telemetry import metrics
 from trifocal_router.telemetry.timeline import Timeline
-from trifocal_router.text_stream import TextStream
-from trifocal_router.tokenizer import Tokenizer
+from trifocal_router.text.stream import TextStream
+from trifocal_router.text.tokenizer import Tokenizer
 from trifocal_telemetry.tracing import traceparent_of
 
 Finish = Literal["length", "stop_token", "stop_string"]
@@ -102,10 +102,10 @@ class Generation:
         generated = sum(len(choice.tokens) for choice in open_choices)
         return (len(self.prompt) + generated) // page_size + (self.params.beam_width or len(open_choices))
 
-    def message(self, request_id: int) -> pb.Request:
+    def message(self, request_id: int) -> pb.NewRequest:
         """The request for the shard, with what it has generated so far."""
         params, prompt = self.params, self.prompt
-        message = pb.Request(
+        message = pb.NewRequest(
             id=request_id,
             prompt=prompt.token_ids.tobytes(),
             position_ids=prompt.position_ids.tobytes(),

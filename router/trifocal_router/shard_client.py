@@ -12,7 +12,7 @@ from trifocal_proto import CHANNEL_OPTIONS, KEEPALIVE_OPTIONS, token_metadata
 from trifocal_proto import generate_pb2 as pb
 from trifocal_proto.generate_pb2_grpc import ShardStub
 from trifocal_router.errors import UnavailableError
-from trifocal_router.scheduler import Call
+from trifocal_router.scheduling.scheduler import Call
 
 logger = logging.getLogger(__name__)
 

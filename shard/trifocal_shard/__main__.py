@@ -40,12 +40,12 @@ async def _serve(arguments: argparse.Namespace, leave: Callable[[int], None]) ->
     gc.disable()  # it would walk the growing heap again and again, and find nothing
     import grpc
 
-    from trifocal_models.checkpoint import Checkpoint
+    from trifocal_models.loading.checkpoint import Checkpoint
     from trifocal_models.ranks import Ranks
     from trifocal_proto.generate_pb2_grpc import add_ShardServicer_to_server
-    from trifocal_shard.access import TokenGuard, listen
-    from trifocal_shard.service import ShardService
-    from trifocal_shard.warmup import Placement, start_engine
+    from trifocal_shard.server.access import TokenGuard, listen
+    from trifocal_shard.server.service import ShardService
+    from trifocal_shard.startup.warmup import ShardConfig, start_engine
 
     gc.freeze()
     gc.enable()
@@ -54,7 +54,7 @@ async def _serve(arguments: argparse.Namespace, leave: Callable[[int], None]) ->
         for scope in ("", "LOCAL_")
     )
     rendezvous = f"file://{arguments.scratch}/rendezvous" if arguments.scratch else "env://"
-    placement = Placement(
+    placement = ShardConfig(
         Checkpoint(arguments.folder, adapter=arguments.adapter),
         arguments.device,
         arguments.dtype,

@@ -22,7 +22,7 @@ Interval = tuple[Callable[[], float], Callable[[], float]]  # its start and end,
 
 
 class Request:
-    def __init__(self, message: pb.Request, matcher: LLMatcher | None = None) -> None:
+    def __init__(self, message: pb.NewRequest, matcher: LLMatcher | None = None) -> None:
         self.id = message.id
         self.prompt = np.frombuffer(message.prompt, np.int32)
         self.position_ids = np.frombuffer(message.position_ids, np.int32).reshape(3, -1)

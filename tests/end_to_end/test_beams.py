@@ -8,7 +8,8 @@ from tests.support.engines import chat, finished, greedy, outcome, running, toge
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
 from tests.support.twins import TWINS
-from trifocal_router.request import Params, Request
+from trifocal_router.params import Params
+from trifocal_router.request import Request
 
 TOKENS = 9
 PROMPT = chat(picture(11, 200, 140), "What is in the picture?")

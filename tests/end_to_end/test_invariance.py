@@ -11,8 +11,9 @@ from tests.support.pictures import picture
 from tests.support.twins import TWINS
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.generation import Generation
-from trifocal_router.pace import Pace
-from trifocal_router.request import ChatPrompt, Params, RawPrompt, Request, Video
+from trifocal_router.params import Params
+from trifocal_router.request import ChatPrompt, RawPrompt, Request, Video
+from trifocal_router.scheduling.pace import Pace
 
 A, B = picture(1, 280, 230), picture(2, 100, 150)
 PREAMBLE = (

@@ -8,12 +8,13 @@ from tests.support.engines import chat, finished, greedy, one_by_one, outcome, r
 from tests.support.pictures import picture
 from tests.support.twins import TWINS
 from trifocal_kernels.reference import Kernels
-from trifocal_models.budget import Budget
-from trifocal_models.checkpoint import Checkpoint
-from trifocal_models.model import Blueprint
+from trifocal_models.loading.checkpoint import Checkpoint
+from trifocal_models.model import ModelConfig
 from trifocal_models.ranks import Ranks
-from trifocal_models.shared_tower import SharedTower
-from trifocal_router.request import Params, Request
+from trifocal_models.vision.budget import Budget
+from trifocal_models.vision.data_parallel import DataParallelEncoder
+from trifocal_router.params import Params
+from trifocal_router.request import Request
 
 A, B, C = picture(1, 200, 150), picture(2, 60, 150), picture(3, 90, 90)
 
@@ -69,13 +70,13 @@ async def test_the_real_model_on_three_ranks(smolvlm):
 
 
 def test_each_rank_encodes_only_its_own_frames_and_all_pause_alike(idefics, monkeypatch):
-    tower = Blueprint(Checkpoint(idefics)).load(Kernels(torch.device("cpu"), torch.float32)).tower
-    monkeypatch.setattr(Ranks, "add_up", lambda self, x: x)
+    tower = ModelConfig(Checkpoint(idefics)).load(Kernels(torch.device("cpu"), torch.float32)).tower
+    monkeypatch.setattr(Ranks, "all_reduce", lambda self, x: x)
     images = [torch.randint(256, (frames, 54, 54, 3), dtype=torch.uint8) for frames in (3, 2)]
 
     def encode(ranks):
         budget, slices = Budget(), 0
-        progress = SharedTower(tower, ranks).encode(images, budget)
+        progress = DataParallelEncoder(tower, ranks).encode(images, budget)
         try:
             while True:
                 if budget.left <= 0:

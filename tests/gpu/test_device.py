@@ -10,8 +10,9 @@ from tests.support.pictures import picture
 from tests.support.twins import TWINS
 from trifocal_kernels.check import AttentionShape, compare_with_reference
 from trifocal_kernels.select import tuned_kernels
-from trifocal_models.checkpoint import Checkpoint
-from trifocal_router.request import Params, Request
+from trifocal_models.loading.checkpoint import Checkpoint
+from trifocal_router.params import Params
+from trifocal_router.request import Request
 
 SHAPES = [
     AttentionShape(9, 3, 64, 32, causal=True),  # SmolVLM-256M

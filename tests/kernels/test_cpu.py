@@ -14,7 +14,7 @@ from trifocal_kernels.check import AttentionShape, compare_with_reference
 from trifocal_kernels.cpu import target
 from trifocal_kernels.cpu.backend import CpuKernels
 from trifocal_kernels.cpu.fixed_point import LONGEST, longest_beside_int8, round_rows
-from trifocal_kernels.operands import Activation, Norm, Sequences, quantized
+from trifocal_kernels.operands import Activation, AttentionMetadata, Norm, quantized
 from trifocal_kernels.reference import Kernels
 from trifocal_kernels.select import select_kernels
 
@@ -102,7 +102,7 @@ def test_attention_ignores_chunking_and_what_pages_held_before(kernels, sizes):
             kernels.rotate_and_cache(
                 chunk, None, cache, torch.arange(done, done := done + len(chunk), dtype=torch.int32)
             )
-            layout = Sequences(
+            layout = AttentionMetadata(
                 integers([0, len(chunk)]), integers([done]), integers([list(range(12))]), len(chunk), True
             )
             outputs.append(kernels.attend(chunk, cache, layout))

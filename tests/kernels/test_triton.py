@@ -9,28 +9,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
 
-from tests.support.engines import chat
-from tests.support.pictures import picture
-from tests.support.twins import TWINS
+from tests.support.launches import META, note_launches
 from trifocal_kernels.check import AttentionShape
 from trifocal_kernels.gpu.backend import TritonKernels
-from trifocal_kernels.operands import Activation, HeadNorm, Norm, Rotation, Sequences
-from trifocal_models.checkpoint import Checkpoint
-from trifocal_models.model import Blueprint
-from trifocal_models.ranks import ONE_RANK
-from trifocal_models.shared_tower import SharedTower
-from trifocal_router.generation import Generation
-from trifocal_router.intake.prompt import PromptBuilder
-from trifocal_router.request import Params
-from trifocal_shard.batch import VlmBatch
-from trifocal_shard.images import ImageStore
-from trifocal_shard.pages import PagePool
-from trifocal_shard.rows import Chunk, Request
-from trifocal_shard.runner import Runner
+from trifocal_kernels.operands import Activation, AttentionMetadata, HeadNorm, Norm, Rotation
 
-META = torch.device("meta")
 SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10}
 REAL_SHAPES = [
     AttentionShape(9, 3, 64, 32, causal=True),  # SmolVLM-256M
@@ -59,20 +43,7 @@ def test_interpreted_kernels_match_the_reference(dtype):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Notes each distinct launch, as (kernel, signature, constants, options), in place of running it."""
-    noted = {}
-
-    def note(kernel, *args, grid, warmup, **keywords):
-        options = {name: keywords.pop(name) for name in ("num_warps", "num_stages") if name in keywords}
-        given = dict(zip(kernel.arg_names, args, strict=False)) | keywords
-        assert all(value.device == META for value in given.values() if isinstance(value, torch.Tensor))
-        assert all(size > 0 for size in grid)
-        constants = {p.name: given[p.name] for p in kernel.params if p.is_constexpr or given[p.name] is None}
-        signature = {name: "constexpr" if name in constants else mangle_type(given[name]) for name in kernel.arg_names}
-        noted[repr((kernel.__name__, signature, constants, options))] = kernel, signature, constants, options
-
-    monkeypatch.setattr(JITFunction, "run", note)
-    return noted.values()
+    return note_launches(monkeypatch)
 
 
 def launch_everything(kernels, shapes):
@@ -95,7 +66,9 @@ def launch_everything(kernels, shapes):
                     integers(tokens),
                     HeadNorm(empty(2, 2 * half), 1e-6) if shape.is_normed else None,
                 )
-            kernels.attend(qkv, cache, Sequences(integers(2), integers(1), integers(1, pages), tokens, shape.causal))
+            kernels.attend(
+                qkv, cache, AttentionMetadata(integers(2), integers(1), integers(1, pages), tokens, shape.causal)
+            )
     gate_up = kernels.pack(empty(2 * 29568, 8192), None, Activation.GATED_SILU)
     kernels.linear(empty(5, 8192), gate_up, Norm(empty(8192), None, 1e-6))
     for outputs, rows in (1536, 1), (37888, 64):
@@ -129,36 +102,3 @@ def test_every_kernel_compiles_and_fits(launches, capability, dtype, shapes):
         )
         assert compiled.asm["cubin"]
         assert compiled.metadata.shared <= SHARED_MEMORY[capability]
-
-
-@pytest.mark.parametrize("family", TWINS)
-def test_the_model_runs_on_the_meta_device(launches, family, request):
-    """There, reading a value back raises, and so does mixing in a tensor that was left on the CPU."""
-    checkpoint = Checkpoint(request.getfixturevalue(family))
-    model = Blueprint(checkpoint).load(TritonKernels(META, torch.bfloat16))
-    builder = PromptBuilder(checkpoint)
-    prompt = builder.build(chat(picture(0), "What?"), 4096)
-    generation = Generation(prompt, Params(max_tokens=9), builder.tokenizer, [])
-    ((_, image),) = prompt.images
-
-    images, pool, runner = (
-        ImageStore(SharedTower(model.tower, ONE_RANK), 0),
-        PagePool(64, False),
-        Runner(model.decoder, 64),
-    )
-    waiting, decoding = Request(generation.message(0)).rows[0], Request(generation.message(1)).rows[0]
-    images.retain(waiting.request.images)
-    images.receive(image.digest, image.pixels.tobytes())
-    images.budget.left = 1e18
-    assert images.encode(waiting.request.images[0])
-    decoding.append(5)
-    for row in waiting, decoding:
-        pool.reserve(row, len(row), [])
-    pool.advance(decoding, len(prompt))
-    hidden = runner.forward(VlmBatch.from_rows([decoding]), [Chunk(waiting, 0, len(prompt))], [(0, 1)], images)
-    draws = runner.sample(hidden, [0], [decoding])
-    runner.use_graphs(64)
-    assert runner.forward(VlmBatch.from_rows([decoding]), [], [], images, draws).is_meta
-    logits = model.decoder.logits(hidden)
-    assert (logits.device, logits.shape) == (META, (1 + len(prompt), model.decoder.config.vocab_size))
-    assert {"attend", "rotate_and_cache", "rms_norm", "gated_silu"} < {kernel.__name__ for kernel, *_ in launches}

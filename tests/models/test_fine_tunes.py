@@ -17,8 +17,8 @@ from tests.support.oracle import Oracle
 from tests.support.pictures import picture
 from tests.support.twins import TWINS
 from trifocal_kernels.reference import Kernels
-from trifocal_models.checkpoint import Checkpoint, CheckpointError
-from trifocal_models.model import Blueprint
+from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
+from trifocal_models.model import ModelConfig
 
 PROMPT, LENGTH = chat(picture(1, 100, 60), "What is in the picture?"), 6
 TABLES = ["embed_tokens", "lm_head"]
@@ -32,7 +32,7 @@ async def assert_serves(folder, expected, prompt=PROMPT, **options):
 
 
 def load(folder, adapter=None, dtype=torch.float32):
-    return Blueprint(Checkpoint(folder, adapter=adapter)).load(Kernels(torch.device("cpu"), dtype))
+    return ModelConfig(Checkpoint(folder, adapter=adapter)).load(Kernels(torch.device("cpu"), dtype))
 
 
 def edit_json(file, **changes):
@@ -83,7 +83,7 @@ async def test_float16_with_an_enlarged_vocabulary(family, is_tied, request, tmp
         model.lm_head.weight = model.get_input_embeddings().weight
     decoder = load(save(oracle, tmp_path)).decoder
     assert (decoder.head is decoder.embeddings) == is_tied
-    assert Blueprint(Checkpoint(tmp_path)).stored_dtype == torch.float16
+    assert ModelConfig(Checkpoint(tmp_path)).stored_dtype == torch.float16
     expected = Oracle(tmp_path).greedy(prompt, LENGTH)
     assert len(oracle.tokenizer) - 1 in expected[0]
     await assert_serves(tmp_path, expected, prompt)

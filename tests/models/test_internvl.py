@@ -13,10 +13,10 @@ from tests.support.oracle import Oracle
 from tests.support.pictures import picture
 from trifocal import LLM, BeamSearchParams, SamplingParams
 from trifocal_kernels.reference import Kernels
-from trifocal_models.checkpoint import Checkpoint, CheckpointError
-from trifocal_models.hub import find_checkpoint
-from trifocal_models.model import Blueprint
-from trifocal_models.weights import Weights
+from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
+from trifocal_models.loading.hub import find_checkpoint
+from trifocal_models.loading.weights import Weights
+from trifocal_models.model import ModelConfig
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.request import RawPrompt
 
@@ -75,7 +75,7 @@ def test_real_configs_without_an_index_take_the_weights_of_transformers(real_met
     monkeypatch.setattr(
         Weights, "tensor", lambda *args, **part: sizes.append(math.prod(args[2:])) or usual(*args, **part)
     )
-    Blueprint(Checkpoint(folder)).load(Kernels(torch.device("meta"), torch.bfloat16))
+    ModelConfig(Checkpoint(folder)).load(Kernels(torch.device("meta"), torch.bfloat16))
     assert sorted(sizes) == sorted(tensor.numel() for tensor in tensors.values())
     assert not is_original or len(sizes) == 637
 

@@ -11,18 +11,18 @@ from tests.support.pictures import picture
 from tests.support.twins import TWINS
 from trifocal_kernels.reference import Kernels
 from trifocal_kernels.select import tuned_kernels
-from trifocal_models.budget import Budget
-from trifocal_models.checkpoint import Checkpoint, CheckpointError
-from trifocal_models.model import Blueprint
+from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
+from trifocal_models.loading.weights import Weights
+from trifocal_models.model import ModelConfig
 from trifocal_models.ranks import Ranks
-from trifocal_models.weights import Weights
+from trifocal_models.vision.budget import Budget
 from trifocal_router.intake.prompt import PromptBuilder
 
 CPU = torch.device("cpu")
 
 
 def load(folder, kernels=None):
-    return Blueprint(Checkpoint(folder)).load(kernels or Kernels(CPU, torch.float32))
+    return ModelConfig(Checkpoint(folder)).load(kernels or Kernels(CPU, torch.float32))
 
 
 def edit_json(file, change):
@@ -173,7 +173,7 @@ def test_each_rank_holds_its_share_of_the_decoder(real_metadata, size, counts):
     assert checkpoint.rank_counts == counts
 
     def held(ranks):
-        decoder = Blueprint(checkpoint, ranks).load(Kernels(torch.device("meta"), torch.bfloat16)).decoder
+        decoder = ModelConfig(checkpoint, ranks).load(Kernels(torch.device("meta"), torch.bfloat16)).decoder
         layers = [part for layer in decoder.layers for part in (layer.qkv, layer.output, layer.gate_up, layer.down)]
         total = sum(layer.weight.nbytes for layer in [*layers, decoder.embeddings, decoder.head])
         assert decoder.weight_bytes == total
@@ -187,4 +187,4 @@ def test_each_rank_holds_its_share_of_the_decoder(real_metadata, size, counts):
 
 def test_a_rank_count_that_cannot_work_is_refused_with_those_that_can(real_metadata):
     with pytest.raises(CheckpointError, match=r"8 shards cannot split .* 28 heads .* 1, 2, 4, 28"):
-        Blueprint(Checkpoint(real_metadata("Qwen2-VL-7B-Instruct")), Ranks(0, 8))
+        ModelConfig(Checkpoint(real_metadata("Qwen2-VL-7B-Instruct")), Ranks(0, 8))

@@ -8,7 +8,7 @@ from tests.support.engines import chat
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
 from tests.support.twins import TWINS
-from trifocal_models.checkpoint import Checkpoint
+from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.options import Options

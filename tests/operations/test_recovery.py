@@ -25,7 +25,7 @@ import os, sys
 if "trifocal_shard" in sys.orig_argv:
     if os.path.exists(os.path.join(os.path.dirname(__file__), "broken")):
         os._exit(7)
-    from trifocal_shard.runner import Runner
+    from trifocal_shard.execution.model_runner import Runner
     def sample(self, hidden, last_tokens, rows, *rest, usual=Runner.sample):
         seeds = {row.request.seeds.get(0) for row in rows if len(row.generated) == 30}
         if 666 in seeds:

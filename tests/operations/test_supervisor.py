@@ -8,10 +8,10 @@ import pytest
 
 from tests.support.engines import chat, finished, greedy, running
 from tests.support.forked_shards import ForkedShard
-from trifocal import processes
+from trifocal.runtime import processes
 from trifocal_router.errors import GenerationError
-from trifocal_router.intake.grammar import Format
 from trifocal_router.shard_client import ShardClient
+from trifocal_router.structured.formats import Format
 
 DIGIT = greedy(chat("Hi"), 5, format=Format(regex="[0-9]"))
 

@@ -13,7 +13,7 @@ from tests.support.engines import chat, finished, greedy, outcome, running
 from tests.support.pictures import encoded, picture
 from tests.support.videos import video_file
 from trifocal_router.errors import InvalidRequestError
-from trifocal_router.intake.fetch import Fetcher, is_public
+from trifocal_router.intake.media.fetch import Fetcher, is_public
 from trifocal_router.options import Options
 from trifocal_router.request import ChatPrompt, RawPrompt, Video
 
@@ -111,7 +111,7 @@ async def test_the_prompts_of_one_body_share_its_limits_and_start_together(site,
         ):
             with pytest.raises(InvalidRequestError, match=flag):
                 await engine.start_all(prompts)
-            assert not engine.scheduler.queued and not engine.scheduler.admitted
+            assert not engine.scheduler.waiting and not engine.scheduler.running
         first, second = [await each.result() for each in await engine.start_all([by_url] * 2)]
         assert first[0].token_ids == second[0].token_ids
 

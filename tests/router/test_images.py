@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from tests.support.engines import chat
 from tests.support.pictures import data_uri, encoded, picture
-from trifocal_models.checkpoint import Checkpoint
+from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.options import Options

@@ -9,9 +9,10 @@ from tests.support.engines import chat
 from tests.support.oracle import Oracle
 from tests.support.pictures import data_uri, picture
 from trifocal_router.api.app import create_app
-from trifocal_router.api.openai_request import CompletionBody
+from trifocal_router.api.openai.request import CompletionBody
 from trifocal_router.options import Options
-from trifocal_router.request import Params, RawPrompt
+from trifocal_router.params import Params
+from trifocal_router.request import RawPrompt
 from trifocal_router.telemetry import metrics
 
 IMAGE = picture(7, 250, 200)

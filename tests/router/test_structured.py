@@ -18,14 +18,15 @@ from tests.support.forked_shards import ForkedShard
 from tests.support.oracle import Oracle
 from tests.support.pictures import data_uri, picture
 from tests.support.servers import serving
-from trifocal import processes
-from trifocal_models.checkpoint import Checkpoint
-from trifocal_router.api.openai_request import ChatBody
+from trifocal.runtime import processes
+from trifocal_models.loading.checkpoint import Checkpoint
+from trifocal_router.api.openai.request import ChatBody
 from trifocal_router.errors import InvalidRequestError
-from trifocal_router.intake.grammar import Format
 from trifocal_router.intake.prompt import PromptBuilder
-from trifocal_router.request import Params, Request
-from trifocal_router.tools import CallReader, Tools
+from trifocal_router.params import Params
+from trifocal_router.request import Request
+from trifocal_router.structured.formats import Format
+from trifocal_router.structured.tools import CallReader, Tools
 
 
 class Shape(pydantic.BaseModel):

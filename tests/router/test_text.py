@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from tests.support.engines import chat
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
-from trifocal_models.checkpoint import Checkpoint
+from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.request import RawPrompt
-from trifocal_router.text_stream import TextStream
+from trifocal_router.text.stream import TextStream
 
 FRAGMENTS = [
     " ",

@@ -8,11 +8,11 @@ import pytest
 from tests.support.engines import chat
 from tests.support.pictures import data_uri, encoded, picture
 from tests.support.videos import number_of, turned_clockwise, video_file
-from trifocal.inputs import raw_prompt
-from trifocal_models.checkpoint import Checkpoint
+from trifocal.offline.inputs import raw_prompt
+from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_router.errors import InvalidRequestError
+from trifocal_router.intake.media.video import opened_clip
 from trifocal_router.intake.prompt import PromptBuilder
-from trifocal_router.intake.video import opened_clip
 from trifocal_router.options import Options
 from trifocal_router.request import Video
 

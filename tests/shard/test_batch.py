@@ -7,21 +7,21 @@ import torch
 from tests.support.engines import chat
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
-from trifocal_models.checkpoint import Checkpoint
+from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import PromptBuilder
-from trifocal_router.request import Params
-from trifocal_shard.batch import VlmBatch
-from trifocal_shard.warmup import Placement, start_engine
+from trifocal_router.params import Params
+from trifocal_shard.scheduling.batch import VlmBatch
+from trifocal_shard.startup.warmup import ShardConfig, start_engine
 
 
 @pytest.fixture(scope="module")
 def engine(qwen):
     with torch.inference_mode():
-        yield start_engine(Placement(Checkpoint(qwen), "cpu", "float32"), pb.WarmupCall(max_batch_prefill_tokens=4096))[
-            0
-        ]
+        yield start_engine(
+            ShardConfig(Checkpoint(qwen), "cpu", "float32"), pb.WarmupCall(max_batch_prefill_tokens=4096)
+        )[0]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 9])

@@ -11,10 +11,10 @@ from trifocal_kernels.reference import Kernels
 from trifocal_kernels.select import tuned_kernels
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import join_pieces
-from trifocal_router.request import Params
-from trifocal_shard import sampling
+from trifocal_router.params import Params
 from trifocal_shard.rows import Request
-from trifocal_shard.sampling import process
+from trifocal_shard.sampling import sampler as sampling
+from trifocal_shard.sampling.sampler import process
 
 CPU, VOCABULARY, EOS = torch.device("cpu"), 101, 7
 PROMPT, GENERATED = [1, 2, 2, 3], [3, 4, 4, 4]

@@ -4,9 +4,9 @@ import torch
 
 from tests.support.simulation import Simulation, text
 from trifocal_proto import generate_pb2 as pb
-from trifocal_router.request import Params
-from trifocal_shard.model_thread import ModelThread
-from trifocal_shard.service import ShardService
+from trifocal_router.params import Params
+from trifocal_shard.server.model_thread import ModelThread
+from trifocal_shard.server.service import ShardService
 
 
 async def test_jobs_run_in_the_order_of_their_numbers_and_in_inference_mode():

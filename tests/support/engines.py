@@ -5,10 +5,11 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from unittest.mock import patch
 
 from tests.support.forked_shards import ForkedShard
-from trifocal import launcher, processes, supervisor
+from trifocal.runtime import launcher, processes, supervisor
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.options import Options
-from trifocal_router.request import ChatPrompt, Params, Request, Video
+from trifocal_router.params import Params
+from trifocal_router.request import ChatPrompt, Request, Video
 
 
 @asynccontextmanager
@@ -25,7 +26,7 @@ async def running(folder, device="cpu", as_on_a_gpu=False, spawned=None, **optio
 
     def warmup_call(*args, usual=supervisor.warmup_call):
         call = usual(*args)
-        call.MergeFrom(pb.WarmupCall(decode_graphs=as_on_a_gpu, look_ahead=as_on_a_gpu))
+        call.MergeFrom(pb.WarmupCall(decode_graphs=as_on_a_gpu, overlap_scheduling=as_on_a_gpu))
         return call
 
     async with AsyncExitStack() as stack:

@@ -2,6 +2,6 @@
 
 from importlib import import_module
 
-for name in "trifocal_shard.service", "trifocal_kernels.cpu.backend", "torch.distributed":
+for name in "trifocal_shard.server.service", "trifocal_kernels.cpu.backend", "torch.distributed":
     import_module(name)
 import_module("numba.core.registry").cpu_target.target_context.refresh()

@@ -19,11 +19,11 @@ from trifocal_models.ranks import ONE_RANK
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import join_pieces
-from trifocal_router.scheduler import Scheduler
-from trifocal_shard.beams import candidates_per_step
-from trifocal_shard.engine import Engine
-from trifocal_shard.images import ImageStore
-from trifocal_shard.pages import PAGE_SIZE, PagePool
+from trifocal_router.scheduling.scheduler import Scheduler
+from trifocal_shard.cache.page_pool import PAGE_SIZE, PagePool
+from trifocal_shard.core import EngineCore
+from trifocal_shard.execution.encoder import ImageStore
+from trifocal_shard.sampling.beams import candidates_per_step
 
 VOCABULARY, EOS, MARKER, POISON = 26, 0, 99, 666
 TOKEN_FLOPS = 1000
@@ -125,13 +125,20 @@ def text(seed, tokens):
 
 class Simulation:
     def __init__(
-        self, pages=1000, prefix_caching=True, embedding_bytes=1 << 20, max_prefill_tokens=4096, look_ahead=False
+        self,
+        pages=1000,
+        prefix_caching=True,
+        embedding_bytes=1 << 20,
+        max_prefill_tokens=4096,
+        overlap_scheduling=False,
     ):
         self.runner, self.tower = HashingRunner(pages), CopyingTower()
 
         def new_shard():
             images = ImageStore(self.tower, embedding_bytes)
-            return Engine(self.runner, PagePool(pages, prefix_caching), images, max_prefill_tokens, look_ahead)
+            return EngineCore(
+                self.runner, PagePool(pages, prefix_caching), images, max_prefill_tokens, overlap_scheduling
+            )
 
         self.new_shard, self.shard = new_shard, new_shard()
         self.info = pb.ShardInfo(
@@ -155,8 +162,8 @@ class Simulation:
         """Calls and replies that were on their way are lost."""
         self.shard, self.calls, self.replies = self.new_shard(), deque(), deque()
         self.runner.cache[:] = 0
-        self.scheduler.suspect(list(self.scheduler.admitted), "a crash")
-        self.scheduler.start_afresh(self.info)
+        self.scheduler.suspect(list(self.scheduler.running), "a crash")
+        self.scheduler.reset(self.info)
 
     def shard_moves(self):
         """Run one call. Its replies reach the router only later."""
@@ -180,7 +187,7 @@ class Simulation:
         if not self.replies:
             return False
         reply = self.replies.popleft()
-        self.scheduler.end_turn() if reply is None else self.scheduler.absorb(reply)
+        self.scheduler.end_call() if reply is None else self.scheduler.handle_reply(reply)
         return True
 
     def run(self, until=lambda: False, limit=100_000):

@@ -8,8 +8,8 @@ from tests.support.engines import chat
 from tests.support.oracle import Oracle
 from tests.support.pictures import data_uri, picture
 from tests.support.servers import COMMAND
-from trifocal.batch import BatchError, run_batch
-from trifocal.batch_input import read_entries
+from trifocal.cli.batch import BatchError, run_batch
+from trifocal.cli.batch_input import read_entries
 from trifocal_router.options import Options
 
 

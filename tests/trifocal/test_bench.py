@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from tests.support.servers import free_ports
-from trifocal import cli
+from trifocal.cli import main as cli
 
 
 @pytest.fixture

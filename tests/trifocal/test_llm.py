@@ -153,7 +153,7 @@ async def test_streaming(llm):
 async def test_leaving_a_stream_cancels_it(llm):
     stream = llm.stream("Hello", SamplingParams(max_tokens=4000, ignore_eos=True, n=32))
     await anext(stream)
-    (generation,) = llm._background.engine.scheduler.admitted.values()
+    (generation,) = llm._background.engine.scheduler.running.values()
     await stream.aclose()
     await asyncio.sleep(0)
     llm.generate("Hello", GREEDY)

@@ -5,7 +5,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-from trifocal.cli import build_parser
+from trifocal.cli.main import build_parser
 
 ROOT = Path(__file__).parents[2]
 

@@ -12,7 +12,7 @@ import trustme
 
 from tests.support.pictures import data_uri, picture
 from tests.support.servers import COMMAND, free_ports, has_ended, started
-from trifocal import launcher
+from trifocal.runtime import launcher
 from trifocal_proto import generate_pb2 as pb
 from trifocal_proto.generate_pb2_grpc import ShardStub
 from trifocal_router.options import Options

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.support.servers import COMMAND, free_ports, has_ended, serving, socket_of
-from trifocal.launcher import resolve
+from trifocal.runtime.launcher import resolve
 from trifocal_router.options import CPU_MODEL, Options
 
 

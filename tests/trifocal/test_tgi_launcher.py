@@ -10,7 +10,7 @@ from unittest.mock import patch
 import pytest
 from huggingface_hub import constants as hub_settings
 
-from trifocal import tgi_launcher
+from trifocal.cli import tgi_launcher
 from trifocal_router.options import Options, flag
 
 ROOT = Path(__file__).parents[2]

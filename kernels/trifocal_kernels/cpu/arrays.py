@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import HeadNorm, KvCache, Layer, Norm, Sequences, Stack
+from trifocal_kernels.operands import AttentionMetadata, HeadNorm, KvCache, Layer, Norm, Stack
 
 _NO_NORM = np.empty((0, 0), np.float32)
 
@@ -31,7 +31,7 @@ def of_cache(cache: KvCache) -> tuple[np.ndarray, np.ndarray]:
     return shared_array(cache.keys), shared_array(cache.values)
 
 
-def of_sequences(sequences: Sequences) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def of_sequences(sequences: AttentionMetadata) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return sequences.query_starts.numpy(), sequences.key_counts.numpy(), sequences.page_table.numpy()
 
 

@@ -19,6 +19,7 @@ from trifocal_kernels.cpu.rotary import rotate_and_cache
 from trifocal_kernels.cpu.target import PANEL
 from trifocal_kernels.operands import (
     Activation,
+    AttentionMetadata,
     HeadNorm,
     KvCache,
     Layer,
@@ -26,7 +27,6 @@ from trifocal_kernels.operands import (
     Norm,
     Places,
     Rotation,
-    Sequences,
     Stack,
 )
 from trifocal_kernels.reference import Add, Kernels
@@ -124,7 +124,7 @@ class CpuKernels(Kernels):
         cos_sin = _NO_ROTATION if rotation is None else rotation.cos_sin.numpy()
         rotate_and_cache(qkv.numpy(), *of_norm(norm), cos_sin, *of_cache(cache), slots.numpy(), self.threads)
 
-    def attend(self, qkv: Tensor, cache: KvCache, sequences: Sequences) -> Tensor:
+    def attend(self, qkv: Tensor, cache: KvCache, sequences: AttentionMetadata) -> Tensor:
         source = qkv.numpy()
         out = np.empty((len(source), source.shape[1] - 2 * cache.kv_heads * cache.head_dim), np.float32)
         attend(out, source, *of_cache(cache), *of_sequences(sequences), sequences.causal, self.threads)

@@ -10,7 +10,7 @@ from trifocal_kernels.gpu.attention import attend, join_splits
 from trifocal_kernels.gpu.int8 import multiply_int8
 from trifocal_kernels.gpu.rotary import rotate_and_cache
 from trifocal_kernels.gpu.rowwise import cutoff, gated_silu, rms_norm
-from trifocal_kernels.operands import Activation, HeadNorm, KvCache, Linear, Norm, Rotation, Sequences
+from trifocal_kernels.operands import Activation, AttentionMetadata, HeadNorm, KvCache, Linear, Norm, Rotation
 from trifocal_kernels.reference import Kernels
 
 _PROGRAMS = 264  # two for each multiprocessor of an H100
@@ -78,7 +78,7 @@ class TritonKernels(Kernels):
             BLOCK_HALF=triton.next_power_of_2(half),
         )
 
-    def attend(self, qkv: Tensor, cache: KvCache, sequences: Sequences) -> Tensor:
+    def attend(self, qkv: Tensor, cache: KvCache, sequences: AttentionMetadata) -> Tensor:
         group = qkv.shape[1] // (cache.kv_heads * cache.head_dim) - 2
         heads, block_d = cache.kv_heads * group, max(16, triton.next_power_of_2(cache.head_dim))
         out = qkv.new_empty(len(qkv), heads * cache.head_dim)

@@ -10,7 +10,9 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from trifocal_router.api import compatible, monitoring, openai, playground, spec, tgi
+from trifocal_router.api import compatible, monitoring, playground, spec
+from trifocal_router.api.openai import routes as openai
+from trifocal_router.api.tgi import routes as tgi
 from trifocal_router.errors import NoRouteError, RequestError, UnauthorizedError, WrongMethodError, internal_error
 from trifocal_router.options import Options
 

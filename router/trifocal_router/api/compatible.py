@@ -6,10 +6,11 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
-from trifocal_router.api import openai, tgi
-from trifocal_router.api.openai_request import ChatBody, CompletionBody
+from trifocal_router.api.openai import routes as openai
+from trifocal_router.api.openai.request import ChatBody, CompletionBody
 from trifocal_router.api.spec import takes
-from trifocal_router.api.tgi_request import CompatibleBody
+from trifocal_router.api.tgi import routes as tgi
+from trifocal_router.api.tgi.request import CompatibleBody
 from trifocal_router.api.transport import engine_of, json_reply, parse_body, read_body, read_bytes
 
 routes = APIRouter(tags=["TGI"])

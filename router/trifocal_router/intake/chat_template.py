@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from trifocal_models.checkpoint import CheckpointError
+from trifocal_models.loading.checkpoint import CheckpointError
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.request import ChatPrompt
-from trifocal_router.tokenizer import Tokenizer
-from trifocal_router.tools import OPEN
+from trifocal_router.structured.tools import OPEN
+from trifocal_router.text.tokenizer import Tokenizer
 
 
 def _raise_exception(message: str) -> NoReturn:

@@ -7,7 +7,8 @@ from trifocal_proto import generate_pb2 as pb
 from trifocal_router.errors import InvalidRequestError, TooLongError
 from trifocal_router.intake.prompt import Prompt
 from trifocal_router.options import Options
-from trifocal_router.request import ChatPrompt, Params, RawPrompt, Request
+from trifocal_router.params import Params
+from trifocal_router.request import ChatPrompt, RawPrompt, Request
 
 MAX_STOP_TOKEN_IDS = 64
 

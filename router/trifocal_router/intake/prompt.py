@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from trifocal_models.checkpoint import Checkpoint
 from trifocal_models.families import family_module
+from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.processor import PreparedImage, Processor, UnusableMediaError, text_positions
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.chat_template import ChatTemplate, require_unicode
-from trifocal_router.intake.media import MediaPreparer
+from trifocal_router.intake.media.prepare import MediaPreparer
 from trifocal_router.options import Options
 from trifocal_router.request import ChatPrompt, RawPrompt
 from trifocal_router.telemetry.timeline import Timeline
-from trifocal_router.tokenizer import Tokenizer
+from trifocal_router.text.tokenizer import Tokenizer
 
 Piece = np.ndarray | PreparedImage  # a run of token ids, or an image
 

@@ -1,0 +1,91 @@
+import math
+from collections.abc import Callable
+
+import numpy as np
+from PIL import Image
+
+from trifocal_models import processor
+from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
+from trifocal_models.processor import PreparedImage, text_positions
+
+# The original layout keeps its conversation templates in code. By name: the system message, and what ends a turn.
+_INTERNVL2 = (
+    "你是由上海人工智能实验室联合商汤科技开发的书生多模态大模型，英文名叫InternVL, 是一个有用无害的人工智能助手。"  # noqa: RUF001
+)
+_INTERNVL2_5 = (
+    "你是书生·万象，英文名是InternVL，是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"  # noqa: RUF001
+)
+_CONVERSATIONS = {
+    "Hermes-2": (_INTERNVL2, "<|im_end|>"),
+    "internlm2-chat": (_INTERNVL2, "<|im_end|>"),
+    "internvl2_5": (_INTERNVL2_5, "<|im_end|>\n"),
+}
+_TEMPLATE = (
+    "{% if messages[0].role != 'system' %}<|im_start|>system\nSYSTEM_MESSAGEEND_OF_TURN{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% for part in message.content %}{{ part.text if part.type == 'text' else '<image>\n' }}{% endfor %}"
+    "END_OF_TURN{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def square_side(size: int | list[int]) -> int:
+    return size if isinstance(size, int) else size[0]
+
+
+class Processor(processor.Processor):
+    marker, inline_marker = "<IMG_CONTEXT>", "<image>"
+    respellings = {inline_marker: marker}  # noqa: RUF012
+
+    def __init__(self, checkpoint: Checkpoint, encode: Callable[[str], list[int]], max_pixels: int | None) -> None:
+        super().__init__(checkpoint, encode, max_pixels)
+        config, vision = checkpoint.config, checkpoint.config["vision_config"]
+        self.tile = square_side(vision.get("image_size", 448))
+        side = self.tile // square_side(vision.get("patch_size", 14)) * config.get("downsample_ratio", 0.5)
+        self.tile_ids = [self.marker_id] * round(side) ** 2
+        self.fewest_tiles = config.get("min_dynamic_patch") or self.config.get("min_patches", 1)
+        most = config.get("max_dynamic_patch") or self.config.get("max_patches", 12)
+        self.most_tiles = most if config.get("dynamic_image_size", True) else 1
+        self.has_thumbnail = config.get("use_thumbnail", True)
+
+    @staticmethod
+    def check(checkpoint: Checkpoint) -> None:
+        if (decoder := checkpoint.text_config.get("model_type", "qwen2")) not in ("qwen2", "llama"):
+            raise CheckpointError(
+                f"InternVL with the decoder {decoder!r} is not supported, only with 'qwen2' or 'llama'"
+            )
+        for name, supported in ("ps_version", "v2"), ("select_layer", -1), ("vision_feature_layer", -1):
+            if (value := checkpoint.config.get(name, supported)) != supported:
+                raise CheckpointError(f"InternVL with {name} {value!r} is not supported, only with {supported!r}")
+        tile = square_side(checkpoint.config.get("vision_config", {}).get("image_size", 448))
+        if (forced := checkpoint.config.get("force_image_size") or tile) != tile:
+            raise CheckpointError(f"InternVL's force_image_size of {forced} differs from its tower's size of {tile}")
+
+    @property
+    def chat_template(self) -> str | None:
+        if (name := self.checkpoint.config.get("template")) is None:
+            return super().chat_template
+        if name not in _CONVERSATIONS:
+            return None
+        system_message, end = _CONVERSATIONS[name]
+        return _TEMPLATE.replace("SYSTEM_MESSAGE", system_message).replace("END_OF_TURN", end)
+
+    def prepare(self, image: Image.Image, max_pixels: int | None = None) -> PreparedImage:
+        tile = self.tile
+        most = max(1, min(self.most_tiles, self._limit(math.inf, max_pixels) / tile**2))
+        columns, rows = self._grid(image.width, image.height, int(most))
+        whole = np.asarray(image.resize((columns * tile, rows * tile), Image.Resampling.BICUBIC))
+        frames = list(whole.reshape(rows, tile, columns, tile, 3).swapaxes(1, 2).reshape(-1, tile, tile, 3))
+        if len(frames) > 1 and self.has_thumbnail:
+            frames.append(np.asarray(image.resize((tile, tile), Image.Resampling.BICUBIC)))
+        ids = [*self.encode("<img>"), *self.tile_ids * len(frames), *self.encode("</img>")]
+        return self._prepared(np.stack(frames), ids, text_positions(len(ids)))
+
+    def _grid(self, width: int, height: int, most: int) -> tuple[int, int]:
+        """The columns and rows nearest to the image's shape. Of equals, the largest that it fills more than half."""
+        best, least_error = (1, 1), math.inf
+        for count in range(min(self.fewest_tiles, most), most + 1):
+            for columns in (columns for columns in range(1, count + 1) if count % columns == 0):
+                error = abs(width / height - columns / (count // columns))
+                if error < least_error or (error == least_error and width * height > self.tile**2 * count / 2):
+                    best, least_error = (columns, count // columns), error
+        return best

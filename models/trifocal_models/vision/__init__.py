@@ -1,0 +1,1 @@
+"""The vision tower that every family shares."""

@@ -1,0 +1,1 @@
+"""Fetches, decodes and resizes images and videos."""

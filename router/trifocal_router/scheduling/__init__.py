@@ -1,0 +1,1 @@
+"""Decides which calls the shard gets next. Nothing here does I/O."""

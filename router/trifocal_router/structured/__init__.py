@@ -1,0 +1,1 @@
+"""Turns response formats and tools into grammars, and reads tool calls."""

@@ -1,0 +1,220 @@
+import random
+
+import pytest
+
+from tests.support.simulation import POISON, Simulation, image, text
+from trifocal_router.errors import InvalidRequestError
+from trifocal_router.intake.limits import fit
+from trifocal_router.intake.prompt import join_pieces
+from trifocal_router.params import Params
+from trifocal_shard.cache.page_pool import PAGE_SIZE
+from trifocal_shard.execution.encoder import MAX_PAUSED
+
+
+def random_request(rng):
+    """Drawn from few texts and images, so that prefixes are often shared."""
+    pieces = [text(rng.randrange(2), rng.choice([1, 31, 32, 33, 70]))]
+    for _ in range(rng.choice([0, 0, 1, 1, 2])):
+        pieces += [image(rng.randrange(3), rng.choice([2, 40])), text(rng.randrange(2), rng.choice([0, 5, 24]))]
+    fork = rng.choice([{}, {}, {"n": 3}, {"beam_width": 3, "n": 2}])
+    stop = rng.choice([[], [], ["b"], ["cd", "e"]])
+    return pieces, Params(
+        max_tokens=rng.randint(1, 70), seed=rng.randrange(2), ignore_eos=rng.random() < 0.7, stop=stop, **fork
+    )
+
+
+def answer(generation):
+    return [[(token.id, token.logprob, token.finish) for token in choice.tokens] for choice in generation.choices]
+
+
+def alone(pieces, params):
+    simulation = Simulation(pages=30, prefix_caching=False, embedding_bytes=0)
+    generation = simulation.submit(pieces, params)
+    simulation.run()
+    return answer(generation)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_request_ends_with_its_own_answer_and_every_page_comes_back(seed):
+    rng = random.Random(seed)
+    pages, chunk = rng.choice([6, 9, 14, 60]), rng.choice([7, 32, 4096])
+    simulation = Simulation(
+        pages, rng.random() < 0.8, rng.choice([0, 400, 1 << 20]), chunk, overlap_scheduling=seed % 2
+    )
+    asked, cancelled = {}, set()
+    for _ in range(600):
+        event = rng.random()
+        if event < 0.05:
+            pieces, params = random_request(rng)
+            try:
+                asked[simulation.submit(pieces, fit(join_pieces(pieces), params, simulation.info))] = pieces, params
+            except InvalidRequestError:
+                assert pages < 60
+        elif event < 0.06 and (going := [generation for generation in asked if not generation.ended]):
+            cancelled.add(victim := rng.choice(going))
+            victim.end()
+        elif event < 0.4:
+            simulation.shard_moves()
+        else:
+            simulation.router_moves()
+    simulation.run()
+
+    assert all(generation.ended for generation in asked)
+    for generation in asked.keys() - cancelled:
+        assert answer(generation) == alone(*asked[generation])
+    shard = simulation.shard
+    assert (shard.pool.free, shard.roster.requests, shard.prompts.rows) == (pages, {}, [])
+    assert not any(shard.roster.batches.values())
+    assert simulation.runner.most_prompt_tokens <= chunk
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_crashes_and_errors_cost_only_the_culprit_its_answer(seed):
+    rng = random.Random(seed)
+    simulation = Simulation(
+        rng.choice([20, 60]), max_prefill_tokens=rng.choice([32, 4096]), overlap_scheduling=seed % 2
+    )
+    asked, poisoned = {}, []
+    for _ in range(800):
+        event = rng.random()
+        if event < 0.03:
+            request = random_request(rng)
+            asked[simulation.submit(*request)] = request
+        elif event < 0.035:
+            poisoned.append(simulation.submit([text(0, 9)], Params(max_tokens=9, seed=POISON, ignore_eos=True)))
+        elif event < 0.045 and not simulation.scheduler._suspects:  # a crash during a trial would be blamed on it
+            simulation.crash()
+        elif event < 0.05 and (going := [generation for generation in asked if not generation.ended]):
+            asked.pop(victim := rng.choice(going))
+            victim.end()
+        elif event < 0.4:
+            simulation.shard_moves()
+        else:
+            simulation.router_moves()
+    simulation.run()
+
+    assert all("failed twice" in str(generation.error) for generation in poisoned)
+    for generation, request in asked.items():
+        assert answer(generation) == alone(*request)
+    assert (simulation.shard.pool.free, simulation.shard.roster.requests) == (simulation.info.pages, {})
+
+
+def params(max_tokens, **more):
+    return Params(max_tokens=max_tokens, ignore_eos=True, seed=0, **more)
+
+
+def has_begun(generation):
+    return lambda: bool(generation.choices[0].tokens)
+
+
+def test_steps_stay_near_the_stall_limit_while_an_image_is_encoded():
+    simulation = Simulation()
+    stream = simulation.submit([text(0, 10)], params(5000))
+    simulation.run(until=has_begun(stream))
+    simulation.steps.clear()
+    simulation.run(until=has_begun(simulation.submit([image(0, 400), text(0, 5)], params(1))))
+    assert all(step.decoded_rows == 1 for step in simulation.steps)
+    seconds = sorted(step.seconds for step in simulation.steps if step.prompt_flops)
+    assert 0.1 < seconds[len(seconds) // 2] <= seconds[-1] < 0.15 * 1.5
+
+
+def test_slices_are_larger_when_nobody_waits_for_them():
+    simulation = Simulation()
+    simulation.run(until=has_begun(simulation.submit([image(0, 400)], params(1))))
+    assert max(step.seconds for step in simulation.steps) > 0.3
+
+
+@pytest.mark.parametrize("long", [[text(0, 5000)], [image(0, 500)]], ids=["text", "image"])
+def test_a_short_prompt_does_not_wait_behind_a_long_one(long):
+    simulation = Simulation()
+    slow = simulation.submit(long, params(1))
+    simulation.run(until=lambda: len(simulation.steps) > 5)
+    before = len(simulation.steps)
+    simulation.run(until=has_begun(simulation.submit([text(1, 10)], params(1))))
+    assert len(simulation.steps) - before <= 5 and not slow.ended
+
+
+def test_a_long_prompt_is_not_starved():
+    simulation = Simulation()
+    slow = simulation.submit([text(0, 3000)], params(1))
+    for seed in range(1, 500):
+        simulation.submit([text(seed, 200)], params(1))  # more than a slice, for every slice
+        simulation.run(until=lambda: len(simulation.steps) >= seed)  # noqa: B023
+        if slow.ended:
+            break
+    assert slow.ended and simulation.shard.prompts.rows
+
+
+def test_few_large_images_are_in_the_tower_at_once_and_a_small_one_still_passes():
+    simulation = Simulation()
+    for seed in range(5):  # each shorter than the last, and so more urgent
+        simulation.submit([image(seed, 900 - 150 * seed)], params(1))
+        simulation.run(until=lambda: len(simulation.steps) > 4 * (seed + 1))  # noqa: B023
+    simulation.run(until=has_begun(simulation.submit([image(9, 2)], params(1))))
+    assert len(simulation.tower.group_sizes) == MAX_PAUSED + 1
+    simulation.run()
+    assert len(simulation.tower.group_sizes) == 6
+
+
+def test_a_request_goes_on_with_the_paused_images_that_others_have_left():
+    simulation, leavers = Simulation(), []
+    for seed in range(MAX_PAUSED):
+        leavers.append(simulation.submit([image(seed, 900 - 150 * seed)], params(1)))
+        simulation.run(until=lambda: len(simulation.tower.group_sizes) == len(leavers))
+    heir = simulation.submit([image(9, 500), *(each.prompt.images[0][1] for each in leavers)], params(1))
+    simulation.run(until=lambda: len(simulation.shard.prompts.rows) > MAX_PAUSED)
+    for leaver in leavers:
+        leaver.end()
+    simulation.run(limit=2000)
+    assert heir.choices[0].finish and len(simulation.tower.group_sizes) == MAX_PAUSED + 1
+
+
+def test_an_image_that_requests_share_is_counted_as_encoded_once():
+    simulation = Simulation()
+    generations = [simulation.submit([text(seed, 5), image(0, 40)], params(1)) for seed in range(3)]
+    simulation.run()
+    assert sum(generation.images_encoded for generation in generations) == 1
+
+
+def test_small_images_of_several_requests_are_encoded_together():
+    simulation = Simulation()
+    simulation.submit([text(0, 1000)], params(1))  # from which the router learns the pace
+    simulation.run()
+    for seed in range(4):
+        simulation.submit([image(seed, 2), text(0, 3)], params(1))
+    simulation.run()
+    assert simulation.tower.group_sizes == [4]
+
+
+def test_admission_is_by_use_and_the_oldest_is_never_preempted():
+    simulation = Simulation(pages=8)
+    generations = [simulation.submit([text(seed, 10)], params(7 * PAGE_SIZE)) for seed in range(3)]
+    simulation.run()
+    assert max(step.decoded_rows for step in simulation.steps) == 3
+    assert {request_id for step in simulation.steps for request_id in step.preempted} == {1, 2}
+    assert all(len(generation.choices[0].tokens) == 7 * PAGE_SIZE for generation in generations)
+
+
+def test_a_request_that_can_never_fit_is_refused():
+    info, prompt = Simulation(pages=8).info, join_pieces([text(0, 70)])
+    assert fit(prompt, Params(n=3), info).max_tokens == 58
+    with pytest.raises(InvalidRequestError, match="3 sequences of 59 tokens"):
+        fit(prompt, Params(n=3, max_tokens=59), info)
+
+
+def test_all_but_the_first_step_of_a_call_are_launched_ahead():
+    simulation = Simulation(overlap_scheduling=True)
+    generation = simulation.submit([text(0, 10)], params(200))
+    simulation.run()
+    assert answer(generation) == alone([text(0, 10)], params(200))
+    assert simulation.runner.steps_ahead > 200 * 0.75  # calls have five steps here
+
+
+def test_beams_hold_the_prompt_once():
+    simulation = Simulation(pages=100)
+    simulation.submit([image(0, 10 * PAGE_SIZE)], params(PAGE_SIZE, beam_width=3))
+    least_free = 100
+    while simulation.router_moves() | simulation.shard_moves():
+        least_free = min(least_free, simulation.shard.pool.free)
+    assert simulation.tower.group_sizes == [1]
+    assert 10 < 100 - least_free <= 10 + 3

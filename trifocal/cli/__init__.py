@@ -1,0 +1,1 @@
+"""The commands: `trifocal serve`, `batch` and `bench`, and `text-generation-launcher`."""

@@ -1,0 +1,1 @@
+"""The Python API: `LLM`, its parameters and its results."""

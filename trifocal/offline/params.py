@@ -1,0 +1,67 @@
+"""The Python API's settings, under vLLM's names. Both kinds are checked when they are made."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from trifocal_router.params import Params, scores_prompt
+from trifocal_router.structured.formats import Format
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """What is None takes the value in the checkpoint's generation_config.json, or else is off."""
+
+    n: int = 1
+    best_of: int | None = None
+    max_tokens: int | None = 16  # None for all the room that there is
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None  # report each token's log-probability, and those of this many likeliest tokens
+    prompt_logprobs: int | None = None  # 0 reports those of the prompt's own tokens
+    response_format: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        translate(self)
+
+
+@dataclass
+class BeamSearchParams:
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0  # has no effect: beams are ranked by the model's own log-probabilities
+    length_penalty: float = 1.0
+    repetition_penalty: float | None = None
+    stop_token_ids: list[int] | None = None
+    skip_special_tokens: bool = True
+    response_format: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        translate(self)
+
+
+def translate(params: SamplingParams | BeamSearchParams) -> Params:
+    given = asdict(params)
+    given["format"] = Format.read(given.pop("response_format"), "response_format")
+    if isinstance(params, BeamSearchParams):
+        given["n"] = params.beam_width
+    else:
+        given["prompt_logprobs"] = scores_prompt(params.prompt_logprobs)
+        given["top_logprobs"] = given.pop("logprobs")
+        given["keep_stop_text"] = given.pop("include_stop_str_in_output")
+        given["stop"] = [params.stop] if isinstance(params.stop, str) else params.stop
+    return Params(**{name: value for name, value in given.items() if value is not None})

@@ -1,0 +1,1 @@
+"""Starts the shard processes, and replaces them when they fail."""
