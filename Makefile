@@ -6,14 +6,19 @@ STUBS ?= proto
 DEVICE ?= cuda
 CHECK_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: serve test lint proto bench soak gpu-check
+.PHONY: serve test test-slow lint proto bench soak gpu-check
 
 serve: .venv/installed
 	$(BIN)/trifocal serve $(ARGS)
 
 # Two files at a time. Threads that wait must then sleep, or each would spin on the core that the other file needs.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
+
 test: .venv/installed-dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
