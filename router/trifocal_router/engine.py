@@ -185,7 +185,7 @@ class Engine:
             return await Fetcher(self.options).with_files(sources)
 
     async def _prompt(self, source: Source, max_tokens: int, timeline: Timeline | None) -> Prompt:
-        kind = "video" if source.videos else "image" if source.images else "text"
+        kind = max((item.kind for item in source.media), default="text")
         abandoned = threading.Event()
         try:
             return await self._on_thread(kind, self.prompts.build, source, max_tokens, timeline, abandoned)

@@ -1,24 +1,39 @@
 """The one request type, into which every dialect and the Python API translate."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from PIL import Image
 
 from trifocal_router.params import Params, checked_number
 from trifocal_router.structured.tools import Tools
 
-ImageSource = str | bytes | Path | Image.Image  # a URL or data URI, a file's content, a file or an image
+FileSource = str | bytes | Path  # a URL or data URI, a file's content, or a file
+ImageSource = FileSource | Image.Image
+
+
+@dataclass(frozen=True)
+class ImageItem:
+    """An image of a prompt as it was given: not yet fetched or decoded."""
+
+    kind: ClassVar[str] = "image"
+
+    source: ImageSource
+    low_detail: bool = False  # OpenAI's `"detail": "low"`, which lowers the limit on its pixels
 
 
 @dataclass(frozen=True)
 class Video:
-    source: str | bytes | Path | Sequence[Image.Image]  # a file, as for an image; or frames that are sampled already
-    fps: float | None = None  # at which to sample the file, or at which the frames were
+    """A video of a prompt as it was given: a file to sample frames from, or frames that are sampled already."""
+
+    kind: ClassVar[str] = "video"
+
+    source: FileSource | Sequence[Image.Image]
+    fps: float | None = None  # at which to sample the file, or at which the frames were sampled
     max_frames: int | None = None
-    times: Sequence[float] | None = None  # of those frames, if known
+    times: Sequence[float] | None = None  # of the sampled frames in seconds, if known
 
     def __post_init__(self) -> None:
         for name, kind, low in ("fps", float, 1e-6), ("max_frames", int, 1):
@@ -26,32 +41,59 @@ class Video:
                 self.__dict__[name] = checked_number(name, value, kind, low, 1e6)
 
 
+MediaItem = ImageItem | Video
+
+
 @dataclass(frozen=True)
 class RawPrompt:
-    """Text that reaches the model as it is: control tokens work, and each image marker stands for an image."""
+    """Text that reaches the model as it is, so control tokens work in it.
+
+    Each image marker in the text stands for the next image in `media`, and each video marker for the next video.
+    """
 
     text: str
-    images: Sequence[ImageSource] = ()
-    keep_last: int | None = None  # tokens
-    videos: Sequence[Video] = ()
+    media: Sequence[MediaItem] = ()
+    keep_last: int | None = None  # truncate the prompt to this many tokens
     max_pixels: int | None = None
     token_ids: Sequence[int] | None = None  # in place of the text
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "media", _as_items(self.media))
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    """Messages for the chat template, in which a part of the type `image` or `video` stands for the next of those."""
+    """Messages for the chat template.
+
+    Each part of the type `image` or `video` stands for the next item of that kind in `media`.
+    """
 
     messages: list[dict[str, Any]]
-    images: Sequence[ImageSource] = ()
-    videos: Sequence[Video] = ()
+    media: Sequence[MediaItem] = ()
     max_pixels: int | None = None
-    low_detail: frozenset[int] = frozenset()  # indexes of images
     tools: Tools | None = None
-    continues: bool = False  # the answer goes on from the last message
+    continue_final_message: bool = False  # the answer goes on from the last message
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "media", _as_items(self.media))
+
+
+InputPrompt = RawPrompt | ChatPrompt  # what intake turns into a `Prompt` of tokens and pixels
 
 
 @dataclass(frozen=True)
 class Request:
-    prompt: RawPrompt | ChatPrompt
+    """What to generate from, and how. Nothing in it tells which dialect it came in."""
+
+    prompt: InputPrompt
     params: Params
+
+
+def map_sources(prompt: InputPrompt, convert: Callable[[Any], Any]) -> InputPrompt:
+    """Return the prompt with the source of each image and video passed through `convert`."""
+    return replace(prompt, media=[replace(item, source=convert(item.source)) for item in prompt.media])
+
+
+def _as_items(media: Sequence[MediaItem | ImageSource]) -> list[MediaItem]:
+    """Return the media as typed items. A bare source is taken to be an image."""
+    return [item if isinstance(item, MediaItem) else ImageItem(item) for item in media]

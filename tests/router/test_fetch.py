@@ -52,7 +52,8 @@ def every_name_is_loopback(monkeypatch):
 
 
 async def fetch(*urls, **options):
-    return (await Fetcher(Options(**options)).with_files([RawPrompt("", urls)]))[0].images
+    (prompt,) = await Fetcher(Options(**options)).with_files([RawPrompt("", urls)])
+    return [item.source for item in prompt.media]
 
 
 @pytest.mark.parametrize("allowed", ["photos.test", "Photos.test:{port}", "other.test, 127.0.0.0/8"])
@@ -118,7 +119,7 @@ async def test_the_prompts_of_one_body_share_its_limits_and_start_together(site,
 
 async def test_requests_go_on_beside_urls_that_hang(site, qwen):
     def by_url(path, *more):
-        return greedy(ChatPrompt(chat(PNG, *more).messages, [site.url(path)], more), 9)
+        return greedy(ChatPrompt(chat(PNG, *more).messages, [site.url(path), *more]), 9)
 
     async with running(qwen, allowed_media_hosts="127.0.0.1", media_timeout=600) as engine:
         site.seen.clear()

@@ -9,7 +9,7 @@ from trifocal.runtime import launcher, processes, supervisor
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.options import Options
 from trifocal_router.params import Params
-from trifocal_router.request import ChatPrompt, Request, Video
+from trifocal_router.request import ChatPrompt, ImageItem, Request, Video
 
 
 @asynccontextmanager
@@ -49,11 +49,15 @@ async def settled(engine):
 
 def chat(*parts):
     """One user message of strings, images and videos."""
-    kinds = ["text" if isinstance(part, str) else "video" if isinstance(part, Video) else "image" for part in parts]
-    pairs = list(zip(kinds, parts, strict=True))
-    content = [{"type": kind, "text": part} if kind == "text" else {"type": kind} for kind, part in pairs]
-    images, videos = ([part for kind, part in pairs if kind == wanted] for wanted in ("image", "video"))
-    return ChatPrompt([{"role": "user", "content": content}], images, videos)
+    content = []
+    media = []
+    for part in parts:
+        if isinstance(part, str):
+            content.append({"type": "text", "text": part})
+        else:
+            media.append(part if isinstance(part, Video) else ImageItem(part))
+            content.append({"type": media[-1].kind})
+    return ChatPrompt([{"role": "user", "content": content}], media)
 
 
 def greedy(prompt, max_tokens, **params):

@@ -44,14 +44,13 @@ class Oracle:
 
     def inputs(self, prompt):
         """The model's inputs for a RawPrompt or a ChatPrompt whose images are PIL images."""
-        text, images = (
-            self.chat_text(prompt.messages) if hasattr(prompt, "messages") else prompt.text,
-            list(prompt.images),
-        )
-        if not images and not prompt.videos:
+        text = self.chat_text(prompt.messages) if hasattr(prompt, "messages") else prompt.text
+        images = [item.source for item in prompt.media if item.kind == "image"]
+        videos = [item for item in prompt.media if item.kind == "video"]
+        if not prompt.media:
             return dict(self.tokenizer(text, return_tensors="pt"))
         if self.is_qwen:
-            return self._qwen_inputs(text, images, prompt.videos)
+            return self._qwen_inputs(text, images, videos)
         if self.family != "internvl":
             return dict(self.processor(text=text, images=[images], return_tensors="pt", **self.image_settings))
         pixels = self.processor(images, crop_to_patches=True, return_tensors="pt", **self.image_settings)

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from trifocal.offline.inputs import image_source
 from trifocal_router.api.openai.request import ChatBody
 from trifocal_router.errors import InvalidRequestError, describe
-from trifocal_router.request import Request
+from trifocal_router.request import Request, map_sources
 
 _IMAGE_SUFFIXES = {
     ".jpg",
@@ -51,9 +51,7 @@ class Entry:
             request = ChatBody.model_validate(fields).to_request(generation_config)
         except ValidationError as error:
             raise InvalidRequestError(describe(error)) from None
-        images = [self._located(image) for image in request.prompt.images]
-        videos = [replace(video, source=self._located(video.source)) for video in request.prompt.videos]
-        return replace(request, prompt=replace(request.prompt, images=images, videos=videos))
+        return replace(request, prompt=map_sources(request.prompt, self._located))
 
     def _located(self, url: Any) -> Any:
         source = image_source(url)

@@ -14,7 +14,7 @@ from trifocal_router.api.openai.messages import Message, chat_prompt
 from trifocal_router.errors import InvalidRequestError, describe
 from trifocal_router.intake.media.fetch import is_url
 from trifocal_router.intake.media.images import FORMATS
-from trifocal_router.request import ChatPrompt, ImageSource, RawPrompt, Video
+from trifocal_router.request import ChatPrompt, ImageItem, ImageSource, MediaItem, RawPrompt, Video
 
 Input = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -41,24 +41,24 @@ def raw_prompt(given: Input) -> RawPrompt:
         case {"max_pixels": int() | None as max_pixels, **others} if not others and (
             max_pixels is None or max_pixels > 0
         ):
-            images, videos = list(map(image_source, images)), list(map(video_source, videos))
-            return RawPrompt(given["prompt"], images, videos=videos, max_pixels=max_pixels)
+            items: list[MediaItem] = [ImageItem(image_source(image)) for image in images]
+            items += map(video_source, videos)
+            return RawPrompt(given["prompt"], items, max_pixels=max_pixels)
     raise InvalidRequestError("'mm_processor_kwargs' takes only 'max_pixels', a positive integer")
 
 
 def conversation_prompt(messages: Conversation) -> ChatPrompt:
     """OpenAI's messages. A part may also be vLLM's `image_pil`, or transformers' `image` or `video`."""
-    images: list[ImageSource] = []
-    videos: list[Video] = []
+    media: list[MediaItem] = []
 
     def without_image(part: Any) -> Any:
         if isinstance(part, Mapping) and part.get("type") in ("video", "video_url"):
-            videos.append(video_source(part.get(part["type"])))
+            media.append(video_source(part.get(part["type"])))
             return {"type": "video_url", "video_url": ""}
         if not isinstance(part, Mapping) or part.get("type") not in ("image", "image_pil", "image_url"):
             return part
         image = given if isinstance(given := part.get(part["type"]), Mapping) else {"url": given}
-        images.append(image_source(image.get("url")))
+        media.append(ImageItem(image_source(image.get("url")), low_detail=image.get("detail") == "low"))
         return {"type": "image_url", "image_url": {**image, "url": ""}}
 
     def without_images(message: Any) -> Any:
@@ -67,9 +67,7 @@ def conversation_prompt(messages: Conversation) -> ChatPrompt:
         return message
 
     try:
-        return replace(
-            chat_prompt(_MESSAGES.validate_python(list(map(without_images, messages)))), images=images, videos=videos
-        )
+        return replace(chat_prompt(_MESSAGES.validate_python(list(map(without_images, messages)))), media=media)
     except ValidationError as error:
         raise InvalidRequestError(f"messages: {describe(error)}") from None
 

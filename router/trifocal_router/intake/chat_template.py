@@ -48,7 +48,7 @@ class ChatTemplate:
                 )
             if tools:
                 messages, tools = _with_last_text(messages, tools.instruction()), None
-        if not prompt.continues:
+        if not prompt.continue_final_message:
             return self.render(messages, tools.offered if tools else None)
         mark = secrets.token_hex(16)
         text, found, _ = self.render(_with_last_text(messages, mark), tools.offered if tools else None).partition(mark)

@@ -15,7 +15,7 @@ MAX_STOP_TOKEN_IDS = 64
 
 def check_counts(requests: Sequence[Request], options: Options, vocab_size: int) -> None:
     """What can be refused before any work is done."""
-    if (count := sum(len(each.prompt.images) + len(each.prompt.videos) for each in requests)) > options.max_images:
+    if (count := sum(len(each.prompt.media) for each in requests)) > options.max_images:
         raise InvalidRequestError(
             f"the request has {count} images, and the limit is {options.max_images} (--max-images)"
         )

@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.chat_template import ChatTemplate, require_unicode
 from trifocal_router.intake.media.prepare import MediaPreparer
 from trifocal_router.options import Options
-from trifocal_router.request import ChatPrompt, RawPrompt
+from trifocal_router.request import ChatPrompt, ImageItem, RawPrompt
 from trifocal_router.telemetry.timeline import Timeline
 from trifocal_router.text.tokenizer import Tokenizer
 
@@ -57,7 +56,7 @@ class PromptBuilder:
         abandoned: threading.Event | None = None,
     ) -> Prompt:
         """Gives up early on a prompt that is far over `max_tokens`. The exact check is the caller's."""
-        if source.videos and not self.processor.video_marker:
+        if any(item.kind == "video" for item in source.media) and not self.processor.video_marker:
             raise InvalidRequestError("this model does not take video; send some of its frames as images")
         deadline = time.monotonic() + self._decode_timeout
 
@@ -79,11 +78,13 @@ class PromptBuilder:
                     f"{len(pieces) // 2} of the {len(runs)} images already take {image_tokens} tokens, and the limit "
                     f"is {max_tokens} (--max-total-tokens); send fewer, or lower --max-pixels"
                 )
-            prepare = partial(self._media.video, check_time=check_time) if kind == "video" else self._media.image
             try:
                 check_time()
                 with timeline.inside(f"{kind} decoding") if timeline else nullcontext():
-                    prepared = prepare(item, _pixel_limit(source, kind, number - 1))
+                    if isinstance(item, ImageItem):
+                        prepared = self._media.image(item.source, _pixel_limit(source, item))
+                    else:
+                        prepared = self._media.video(item, source.max_pixels, check_time)
             except UnusableMediaError as error:
                 raise InvalidRequestError(f"invalid {kind}: {kind} {number}: {error}") from error
             pieces[:0] = prepared, run[1:]
@@ -91,7 +92,8 @@ class PromptBuilder:
         prompt = join_pieces(_last_tokens([first, *pieces], keep_last) if keep_last else [first, *pieces])
         if not len(prompt):
             raise InvalidRequestError("the prompt has no tokens")
-        template = self._template if isinstance(source, ChatPrompt) and not source.continues else None
+        is_new_answer = isinstance(source, ChatPrompt) and not source.continue_final_message
+        template = self._template if is_new_answer else None
         return replace(prompt, supplies_space=bool(template and template.supplies_space))
 
     def text(self, source: RawPrompt | ChatPrompt) -> str:
@@ -126,8 +128,8 @@ class PromptBuilder:
         """In the prompt's order: the marker's index, the kind, the number among that kind, and the image or video."""
         processor, media = self.processor, []
         kinds: list[tuple[str, int, Sequence]] = [
-            ("image", processor.marker_id, source.images),
-            ("video", processor.video_marker_id, source.videos),
+            ("image", processor.marker_id, [item for item in source.media if item.kind == "image"]),
+            ("video", processor.video_marker_id, [item for item in source.media if item.kind == "video"]),
         ]
         for kind, marker_id, given in kinds:
             if len(places := np.flatnonzero(ids == marker_id).tolist()) != len(given):
@@ -150,8 +152,8 @@ def _characters(value: Any) -> int:
     return count
 
 
-def _pixel_limit(source: RawPrompt | ChatPrompt, kind: str, index: int) -> int | None:
-    if kind == "image" and isinstance(source, ChatPrompt) and index in source.low_detail:
+def _pixel_limit(source: RawPrompt | ChatPrompt, image: ImageItem) -> int | None:
+    if image.low_detail:
         return min(source.max_pixels or _LOW_DETAIL_PIXELS, _LOW_DETAIL_PIXELS)
     return source.max_pixels
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from trifocal_router.api.fields import Items
-from trifocal_router.request import ChatPrompt, ImageSource, Video
+from trifocal_router.request import ChatPrompt, ImageItem, MediaItem, Video
 
 
 class TextPart(BaseModel):
@@ -58,9 +58,8 @@ class Message(BaseModel):
 
 
 def chat_prompt(messages: list[Message]) -> ChatPrompt:
-    images: list[ImageSource] = []
-    videos: list[Video] = []
-    low_detail, rendered = set(), []
+    media: list[MediaItem] = []
+    rendered = []
     for message in messages:
         # Content always goes as parts: some templates cannot read a plain string, and drop it without a word.
         parts: list[dict[str, str]] = []
@@ -70,16 +69,14 @@ def chat_prompt(messages: list[Message]) -> ChatPrompt:
             elif isinstance(part, VideoPart):
                 parts.append({"type": "video"})
                 video = VideoUrl(url=part.video_url) if isinstance(part.video_url, str) else part.video_url
-                videos.append(Video(video.url, video.fps, video.max_frames))
+                media.append(Video(video.url, video.fps, video.max_frames))
             else:
                 parts.append({"type": "image"})
                 image = ImageUrl(url=part.image_url) if isinstance(part.image_url, str) else part.image_url
-                if image.detail == "low":
-                    low_detail.add(len(images))
-                images.append(image.url)
+                media.append(ImageItem(image.url, low_detail=image.detail == "low"))
         turn: dict[str, Any] = {"role": "system" if message.role == "developer" else message.role, "content": parts}
         rendered.append(turn | ({"tool_calls": list(map(_call, message.tool_calls))} if message.tool_calls else {}))
-    return ChatPrompt(rendered, images, videos, low_detail=frozenset(low_detail))
+    return ChatPrompt(rendered, media)
 
 
 def _call(call: ToolCall) -> dict[str, Any]:

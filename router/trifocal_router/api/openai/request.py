@@ -111,7 +111,7 @@ class ChatBody(Body):
             chat_prompt(self.messages),
             max_pixels=self.pixel_limit,
             tools=self.offered_tools(),
-            continues=bool(self.continue_final_message),
+            continue_final_message=bool(self.continue_final_message),
         )
         return Request(prompt, self.params(generation_config, max_tokens=self.max_completion_tokens))
 

@@ -10,7 +10,7 @@ from trifocal_router.api.fields import Items
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.options import Options
 from trifocal_router.params import MAX_BEAM_WIDTH, Params
-from trifocal_router.request import RawPrompt, Request
+from trifocal_router.request import ImageItem, RawPrompt, Request
 from trifocal_router.structured.formats import Format
 
 _IMAGE = re.compile(r"!\[\]\(((?:data|https?):[^)]*)(?:\)|$)")
@@ -126,7 +126,7 @@ class CompatibleBody(GenerateBody):
 
 def markdown_prompt(text: str, image_marker: str) -> RawPrompt:
     pieces = _IMAGE.split(text)
-    return RawPrompt(image_marker.join(pieces[::2]), pieces[1::2])
+    return RawPrompt(image_marker.join(pieces[::2]), [ImageItem(url) for url in pieces[1::2]])
 
 
 def _require(condition: bool, message: str) -> None:

@@ -5,14 +5,13 @@ import ipaddress
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from importlib import import_module
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.options import Options
-from trifocal_router.request import ChatPrompt, RawPrompt
+from trifocal_router.request import ChatPrompt, RawPrompt, map_sources
 
 _MOST_REDIRECTS = 5
 _AT_ONCE = 8  # for one request
@@ -24,7 +23,7 @@ class FetchError(InvalidRequestError):
 
 
 def urls_in(prompt: RawPrompt | ChatPrompt) -> list[str]:
-    sources = [*prompt.images, *(video.source for video in prompt.videos)]
+    sources = [item.source for item in prompt.media]
     return [source for source in sources if isinstance(source, str) and is_url(source)]
 
 
@@ -70,11 +69,7 @@ class Fetcher:
         def fetched(source: Any) -> Any:
             return tasks[source].result() if isinstance(source, str) and is_url(source) else source
 
-        def filled(prompt: RawPrompt | ChatPrompt) -> RawPrompt | ChatPrompt:
-            videos = [replace(video, source=fetched(video.source)) for video in prompt.videos]
-            return replace(prompt, images=list(map(fetched, prompt.images)), videos=videos)
-
-        return list(map(filled, prompts))
+        return [map_sources(prompt, fetched) for prompt in prompts]
 
     async def _fetch(self, url: str) -> bytes:
         import aiohttp
