@@ -2,13 +2,17 @@ import json
 import os
 import shutil
 import sys
+from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
 
-from tests.support import twins
+from tests.support.forked_shards import ForkedShard
+from tests.support.forks import fork_server_address
 from tests.support.servers import serving
+from trifocal.runtime import processes
 from trifocal_models.loading.hub import find_checkpoint
 from trifocal_router.options import CPU_MODEL
 
@@ -22,28 +26,39 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda"], help="where the tests in tests/gpu run")
 
 
+def pytest_configure(config):
+    if config.getoption("numprocesses", default=None):
+        fork_server_address()  # before the workers start, so that they share one
+
+
 @pytest.fixture(scope="session")
-def qwen(tmp_path_factory):
+def twins():
+    """The module that writes twins. It imports torch and transformers, which not every run of pytest needs."""
+    return import_module("tests.support.twins")
+
+
+@pytest.fixture(scope="session")
+def qwen(twins, tmp_path_factory):
     return twins.write_qwen2_vl(tmp_path_factory.mktemp("qwen2-vl"))
 
 
 @pytest.fixture(scope="session")
-def qwen2_5(tmp_path_factory):
+def qwen2_5(twins, tmp_path_factory):
     return twins.write_qwen2_5_vl(tmp_path_factory.mktemp("qwen2.5-vl"))
 
 
 @pytest.fixture(scope="session")
-def qwen3(tmp_path_factory):
+def qwen3(twins, tmp_path_factory):
     return twins.write_qwen3_vl(tmp_path_factory.mktemp("qwen3-vl"))
 
 
 @pytest.fixture(scope="session")
-def internvl(tmp_path_factory):
+def internvl(twins, tmp_path_factory):
     return twins.write_internvl(tmp_path_factory.mktemp("internvl"))
 
 
 @pytest.fixture(scope="session")
-def idefics(tmp_path_factory):
+def idefics(twins, tmp_path_factory):
     return twins.write_idefics3(tmp_path_factory.mktemp("idefics3"))
 
 
@@ -70,8 +85,9 @@ def smolvlm(smolvlm_as_published, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_metadata(tmp_path_factory):
-    """Assembles a published checkpoint, less its weights. See docs/development.md."""
-    if not (root := os.environ.get("TRIFOCAL_TEST_CHECKPOINTS")):
+    """A function that assembles a published checkpoint, less its weights. See docs/development.md."""
+    root = os.environ.get("TRIFOCAL_TEST_CHECKPOINTS")
+    if not root:
         pytest.skip("TRIFOCAL_TEST_CHECKPOINTS is not set")
 
     def assemble(name):
@@ -85,5 +101,13 @@ def real_metadata(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(qwen):
+    """The Qwen2-VL twin in float32, started as a user starts it, for every test that needs no flags of its own."""
     with serving(qwen, "--dtype=float32") as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def forked_shards():
+    """Until the end of the file, engines in this process, such as an `LLM`'s, fork their shards."""
+    with patch.object(processes, "_spawn", ForkedShard):
+        yield

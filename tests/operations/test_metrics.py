@@ -155,7 +155,7 @@ def run(qwen, tmp_path_factory):
         prometheus = None
         if shutil.which("prometheus"):  # first, since it takes five seconds to find its target
             prometheus = stack.enter_context(scraping(tmp_path_factory.mktemp("prometheus"), port, port + 1))
-        server = stack.enter_context(serving(qwen, f"--port={port}", *limits))
+        server = stack.enter_context(serving(qwen, f"--port={port}", *limits, forked=True))
         fresh = scrape(server)
         if prometheus:
             wait_until(lambda: prometheus.values("tgi_request_count") == [0])

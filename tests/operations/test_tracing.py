@@ -33,7 +33,7 @@ def run(qwen):
     endless = question(data_uri(picture(1)), max_tokens=4000, stream=True)
     with collecting() as collector:
         flags = "--num-shard=2", f"--otlp-endpoint={collector.grpc_url}", "--json-output"
-        with serving(qwen, *flags, stderr=subprocess.PIPE) as server:
+        with serving(qwen, *flags, forked=True, stderr=subprocess.PIPE) as server:
             with server.http.stream("POST", route, json=endless, headers=under(RUNNING)) as response:
                 next(lines := response.iter_lines())
                 body = question(image, temperature=0.5, return_stages=True)
@@ -135,7 +135,7 @@ def test_the_standard_variables_and_http(qwen):
             "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
             "OTEL_SERVICE_NAME": "captions",
         }
-        with serving(qwen, env=os.environ | variables) as server:
+        with serving(qwen, forked=True, env=os.environ | variables) as server:
             body = {"inputs": "Hi", "parameters": {"max_new_tokens": 3}}
             server.http.post("/generate", json=body, headers={"traceparent": "nonsense"}).raise_for_status()
     spans = collector.spans()
@@ -146,7 +146,7 @@ def test_the_standard_variables_and_http(qwen):
 
 def test_a_dead_collector_fails_nothing_and_does_not_hold_up_the_exit(qwen):
     hurried = os.environ | {"OTEL_BSP_SCHEDULE_DELAY": "1", "OTEL_EXPORTER_OTLP_TIMEOUT": "3600"}
-    with serving(qwen, f"--otlp-endpoint=127.0.0.1:{free_ports()}", env=hurried) as server:
+    with serving(qwen, f"--otlp-endpoint=127.0.0.1:{free_ports()}", forked=True, env=hurried) as server:
         for _ in range(20):
             server.http.post("/generate", json={"inputs": "Hi", "parameters": {"max_new_tokens": 3}}).raise_for_status()
         server.process.terminate()

@@ -12,6 +12,7 @@ import grpc
 import httpx
 import psutil
 
+from tests.support.forks import ForkedProcess, forked_children
 from trifocal_proto import generate_pb2 as pb
 from trifocal_proto.generate_pb2_grpc import ShardStub
 
@@ -19,7 +20,9 @@ COMMAND = [sys.executable, "-m", "trifocal"]
 
 
 def socket_of(shard):
-    return next(word for word in shard.cmdline() if word.startswith("--listen=")).removeprefix("--listen=unix:")
+    """Return the path of the Unix socket on a shard's command line."""
+    flag = next(word for word in shard.cmdline() if word.startswith("--listen="))
+    return flag.removeprefix("--listen=unix:")
 
 
 def shard_health(path):
@@ -28,40 +31,51 @@ def shard_health(path):
 
 
 def pages_in_use(path):
-    """Waits up to ten seconds for them to be none."""
+    """Return how many of a shard's pages are in use, after waiting up to ten seconds for all to be free."""
     with grpc.insecure_channel(f"unix:{path}") as channel:
         pages = ShardStub(channel).Info(pb.InfoCall()).pages
     deadline = time.monotonic() + 10
-    while (used := pages - shard_health(path).free_pages) and time.monotonic() < deadline:
+    while True:
+        used = pages - shard_health(path).free_pages
+        if not used or time.monotonic() > deadline:
+            return used
         time.sleep(0.05)
-    return used
 
 
 class Server:
+    """A server that has said it is ready, with an HTTP client for it and a view of its processes."""
+
     def __init__(self, process):
         self.process = process
         ready = re.match(r"Ready at (\S+)\. Try:", process.stdout.readline())
         assert ready, "the server did not start"
-        self.url, self.suggestion = ready[1], process.stdout.readline()
+        self.url = ready[1]
+        self.suggestion = process.stdout.readline()
         self.http = httpx.Client(base_url=self.url, timeout=600)
         self.router = psutil.Process(process.pid)
 
     @property
     def shards(self):
+        if isinstance(self.process, ForkedProcess):
+            return forked_children(self.router)
         return self.router.children()
 
     @property
     def shard(self):
         return self.shards[0]
 
+    @property
+    def _shard_socket(self):
+        return socket_of(self.router.children()[0])  # a forked shard's stand-in has its command line
+
     def shard_health(self):
-        return shard_health(socket_of(self.shard))
+        return shard_health(self._shard_socket)
+
+    def pages_in_use(self):
+        return pages_in_use(self._shard_socket)
 
     def metric(self, series):
         return float(re.search(rf"^{re.escape(series)} (.*)", self.http.get("/metrics").text, re.MULTILINE)[1])
-
-    def pages_in_use(self):
-        return pages_in_use(socket_of(self.shard))
 
     @contextmanager
     def stream(self, route, body):
@@ -75,15 +89,17 @@ class Server:
             return list(events)
 
 
-@contextmanager
-def serving(model, *flags, command=COMMAND, **popen):
-    with started([*command, "serve", f"--model-id={model}", "--port=0", "--device=cpu", *flags], **popen) as server:
-        yield server
+def serving(model, *flags, command=COMMAND, forked=False, **popen):
+    """Run `trifocal serve` on the CPU and a free port, as a context manager that gives a `Server`."""
+    arguments = [*command, "serve", f"--model-id={model}", "--port=0", "--device=cpu", *flags]
+    return started(arguments, forked=forked, **popen)
 
 
 @contextmanager
-def started(arguments, **popen):
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, **popen) as process:
+def started(arguments, forked=False, **popen):
+    """Run a command that serves. `forked` saves its imports and those of its shards; `forks.py` says what differs."""
+    start = ForkedProcess if forked else subprocess.Popen
+    with start(arguments, stdout=subprocess.PIPE, text=True, **popen) as process:
         try:
             yield Server(process)
         finally:
@@ -91,19 +107,18 @@ def started(arguments, **popen):
 
 
 def has_ended(process, seconds=20):
+    """Return whether a process ends within so many seconds."""
     deadline = time.monotonic() + seconds
-    try:
+    with suppress(psutil.NoSuchProcess):
         while process.status() != psutil.STATUS_ZOMBIE:
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.05)
-    except psutil.NoSuchProcess:
-        pass
     return True
 
 
 def free_ports(count=1):
-    """The first of so many consecutive ports that nothing listens on."""
+    """Return the first of so many consecutive ports that nothing listens on."""
     while True:
         with socket.create_server(("127.0.0.1", 0)) as first, ExitStack() as others, suppress(OSError, OverflowError):
             port = first.getsockname()[1]
