@@ -4,7 +4,7 @@ from pydantic import ValidationError
 
 
 class RequestError(Exception):
-    pass
+    """A failure that is reported to the request's client."""
 
 
 class InvalidRequestError(RequestError, ValueError):
@@ -12,32 +12,35 @@ class InvalidRequestError(RequestError, ValueError):
 
 
 class TooLongError(InvalidRequestError):
+    """The prompt and `new_tokens` exceed the limit. If `new_tokens` is None, the limit is that of the prompt alone."""
+
     def __init__(self, prompt_tokens: int, new_tokens: int | None, limit: int) -> None:
-        """Without `new_tokens`, the limit is that of the prompt alone."""
-        self.prompt_tokens, self.new_tokens, self.limit = prompt_tokens, new_tokens, limit
+        self.prompt_tokens = prompt_tokens
+        self.new_tokens = new_tokens
+        self.limit = limit
         self.flags = "--max-input-tokens, --max-total-tokens" if new_tokens is None else "--max-total-tokens"
         answer = "" if new_tokens is None else f" and the answer's {new_tokens}"
         super().__init__(f"the prompt's {prompt_tokens} tokens{answer} exceed the limit of {limit} ({self.flags})")
 
 
 class BodyTooLargeError(InvalidRequestError):
-    pass
+    """The HTTP body has too many bytes or too many items."""
 
 
 class NotJsonError(InvalidRequestError):
-    pass
+    """The HTTP body cannot be parsed as JSON."""
 
 
 class UnauthorizedError(InvalidRequestError):
-    pass
+    """The API key is missing or wrong."""
 
 
 class NoRouteError(InvalidRequestError):
-    pass
+    """The path names no route, or a model that is not served."""
 
 
 class WrongMethodError(InvalidRequestError):
-    pass
+    """The route exists, but not for this HTTP method."""
 
 
 class OverloadedError(RequestError, RuntimeError):
@@ -53,12 +56,12 @@ class GenerationError(RequestError, RuntimeError):
 
 
 def describe(error: ValidationError) -> str:
-    """The most specific of the complaints, without the input, which may be a whole image."""
+    """Return the most specific of pydantic's complaints, without the input, which may be a whole image."""
     deepest = max(error.errors(include_input=False), key=lambda detail: len(detail["loc"]))
-    path = ".".join(str(part) for part in deepest["loc"] if "[" not in str(part))
+    path = ".".join(str(part) for part in deepest["loc"] if "[" not in str(part))  # omit types: `list[str]`
     return f"`{path}`: {deepest['msg']}" if path else deepest["msg"]
 
 
 def internal_error(bug: Exception) -> GenerationError:
-    """Its message may quote a request, so only its kind is passed on."""
+    """Return the error to send for a bug. It names only the exception's type, as its message may quote a request."""
     return GenerationError(f"the server met an unexpected {type(bug).__name__}; its log has the details")

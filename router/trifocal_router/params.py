@@ -1,139 +1,143 @@
-"""The settings that say how a request generates."""
+"""The sampling parameters: the settings that say how a request generates.
 
-import math
+Each field is declared here with its type, range and default. The HTTP bodies derive their fields from `Params`
+(`api/fields.py`), and the shard's `Sampling` message is filled from it by name.
+"""
+
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
-from typing import Any
+from typing import Annotated, Any, Self
 
-from trifocal_router.errors import InvalidRequestError
+from pydantic import BaseModel, BeforeValidator, FailFast, PlainValidator, ValidationError, model_validator
+
+from trifocal_proto import generate_pb2 as pb
+from trifocal_router.errors import InvalidRequestError, describe
 from trifocal_router.options import MAX_CHOICES, MAX_TOP_LOGPROBS
+from trifocal_router.ranges import Range
 from trifocal_router.structured.formats import Format
 
 MAX_BEAM_WIDTH = 32
 MAX_STOP_LENGTH = 1024
+_GREEDY_BELOW = 1e-5  # a lower temperature means greedy decoding
 
 
-@dataclass(frozen=True)
-class Params:
-    """How to generate. None means unset: the checkpoint's default if `with_defaults` is used, and otherwise off."""
+def _check_stops(stops: Sequence[Any]) -> tuple[str, ...]:
+    if not all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in stops):
+        raise InvalidRequestError(f"each of `stop` must be a string of at most {MAX_STOP_LENGTH} characters")
+    return tuple(stops)
 
-    max_tokens: int | None = None  # unset: all the room that there is
-    min_tokens: int = 0
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    typical_p: float | None = None
-    repetition_penalty: float | None = None
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
-    n: int = 1
-    best_of: int | None = None  # generate this many, and keep the `n` likeliest
-    beam_width: int | None = None
-    length_penalty: float = 1.0
-    stop: Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    top_logprobs: int = 0
-    prompt_logprobs: bool = False
+
+_Flag = Annotated[bool, BeforeValidator(bool)]  # from Python, any value counts by its truth
+_TokenId = Annotated[int, Range(0)]
+_Bias = Annotated[float, Range(-100, 100)]
+
+
+class Params(BaseModel, frozen=True, extra="forbid"):
+    """How to generate. An instance always holds plain Python values that are in range and agree with each other.
+
+    None means unset: the checkpoint's default if `with_defaults` is used, and otherwise off.
+    """
+
+    max_tokens: Annotated[int | None, Range(1)] = None  # unset: all the room that there is
+    min_tokens: Annotated[int, Range(0)] = 0
+    temperature: Annotated[float | None, Range(0)] = None
+    top_k: Annotated[int | None, Range(-1)] = None
+    top_p: Annotated[float | None, Range(0, 1, allow_zero=False)] = None
+    min_p: Annotated[float | None, Range(0, 1)] = None
+    typical_p: Annotated[float | None, Range(0, 1, allow_zero=False)] = None
+    repetition_penalty: Annotated[float | None, Range(0, allow_zero=False)] = None
+    frequency_penalty: Annotated[float, Range(-2, 2)] = 0.0
+    presence_penalty: Annotated[float, Range(-2, 2)] = 0.0
+    seed: Annotated[int | None, Range(-(2**63), 2**64 - 1)] = None
+    beam_width: Annotated[int | None, Range(1, MAX_BEAM_WIDTH)] = None
+    n: Annotated[int, Range(1, MAX_CHOICES)] = 1
+    best_of: Annotated[int | None, Range(1, MAX_CHOICES)] = None  # generate this many, and keep the `n` likeliest
+    length_penalty: Annotated[float, Range(-10, 10)] = 1.0
+    top_logprobs: Annotated[int, Range(0, MAX_TOP_LOGPROBS)] = 0
+    stop_token_ids: Annotated[tuple[_TokenId, ...], FailFast(), BeforeValidator(tuple)] = ()  # from any iterable
+    logit_bias: Annotated[dict[_TokenId, _Bias], FailFast()] = {}
+    stop: Annotated[Sequence[str], PlainValidator(_check_stops)] = ()
+    ignore_eos: _Flag = False
+    skip_special_tokens: _Flag = True
+    prompt_logprobs: _Flag = False
     format: Format | None = None
-    # Where the dialects differ.
-    keep_stop_text: bool = False
-    processed_logprobs: bool = False
-    frequency_counts_prompt: bool = False
 
-    def __post_init__(self) -> None:
-        # Python callers pass NumPy's numbers and worse. Only plain ones go on, so that no later stage can trip.
-        plain: dict[str, Any] = {
-            flag: bool(getattr(self, flag))
-            for flag in ("prompt_logprobs", "processed_logprobs", "frequency_counts_prompt")
-        }
-        plain |= {
-            name: checked_number(name, value, kind, low, high)
-            for name, kind, low, high in _RANGES
-            if (value := getattr(self, name)) is not None
-        }
-        plain["stop_token_ids"] = tuple(
-            checked_number("stop_token_ids", id_, int, 0, math.inf) for id_ in self.stop_token_ids
-        )
-        plain["logit_bias"] = {
-            checked_number("logit_bias", id_, int, 0, math.inf): checked_number("logit_bias", bias, float, -100, 100)
-            for id_, bias in self.logit_bias.items()
-        }
-        self.__dict__.update(plain)
-        for name in "top_p", "typical_p", "repetition_penalty":
-            if getattr(self, name) == 0:
-                raise InvalidRequestError(f"`{name}` must be greater than 0")
-        if not all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in self.stop):
-            raise InvalidRequestError(f"each of `stop` must be a string of at most {MAX_STOP_LENGTH} characters")
+    # Where the dialects differ. TGI's sets all three.
+    keep_stop_text: _Flag = False  # the answer ends with the stop string or token that ended it
+    processed_logprobs: _Flag = False  # report them after penalties, temperature and truncation, not before
+    frequency_counts_prompt: _Flag = False  # the frequency penalty counts the prompt's tokens too
+
+    def __init__(self, **fields: Any) -> None:
+        """Raise `InvalidRequestError` for the first field that is wrong, in the words of its own check."""
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            cause = error.errors(include_input=False)[0].get("ctx", {}).get("error")
+            message = str(cause) if isinstance(cause, InvalidRequestError) else describe(error)
+            raise InvalidRequestError(message) from None
+
+    @classmethod
+    def from_given(cls, fields: Mapping[str, Any]) -> Self:
+        """Make the parameters from a dialect's fields, among which None is the same as a field left out."""
+        return cls(**{name: value for name, value in fields.items() if value is not None})
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
         for smaller, larger in ("min_tokens", "max_tokens"), ("n", "beam_width"), ("n", "best_of"):
-            if (limit := getattr(self, larger)) is not None and (value := getattr(self, smaller)) > limit:
+            value = getattr(self, smaller)
+            limit = getattr(self, larger)
+            if limit is not None and value > limit:
                 raise InvalidRequestError(f"`{smaller}` ({value}) must not exceed `{larger}` ({limit})")
+        return self
 
     @property
     def rows(self) -> int:
+        """The number of sequences that the request has in the shard's batch."""
         return self.beam_width or self.best_of or self.n
 
     @property
     def is_sampled(self) -> bool:
-        return not self.beam_width and (self.temperature is None or self.temperature >= 1e-5)
+        """Whether tokens are drawn at random, and not chosen greedily or by beam search."""
+        return not self.beam_width and (self.temperature is None or self.temperature >= _GREEDY_BELOW)
 
     def check_streamable(self) -> None:
+        """Refuse to stream choices that are ranked only at the end."""
         if not self.beam_width and self.rows > self.n:
             raise InvalidRequestError("`best_of` greater than `n` cannot be streamed")
 
     def with_defaults(self, generation_config: Mapping[str, Any]) -> "Params":
-        """Fill what is unset from a checkpoint's generation_config.json.
+        """Return a copy in which what is unset comes from a checkpoint's generation_config.json.
 
         Temperature, top-k and top-p go together: Qwen2-VL ships `top_k: 1`, which would undo a user's temperature.
         """
+        defaults = dict(generation_config)
+        if defaults.get("do_sample") is False:
+            defaults["temperature"] = 0
         names = ["min_p", "typical_p", "repetition_penalty"]
         if self.temperature is None and self.top_k is None and self.top_p is None:
             names += ["temperature", "top_k", "top_p"]
-        defaults = {**generation_config, **({"temperature": 0} if generation_config.get("do_sample") is False else {})}
-        return replace(
-            self, **{name: defaults[name] for name in names if getattr(self, name) is None and name in defaults}
-        )
+        fields = dict(self)
+        for name in names:
+            if fields[name] is None:
+                fields[name] = defaults.get(name)
+        return Params(**fields)
+
+    def sampling_message(self) -> pb.Sampling:
+        """Return the settings for the shard's sampler. Each field of the message takes the one here of its name."""
+        fields = {name: getattr(self, name) for name in pb.Sampling.DESCRIPTOR.fields_by_name}
+        # Qwen2-VL's default is to draw from the one likeliest token, which needs no search for a cutoff.
+        if self.is_sampled and (self.top_k != 1 or self.processed_logprobs):
+            fields["temperature"] = self.temperature or 1.0
+        else:
+            fields["temperature"] = 0.0
+        fields["top_k"] = min(max(self.top_k or 0, 0), 2**31)
+        for name in "top_p", "typical_p", "repetition_penalty":
+            if fields[name] == 1:  # which has no effect, so the sampler can skip it
+                fields[name] = None
+        return pb.Sampling(**fields)
 
 
-_RANGES: list[tuple[str, type, float, float]] = [
-    ("max_tokens", int, 1, math.inf),
-    ("min_tokens", int, 0, math.inf),
-    ("temperature", float, 0, math.inf),
-    ("top_k", int, -1, math.inf),
-    ("top_p", float, 0, 1),
-    ("min_p", float, 0, 1),
-    ("typical_p", float, 0, 1),
-    ("repetition_penalty", float, 0, math.inf),
-    ("frequency_penalty", float, -2, 2),
-    ("presence_penalty", float, -2, 2),
-    ("seed", int, -(2**63), 2**64 - 1),
-    ("beam_width", int, 1, MAX_BEAM_WIDTH),
-    ("n", int, 1, MAX_CHOICES),
-    ("best_of", int, 1, MAX_CHOICES),
-    ("length_penalty", float, -10, 10),
-    ("top_logprobs", int, 0, MAX_TOP_LOGPROBS),
-]
-
-
-def scores_prompt(prompt_logprobs: int | None) -> bool:
-    """Reads vLLM's parameter of that name."""
+def wants_prompt_logprobs(prompt_logprobs: int | None) -> bool:
+    """Return whether vLLM's parameter `prompt_logprobs` asks to score the prompt. Only None and 0 are supported."""
     if prompt_logprobs:
         raise InvalidRequestError("`prompt_logprobs` can only be 0, which scores the prompt's own tokens")
     return prompt_logprobs is not None
-
-
-def checked_number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
-    if isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool):
-        with suppress(OverflowError):
-            if low <= (number := kind(value)) <= high and number != math.inf:
-                return number
-    bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-    raise InvalidRequestError(
-        f"`{name}` must be {'an integer' if kind is int else 'a number'} {bounds}. Given: {value!r}"
-    )

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 from PIL import Image
 
-from trifocal_router.params import Params, checked_number
+from trifocal_router.params import Params
+from trifocal_router.ranges import Range
 from trifocal_router.structured.tools import Tools
 
 FileSource = str | bytes | Path  # a URL or data URI, a file's content, or a file
@@ -36,9 +37,10 @@ class Video:
     times: Sequence[float] | None = None  # of the sampled frames in seconds, if known
 
     def __post_init__(self) -> None:
-        for name, kind, low in ("fps", float, 1e-6), ("max_frames", int, 1):
-            if (value := getattr(self, name)) is not None:
-                self.__dict__[name] = checked_number(name, value, kind, low, 1e6)
+        if self.fps is not None:
+            object.__setattr__(self, "fps", Range(1e-6, 1e6).check("fps", self.fps, float))
+        if self.max_frames is not None:
+            object.__setattr__(self, "max_frames", Range(1, 1e6).check("max_frames", self.max_frames, int))
 
 
 MediaItem = ImageItem | Video

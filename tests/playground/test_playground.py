@@ -16,7 +16,7 @@ from playwright.async_api import async_playwright, expect
 from tests.support.pictures import data_uri, encoded, picture
 
 CHROMIUM = shutil.which("chromium")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")]
 
 CHAT = "/v1/chat/completions"
 INSECURE_HOST = "playground.test"  # loopback too, but the browser trusts it no more than a host on a LAN

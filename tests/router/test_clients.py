@@ -42,7 +42,8 @@ def launched(qwen):
     """Started as TGI is, with a key and small limits."""
     command = [sys.executable, "-c", "from trifocal.cli.tgi_launcher import main; main()", "--hostname", "127.0.0.1"]
     command += ["-p", "0", "--device=cpu", "--dtype=float32", *(f"--{name}={value}" for name, value in LIMITS.items())]
-    with started(command, env=os.environ | {"MODEL_ID": str(qwen), "API_KEY": KEY, "COMPUTE_TYPE": "twin"}) as server:
+    environment = os.environ | {"MODEL_ID": str(qwen), "API_KEY": KEY, "COMPUTE_TYPE": "twin"}
+    with started(command, env=environment, forked=True) as server:
         server.http.headers.update(BEARER)
         yield server
 

@@ -11,7 +11,6 @@ from tests.support.pictures import data_uri, picture
 from trifocal_router.api.app import create_app
 from trifocal_router.api.openai.request import CompletionBody
 from trifocal_router.options import Options
-from trifocal_router.params import Params
 from trifocal_router.request import RawPrompt
 from trifocal_router.telemetry import metrics
 
@@ -115,14 +114,6 @@ def test_a_bad_request_gets_a_400_that_names_the_cause(ask, settings, cause, str
     with pytest.raises(openai.BadRequestError) as refusal:
         ask(stream=stream, **settings)
     assert cause in refusal.value.body["message"]
-
-
-def test_setting_one_of_temperature_top_k_and_top_p_discards_the_checkpoints_three():
-    shipped = {"do_sample": True, "temperature": 0.01, "top_k": 1, "top_p": 0.001, "repetition_penalty": 1.05}
-    assert Params().with_defaults(shipped) == Params(temperature=0.01, top_k=1, top_p=0.001, repetition_penalty=1.05)
-    assert Params(temperature=0.7).with_defaults(shipped) == Params(temperature=0.7, repetition_penalty=1.05)
-    assert Params(top_p=0.9, repetition_penalty=1).with_defaults(shipped) == Params(top_p=0.9, repetition_penalty=1)
-    assert not Params().with_defaults({"do_sample": False}).is_sampled
 
 
 def test_detail_and_max_pixels_lower_the_image_tokens_in_usage(ask):

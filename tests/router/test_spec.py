@@ -65,6 +65,7 @@ def spec(schemathesis, server):
     return schemathesis.openapi.from_dict(server.http.get("/api-doc/openapi.json").json())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 def test_no_body_makes_the_server_fail(schemathesis, spec, server, route):
     valid, invalid = (spec[route]["POST"].as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode)
@@ -84,11 +85,12 @@ def test_no_body_makes_the_server_fail(schemathesis, spec, server, route):
     ("route", "name"),
     [("/generate", "Parameters"), ("/v1/chat/completions", "ChatBody"), ("/v1/completions", "CompletionBody")],
 )
-def test_no_number_makes_the_server_fail(spec, server, route, name):
+def test_no_number_makes_the_server_fail(server, route, name):
     """So few random bodies cannot be relied on to reach each field's edges."""
+    schemas = server.http.get("/api-doc/openapi.json").json()["components"]["schemas"]
     changes = [
         {field: value}
-        for field, schema in spec.raw_schema["components"]["schemas"][name]["properties"].items()
+        for field, schema in schemas[name]["properties"].items()
         for kind in schema.get("anyOf", [schema])
         for value in EXTREMES.get(kind.get("type"), [])
     ]

@@ -26,7 +26,8 @@ from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.params import Params
 from trifocal_router.request import Request
 from trifocal_router.structured.formats import Format
-from trifocal_router.structured.tools import CallReader, Tools
+from trifocal_router.structured.tool_parser import ToolCallParser
+from trifocal_router.structured.tools import Tools
 
 
 class Shape(pydantic.BaseModel):
@@ -122,7 +123,7 @@ async def test_regular_expressions_and_their_limits(qwen):
 
 
 def test_parse_gives_an_object_for_a_photo_on_the_real_model(smolvlm):
-    with serving(smolvlm) as server:
+    with serving(smolvlm, forked=True) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
         messages = [{"role": "user", "content": PHOTO}]
         reply = client.chat.completions.parse(model="any", messages=messages, response_format=Scene, temperature=0)
@@ -217,10 +218,10 @@ ANSWERS = [
 
 @given(st.sampled_from(ANSWERS), st.integers(1, 200))
 def test_calls_are_read_the_same_however_the_text_arrives(answer, size):
-    (text, content, calls), reader = answer, CallReader(parallel=True)
+    (text, content, calls), parser = answer, ToolCallParser(parallel=True)
     for start in range(0, len(text), size):
-        reader.add(text[start : start + size], is_last=start + size >= len(text))
-    assert (reader.content, [(call.name, call.arguments) for call in reader.calls]) == (content, calls)
+        parser.add(text[start : start + size], is_last=start + size >= len(text))
+    assert (parser.content, [(call.name, call.arguments) for call in parser.calls]) == (content, calls)
 
 
 def test_a_name_cannot_break_out_of_the_grammar():

@@ -222,7 +222,7 @@ def test_a_client_that_gives_up_on_a_whole_reply_cancels_it(server):
 
 
 def test_beyond_the_queue_the_answer_is_429(qwen):
-    with serving(qwen, "--max-concurrent-requests=1") as server:
+    with serving(qwen, "--max-concurrent-requests=1", forked=True) as server:
         with long_stream(server) as events:
             next(events)
             server.shard.suspend()
@@ -251,7 +251,7 @@ def test_num_beams_gives_the_other_beams_in_the_details(server, qwen):
 def test_a_beam_stream_is_kept_alive_and_can_be_cancelled(qwen):
     hurried = "from trifocal_router.api import transport; transport.KEEP_ALIVE_SECONDS = 0.05; import trifocal.__main__"
     request = {"messages": [{"role": "user", "content": "Go"}], "ignore_eos": True, "stream": True, "max_tokens": 4000}
-    with serving(qwen, command=[sys.executable, "-c", hurried]) as server:
+    with serving(qwen, command=[sys.executable, "-c", hurried], forked=True) as server:
         with server.http.stream(
             "POST", "/v1/chat/completions", json=request | {"use_beam_search": True, "n": 8}
         ) as response:

@@ -11,14 +11,14 @@ from tests.support.videos import number_of, turned_clockwise, video_file
 from trifocal.offline.inputs import raw_prompt
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_router.errors import InvalidRequestError
-from trifocal_router.intake.media.video import opened_clip
+from trifocal_router.intake.media.video import open_clip
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.options import Options
-from trifocal_router.request import Video
+from trifocal_router.request import ImageItem, RawPrompt, Video
 
 
-def sampled(data, fps=2, most=768):
-    with opened_clip(io.BytesIO(data), fps, most, 10**8, lambda: None) as clip:
+def sampled(data, fps=2, max_frames=768):
+    with open_clip(io.BytesIO(data), fps, max_frames, 10**8, lambda: None) as clip:
         return clip, list(clip.frames)
 
 
@@ -31,7 +31,7 @@ def sampled(data, fps=2, most=768):
     ("frames", "settings", "numbers"),
     [
         (50, {}, [0, 5, 11, 16, 22, 27, 33, 38, 44, 49]),
-        (50, {"most": 5}, [0, 16, 33, 49]),
+        (50, {"max_frames": 5}, [0, 16, 33, 49]),
         (50, {"fps": 1000}, list(range(50))),
         (5, {}, [0, 1, 3, 4]),
         (1, {}, [0]),
@@ -76,6 +76,20 @@ def test_a_request_sets_the_rate_and_the_frames(server):
 
     pair = tokens(max_frames=2)
     assert (tokens(), tokens(fps=4)) == (pair + 2 * 6, pair + 5 * 6)  # 6 tokens for two frames
+
+
+def test_each_marker_takes_the_next_item_of_its_kind(qwen):
+    builder = PromptBuilder(Checkpoint(qwen))
+    text = "<|image_pad|><|video_pad|><|image_pad|>"
+    first, video, second = ImageItem(picture(1)), Video([picture(2)] * 4), ImageItem(picture(3))
+
+    def digests(text, *media):
+        return [placed.image.digest for placed in builder.build(RawPrompt(text, media), 4096).images]
+
+    expected = digests("<|image_pad|>", first) + digests("<|video_pad|>", video) + digests("<|image_pad|>", second)
+    assert digests(text, first, video, second) == digests(text, video, first, second) == expected
+    with pytest.raises(InvalidRequestError, match="invalid image: image 2:"):
+        digests(text, first, video, ImageItem(b"not an image"))
 
 
 def test_decoding_stops_when_the_client_has_left(qwen):

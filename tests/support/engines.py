@@ -79,7 +79,7 @@ async def together(engine, requests):
     """The scheduler sees all the requests at once, in this order, however long their intake takes."""
     with patch.object(engine.scheduler, "next_calls", list):
         generations = [await engine.start(request) for request in requests]
-    engine._send()
+    engine._send_calls()
     for generation in generations:
         await generation.result()
     return generations

@@ -14,7 +14,7 @@ from trifocal_router.api.openai.messages import Message, chat_prompt
 from trifocal_router.errors import InvalidRequestError, describe
 from trifocal_router.intake.media.fetch import is_url
 from trifocal_router.intake.media.images import FORMATS
-from trifocal_router.request import ChatPrompt, ImageItem, ImageSource, MediaItem, RawPrompt, Video
+from trifocal_router.request import ChatPrompt, FileSource, ImageItem, ImageSource, MediaItem, RawPrompt, Video
 
 Input = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -23,94 +23,124 @@ _MESSAGES = TypeAdapter(list[Message])
 
 
 def raw_prompt(given: Input) -> RawPrompt:
+    """Read a string, or vLLM's dict of `prompt`, `multi_modal_data` and `mm_processor_kwargs`."""
     if isinstance(given, str):
         return RawPrompt(given)
     if not (isinstance(given, Mapping) and isinstance(given.get("prompt"), str)):
         raise InvalidRequestError("an input must be a string, or a dict with a string under 'prompt'")
-    media = given.get("multi_modal_data") or {}
-    if unknown := (given.keys() - {"prompt", "multi_modal_data", "mm_processor_kwargs"}) | (
-        media.keys() - {"image", "video"}
-    ):
+    data = given.get("multi_modal_data") or {}
+    unknown = given.keys() - {"prompt", "multi_modal_data", "mm_processor_kwargs"}
+    unknown |= data.keys() - {"image", "video"}
+    if unknown:
         raise InvalidRequestError(
             f"{sorted(unknown)} is not supported; give 'prompt', and 'multi_modal_data' with 'image' or 'video'"
         )
-    images, videos = media.get("image", []), media.get("video", [])
-    images = images if isinstance(images, list | tuple) else [images]
-    videos = videos if isinstance(videos, list) and not any(map(_is_frame, videos)) else [videos]
-    match given.get("mm_processor_kwargs") or {"max_pixels": None}:
-        case {"max_pixels": int() | None as max_pixels, **others} if not others and (
-            max_pixels is None or max_pixels > 0
-        ):
-            items: list[MediaItem] = [ImageItem(image_source(image)) for image in images]
-            items += map(video_source, videos)
-            return RawPrompt(given["prompt"], items, max_pixels=max_pixels)
-    raise InvalidRequestError("'mm_processor_kwargs' takes only 'max_pixels', a positive integer")
+    max_pixels = _read_max_pixels(given.get("mm_processor_kwargs"))
+
+    images = data.get("image", [])
+    if not isinstance(images, list | tuple):
+        images = [images]
+    videos = data.get("video", [])
+    if not isinstance(videos, list) or any(_is_frame(item) for item in videos):  # a list of frames is one video
+        videos = [videos]
+    media: list[MediaItem] = [ImageItem(image_source(image)) for image in images]
+    media += [_read_video(video) for video in videos]
+    return RawPrompt(given["prompt"], media, max_pixels=max_pixels)
 
 
 def conversation_prompt(messages: Conversation) -> ChatPrompt:
-    """OpenAI's messages. A part may also be vLLM's `image_pil`, or transformers' `image` or `video`."""
+    """Read OpenAI's messages. A part may also be vLLM's `image_pil`, or transformers' `image` or `video`.
+
+    Python's images and videos are no URLs, so they are taken out before the messages are validated as OpenAI's.
+    """
     media: list[MediaItem] = []
-
-    def without_image(part: Any) -> Any:
-        if isinstance(part, Mapping) and part.get("type") in ("video", "video_url"):
-            media.append(video_source(part.get(part["type"])))
-            return {"type": "video_url", "video_url": ""}
-        if not isinstance(part, Mapping) or part.get("type") not in ("image", "image_pil", "image_url"):
-            return part
-        image = given if isinstance(given := part.get(part["type"]), Mapping) else {"url": given}
-        media.append(ImageItem(image_source(image.get("url")), low_detail=image.get("detail") == "low"))
-        return {"type": "image_url", "image_url": {**image, "url": ""}}
-
-    def without_images(message: Any) -> Any:
+    bare_messages = []
+    for message in messages:
         if isinstance(message, Mapping) and isinstance(message.get("content"), list):
-            return {**message, "content": list(map(without_image, message["content"]))}
-        return message
-
+            message = {**message, "content": _move_media(message["content"], media)}
+        bare_messages.append(message)
     try:
-        return replace(chat_prompt(_MESSAGES.validate_python(list(map(without_images, messages)))), media=media)
+        validated = _MESSAGES.validate_python(bare_messages)
     except ValidationError as error:
         raise InvalidRequestError(f"messages: {describe(error)}") from None
+    return replace(chat_prompt(validated), media=media)
 
 
 def image_source(image: Any) -> ImageSource:
+    """Return an image that was given in any of the accepted forms as a source that intake can read."""
     match image:
         case Image.Image():
-            return _file_content(image) or _loaded(image)
-        case str() if image.startswith("data:") or is_url(image):
-            return image
-        case str() | os.PathLike():
-            return Path(image)
-        case bytes():
-            return image
+            return _undecoded_file(image) or _load(image)
+        case str() | bytes() | os.PathLike():
+            return _file_source(image)
         case np.ndarray() if image.dtype == np.uint8 and image.shape[2:] in ((), (3,), (4,)) and image.ndim > 1:
             return Image.fromarray(image)
     kinds = "a PIL image, a path, a file's bytes, a data URI or a uint8 array [height, width, 3]"
     raise InvalidRequestError(f"an image must be {kinds}, not this {type(image).__name__}")
 
 
-def video_source(video: Any) -> Video:
+def _read_max_pixels(processor_kwargs: Any) -> int | None:
+    if not processor_kwargs:
+        return None
+    if isinstance(processor_kwargs, Mapping) and processor_kwargs.keys() == {"max_pixels"}:
+        max_pixels = processor_kwargs["max_pixels"]
+        if max_pixels is None or (isinstance(max_pixels, int) and max_pixels > 0):
+            return max_pixels
+    raise InvalidRequestError("'mm_processor_kwargs' takes only 'max_pixels', a positive integer")
+
+
+def _move_media(parts: list[Any], media: list[MediaItem]) -> list[Any]:
+    """Append the parts' images and videos to `media`, and return the parts with empty URLs in their place."""
+    bare_parts: list[Any] = []
+    for part in parts:
+        part_type: Any = part.get("type") if isinstance(part, Mapping) else None
+        if part_type in ("video", "video_url"):
+            media.append(_read_video(part.get(part_type)))
+            bare_parts.append({"type": "video_url", "video_url": ""})
+        elif part_type in ("image", "image_pil", "image_url"):
+            given = part.get(part_type)
+            fields = given if isinstance(given, Mapping) else {"url": given}
+            media.append(ImageItem(image_source(fields.get("url")), low_detail=fields.get("detail") == "low"))
+            bare_parts.append({"type": "image_url", "image_url": {**fields, "url": ""}})
+        else:
+            bare_parts.append(part)
+    return bare_parts
+
+
+def _file_source(file: str | bytes | os.PathLike) -> FileSource:
+    """Return a file's content, a URL or a data URI as it is, and anything else as a path."""
+    if isinstance(file, bytes):
+        return file
+    if isinstance(file, str) and (file.startswith("data:") or is_url(file)):
+        return file
+    return Path(file)
+
+
+def _read_video(video: Any) -> Video:
     match video:
         case {"url": url}:
-            return replace(video_source(url), fps=video.get("fps"), max_frames=video.get("max_frames"))
+            return replace(_read_video(url), fps=video.get("fps"), max_frames=video.get("max_frames"))
         case tuple([frames, Mapping() as metadata]):
-            return _with_metadata(video_source(frames), metadata)
+            return _with_metadata(_read_video(frames), metadata)
         case str() | bytes() | os.PathLike():
-            return Video(image_source(video))  # type: ignore[arg-type]
-        case np.ndarray() | list() | tuple() if all(map(_is_frame, video)):
-            return Video(_Frames(video))
+            return Video(_file_source(video))
+        case np.ndarray() | list() | tuple() if all(_is_frame(item) for item in video):
+            return Video(_LazyFrames(video))
     raise InvalidRequestError(
         "a video must be a path, a URL, a file's bytes, PIL images or a uint8 array [frames, height, width, 3]"
     )
 
 
 def _with_metadata(video: Video, metadata: Mapping[str, Any]) -> Video:
-    """vLLM's: `fps`, and if the frames were sampled from a longer video, `frames_indices` and `total_num_frames`."""
+    """Apply vLLM's metadata: `fps`, and for frames sampled from a longer video, `frames_indices` and its length."""
     video = replace(video, fps=metadata.get("fps"), max_frames=metadata.get("max_frames"))
-    if (indexes := metadata.get("frames_indices")) is None or not isinstance(video.source, _Frames):
+    indexes = metadata.get("frames_indices")
+    if indexes is None or not isinstance(video.source, _LazyFrames):
         return video
     if video.fps is None or len(indexes) != len(video.source) or not len(indexes):
         raise InvalidRequestError("a video's `frames_indices` must have one for each frame, and need its `fps`")
-    sampled_fps = len(indexes) / (metadata.get("total_num_frames") or indexes[-1] + 1) * video.fps
+    total_frames = metadata.get("total_num_frames") or indexes[-1] + 1
+    sampled_fps = len(indexes) / total_frames * video.fps
     return replace(video, fps=sampled_fps, times=[index / video.fps for index in indexes])
 
 
@@ -118,21 +148,22 @@ def _is_frame(item: Any) -> bool:
     return isinstance(item, Image.Image) or (isinstance(item, np.ndarray) and item.ndim == 3 and item.dtype == np.uint8)
 
 
-class _Frames(Sequence):
-    """Arrays become images one at a time, and only those that are used."""
+class _LazyFrames(Sequence):
+    """A video's frames as PIL images. Arrays become images one at a time, and only those that are used."""
 
     def __init__(self, frames: Any) -> None:
-        self._frames = [_loaded(frame) if isinstance(frame, Image.Image) else frame for frame in frames]
+        self._frames = [_load(frame) if isinstance(frame, Image.Image) else frame for frame in frames]
 
     def __len__(self) -> int:
         return len(self._frames)
 
     def __getitem__(self, index: Any) -> Any:
-        return image_source(self._frames[index]) if isinstance(self._frames[index], np.ndarray) else self._frames[index]
+        frame = self._frames[index]
+        return image_source(frame) if isinstance(frame, np.ndarray) else frame
 
 
-def _file_content(image: Image.Image) -> bytes | None:
-    """The file behind an image that is opened but not decoded.
+def _undecoded_file(image: Image.Image) -> bytes | None:
+    """Return the content of the file behind an image that is opened but not decoded, or else None.
 
     To decode the caller's object would leave its pixels in their list, and 10,000 photos would not fit in memory.
     """
@@ -149,8 +180,8 @@ def _file_content(image: Image.Image) -> bytes | None:
     return content
 
 
-def _loaded(image: Image.Image) -> Image.Image:
-    """Here and not in a worker thread, because several inputs may share one image."""
+def _load(image: Image.Image) -> Image.Image:
+    """Decode an image now, and not on an intake thread, because several inputs may share one image."""
     try:
         image.load()
     except Exception as error:  # a damaged or closed file can make a decoder raise anything

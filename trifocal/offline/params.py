@@ -1,15 +1,18 @@
-"""The Python API's settings, under vLLM's names. Both kinds are checked when they are made."""
+"""The Python API's settings, under vLLM's names. Both kinds are checked when they are made.
+
+The fields are written out, since they are a public signature that editors show. Their ranges are those of `Params`.
+"""
 
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from trifocal_router.params import Params, scores_prompt
+from trifocal_router.params import Params, wants_prompt_logprobs
 from trifocal_router.structured.formats import Format
 
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """What is None takes the value in the checkpoint's generation_config.json, or else is off."""
+    """How to generate. What is None takes the value in the checkpoint's generation_config.json, or else is off."""
 
     n: int = 1
     best_of: int | None = None
@@ -40,6 +43,8 @@ class SamplingParams:
 
 @dataclass
 class BeamSearchParams:
+    """How to search with beams. All `beam_width` of them are returned, the best first."""
+
     beam_width: int
     max_tokens: int
     ignore_eos: bool = False
@@ -55,13 +60,14 @@ class BeamSearchParams:
 
 
 def translate(params: SamplingParams | BeamSearchParams) -> Params:
-    given = asdict(params)
-    given["format"] = Format.read(given.pop("response_format"), "response_format")
+    """Return the settings as the router's `Params`, which checks them. Fields go by name, except those below."""
+    fields = asdict(params)
+    fields["format"] = Format.read(fields.pop("response_format"), "response_format")
     if isinstance(params, BeamSearchParams):
-        given["n"] = params.beam_width
+        fields["n"] = params.beam_width
     else:
-        given["prompt_logprobs"] = scores_prompt(params.prompt_logprobs)
-        given["top_logprobs"] = given.pop("logprobs")
-        given["keep_stop_text"] = given.pop("include_stop_str_in_output")
-        given["stop"] = [params.stop] if isinstance(params.stop, str) else params.stop
-    return Params(**{name: value for name, value in given.items() if value is not None})
+        fields["prompt_logprobs"] = wants_prompt_logprobs(params.prompt_logprobs)
+        fields["top_logprobs"] = fields.pop("logprobs")
+        fields["keep_stop_text"] = fields.pop("include_stop_str_in_output")
+        fields["stop"] = [params.stop] if isinstance(params.stop, str) else params.stop
+    return Params.from_given(fields)

@@ -1,1 +1,5 @@
-"""The HTTP routes: two dialects of one request type."""
+"""The HTTP routes: two dialects of one request type.
+
+In each dialect's folder, `routes.py` reads a body, `request.py` translates it into a `Request` for the `Engine`, and
+`reply.py` words the `Generation` that comes back.
+"""

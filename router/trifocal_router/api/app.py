@@ -4,28 +4,25 @@ import hmac
 from importlib import metadata
 from types import ModuleType
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Response
+from fastapi import Request as HttpRequest
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from trifocal_router.api import compatible, monitoring, playground, spec
+from trifocal_router.api import monitoring, playground, sagemaker, spec, tokenization
+from trifocal_router.api.openai import errors as openai_errors
 from trifocal_router.api.openai import routes as openai
+from trifocal_router.api.tgi import errors as tgi_errors
 from trifocal_router.api.tgi import routes as tgi
 from trifocal_router.errors import NoRouteError, RequestError, UnauthorizedError, WrongMethodError, internal_error
 from trifocal_router.options import Options
 
 
-def dialect_of(path: str) -> ModuleType:
-    return openai if path.startswith(openai.routes.prefix) else tgi
-
-
 def create_app(options: Options) -> FastAPI:
-    async def check_key(request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        is_right = hmac.compare_digest(key.strip().encode("latin-1"), str(options.api_key).encode())
-        if request.method == "POST" and not (scheme.lower() == "bearer" and is_right):
+    async def require_key(http_request: HttpRequest) -> None:
+        if http_request.method == "POST" and not _has_key(http_request, str(options.api_key)):
             raise UnauthorizedError("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
 
     app = FastAPI(
@@ -33,39 +30,62 @@ def create_app(options: Options) -> FastAPI:
         version=metadata.version("trifocal"),
         openapi_url="/api-doc/openapi.json",
         redoc_url=None,
-        dependencies=[Depends(check_key)] if options.api_key else [],
-        # `Monitored` makes the span. FastAPI's own telemetry would record error messages, which may quote a request.
+        dependencies=[Depends(require_key)] if options.api_key else [],
+        # Our middleware makes the span. FastAPI's telemetry would record error messages, which may quote a request.
         telemetry={"tracing": False, "metrics": False, "logs": False},
+        exception_handlers={
+            RequestError: _handle_request_error,
+            HTTPException: _handle_unknown_route,
+            ClientDisconnect: _handle_disconnect,
+            Exception: _handle_unexpected_error,
+        },
     )
     app.state.engine = None
-    app.add_middleware(monitoring.Monitored)
+    app.add_middleware(monitoring.MonitoringMiddleware)
     if options.cors_allow_origin:
-        origins = [origin.strip().rstrip("/") for origin in options.cors_allow_origin.split(",")]
-        app.add_middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=["*"])
-    for module in openai, tgi, compatible, monitoring:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=[origin.strip().rstrip("/") for origin in options.cors_allow_origin.split(",")],
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
+    for module in openai, tgi, tokenization, sagemaker, monitoring:
         app.include_router(module.routes)
     app.include_router(playground.routes, include_in_schema=False)
-    spec.complete(app, has_key=bool(options.api_key))
-
-    @app.exception_handler(RequestError)
-    async def refuse(request: Request, error: RequestError) -> Response:
-        monitoring.note_error(error)
-        status, body = dialect_of(request.scope["path"]).error_reply(error)
-        return JSONResponse(body, status, {"www-authenticate": "Bearer"} if status == 401 else None)
-
-    @app.exception_handler(HTTPException)
-    async def misdirected(request: Request, error: HTTPException) -> Response:
-        kind = WrongMethodError if error.status_code == 405 else NoRouteError
-        response = await refuse(request, kind(f"there is no such {request.method} route; /docs lists the routes"))
-        response.headers.update(error.headers or {})
-        return response
-
-    @app.exception_handler(Exception)
-    async def apologize(request: Request, error: Exception) -> Response:
-        return await refuse(request, internal_error(error))
-
-    @app.exception_handler(ClientDisconnect)
-    async def drop(request: Request, error: ClientDisconnect) -> Response:
-        return Response(status_code=499)  # which nobody is left to read
-
+    spec.add_body_schemas(app, has_key=bool(options.api_key))
     return app
+
+
+def dialect_of(path: str) -> ModuleType:
+    """Return the module whose `error_reply` words an error in the dialect of a path."""
+    return openai_errors if path.startswith(openai.routes.prefix) else tgi_errors
+
+
+def _has_key(http_request: HttpRequest, api_key: str) -> bool:
+    scheme, _, given = http_request.headers.get("authorization", "").partition(" ")
+    is_right = hmac.compare_digest(given.strip().encode("latin-1"), api_key.encode())
+    return scheme.lower() == "bearer" and is_right
+
+
+async def _handle_request_error(http_request: HttpRequest, error: RequestError) -> Response:
+    monitoring.note_error(error)
+    reply = dialect_of(http_request.scope["path"]).error_reply(error)
+    headers = {"www-authenticate": "Bearer"} if reply.status == 401 else None
+    return JSONResponse(reply.body, reply.status, headers)
+
+
+async def _handle_unknown_route(http_request: HttpRequest, error: HTTPException) -> Response:
+    error_type = WrongMethodError if error.status_code == 405 else NoRouteError
+    message = f"there is no such {http_request.method} route; /docs lists the routes"
+    response = await _handle_request_error(http_request, error_type(message))
+    response.headers.update(error.headers or {})
+    return response
+
+
+async def _handle_disconnect(http_request: HttpRequest, error: ClientDisconnect) -> Response:
+    return Response(status_code=499)  # which nobody is left to read
+
+
+async def _handle_unexpected_error(http_request: HttpRequest, error: Exception) -> Response:
+    return await _handle_request_error(http_request, internal_error(error))

@@ -3,8 +3,10 @@
 import asyncio
 import time
 from contextvars import ContextVar
+from dataclasses import dataclass
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
+from fastapi import Request as HttpRequest
 from opentelemetry import propagate, trace
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -17,23 +19,35 @@ from trifocal_telemetry.tracing import tracer
 
 routes = APIRouter()
 
-_ERRORS: ContextVar[list[RequestError]] = ContextVar("errors")  # that the request being handled was sent
+
+@dataclass
+class _ResponseState:
+    """What has been sent so far in answer to one HTTP request."""
+
+    status: int = 0
+    is_complete: bool = False
+    first_error: RequestError | None = None  # a stream that ends in an error has the status 200 all the same
+
+
+_RESPONSE: ContextVar[_ResponseState] = ContextVar("response")  # to the HTTP request being handled
 
 
 @routes.get("/metrics", response_class=Response)
-async def scrape(request: Request) -> Response:
-    await engine_of(request).update_gauges()
-    return Response(await asyncio.to_thread(generate_latest, metrics.REGISTRY), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+async def scrape(http_request: HttpRequest) -> Response:
+    await engine_of(http_request).update_gauges()
+    content = await asyncio.to_thread(generate_latest, metrics.REGISTRY)
+    return Response(content, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 def note_error(error: RequestError) -> None:
-    """Call this when a request is sent an error."""
-    if (errors := _ERRORS.get(None)) is not None:
-        errors.append(error)
+    """Record that the HTTP request being handled is sent this error, so that it counts as a failure."""
+    response = _RESPONSE.get(None)
+    if response and response.first_error is None:
+        response.first_error = error
 
 
-class Monitored:
-    """Middleware that gives each POST a span, and counts it as exactly one success or failure."""
+class MonitoringMiddleware:
+    """Gives each POST a span, and counts it as exactly one success or failure."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -41,43 +55,44 @@ class Monitored:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST":
             return await self._app(scope, receive, send)
-        status, is_whole = 0, False
+        response = _ResponseState()
 
-        async def send_noting(message: Message) -> None:
-            nonlocal status, is_whole
+        async def send_and_note(message: Message) -> None:
             if message["type"] == "http.response.start":
-                status = message["status"]
+                response.status = message["status"]
             else:
-                is_whole = not message.get("more_body")
+                response.is_complete = not message.get("more_body")
             await send(message)
 
-        errors: list[RequestError] = []
-        _ERRORS.set(errors)
+        _RESPONSE.set(response)
         ARRIVAL.set(time.monotonic())
         metrics.REQUESTS.inc()
-        caller = propagate.extract(
-            {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-        )
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        caller = propagate.extract(headers)
         with tracer.start_as_current_span("POST", caller, trace.SpanKind.SERVER, record_exception=False) as span:
             try:
-                await self._app(scope, receive, send_noting)
+                await self._app(scope, receive, send_and_note)
             except Exception as error:
-                errors.append(internal_error(error))
-                status = status or 500  # which the application's outermost handler sends
+                note_error(internal_error(error))
+                response.status = response.status or 500  # which the application's outermost handler sends
                 raise
             finally:
-                span.set_attributes({"http.request.method": "POST", "http.response.status_code": status})
-                if route := scope.get("route"):  # and not the path, which is the client's text
-                    span.update_name(f"POST {route.path}")
-                    span.set_attribute("http.route", route.path)
-                if is_whole and status == 200 and not errors:
-                    metrics.SUCCESSES.inc()
-                else:
-                    _note_failure(span, errors[0] if errors else None)
+                _record_response(span, scope, response)
 
 
-def _note_failure(span: trace.Span, error: RequestError | None) -> None:
-    metrics.FAILURES[kind := metrics.failure_kind(error)].inc()
-    outcome.mark(span, error)
+def _record_response(span: trace.Span, scope: Scope, response: _ResponseState) -> None:
+    span.set_attributes({"http.request.method": "POST", "http.response.status_code": response.status})
+    route = scope.get("route")  # and not the path, which is the client's text
+    if route:
+        span.update_name(f"POST {route.path}")
+        span.set_attribute("http.route", route.path)
+
+    error = response.first_error
+    if response.is_complete and response.status == 200 and error is None:
+        metrics.SUCCESSES.inc()
+        return
+    kind = metrics.failure_kind(error)
+    metrics.FAILURES[kind].inc()
+    outcome.mark_failed(span, error)
     if error:
         outcome.logger.info("Sent an error", extra={"fields": {"kind": kind}})

@@ -1,1 +1,1 @@
-"""From a request as the user wrote it to tokens, positions and pixels."""
+"""From a request as the user wrote it to tokens, positions and pixels. `pipeline.py` has the stages in order."""

@@ -1,11 +1,11 @@
-"""Builds the tokens and positions of a prompt, with its images in place."""
+"""Builds the tokens and M-RoPE positions of a prompt, with its images and videos in place."""
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,47 +16,71 @@ from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.chat_template import ChatTemplate, require_unicode
 from trifocal_router.intake.media.prepare import MediaPreparer
 from trifocal_router.options import Options
-from trifocal_router.request import ChatPrompt, ImageItem, RawPrompt
+from trifocal_router.request import ChatPrompt, InputPrompt, MediaItem, RawPrompt
 from trifocal_router.telemetry.timeline import Timeline
 from trifocal_router.text.tokenizer import Tokenizer
 
 Piece = np.ndarray | PreparedImage  # a run of token ids, or an image
 
-_TRUNCATED_CHARACTERS = 8_000_000  # a few seconds of tokenizing
-_LOW_DETAIL_PIXELS = 512**2
+_MAX_CHARACTERS_TO_TRUNCATE = 8_000_000  # a few seconds of tokenizing
+
+
+class PlacedImage(NamedTuple):
+    start: int  # the index in the prompt of the image's first token
+    image: PreparedImage
 
 
 @dataclass(frozen=True)
 class Prompt:
-    token_ids: np.ndarray  # [n], int32
-    position_ids: np.ndarray  # [3, n], int32
-    images: list[tuple[int, PreparedImage]]  # each with the index of its first token
+    """A prompt as the shard needs it. From here on, a video is an image of several frames."""
+
+    token_ids: np.ndarray  # [tokens], int32
+    position_ids: np.ndarray  # [3, tokens], int32: M-RoPE's time, height and width
+    images: list[PlacedImage]
     supplies_space: bool = False  # a space that begins the answer is the chat template's
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
 
+class _Marker(NamedTuple):
+    """The one token that stands for an image or a video until that is prepared."""
+
+    token_index: int
+    item: MediaItem
+    number: int  # of the item among those of its kind, counted from 1, as error messages give it
+
+
 class PromptBuilder:
-    """Does the slow part of intake. Safe to call from several threads."""
+    """Does the slow part of intake. It owns the tokenizer, the chat template and the model family's processor.
+
+    It is safe to call from several threads.
+    """
 
     def __init__(self, checkpoint: Checkpoint, options: Options | None = None, on_cpu: bool = False) -> None:
-        options, self.tokenizer = options or Options(), Tokenizer(checkpoint)
-        family: type[Processor] = family_module(checkpoint, "processor").Processor
-        max_pixels = options.max_pixels or (family.cpu_max_pixels if on_cpu else None)
-        self.processor = processor = family(checkpoint, self.tokenizer.encode, max_pixels)
-        self._template = ChatTemplate(processor.chat_template, self.tokenizer) if processor.chat_template else None
-        self._media, self._decode_timeout = MediaPreparer(processor, options, on_cpu), options.decode_timeout
+        options = options or Options()
+        self.tokenizer = Tokenizer(checkpoint)
+        processor_class: type[Processor] = family_module(checkpoint, "processor").Processor
+        max_pixels = options.max_pixels or (processor_class.cpu_max_pixels if on_cpu else None)
+        self.processor = processor_class(checkpoint, self.tokenizer.encode, max_pixels)
+        template_source = self.processor.chat_template
+        self._template = ChatTemplate(template_source, self.tokenizer) if template_source else None
+        self._preparer = MediaPreparer(self.processor, options, on_cpu)
+        self._decode_timeout = options.decode_timeout
 
     def build(
         self,
-        source: RawPrompt | ChatPrompt,
+        given: InputPrompt,
         max_tokens: int,
         timeline: Timeline | None = None,
         abandoned: threading.Event | None = None,
     ) -> Prompt:
-        """Gives up early on a prompt that is far over `max_tokens`. The exact check is the caller's."""
-        if any(item.kind == "video" for item in source.media) and not self.processor.video_marker:
+        """Render and tokenize a prompt whose URLs are fetched, and put its prepared media in place of their markers.
+
+        This gives up early on a prompt that is far over `max_tokens`; the exact check is the caller's. It stops
+        decoding once `abandoned` is set.
+        """
+        if not self.processor.video_marker and any(item.kind == "video" for item in given.media):
             raise InvalidRequestError("this model does not take video; send some of its frames as images")
         deadline = time.monotonic() + self._decode_timeout
 
@@ -64,123 +88,170 @@ class PromptBuilder:
             if time.monotonic() > deadline or (abandoned and abandoned.is_set()):
                 raise UnusableMediaError(f"decoding took more than {self._decode_timeout} s (--decode-timeout)")
 
-        ids = self._tokenize(source, max_tokens)
-        media = self._media_at_markers(ids, source)
-        keep_last = source.keep_last if isinstance(source, RawPrompt) else None
-        first, *runs = np.split(ids, [place for place, *_ in media])
-        pieces: list[Piece] = []
-        image_tokens = 0
-        for (_, kind, number, item), run in zip(media[::-1], runs[::-1], strict=True):  # truncation keeps the end
-            if keep_last and image_tokens >= keep_last:
-                break
-            if image_tokens > max_tokens:
-                raise InvalidRequestError(
-                    f"{len(pieces) // 2} of the {len(runs)} images already take {image_tokens} tokens, and the limit "
-                    f"is {max_tokens} (--max-total-tokens); send fewer, or lower --max-pixels"
-                )
-            try:
-                check_time()
-                with timeline.inside(f"{kind} decoding") if timeline else nullcontext():
-                    if isinstance(item, ImageItem):
-                        prepared = self._media.image(item.source, _pixel_limit(source, item))
-                    else:
-                        prepared = self._media.video(item, source.max_pixels, check_time)
-            except UnusableMediaError as error:
-                raise InvalidRequestError(f"invalid {kind}: {kind} {number}: {error}") from error
-            pieces[:0] = prepared, run[1:]
-            image_tokens += len(prepared.token_ids)
-        prompt = join_pieces(_last_tokens([first, *pieces], keep_last) if keep_last else [first, *pieces])
+        def prepare(marker: _Marker) -> PreparedImage:
+            return self._prepare(marker, given.max_pixels, timeline, check_time)
+
+        token_ids = self._tokenize(given, max_tokens)
+        markers = self._find_markers(token_ids, given)
+        keep_last = given.keep_last if isinstance(given, RawPrompt) else None
+        pieces = _expand_markers(token_ids, markers, prepare, max_tokens, keep_last)
+        if keep_last:
+            pieces = _truncate(pieces, keep_last)
+        prompt = join_pieces(pieces)
         if not len(prompt):
             raise InvalidRequestError("the prompt has no tokens")
-        is_new_answer = isinstance(source, ChatPrompt) and not source.continue_final_message
-        template = self._template if is_new_answer else None
-        return replace(prompt, supplies_space=bool(template and template.supplies_space))
+        if self._template and isinstance(given, ChatPrompt) and not given.continue_final_message:
+            return replace(prompt, supplies_space=self._template.supplies_space)
+        return prompt
 
-    def text(self, source: RawPrompt | ChatPrompt) -> str:
-        """For `Tokenizer.encode`."""
-        if isinstance(source, RawPrompt):
-            return require_unicode(source.text)
+    def text(self, given: InputPrompt) -> str:
+        """Return the prompt's text for `Tokenizer.encode`: a raw prompt's own, or a chat's after the template."""
+        if isinstance(given, RawPrompt):
+            return require_unicode(given.text)
         if self._template is None:
             raise InvalidRequestError("this checkpoint has no chat template; use a route that takes a raw prompt")
-        return self._template.text_of(source)
+        return self._template.apply(given)
 
-    def _tokenize(self, source: RawPrompt | ChatPrompt, max_tokens: int) -> np.ndarray:
-        if isinstance(source, RawPrompt) and source.token_ids is not None:
-            return np.array(source.token_ids, np.int32)
-        if isinstance(source, RawPrompt):
-            opening, characters, is_truncated = self.tokenizer.opening_ids, len(source.text), source.keep_last
-        else:  # counted before the template is rendered, which holds the GIL
-            opening, characters, is_truncated = (
-                [],
-                _characters([source.messages, source.tools and source.tools.offered]),
-                None,
-            )
-        if characters > max(max_tokens * self.tokenizer.longest_token, _TRUNCATED_CHARACTERS if is_truncated else 0):
+    def _tokenize(self, given: InputPrompt, max_tokens: int) -> np.ndarray:
+        """Return the prompt's token ids, in which each image or video is still one marker."""
+        if isinstance(given, RawPrompt) and given.token_ids is not None:
+            return np.array(given.token_ids, np.int32)
+        self._check_characters(given, max_tokens)
+        text = self.text(given)
+        for spelling, marker in self.processor.respellings.items():
+            text = text.replace(spelling, marker)
+        opening_ids = self.tokenizer.opening_ids if isinstance(given, RawPrompt) else []
+        return np.array(opening_ids + self.tokenizer.encode(text), np.int32)
+
+    def _check_characters(self, given: InputPrompt, max_tokens: int) -> None:
+        """Refuse text that cannot fit whatever its tokens are, before the template holds the GIL to render it."""
+        limit = max_tokens * self.tokenizer.longest_token
+        if isinstance(given, RawPrompt):
+            characters = len(given.text)
+            if given.keep_last:
+                limit = max(limit, _MAX_CHARACTERS_TO_TRUNCATE)
+        else:
+            characters = _count_characters([given.messages, given.tools.offered if given.tools else None])
+        if characters > limit:
             raise InvalidRequestError(
                 f"the prompt's {characters} characters cannot fit in {max_tokens} tokens (--max-total-tokens)"
             )
-        text = self.text(source)
-        for spelling, marker in self.processor.respellings.items():
-            text = text.replace(spelling, marker)
-        return np.array(opening + self.tokenizer.encode(text), np.int32)
 
-    def _media_at_markers(self, ids: np.ndarray, source: RawPrompt | ChatPrompt) -> list[tuple[int, str, int, Any]]:
-        """In the prompt's order: the marker's index, the kind, the number among that kind, and the image or video."""
-        processor, media = self.processor, []
-        kinds: list[tuple[str, int, Sequence]] = [
-            ("image", processor.marker_id, [item for item in source.media if item.kind == "image"]),
-            ("video", processor.video_marker_id, [item for item in source.media if item.kind == "video"]),
-        ]
-        for kind, marker_id, given in kinds:
-            if len(places := np.flatnonzero(ids == marker_id).tolist()) != len(given):
-                marker = self.tokenizer.token_text(marker_id)
-                spelled = next((old for old, new in processor.respellings.items() if new == marker), marker)
+    def _find_markers(self, token_ids: np.ndarray, given: InputPrompt) -> list[_Marker]:
+        """Return the markers in the prompt's order. Each takes the next item of its kind."""
+        markers = []
+        for kind, marker_id in ("image", self.processor.marker_id), ("video", self.processor.video_marker_id):
+            items = [item for item in given.media if item.kind == kind]
+            indexes = np.flatnonzero(token_ids == marker_id).tolist()
+            if len(indexes) != len(items):
+                spelling = self._spelling_of(marker_id)
                 raise InvalidRequestError(
-                    f"the prompt has {len(places)} {kind} markers ({spelled}) but {len(given)} {kind}s"
+                    f"the prompt has {len(indexes)} {kind} markers ({spelling}) but {len(items)} {kind}s"
                 )
-            media += [(place, kind, index + 1, given[index]) for index, place in enumerate(places)]
-        return sorted(media)
+            for number, (index, item) in enumerate(zip(indexes, items, strict=True), start=1):
+                markers.append(_Marker(index, item, number))
+        return sorted(markers, key=lambda marker: marker.token_index)
+
+    def _spelling_of(self, marker_id: int) -> str:
+        """Return a marker as users write it, which in some families is not the token's own text."""
+        token_text = self.tokenizer.token_text(marker_id)
+        for spelling, marker in self.processor.respellings.items():
+            if marker == token_text:
+                return spelling
+        return token_text
+
+    def _prepare(
+        self, marker: _Marker, max_pixels: int | None, timeline: Timeline | None, check_time: Callable[[], None]
+    ) -> PreparedImage:
+        """Decode and resize a marker's image or video. A refusal says which one it was."""
+        kind = marker.item.kind
+        try:
+            check_time()
+            with timeline.inside(f"{kind} decoding") if timeline else nullcontext():
+                return self._preparer.prepare(marker.item, max_pixels, check_time)
+        except UnusableMediaError as error:
+            raise InvalidRequestError(f"invalid {kind}: {kind} {marker.number}: {error}") from error
 
 
-def _characters(value: Any) -> int:
-    count, unseen = 0, [value]
-    while unseen:
-        if isinstance(item := unseen.pop(), str):
+def _count_characters(value: Any) -> int:
+    """Return the length of all the strings in nested lists and dicts, however deeply they nest."""
+    count = 0
+    stack = [value]
+    while stack:
+        item = stack.pop()
+        if isinstance(item, str):
             count += len(item)
-        elif isinstance(item, list | dict):
-            unseen += [*item, *item.values()] if isinstance(item, dict) else item
+        elif isinstance(item, list):
+            stack += item
+        elif isinstance(item, dict):
+            stack += item.keys()
+            stack += item.values()
     return count
 
 
-def _pixel_limit(source: RawPrompt | ChatPrompt, image: ImageItem) -> int | None:
-    if image.low_detail:
-        return min(source.max_pixels or _LOW_DETAIL_PIXELS, _LOW_DETAIL_PIXELS)
-    return source.max_pixels
+def _expand_markers(
+    token_ids: np.ndarray,
+    markers: list[_Marker],
+    prepare: Callable[[_Marker], PreparedImage],
+    max_tokens: int,
+    keep_last: int | None,
+) -> list[Piece]:
+    """Return the runs of text between the markers, and the prepared image of each marker between those.
+
+    It works from the end, which is what truncation keeps, so that media before the cut are never decoded.
+    """
+    reversed_pieces: list[Piece] = []
+    image_tokens = 0
+    text_end = len(token_ids)
+    for prepared_count, marker in enumerate(reversed(markers)):
+        if keep_last and image_tokens >= keep_last:
+            return reversed_pieces[::-1]
+        if image_tokens > max_tokens:
+            raise InvalidRequestError(
+                f"{prepared_count} of the {len(markers)} images already take {image_tokens} tokens, and the limit "
+                f"is {max_tokens} (--max-total-tokens); send fewer, or lower --max-pixels"
+            )
+        image = prepare(marker)
+        reversed_pieces.append(token_ids[marker.token_index + 1 : text_end])
+        reversed_pieces.append(image)
+        image_tokens += len(image.token_ids)
+        text_end = marker.token_index
+    reversed_pieces.append(token_ids[:text_end])
+    return reversed_pieces[::-1]
 
 
-def _last_tokens(pieces: list[Piece], count: int) -> list[Piece]:
-    """An image that the cut would fall in is dropped whole."""
-    kept: list[Piece] = []
+def _truncate(pieces: list[Piece], keep_last: int) -> list[Piece]:
+    """Return the pieces that hold the last `keep_last` tokens. An image that the cut falls in is dropped whole."""
+    reversed_pieces: list[Piece] = []
+    room = keep_last
     for piece in reversed(pieces):
-        length = len(piece.token_ids if isinstance(piece, PreparedImage) else piece)
-        if length > count:
-            return kept if isinstance(piece, PreparedImage) else [piece[length - count :], *kept]
-        kept.insert(0, piece)
-        count -= length
-    return kept
+        length = len(piece.token_ids) if isinstance(piece, PreparedImage) else len(piece)
+        if length > room:
+            if not isinstance(piece, PreparedImage):
+                reversed_pieces.append(piece[length - room :])
+            break
+        reversed_pieces.append(piece)
+        room -= length
+    return reversed_pieces[::-1]
 
 
 def join_pieces(pieces: list[Piece]) -> Prompt:
-    ids, positions, images = [], [], []
-    length = next_position = 0
+    """Join runs of text and images. The M-RoPE positions of each start after the highest of the one before."""
+    token_ids = []
+    position_ids = []
+    images = []
+    length = 0
+    next_position = 0
     for piece in pieces:
         if isinstance(piece, PreparedImage):
-            images.append((length, piece))
-            piece_ids, relative = piece.token_ids, piece.positions
+            images.append(PlacedImage(length, piece))
+            piece_ids = piece.token_ids
+            relative_positions = piece.positions  # [3, piece's tokens]
         else:
-            piece_ids, relative = piece, text_positions(len(piece))
-        ids.append(piece_ids)
-        positions.append(relative + next_position)
+            piece_ids = piece
+            relative_positions = text_positions(len(piece))
+        token_ids.append(piece_ids)
+        position_ids.append(relative_positions + next_position)
         length += len(piece_ids)
-        next_position += int(relative.max(initial=-1)) + 1
-    return Prompt(np.concatenate(ids), np.concatenate(positions, axis=1), images)
+        next_position += int(relative_positions.max(initial=-1)) + 1
+    return Prompt(np.concatenate(token_ids), np.concatenate(position_ids, axis=1), images)

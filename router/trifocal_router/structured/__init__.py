@@ -1,1 +1,1 @@
-"""Turns response formats and tools into grammars, and reads tool calls."""
+"""Structured output: turns response formats and tools into grammars, and parses tool calls."""

@@ -7,32 +7,31 @@ from typing import Any
 
 from trifocal_router.errors import InvalidRequestError
 
-_WHITESPACE = r"[ \n\t]{1,24}"  # between two tokens of JSON. A weak model would otherwise never leave it.
-_LONGEST = 1 << 20  # characters
+_JSON_WHITESPACE = r"[ \n\t]{1,24}"  # between two tokens of JSON. A weak model would otherwise never leave it.
+_MAX_GRAMMAR_CHARACTERS = 1 << 20
 
 
 @dataclass(frozen=True)
 class Format:
-    """A JSON schema, or a regular expression."""
+    """What an answer must look like: a JSON schema, or a regular expression."""
 
     schema: Mapping[str, Any] | None = None
     regex: str | None = None
 
     @classmethod
     def read(cls, given: Any, name: str) -> "Format | None":
-        """OpenAI's `response_format`, or TGI's, or its `grammar`."""
+        """Read OpenAI's `response_format`, or TGI's, or TGI's `grammar`. A refusal calls the field `name`."""
         match given:
             case None | {"type": "text"}:
                 return None
             case {"type": "regex", "value": str(regex)} | {"type": "regex", "regex": str(regex)}:
                 return cls(regex=regex)
-            case {"type": "json_schema", "json_schema": {"schema": schema}} | {
-                "type": "json_schema",
-                "value": {"schema": schema},
-            }:
-                return cls(_as_schema(schema, name))
+            case {"type": "json_schema", "json_schema": {"schema": schema}}:
+                return cls(_read_schema(schema, name))
+            case {"type": "json_schema", "value": {"schema": schema}}:
+                return cls(_read_schema(schema, name))
             case {"type": "json" | "json_object" | "json_schema", "value": schema} if schema is not None:
-                return cls(_as_schema(schema, name))
+                return cls(_read_schema(schema, name))
             case {"type": "json_object"} | {"type": "json_schema", "json_schema": {}}:
                 return cls({"type": "object"})
         raise InvalidRequestError(
@@ -41,38 +40,55 @@ class Format:
         )
 
     def grammar(self, max_depth: int) -> str:
+        """Return the grammar of the answers that have this format."""
         if self.regex is None:
-            return checked(f"start: {json_rule(self.schema or {}, max_depth)}")
+            return sanitize(f"start: {json_rule(self.schema or {}, max_depth)}")
         from llguidance import regex_to_lark  # here, as most servers never need it
 
-        # The whole answer must match in any case.
-        regex = self.regex.removeprefix("^")
-        is_anchored = regex.endswith("$") and (len(regex) - 1 - len(regex[:-1].rstrip("\\"))) % 2 == 0
-        return checked(f"start: /{regex_to_lark(checked(regex[:-1] if is_anchored else regex), use_ascii='d')}/")
+        pattern = regex_to_lark(sanitize(_without_anchors(self.regex)), use_ascii="d")
+        return sanitize(f"start: /{pattern}/")
 
 
 def json_rule(schema: Mapping[str, Any], max_depth: int) -> str:
+    """Return the body of a Lark rule that matches the JSON values of a schema."""
     check_depth(schema, max_depth)
-    options = {"whitespace_pattern": _WHITESPACE, "coerce_one_of": True}  # pydantic's unions are `oneOf`
+    options = {"whitespace_pattern": _JSON_WHITESPACE, "coerce_one_of": True}  # pydantic's unions are `oneOf`
     return "%json " + json.dumps({**schema, "x-guidance": options})
 
 
-def check_depth(value: Any, limit: int) -> None:
-    level = [value]
+def check_depth(schema: Any, limit: int) -> None:
+    """Refuse a schema whose objects and arrays nest more than `limit` deep."""
+    level = [schema]
     for _ in range(limit):
-        containers = (item.values() if isinstance(item, Mapping) else item for item in level)
-        if not (level := [item for items in containers for item in items if isinstance(item, Mapping | list)]):
+        next_level = []
+        for container in level:
+            children = container.values() if isinstance(container, Mapping) else container
+            next_level += [child for child in children if isinstance(child, Mapping | list)]
+        if not next_level:
             return
+        level = next_level
     raise InvalidRequestError(f"the schema is nested more than {limit} deep (--max-json-depth)")
 
 
-def checked(grammar: str) -> str:
-    if len(grammar) > _LONGEST:
-        raise InvalidRequestError(f"grammar is not valid: it is longer than {_LONGEST} characters")
+def sanitize(grammar: str) -> str:
+    """Return the text with any lone surrogates replaced, so that it can be sent, or refuse it if it is too long."""
+    if len(grammar) > _MAX_GRAMMAR_CHARACTERS:
+        raise InvalidRequestError(f"grammar is not valid: it is longer than {_MAX_GRAMMAR_CHARACTERS} characters")
     return grammar.encode(errors="replace").decode()
 
 
-def _as_schema(given: Any, name: str) -> Mapping[str, Any]:
+def _without_anchors(regex: str) -> str:
+    """Drop a leading `^` and a trailing `$` that is not escaped. The whole answer must match in any case."""
+    regex = regex.removeprefix("^")
+    if not regex.endswith("$"):
+        return regex
+    body = regex[:-1]
+    backslashes = len(body) - len(body.rstrip("\\"))
+    return regex if backslashes % 2 else body
+
+
+def _read_schema(given: Any, name: str) -> Mapping[str, Any]:
+    """Return a schema that was given as an object or as its JSON text."""
     try:
         schema = json.loads(given) if isinstance(given, str) else given
     except (ValueError, RecursionError):

@@ -10,14 +10,14 @@ prometheus_client.disable_created_metrics()
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
 
-_SECONDS = [round(0.0001 * 1.5**power, 6) for power in range(1, 36)]
-_COUNTS = sorted({round(2 ** (half / 2)) for half in range(37)})
+_SECONDS_BUCKETS = [round(0.0001 * 1.5**power, 6) for power in range(1, 36)]
+_COUNT_BUCKETS = sorted({round(2 ** (half / 2)) for half in range(37)})
 
 
-def _labelled(kind: type, name: str, text: str, **labels: list[str]) -> dict:
-    """Its series by their label's value. Each is there from the start, so that a first increase can be seen."""
-    ((label, values),) = labels.items()
-    metric = kind(name, text, [label], registry=REGISTRY, **({"buckets": _SECONDS} if kind is Histogram else {}))
+def _labelled(kind: type, name: str, text: str, label: str, values: list[str]) -> dict:
+    """Return a metric's series by the value of its label. All exist from the start, so a first increase is seen."""
+    options = {"buckets": _SECONDS_BUCKETS} if kind is Histogram else {}
+    metric = kind(name, text, [label], registry=REGISTRY, **options)
     return {value: metric.labels(value) for value in values}
 
 
@@ -30,19 +30,21 @@ def _gauge(name: str, text: str) -> Gauge:
 
 
 def _seconds(name: str, text: str) -> Histogram:
-    return Histogram(name, text, registry=REGISTRY, buckets=_SECONDS)
+    return Histogram(name, text, registry=REGISTRY, buckets=_SECONDS_BUCKETS)
 
 
 def _counts(name: str, text: str) -> Histogram:
-    return Histogram(name, text, registry=REGISTRY, buckets=_COUNTS)
+    return Histogram(name, text, registry=REGISTRY, buckets=_COUNT_BUCKETS)
 
+
+_METHODS = ["prefill", "decode"]
+_RESULTS = ["hit", "miss"]
+_FAILURE_KINDS = ["validation", "overloaded", "incomplete", "generation", "dropped"]
 
 # TGI's counters are gauges here, because the library would add `_total` to a counter's name.
-_METHODS = ["prefill", "decode"]
-_FAILURES = ["validation", "overloaded", "incomplete", "generation", "dropped"]
 REQUESTS = _gauge("tgi_request_count", "POST requests")
 SUCCESSES = _gauge("tgi_request_success", "Requests answered in full")
-FAILURES = _labelled(Gauge, "tgi_request_failure", "Requests refused, failed or dropped", err=_FAILURES)
+FAILURES = _labelled(Gauge, "tgi_request_failure", "Requests refused, failed or dropped", "err", _FAILURE_KINDS)
 QUEUE_SIZE = _gauge("tgi_queue_size", "Requests in intake or waiting for the shard")
 BATCH_SIZE = _gauge("tgi_batch_current_size", "Requests in the shard")
 BATCH_TOKENS = _gauge("tgi_batch_current_max_tokens", "Tokens that the pages in use can hold")
@@ -56,15 +58,17 @@ OUTPUT_LENGTH = _counts("tgi_request_generated_tokens", "Tokens generated for a 
 MAX_NEW_TOKENS = _counts("tgi_request_max_new_tokens", "The most tokens that a request may generate")
 SKIPPED_TOKENS = Summary("tgi_request_skipped_tokens", "Tokens gained by speculation: none", registry=REGISTRY)
 NEXT_SIZE = _counts("tgi_batch_next_size", "Requests admitted together")
-_STEPS = _labelled(Gauge, "tgi_batch_inference_count", "Steps", method=_METHODS)
-_GOOD_STEPS = _labelled(Gauge, "tgi_batch_inference_success", "Steps without an error", method=_METHODS)
-_BAD_STEPS = _labelled(Gauge, "tgi_batch_inference_failure", "Steps with an error", method=_METHODS)
-_STEP = _labelled(Histogram, "tgi_batch_inference_duration", "A step, in shard and router", method=_METHODS)
-_FORWARD = _labelled(Histogram, "tgi_batch_forward_duration", "A step, in the shard", method=_METHODS)
-_TEXT = _labelled(Histogram, "tgi_batch_decode_duration", "Turning a step's tokens into text", method=_METHODS)
-FILTER = _labelled(Histogram, "tgi_batch_filter_duration", "Dropping rows", method=["decode"])["decode"]
-CONCAT = _labelled(Histogram, "tgi_batch_concat_duration", "Merging batches", method=["decode"])["decode"]
-MERGES = _labelled(Gauge, "tgi_batch_concat", "Merges into a running batch", reason=["chunking"])["chunking"]
+_STEPS = _labelled(Gauge, "tgi_batch_inference_count", "Steps", "method", _METHODS)
+_GOOD_STEPS = _labelled(Gauge, "tgi_batch_inference_success", "Steps without an error", "method", _METHODS)
+_BAD_STEPS = _labelled(Gauge, "tgi_batch_inference_failure", "Steps with an error", "method", _METHODS)
+_STEP_SECONDS = _labelled(Histogram, "tgi_batch_inference_duration", "A step, in shard and router", "method", _METHODS)
+_FORWARD_SECONDS = _labelled(Histogram, "tgi_batch_forward_duration", "A step, in the shard", "method", _METHODS)
+_DETOKENIZE_SECONDS = _labelled(
+    Histogram, "tgi_batch_decode_duration", "Turning a step's tokens into text", "method", _METHODS
+)
+FILTER = _labelled(Histogram, "tgi_batch_filter_duration", "Dropping rows", "method", ["decode"])["decode"]
+CONCAT = _labelled(Histogram, "tgi_batch_concat_duration", "Merging batches", "method", ["decode"])["decode"]
+MERGES = _labelled(Gauge, "tgi_batch_concat", "Merges into a running batch", "reason", ["chunking"])["chunking"]
 
 FIRST_TOKEN = _seconds("trifocal_time_to_first_token_seconds", "From a request's arrival to its first token")
 TOKEN_GAP = _seconds("trifocal_inter_token_seconds", "Between two tokens of one answer")
@@ -72,36 +76,51 @@ VISION = _seconds("trifocal_vision_seconds", "From the start to the end of the e
 _GENERATED_TOKENS = _counter("trifocal_generated_tokens", "Tokens generated")
 _PROMPT_TOKENS = _counter("trifocal_prompt_tokens", "Tokens in prompts")
 _CACHED_TOKENS = _counter("trifocal_cached_prompt_tokens", "Those of them that came from the prefix cache")
-PIXEL_CACHE = _labelled(Counter, "trifocal_pixel_cache_lookups", "Files, by whether known", result=["hit", "miss"])
+PIXEL_CACHE = _labelled(Counter, "trifocal_pixel_cache_lookups", "Files, by whether known", "result", _RESULTS)
 _EMBEDDING_CACHE = _labelled(
-    Counter, "trifocal_embedding_cache_lookups", "Images, by whether they skipped the tower", result=["hit", "miss"]
+    Counter, "trifocal_embedding_cache_lookups", "Images, by whether they skipped the tower", "result", _RESULTS
 )
 PAGES = _gauge("trifocal_kv_cache_pages", "Pages in the KV cache")
 USED_PAGES = _gauge("trifocal_kv_cache_used_pages", "Pages that running requests hold")
-_PREEMPTIONS = _counter("trifocal_preemptions", "Requests handed back for lack of pages")
+_PREEMPTIONS = _counter("trifocal_preemptions", "Requests preempted for lack of pages")
 RESTARTS = _counter("trifocal_shard_restarts", "Times that the shards were lost")
 SHARD_UP = _gauge("trifocal_shard_up", "1 while every rank answers, otherwise 0")
 
 
 def count_step(method: str, reply: pb.StepReply, router_seconds: float) -> None:
+    """Count a step of `Prefill` or `Decode`, whose reply the router took `router_seconds` to turn into text."""
     _STEPS[method].inc()
-    (_BAD_STEPS if reply.error else _GOOD_STEPS)[method].inc()
-    _STEP[method].observe(reply.seconds + router_seconds)
-    _FORWARD[method].observe(reply.seconds)
-    _TEXT[method].observe(router_seconds)
+    if reply.error:
+        _BAD_STEPS[method].inc()
+    else:
+        _GOOD_STEPS[method].inc()
+    _STEP_SECONDS[method].observe(reply.seconds + router_seconds)
+    _FORWARD_SECONDS[method].observe(reply.seconds)
+    _DETOKENIZE_SECONDS[method].observe(router_seconds)
     _GENERATED_TOKENS.inc(len(reply.tokens))
     if reply.preempted:
         _PREEMPTIONS.inc(len(reply.preempted))
 
 
 def count_prompt(tokens: int, images: int, done: pb.StepReply.PromptDone) -> None:
+    """Count a computed prompt, and its hits in the prefix cache and the embedding cache."""
     _PROMPT_TOKENS.inc(tokens)
     _CACHED_TOKENS.inc(done.cached_tokens)
     _EMBEDDING_CACHE["hit"].inc(images - done.images_encoded)
     _EMBEDDING_CACHE["miss"].inc(done.images_encoded)
 
 
+def set_shard_gauges(info: pb.ShardInfo, health: pb.ShardHealth | None) -> None:
+    """Set the gauges of the shard and its KV cache. `health` is None if the shard does not answer."""
+    used_pages = info.pages - health.free_pages if health else 0
+    SHARD_UP.set(health is not None)
+    PAGES.set(info.pages)
+    USED_PAGES.set(used_pages)
+    BATCH_TOKENS.set(used_pages * info.page_size)
+
+
 def failure_kind(error: BaseException | None) -> str:
+    """Return the `err` label for a request that ended with this error. Without one, its client dropped it."""
     match error:
         case InvalidRequestError():
             return "validation"

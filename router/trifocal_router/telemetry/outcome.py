@@ -6,81 +6,102 @@ from opentelemetry import trace
 
 from trifocal_router.errors import GenerationError, UnavailableError
 from trifocal_router.generation import Generation, plain_finish
+from trifocal_router.params import Params
 from trifocal_router.request import ChatPrompt, Request
 from trifocal_router.telemetry import metrics
 from trifocal_router.telemetry.timeline import Timeline
 
 logger = logging.getLogger(__name__)
 
-_SETTINGS = "max_tokens", "temperature", "top_k", "top_p", "frequency_penalty", "presence_penalty", "seed"
+# The fields of `Params` that the conventions have, as `gen_ai.request.NAME`.
+_GEN_AI_PARAMS = "max_tokens", "temperature", "top_k", "top_p", "frequency_penalty", "presence_penalty", "seed"
 
 
 def begin(request: Request, model_id: str) -> Timeline:
+    """Start the timeline and the span of a request that enters intake."""
     operation = "chat" if isinstance(request.prompt, ChatPrompt) else "text_completion"
-    names = {"gen_ai.operation.name": operation, "gen_ai.provider.name": "trifocal", "gen_ai.request.model": model_id}
-    timeline, params = Timeline(f"{operation} {model_id}", names), request.params
+    attributes = {
+        "gen_ai.operation.name": operation,
+        "gen_ai.provider.name": "trifocal",
+        "gen_ai.request.model": model_id,
+    }
+    timeline = Timeline(f"{operation} {model_id}", attributes)
     if timeline.span.is_recording():
-        settings = {f"gen_ai.request.{name}": getattr(params, name) for name in _SETTINGS}
-        settings |= {"gen_ai.request.choice.count": params.n, "trifocal.beam_width": params.beam_width}
-        timeline.span.set_attributes({key: v for key, v in settings.items() if v is not None and v < 2**63})
+        timeline.span.set_attributes(_params_attributes(request.params))
     return timeline
 
 
 def abort(timeline: Timeline, error: BaseException | None) -> None:
-    mark(timeline.span, error)
+    """Close the timeline of a request that failed, or that its client dropped if there is no error."""
+    mark_failed(timeline.span, error)
     timeline.close()
 
 
-def mark(span: trace.Span, error: BaseException | None) -> None:
-    """The message of a refusal may quote the request, so only its kind is recorded."""
-    span.set_attribute("error.type", kind := metrics.failure_kind(error))
-    span.set_status(
-        trace.StatusCode.ERROR, str(error) if isinstance(error, GenerationError | UnavailableError) else kind
-    )
+def mark_failed(span: trace.Span, error: BaseException | None) -> None:
+    """Set a span's status to an error. The message of a refusal may quote the request, so only its kind is recorded."""
+    kind = metrics.failure_kind(error)
+    description = str(error) if isinstance(error, GenerationError | UnavailableError) else kind
+    span.set_attribute("error.type", kind)
+    span.set_status(trace.StatusCode.ERROR, description)
 
 
 def end(generation: Generation) -> None:
-    timeline, prompt, generated = generation.timeline, generation.prompt, generation.generated_tokens
-    finishes = [finish for choice in generation.choices if (finish := plain_finish(choice.finish))]
-    is_whole, cached = len(finishes) == len(generation.choices), generation.cached_tokens or 0
+    """Close the span of a generation that has ended in any way, count it if it finished, and write its log line."""
+    timeline = generation.timeline
+    finish_reasons = [str(plain_finish(choice.finish)) for choice in generation.choices if choice.finish]
     timeline.span.set_attributes(
         {
-            "gen_ai.usage.input_tokens": len(prompt),
-            "gen_ai.usage.output_tokens": generated,
-            "gen_ai.usage.cache_read.input_tokens": cached,
-            "gen_ai.response.finish_reasons": finishes,
-            "trifocal.images": len(prompt.images),
+            "gen_ai.usage.input_tokens": len(generation.prompt),
+            "gen_ai.usage.output_tokens": generation.generated_tokens,
+            "gen_ai.usage.cache_read.input_tokens": generation.cached_tokens or 0,
+            "gen_ai.response.finish_reasons": finish_reasons,
+            "trifocal.images": len(generation.prompt.images),
             "trifocal.images_encoded": generation.images_encoded,
         }
     )
-    if is_whole:
+    if len(finish_reasons) == len(generation.choices):
         timeline.close()
-        _count(generation)
+        _count_finished(generation)
+        _log_end(generation, finish_reasons[0])
     else:
         abort(timeline, generation.error)
-
-    fields = {
-        "outcome": finishes[0] if is_whole else metrics.failure_kind(generation.error),
-        "prompt_tokens": len(prompt),
-        "cached_tokens": cached,
-        "images": len(prompt.images),
-        "generated_tokens": generated,
-        "queue_seconds": round(timeline.seconds_in("queue"), 3),
-        "first_token_seconds": timeline.first_token and round(timeline.first_token, 3),
-        "seconds": round(timeline.now(), 3),
-    }
-    with trace.use_span(timeline.span):
-        logger.info("Request ended", extra={"fields": fields})
+        _log_end(generation, metrics.failure_kind(generation.error))
 
 
-def _count(generation: Generation) -> None:
+def _params_attributes(params: Params) -> dict[str, float]:
+    """Return the settings that are set, less any too large for an attribute's signed 64 bits."""
+    attributes = {f"gen_ai.request.{name}": getattr(params, name) for name in _GEN_AI_PARAMS}
+    attributes["gen_ai.request.choice.count"] = params.n
+    attributes["trifocal.beam_width"] = params.beam_width
+    return {key: value for key, value in attributes.items() if value is not None and value < 2**63}
+
+
+def _count_finished(generation: Generation) -> None:
     timeline = generation.timeline
+    inference_seconds = timeline.seconds_in("prefill", "decode")
+    longest_answer = max(len(choice.tokens) for choice in generation.choices)
     metrics.DURATION.observe(timeline.now())
     metrics.VALIDATION.observe(timeline.seconds_in("validation"))
     metrics.QUEUE.observe(timeline.seconds_in("queue"))
-    metrics.INFERENCE.observe(inference := timeline.seconds_in("prefill", "decode"))
-    metrics.TIME_PER_TOKEN.observe(inference / max(len(choice.tokens) for choice in generation.choices))
+    metrics.INFERENCE.observe(inference_seconds)
+    metrics.TIME_PER_TOKEN.observe(inference_seconds / longest_answer)
     metrics.INPUT_LENGTH.observe(len(generation.prompt))
     metrics.OUTPUT_LENGTH.observe(generation.generated_tokens)
     metrics.MAX_NEW_TOKENS.observe(generation.params.max_tokens or 0)
     metrics.SKIPPED_TOKENS.observe(0)
+
+
+def _log_end(generation: Generation, outcome: str) -> None:
+    timeline = generation.timeline
+    fields = {
+        "outcome": outcome,
+        "prompt_tokens": len(generation.prompt),
+        "cached_tokens": generation.cached_tokens or 0,
+        "images": len(generation.prompt.images),
+        "generated_tokens": generation.generated_tokens,
+        "queue_seconds": round(timeline.seconds_in("queue"), 3),
+        "first_token_seconds": None if timeline.first_token is None else round(timeline.first_token, 3),
+        "seconds": round(timeline.now(), 3),
+    }
+    with trace.use_span(timeline.span):  # so that the line has the trace's id
+        logger.info("Request ended", extra={"fields": fields})

@@ -24,32 +24,41 @@ class Stage:
 
 
 class Timeline:
-    """A request is always in one stage: validation, then queue, prefill and decode, which a preemption repeats."""
+    """Owns a request's span, and under it a span for each stage. Its times are seconds after the request's arrival.
+
+    Until `close`, the request is always in one stage: validation, then queue, prefill and decode, which a preemption
+    repeats.
+    """
 
     def __init__(self, name: str = "generate", attributes: dict[str, Any] | None = None) -> None:
         self.stages: list[Stage] = []  # those that have ended
         self.first_token: float | None = None
         self._arrival = ARRIVAL.get(time.monotonic())
-        self._epoch = time.time() - self.now()
-        self.span = tracer.start_span(name, attributes=attributes, start_time=self._nanoseconds(0))
-        self._last_tokens: dict[int, float] = {}
-        self._begin("validation", 0)
+        self._arrival_unix_time = time.time() - self.now()
+        self._last_token_times: dict[int, float] = {}  # by choice
+        self.span = tracer.start_span(name, attributes=attributes, start_time=self._unix_nanoseconds(0))
+        self._begin_stage("validation", 0)
 
     def now(self) -> float:
         return time.monotonic() - self._arrival
 
     def seconds_in(self, *names: str) -> float:
+        """Return the total time of the stages of these names that have ended."""
         return sum(stage.end - stage.start for stage in self.stages if stage.name in names)
 
     def enter(self, name: str, cause: str | None = None) -> None:
-        self._begin(name, self._end_stage())
+        """End the current stage and begin the next. `cause` says why the request is back in the queue."""
+        now = self.now()
+        self._end_stage(now)
+        self._begin_stage(name, now)
         if cause:
             self._stage_span.set_attribute("trifocal.cause", cause)
 
     @contextmanager
     def inside(self, name: str) -> Iterator[None]:
-        """A part of the current stage. May be used on any thread."""
-        start, span = self.now(), tracer.start_span(name, trace.set_span_in_context(self._stage_span))
+        """Record the block as a part of the current stage. This may be used on any thread."""
+        start = self.now()
+        span = tracer.start_span(name, trace.set_span_in_context(self._stage_span))
         try:
             yield
         finally:
@@ -57,33 +66,37 @@ class Timeline:
             span.end()
 
     def note_vision(self, done: pb.StepReply.PromptDone) -> None:
-        """The ranks send the spans for it themselves."""
+        """Record when the shard encoded the request's images. The ranks send the spans for that themselves."""
         now = self.now()
         self.stages.append(Stage("vision encoding", now - done.vision_began_ago, now - done.vision_ended_ago))
         metrics.VISION.observe(done.vision_began_ago - done.vision_ended_ago)
 
     def note_token(self, choice: int, is_streamed: bool) -> None:
+        """Record the time to the first token, or the gap since the choice's last. Beams arrive at once, with none."""
         now = self.now()
         if self.first_token is None:
             self.first_token = now
             metrics.FIRST_TOKEN.observe(now)
-        elif is_streamed and choice in self._last_tokens:
-            metrics.TOKEN_GAP.observe(now - self._last_tokens[choice])
-        self._last_tokens[choice] = now
+        elif is_streamed and choice in self._last_token_times:
+            metrics.TOKEN_GAP.observe(now - self._last_token_times[choice])
+        self._last_token_times[choice] = now
 
     def close(self) -> None:
-        self.span.end(self._nanoseconds(self._end_stage()))
+        """End the current stage and the request's span, and sort the stages by their start."""
+        now = self.now()
+        self._end_stage(now)
+        self.span.end(self._unix_nanoseconds(now))
         self.stages.sort(key=lambda stage: stage.start)
 
-    def _begin(self, name: str, start: float) -> None:
-        self._stage, self._stage_start = name, start
-        under = trace.set_span_in_context(self.span)
-        self._stage_span = tracer.start_span(name, under, start_time=self._nanoseconds(start))
+    def _begin_stage(self, name: str, start: float) -> None:
+        self._stage_name = name
+        self._stage_start = start
+        parent = trace.set_span_in_context(self.span)
+        self._stage_span = tracer.start_span(name, parent, start_time=self._unix_nanoseconds(start))
 
-    def _end_stage(self) -> float:
-        self.stages.append(Stage(self._stage, self._stage_start, now := self.now()))
-        self._stage_span.end(self._nanoseconds(now))
-        return now
+    def _end_stage(self, end: float) -> None:
+        self.stages.append(Stage(self._stage_name, self._stage_start, end))
+        self._stage_span.end(self._unix_nanoseconds(end))
 
-    def _nanoseconds(self, seconds: float) -> int:
-        return int((self._epoch + seconds) * 1e9)
+    def _unix_nanoseconds(self, seconds: float) -> int:
+        return int((self._arrival_unix_time + seconds) * 1e9)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from trifocal_router.api.fields import Items
+from trifocal_router.api.fields import Items, Json
 from trifocal_router.request import ChatPrompt, ImageItem, MediaItem, Video
 
 
@@ -24,6 +24,11 @@ class ImagePart(BaseModel):
     type: Literal["image_url"]
     image_url: ImageUrl | str
 
+    def to_item(self) -> ImageItem:
+        if isinstance(self.image_url, str):
+            return ImageItem(self.image_url)
+        return ImageItem(self.image_url.url, low_detail=self.image_url.detail == "low")
+
 
 class VideoUrl(BaseModel):
     url: str
@@ -35,6 +40,14 @@ class VideoPart(BaseModel):
     type: Literal["video_url"]
     video_url: VideoUrl | str
 
+    def to_item(self) -> Video:
+        if isinstance(self.video_url, str):
+            return Video(self.video_url)
+        return Video(self.video_url.url, self.video_url.fps, self.video_url.max_frames)
+
+
+Part = TextPart | ImagePart | VideoPart
+
 
 class FunctionCall(BaseModel):
     name: str
@@ -44,44 +57,47 @@ class FunctionCall(BaseModel):
 class ToolCall(BaseModel):
     function: FunctionCall
 
+    def for_template(self) -> Json:
+        """Return the call as chat templates expect it: with its arguments as an object, if they can be parsed."""
+        arguments = self.function.arguments
+        if isinstance(arguments, str):
+            with suppress(ValueError, RecursionError):
+                arguments = json.loads(arguments)
+        return {"type": "function", "function": {"name": self.function.name, "arguments": arguments}}
+
 
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Items[Annotated[TextPart | ImagePart | VideoPart, Field(discriminator="type")]] | str | None = None
+    content: Items[Annotated[Part, Field(discriminator="type")]] | str | None = None
     tool_calls: Items[ToolCall] | None = None
 
     @property
-    def parts(self) -> list[TextPart | ImagePart | VideoPart]:
-        if self.content and isinstance(self.content, list):
-            return self.content
-        return [TextPart(type="text", text=str(self.content or ""))] if self.content or not self.tool_calls else []
+    def parts(self) -> list[Part]:
+        """The content as a list of parts, which is empty only in a message that has nothing but tool calls."""
+        if not self.content:
+            return [] if self.tool_calls else [TextPart(type="text", text="")]
+        if isinstance(self.content, str):
+            return [TextPart(type="text", text=self.content)]
+        return self.content
 
 
 def chat_prompt(messages: list[Message]) -> ChatPrompt:
+    """Return the messages as chat templates expect them, with their images and videos moved to the list of media."""
+    template_messages = []
     media: list[MediaItem] = []
-    rendered = []
     for message in messages:
         # Content always goes as parts: some templates cannot read a plain string, and drop it without a word.
-        parts: list[dict[str, str]] = []
+        content = []
         for part in message.parts:
             if isinstance(part, TextPart):
-                parts.append({"type": "text", "text": part.text})
-            elif isinstance(part, VideoPart):
-                parts.append({"type": "video"})
-                video = VideoUrl(url=part.video_url) if isinstance(part.video_url, str) else part.video_url
-                media.append(Video(video.url, video.fps, video.max_frames))
+                content.append({"type": "text", "text": part.text})
             else:
-                parts.append({"type": "image"})
-                image = ImageUrl(url=part.image_url) if isinstance(part.image_url, str) else part.image_url
-                media.append(ImageItem(image.url, low_detail=image.detail == "low"))
-        turn: dict[str, Any] = {"role": "system" if message.role == "developer" else message.role, "content": parts}
-        rendered.append(turn | ({"tool_calls": list(map(_call, message.tool_calls))} if message.tool_calls else {}))
-    return ChatPrompt(rendered, media)
-
-
-def _call(call: ToolCall) -> dict[str, Any]:
-    """Templates expect the arguments as an object."""
-    arguments = call.function.arguments
-    with suppress(TypeError, ValueError, RecursionError):
-        arguments = json.loads(arguments)  # type: ignore[arg-type]
-    return {"type": "function", "function": {"name": call.function.name, "arguments": arguments}}
+                item = part.to_item()
+                media.append(item)
+                content.append({"type": item.kind})
+        role = "system" if message.role == "developer" else message.role
+        template_message: Json = {"role": role, "content": content}
+        if message.tool_calls:
+            template_message["tool_calls"] = [call.for_template() for call in message.tool_calls]
+        template_messages.append(template_message)
+    return ChatPrompt(template_messages, media)

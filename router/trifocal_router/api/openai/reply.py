@@ -6,152 +6,229 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import asdict
 from importlib import metadata
-from typing import Any
+from typing import NamedTuple
 
+from trifocal_router.api.fields import Json
 from trifocal_router.api.openai.request import Body, ChatBody, CompletionBody
 from trifocal_router.generation import Generation, Token, plain_finish
-from trifocal_router.structured.tools import CallReader
-
-Json = dict[str, Any]
+from trifocal_router.structured.tool_parser import ToolCallParser
 
 _FINGERPRINT = f"trifocal-{metadata.version('trifocal')}"  # TGI's client refuses a null
 
 
 class Reply(ABC):
+    """The reply to one body, which has a generation for each of its prompts.
+
+    It remembers what it has said of each choice, so use either `whole` once, or `chunk` for each token in turn.
+    Choices are numbered through all the prompts: each prompt has `n` in a row.
+    """
+
     id_prefix: str
-    kinds: tuple[str, str]  # the `object` of the whole, and of a chunk
+    whole_object: str
+    chunk_object: str
 
     def __init__(self, body: Body, generations: list[Generation], model_id: str) -> None:
-        """There is a generation for each prompt."""
-        self.body, self.generations, self.tokenizer = body, generations, generations[0].tokenizer
-        self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_id}
-        self._header["system_fingerprint"] = _FINGERPRINT
-        self._begun: set[int] = set()
-
-    @abstractmethod
-    def text_fields(self, index: int, generation: Generation, tokens: list[Token], is_first: bool) -> Json:
-        """Of a choice, or in a stream of its next piece."""
+        self.body = body
+        self.generations = generations
+        self._tokenizer = generations[0].tokenizer
+        self._choices_per_prompt = generations[0].params.n
+        self._begun_choices: set[int] = set()
+        self._header = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model_id,
+            "system_fingerprint": _FINGERPRINT,
+        }
 
     def whole(self) -> Json:
-        n = self.generations[0].params.n
-        choices = [(generation, choice) for generation in self.generations for choice in generation.ranked()[:n]]
-        shown = [self._choice(index, each, choice.tokens) for index, (each, choice) in enumerate(choices)]
-        return self._header | {"object": self.kinds[0], "choices": shown} | self._costs() | self._about_only_prompt()
+        """Return the reply that is not streamed. The generations must have ended."""
+        choices: list[Json] = []
+        for generation in self.generations:
+            for choice in generation.ranked()[: self._choices_per_prompt]:
+                choices.append(self._choice(len(choices), generation, choice.tokens))
+        reply = {**self._header, "object": self.whole_object, "choices": choices, **self._usage_and_stages()}
+        if len(self.generations) == 1:
+            reply |= self._prompt_fields(self.generations[0])
+        return reply
 
-    def chunk(self, number: int, token: Token) -> Json:
-        generation, opening = self.generations[number], {} if self._begun else self._about_only_prompt()
-        choice = self._choice(number * generation.params.n + token.choice, generation, [token])
-        return self._header | {"object": self.kinds[1], "choices": [choice]} | opening
+    def chunk(self, prompt_index: int, token: Token) -> Json:
+        """Return the chunk for the next token of a prompt's generation."""
+        generation = self.generations[prompt_index]
+        is_first_chunk = not self._begun_choices
+        choice = self._choice(prompt_index * self._choices_per_prompt + token.choice, generation, [token])
+        chunk = {**self._header, "object": self.chunk_object, "choices": [choice]}
+        if is_first_chunk and len(self.generations) == 1:
+            chunk |= self._prompt_fields(generation)
+        return chunk
 
-    def last_chunk(self) -> Json:
-        return self._header | {"object": self.kinds[1], "choices": []} | self._costs()
+    def usage_chunk(self) -> Json:
+        """Return the chunk that ends a stream whose client asked for `include_usage`."""
+        return {**self._header, "object": self.chunk_object, "choices": [], **self._usage_and_stages()}
+
+    @abstractmethod
+    def _text_fields(self, index: int, generation: Generation, tokens: list[Token], is_first: bool) -> Json:
+        """Return the text and log-probabilities of a choice's tokens: all of them, or in a stream the next."""
 
     def _choice(self, index: int, generation: Generation, tokens: list[Token]) -> Json:
-        fields: Json = {"index": index, "finish_reason": plain_finish(tokens[-1].finish), "logprobs": None}
+        is_first = index not in self._begun_choices
+        self._begun_choices.add(index)
+        choice: Json = {"index": index, "finish_reason": plain_finish(tokens[-1].finish), "logprobs": None}
         if self.body.return_token_ids:
-            fields["token_ids"] = [token.id for token in tokens]
-        if len(self.generations) > 1 and index not in self._begun:
-            fields |= self._about_prompt(generation)
-        fields |= self.text_fields(index, generation, tokens, index not in self._begun)
-        self._begun.add(index)
-        return fields
+            choice["token_ids"] = [token.id for token in tokens]
+        if is_first and len(self.generations) > 1:
+            choice |= self._prompt_fields(generation)
+        choice |= self._text_fields(index, generation, tokens, is_first)
+        return choice
 
-    def _about_only_prompt(self) -> Json:
-        """With several prompts, each choice has these fields instead."""
-        return self._about_prompt(self.generations[0]) if len(self.generations) == 1 else {}
-
-    def _about_prompt(self, generation: Generation) -> Json:
-        fields = Json()
+    def _prompt_fields(self, generation: Generation) -> Json:
+        """Return vLLM's fields about a prompt. They are in the reply, or with several prompts in each choice."""
+        fields: Json = {}
         if self.body.return_token_ids:
             fields["prompt_token_ids"] = generation.prompt.token_ids.tolist()
         if self.body.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = [None] + [
-                {id_: {"logprob": logprob, "decoded_token": self.tokenizer.token_text(id_)}}
-                for id_, logprob in generation.scored_prompt[1:]
+            entries = [
+                {token_id: {"logprob": logprob, "decoded_token": self._tokenizer.token_text(token_id)}}
+                for token_id, logprob in generation.scored_prompt[1:]
             ]
+            fields["prompt_logprobs"] = [None, *entries]
         return fields
 
-    def _costs(self) -> Json:
-        prompt = sum(len(generation.prompt) for generation in self.generations)
-        generated = sum(generation.generated_tokens for generation in self.generations)
-        details = {
-            "cached_tokens": sum(generation.cached_tokens or 0 for generation in self.generations),
-            "image_tokens": sum(len(image.token_ids) for each in self.generations for _, image in each.prompt.images),
+    def _usage_and_stages(self) -> Json:
+        generations = self.generations
+        prompt_tokens = sum(len(generation.prompt) for generation in generations)
+        completion_tokens = sum(generation.generated_tokens for generation in generations)
+        images = [placed.image for generation in generations for placed in generation.prompt.images]
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {
+                "cached_tokens": sum(generation.cached_tokens or 0 for generation in generations),
+                "image_tokens": sum(len(image.token_ids) for image in images),
+            },
         }
-        usage: Json = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
-        stages = {"stages": list(map(asdict, self.generations[0].timeline.stages))} if self.body.return_stages else {}
-        return {"usage": usage | {"prompt_tokens_details": details}} | stages
+        fields: Json = {"usage": usage}
+        if self.body.return_stages:
+            fields["stages"] = [asdict(stage) for stage in generations[0].timeline.stages]
+        return fields
 
 
 class ChatReply(Reply):
-    id_prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    """The reply to a chat. If tools were offered, each choice's text is split into content and tool calls."""
+
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
     body: ChatBody
 
     def __init__(self, body: ChatBody, generations: list[Generation], model_id: str) -> None:
         super().__init__(body, generations, model_id)
         self._tools = body.offered_tools()
-        self._readers: dict[int, CallReader] = {}
+        self._tool_parsers: dict[int, ToolCallParser] = {}  # by choice
 
-    def text_fields(self, index: int, generation: Generation, tokens: list[Token], is_first: bool) -> Json:
+    def _text_fields(self, index: int, generation: Generation, tokens: list[Token], is_first: bool) -> Json:
         message: Json = {"role": "assistant"} if is_first else {}
         message["content"] = "".join(token.text for token in tokens)
         fields: Json = {"delta" if self.body.stream else "message": message}
         if self._tools:
-            reader = self._readers.setdefault(index, CallReader(self._tools.parallel))
-            message |= self._read_calls(reader, message["content"], is_last=bool(tokens[-1].finish))
-            if reader.calls and plain_finish(tokens[-1].finish) == "stop":
+            if is_first:
+                self._tool_parsers[index] = ToolCallParser(self._tools.parallel)
+            parser = self._tool_parsers[index]
+            finish = tokens[-1].finish
+            message |= self._parse_tool_calls(parser, message["content"], is_last=bool(finish))
+            if parser.calls and plain_finish(finish) == "stop":
                 fields["finish_reason"] = "tool_calls"
         if self.body.logprobs:
-            entries = [
-                self._scored(t.id, t.logprob) | {"top_logprobs": [self._scored(*o) for o in t.top]} for t in tokens
-            ]
-            fields["logprobs"] = {"content": entries}
+            fields["logprobs"] = {"content": [self._logprobs_of(token) for token in tokens]}
         return fields
 
-    def _read_calls(self, reader: CallReader, text: str, is_last: bool) -> Json:
-        """What the text adds to the content and to the calls."""
-        content, known = len(reader.content), [len(call.arguments) for call in reader.calls]
-        reader.add(text, is_last)
-        calls: list[Json] = []
-        for index, call in enumerate(reader.calls):
-            place = {"index": index} if self.body.stream else {}
-            if index >= len(known):
-                function = {"name": call.name, "arguments": call.arguments}
-                calls.append(place | {"id": call.id, "type": "function", "function": function})
-            elif more := call.arguments[known[index] :]:
-                calls.append(place | {"function": {"arguments": more}})
-        new_content = reader.content[content:] or (None if reader.calls else "")
-        return {"content": new_content} | ({"tool_calls": calls} if calls else {})
+    def _parse_tool_calls(self, parser: ToolCallParser, text: str, is_last: bool) -> Json:
+        """Return what the text adds to a message's `content` and `tool_calls`."""
+        sent_content = len(parser.content)
+        sent_arguments = [len(call.arguments) for call in parser.calls]
+        parser.add(text, is_last)
 
-    def _scored(self, token_id: int, logprob: float) -> Json:
-        data = self.tokenizer.token_bytes(token_id)
+        deltas: list[Json] = []
+        for index, call in enumerate(parser.calls):
+            delta: Json = {"index": index} if self.body.stream else {}
+            if index >= len(sent_arguments):
+                function = {"name": call.name, "arguments": call.arguments}
+                deltas.append(delta | {"id": call.id, "type": "function", "function": function})
+            elif len(call.arguments) > sent_arguments[index]:
+                deltas.append(delta | {"function": {"arguments": call.arguments[sent_arguments[index] :]}})
+
+        fields: Json = {"content": parser.content[sent_content:]}
+        if parser.calls and not fields["content"]:
+            fields["content"] = None
+        if deltas:
+            fields["tool_calls"] = deltas
+        return fields
+
+    def _logprobs_of(self, token: Token) -> Json:
+        entry = self._logprob_entry(token.id, token.logprob)
+        entry["top_logprobs"] = [self._logprob_entry(token_id, logprob) for token_id, logprob in token.top]
+        return entry
+
+    def _logprob_entry(self, token_id: int, logprob: float) -> Json:
+        data = self._tokenizer.token_bytes(token_id)
         return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
 
 
+class _ListedToken(NamedTuple):
+    """A token in a completion's `logprobs`: a generated one, or with `echo` one of the prompt."""
+
+    id: int
+    text: str  # what it adds to the choice's text
+    logprob: float | None
+    top: list[tuple[int, float]] | None  # None in the prompt
+
+
 class CompletionReply(Reply):
-    id_prefix, kinds = "cmpl", ("text_completion", "text_completion")
+    """The reply to a completion. With `echo`, each choice begins with its prompt."""
+
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
     body: CompletionBody
 
     def __init__(self, body: CompletionBody, generations: list[Generation], model_id: str) -> None:
         super().__init__(body, generations, model_id)
-        self._offsets: Counter[int] = Counter()
+        self._text_offsets: Counter[int] = Counter()  # by choice: where its next token starts in its text
 
-    def text_fields(self, index: int, generation: Generation, tokens: list[Token], is_first: bool) -> Json:
-        text_of = self.tokenizer.token_text
-        scored: list[tuple[int, str, float | None, list | None]] = [(t.id, t.text, t.logprob, t.top) for t in tokens]
+    def _text_fields(self, index: int, generation: Generation, tokens: list[Token], is_first: bool) -> Json:
+        echoes_prompt = self.body.echo and is_first
         text = "".join(token.text for token in tokens)
-        if self.body.echo and is_first:
-            given = self.body.prompts[index // generation.params.n]
-            text = (given if isinstance(given, str) else self.tokenizer.text_of(given)) + text
-            scored[:0] = [(id_, text_of(id_), logprob, None) for id_, logprob in generation.scored_prompt]
+        if echoes_prompt:
+            text = self._prompt_text(index) + text
         if self.body.logprobs is None:
             return {"text": text}
-        columns: dict[str, list] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for id_, added, logprob, top in scored:
-            likeliest = None if top is None else {text_of(other): value for other, value in [*top, (id_, logprob)]}
-            for column, value in zip(
-                columns.values(), (text_of(id_), logprob, likeliest, self._offsets[index]), strict=True
-            ):
-                column.append(value)
-            self._offsets[index] += len(added)
-        return {"text": text, "logprobs": columns}
+
+        listed = []
+        if echoes_prompt:
+            for token_id, logprob in generation.scored_prompt:
+                listed.append(_ListedToken(token_id, self._tokenizer.token_text(token_id), logprob, None))
+        listed += [_ListedToken(token.id, token.text, token.logprob, token.top) for token in tokens]
+        return {"text": text, "logprobs": self._logprobs(index, listed)}
+
+    def _prompt_text(self, index: int) -> str:
+        given = self.body.prompts[index // self._choices_per_prompt]
+        return given if isinstance(given, str) else self._tokenizer.decode(given)
+
+    def _logprobs(self, index: int, tokens: list[_ListedToken]) -> Json:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._text_offsets[index])
+            self._text_offsets[index] += len(token.text)
+        return {
+            "tokens": [self._tokenizer.token_text(token.id) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [self._top_logprobs(token) for token in tokens],
+            "text_offset": offsets,
+        }
+
+    def _top_logprobs(self, token: _ListedToken) -> Json | None:
+        """Return the log-probabilities of the likeliest tokens in a token's place, and its own, by their text."""
+        if token.top is None:
+            return None
+        candidates = [*token.top, (token.id, token.logprob)]
+        return {self._tokenizer.token_text(token_id): logprob for token_id, logprob in candidates}

@@ -1,4 +1,4 @@
-"""OpenAI's requests, with the extras of vLLM and TGI."""
+"""OpenAI's request bodies, with the extras of vLLM and TGI, and their translation into a `Request`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,15 +6,23 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, StrictInt
 
-from trifocal_router.api.fields import Biases, Items
+from trifocal_router.api.fields import Biases, Items, sampling_fields
 from trifocal_router.api.openai.messages import Message, TextPart, chat_prompt
 from trifocal_router.api.tgi.request import markdown_prompt
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.options import MAX_TOP_LOGPROBS
-from trifocal_router.params import MAX_BEAM_WIDTH, Params, scores_prompt
+from trifocal_router.params import MAX_BEAM_WIDTH, Params, wants_prompt_logprobs
 from trifocal_router.request import RawPrompt, Request
 from trifocal_router.structured.formats import Format
 from trifocal_router.structured.tools import Tools
+
+_DEFAULT_COMPLETION_TOKENS = 16
+
+# A body takes every field of `Params` under its own name, except these.
+_ASKED_FOR_OTHERWISE = {"beam_width", "format", "top_logprobs"}
+_NOT_OFFERED = {"keep_stop_text", "processed_logprobs", "frequency_counts_prompt"}
+_SAMPLING_NAMES = [name for name in Params.model_fields if name not in _ASKED_FOR_OTHERWISE | _NOT_OFFERED]
+_SamplingFields: Any = sampling_fields({name: name for name in _SAMPLING_NAMES})
 
 
 class StreamOptions(BaseModel):
@@ -25,58 +33,55 @@ class ProcessorOptions(BaseModel):
     max_pixels: int | None = Field(default=None, ge=1)
 
 
-class Body(ProcessorOptions):
-    """A null is the same as a field left out."""
+class Body(_SamplingFields, ProcessorOptions):
+    """What chats and completions share. A null is the same as a field left out."""
+
+    # The sampling fields whose form here is not that of `Params`.
+    stop: Items[str] | str | None = None
+    stop_token_ids: Items[int] | None = None
+    logit_bias: Biases | None = None
+    prompt_logprobs: int | None = None
 
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    logit_bias: Biases | None = None
-    seed: int | None = None
-    n: int | None = None
-    best_of: int | None = None
-    stop: Items[str] | str | None = None
     response_format: dict[str, Any] | None = None
-
-    top_k: int | None = None
-    min_p: float | None = None
-    typical_p: float | None = None
-    repetition_penalty: float | None = None
-    min_tokens: int | None = None
-    stop_token_ids: Items[int] | None = None
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
     use_beam_search: bool | None = None
-    length_penalty: float | None = None
-    prompt_logprobs: int | None = None
     mm_processor_kwargs: ProcessorOptions | None = None
     return_token_ids: bool | None = None
     return_stages: bool | None = None
 
     @property
     def pixel_limit(self) -> int | None:
-        return self.max_pixels or (self.mm_processor_kwargs or self).max_pixels
+        """The request's `max_pixels`, which it may also give in vLLM's `mm_processor_kwargs`."""
+        if self.max_pixels or not self.mm_processor_kwargs:
+            return self.max_pixels
+        return self.mm_processor_kwargs.max_pixels
 
-    def params(self, generation_config: Mapping[str, Any], **own: Any) -> Params:
-        given = self.model_dump(include=set(Params.__dataclass_fields__))
-        given["stop"] = [self.stop] if isinstance(self.stop, str) else self.stop
-        given["prompt_logprobs"] = scores_prompt(self.prompt_logprobs)
-        given["format"] = Format.read(self.response_format, "response_format")
-        if self.use_beam_search:
-            name, width = ("n", 1 if self.n is None else self.n) if self.best_of is None else ("best_of", self.best_of)
-            if not 1 <= width <= MAX_BEAM_WIDTH:
-                raise InvalidRequestError(f"`{name}` must be from 1 to {MAX_BEAM_WIDTH} beams. Given: {width}")
-            given["beam_width"] = width
-        chosen = {name: value for name, value in [*given.items(), *own.items()] if value is not None}
-        params = Params(**chosen).with_defaults(generation_config)
+    def _to_params(self, generation_config: Mapping[str, Any], **overrides: Any) -> Params:
+        """Translate the sampling fields. Those of `overrides` that are not None take their place."""
+        fields = {name: getattr(self, name) for name in _SAMPLING_NAMES}
+        fields["stop"] = [self.stop] if isinstance(self.stop, str) else self.stop
+        fields["prompt_logprobs"] = wants_prompt_logprobs(self.prompt_logprobs)
+        fields["format"] = Format.read(self.response_format, "response_format")
+        fields["beam_width"] = self._beam_width()
+        fields |= {name: value for name, value in overrides.items() if value is not None}
+        params = Params.from_given(fields).with_defaults(generation_config)
         if self.stream:
             params.check_streamable()
         return params
+
+    def _beam_width(self) -> int | None:
+        """Return the number of beams, which is `best_of` or else `n`, or None without `use_beam_search`."""
+        if not self.use_beam_search:
+            return None
+        name = "n" if self.best_of is None else "best_of"
+        width = getattr(self, name)
+        if width is None:
+            return 1
+        if not 1 <= width <= MAX_BEAM_WIDTH:
+            raise InvalidRequestError(f"`{name}` must be from 1 to {MAX_BEAM_WIDTH} beams. Given: {width}")
+        return width
 
 
 class Function(BaseModel):
@@ -102,6 +107,7 @@ class ChatBody(Body):
 
     @property
     def characters(self) -> int:
+        """The length of the messages' text, for the header `x-compute-characters`."""
         return sum(len(part.text) for message in self.messages for part in message.parts if isinstance(part, TextPart))
 
     def to_request(self, generation_config: Mapping[str, Any]) -> Request:
@@ -113,18 +119,26 @@ class ChatBody(Body):
             tools=self.offered_tools(),
             continue_final_message=bool(self.continue_final_message),
         )
-        return Request(prompt, self.params(generation_config, max_tokens=self.max_completion_tokens))
+        params = self._to_params(
+            generation_config, max_tokens=self.max_completion_tokens, top_logprobs=self.top_logprobs
+        )
+        return Request(prompt, params)
 
     def offered_tools(self) -> Tools | None:
+        """Return the tools as `tool_choice` offers them, or None if the model is to see none."""
         offered = [tool.model_dump(exclude_none=True) for tool in self.tools or ()]
-        choice, parallel = self.tool_choice, self.parallel_tool_calls is not False
-        if choice in (None, "auto", "none"):
-            return Tools(offered, parallel=parallel) if offered and choice != "none" else None
+        choice = self.tool_choice
+        parallel = self.parallel_tool_calls is not False
+        if choice == "none":
+            return None
+        if choice in (None, "auto"):
+            return Tools(offered, parallel=parallel) if offered else None
         if choice == "required" and offered:
-            return Tools(offered, offered, parallel)
+            return Tools(offered, required=offered, parallel=parallel)
         name = choice.function.name if isinstance(choice, Tool) else choice  # TGI takes a bare name
-        if named := [tool for tool in offered if tool["function"]["name"] == name]:
-            return Tools(offered, named[:1], parallel=False)
+        for tool in offered:
+            if tool["function"]["name"] == name:
+                return Tools(offered, required=[tool], parallel=False)
         raise InvalidRequestError(f"`tool_choice` is {name!r}, but `tools` has no such function")
 
 
@@ -136,28 +150,32 @@ class CompletionBody(Body):
 
     @property
     def prompts(self) -> list[Any]:
-        """Each is text, or token ids."""
+        """The body's one or several prompts. Each is text, or a list of token ids."""
         is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
         return [self.prompt] if is_one else list(self.prompt)
 
     @property
     def characters(self) -> int:
+        """The length of the prompts that are text, for the header `x-compute-characters`."""
         return sum(len(prompt) for prompt in self.prompts if isinstance(prompt, str))
 
-    def to_requests(self, generation_config: Mapping[str, Any], image_marker: str, most: int) -> list[Request]:
+    def to_requests(self, generation_config: Mapping[str, Any], image_marker: str, max_prompts: int) -> list[Request]:
+        """Return a request for each prompt. As in TGI, text may have images in Markdown."""
         if self.suffix:
             raise InvalidRequestError("`suffix` is not supported")
-        if len(self.prompts) > most:
+        if len(self.prompts) > max_prompts:
             raise InvalidRequestError(
-                f"`prompt` has {len(self.prompts)} prompts, and the limit is {most} (--max-client-batch-size)"
+                f"`prompt` has {len(self.prompts)} prompts, and the limit is {max_prompts} (--max-client-batch-size)"
             )
-        echoes_scores = True if self.echo and self.logprobs is not None else None
-        max_tokens = 16 if self.max_tokens is None else self.max_tokens
-        params = self.params(
-            generation_config, max_tokens=max_tokens, top_logprobs=self.logprobs, prompt_logprobs=echoes_scores
-        )
-        prompts = [
-            markdown_prompt(given, image_marker) if isinstance(given, str) else RawPrompt("", token_ids=given)
-            for given in self.prompts
-        ]
-        return [Request(replace(prompt, max_pixels=self.pixel_limit), params) for prompt in prompts]
+        overrides = {"top_logprobs": self.logprobs}
+        if self.max_tokens is None:
+            overrides["max_tokens"] = _DEFAULT_COMPLETION_TOKENS
+        if self.echo and self.logprobs is not None:
+            overrides["prompt_logprobs"] = True
+        params = self._to_params(generation_config, **overrides)
+
+        requests = []
+        for given in self.prompts:
+            prompt = markdown_prompt(given, image_marker) if isinstance(given, str) else RawPrompt("", token_ids=given)
+            requests.append(Request(replace(prompt, max_pixels=self.pixel_limit), params))
+        return requests

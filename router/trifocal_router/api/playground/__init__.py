@@ -11,7 +11,7 @@ routes = APIRouter(prefix="/ui")
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _FOLDER = Path(__file__).parent
 _ASSETS = {file.name: file for file in _FOLDER.iterdir() if file.suffix in _MEDIA_TYPES}
-_POLICY = [
+_CONTENT_SECURITY_POLICY = [
     "default-src 'none'",
     "script-src 'self'",
     "style-src 'self'",
@@ -23,7 +23,7 @@ _POLICY = [
     "require-trusted-types-for 'script'",  # so that the browser itself refuses to parse a string as HTML
 ]
 _HEADERS = {
-    "content-security-policy": "; ".join(_POLICY),
+    "content-security-policy": "; ".join(_CONTENT_SECURITY_POLICY),
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
@@ -36,12 +36,13 @@ def page() -> Response:
 
 @routes.get("/")
 def page_with_slash() -> Response:
-    """The page's URLs are relative to `/ui`. So is this one, since a proxy may have stripped a prefix."""
+    """Redirect to `/ui`, which the page's URLs need. The target is relative, as a proxy may have stripped a prefix."""
     return RedirectResponse("../ui")
 
 
 @routes.get("/{name}")
 def asset(name: str) -> Response:
-    if not (file := _ASSETS.get(name)):
+    file = _ASSETS.get(name)
+    if file is None:
         raise HTTPException(404)
     return Response(file.read_bytes(), media_type=_MEDIA_TYPES[file.suffix], headers=_HEADERS)

@@ -1,77 +1,81 @@
 """TGI's replies, whole and as events."""
 
-from typing import Any
-
+from trifocal_router.api.fields import Json
 from trifocal_router.api.tgi.request import GenerateBody
 from trifocal_router.generation import Choice, Generation, Token
-
-Json = dict[str, Any]
 
 _FINISH_REASONS = {"length": "length", "stop_token": "eos_token", "stop_string": "stop_sequence"}
 
 
 def whole_reply(body: GenerateBody, generation: Generation) -> Json:
+    """Return the reply of `/generate`, for a generation that has ended."""
     best, *others = generation.ranked()
-    reply: Json = {"generated_text": _full_text(body, best)}
+    reply: Json = {"generated_text": _generated_text(body, best)}
     if body.parameters.details or body.parameters.decoder_input_details:
         reply["details"] = _details(generation, best) | _other_sequences(body, generation, others)
     return reply
 
 
 def token_event(body: GenerateBody, generation: Generation, token: Token, index: int) -> Json:
-    """For a token of the first choice."""
-    best, *others = generation.choices
-    event: Json = {"index": index, "token": _token(generation, token), "generated_text": None, "details": None}
+    """Return the event for a token of the first choice. That of its last token also sums up the answer."""
+    entry = _token_entry(generation, token.id, token.logprob, token.text)
+    event: Json = {"index": index, "token": entry, "generated_text": None, "details": None}
     if token.top:
         event["top_tokens"] = _top_tokens(generation, token)
     if token.finish:
-        event["generated_text"] = _full_text(body, best)
-    if token.finish and body.parameters.details:
-        event["details"] = _summary(generation, best) | {"input_length": len(generation.prompt)}
-        event["details"] |= _other_sequences(body, generation, others)
+        best, *others = generation.choices
+        event["generated_text"] = _generated_text(body, best)
+        if body.parameters.details:
+            event["details"] = {
+                **_summary(generation, best),
+                "input_length": len(generation.prompt),
+                **_other_sequences(body, generation, others),
+            }
     return event
 
 
-def _full_text(body: GenerateBody, choice: Choice) -> str:
+def _generated_text(body: GenerateBody, choice: Choice) -> str:
     return body.inputs + choice.text if body.parameters.return_full_text else choice.text
 
 
 def _summary(generation: Generation, choice: Choice) -> Json:
-    is_full = len(choice.tokens) == generation.params.max_tokens  # which TGI reports before any other reason
+    is_at_limit = len(choice.tokens) == generation.params.max_tokens  # which TGI reports before any other reason
     return {
-        "finish_reason": "length" if is_full else _FINISH_REASONS[choice.finish or "length"],
+        "finish_reason": "length" if is_at_limit else _FINISH_REASONS[choice.finish or "length"],
         "generated_tokens": len(choice.tokens),
         "seed": choice.seed if generation.params.is_sampled else None,
     }
 
 
 def _details(generation: Generation, choice: Choice) -> Json:
-    details = _summary(generation, choice) | {"prefill": [], "tokens": [_token(generation, t) for t in choice.tokens]}
-    if generation.params.prompt_logprobs:
-        details["prefill"] = [
-            {"id": id_, "text": generation.tokenizer.token_text(id_), "logprob": lp}
-            for id_, lp in generation.scored_prompt
-        ]
+    details = _summary(generation, choice)
+    details["prefill"] = _prefill_tokens(generation) if generation.params.prompt_logprobs else []
+    details["tokens"] = [_token_entry(generation, token.id, token.logprob, token.text) for token in choice.tokens]
     if generation.params.top_logprobs:
         details["top_tokens"] = [_top_tokens(generation, token) for token in choice.tokens]
     return details
 
 
 def _other_sequences(body: GenerateBody, generation: Generation, others: list[Choice]) -> Json:
-    sequences = [{"generated_text": _full_text(body, choice)} | _details(generation, choice) for choice in others]
+    """Return the field `best_of_sequences`, which has the choices or beams that were not the best, if there are any."""
+    sequences = [{"generated_text": _generated_text(body, choice)} | _details(generation, choice) for choice in others]
     return {"best_of_sequences": sequences} if sequences else {}
 
 
-def _token(generation: Generation, token: Token) -> Json:
-    return _any_token(generation, token.id, token.logprob, token.text)
+def _prefill_tokens(generation: Generation) -> list[Json]:
+    return [
+        {"id": token_id, "text": generation.tokenizer.token_text(token_id), "logprob": logprob}
+        for token_id, logprob in generation.scored_prompt
+    ]
 
 
 def _top_tokens(generation: Generation, token: Token) -> list[Json]:
-    return [_any_token(generation, id_, logprob) for id_, logprob in token.top]
+    return [_token_entry(generation, token_id, logprob) for token_id, logprob in token.top]
 
 
-def _any_token(generation: Generation, token_id: int, logprob: float, text: str | None = None) -> Json:
-    special = token_id in generation.tokenizer.special_ids
-    if special or text is None:
+def _token_entry(generation: Generation, token_id: int, logprob: float, text: str | None = None) -> Json:
+    """Return TGI's object for a token. `text` is what it added to the answer; a special token is always spelled out."""
+    is_special = token_id in generation.tokenizer.special_ids
+    if is_special or text is None:
         text = generation.tokenizer.token_text(token_id)
-    return {"id": token_id, "text": text, "logprob": logprob, "special": special}
+    return {"id": token_id, "text": text, "logprob": logprob, "special": is_special}

@@ -1,59 +1,54 @@
 """Fetches the images and videos that a request names by URL."""
 
 import asyncio
-import ipaddress
 import socket
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 from urllib.parse import urljoin, urlsplit
 
 from trifocal_router.errors import InvalidRequestError
+from trifocal_router.intake.media.addresses import is_allowed, is_public
 from trifocal_router.options import Options
-from trifocal_router.request import ChatPrompt, RawPrompt, map_sources
+from trifocal_router.request import InputPrompt, map_sources
 
-_MOST_REDIRECTS = 5
-_AT_ONCE = 8  # for one request
-_CARRIERS_OF_IPV4 = [ipaddress.ip_network(network) for network in ("::ffff:0:0/96", "64:ff9b::/96", "::/96")]
+_MAX_REDIRECTS = 5
+_MAX_CONCURRENT_FETCHES = 8  # for one request
+_REDIRECT_STATUSES = 301, 302, 303, 307, 308
+_CHUNK_BYTES = 1 << 20
 
 
 class FetchError(InvalidRequestError):
-    pass
+    """A URL of the request could not be fetched, or may not be."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"Could not fetch image: {reason}")
 
 
-def urls_in(prompt: RawPrompt | ChatPrompt) -> list[str]:
-    sources = [item.source for item in prompt.media]
-    return [source for source in sources if isinstance(source, str) and is_url(source)]
+class _Redirect(NamedTuple):
+    url: str
 
 
-def is_url(text: str) -> bool:
-    return text[:64].lstrip().lower().startswith(("http://", "https://"))
+def is_url(source: object) -> TypeGuard[str]:
+    """Return whether a source is an http or https URL. Only its start is read, since a data URI can be huge."""
+    return isinstance(source, str) and source[:64].lstrip().lower().startswith(("http://", "https://"))
 
 
-def is_public(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:  # such as 2130706433, which the system would read as an address
-        return False
-    if isinstance(address, ipaddress.IPv6Address):
-        if any(address in network for network in _CARRIERS_OF_IPV4):
-            return is_public(str(ipaddress.IPv4Address(address.packed[-4:])))
-        if address.sixtofour or address.teredo or address.is_site_local or address.is_reserved:
-            return False
-    return address.is_global and not address.is_multicast
+def urls_in(prompt: InputPrompt) -> list[str]:
+    return [item.source for item in prompt.media if is_url(item.source)]
 
 
 class Fetcher:
-    """For one request. Its limits on time and bytes are for all its URLs together."""
+    """Fetches for one request. Its limits on time and bytes are for all the request's URLs together."""
 
     def __init__(self, options: Options) -> None:
-        self._options, self._bytes_left = options, options.max_media_bytes
-        self._allowed = [host.strip().lower() for host in (options.allowed_media_hosts or "").split(",")]
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._options = options
+        self._bytes_left = options.max_media_bytes
+        self._slots = asyncio.Semaphore(_MAX_CONCURRENT_FETCHES)
 
-    async def with_files(self, prompts: Sequence[RawPrompt | ChatPrompt]) -> list[RawPrompt | ChatPrompt]:
-        # Not at the top, as many servers never fetch; and not on the event loop, as it takes a while.
+    async def fetch_all(self, prompts: Sequence[InputPrompt]) -> list[InputPrompt]:
+        """Return the prompts with each URL replaced by its file's bytes. A repeated URL is fetched once."""
+        # Not imported at the top, as many servers never fetch; and not on the event loop, as it takes a while.
         await asyncio.to_thread(import_module, "aiohttp")
         seconds = self._options.media_timeout
         urls = dict.fromkeys(url for prompt in prompts for url in urls_in(prompt))
@@ -61,46 +56,49 @@ class Fetcher:
         try:
             await asyncio.wait_for(asyncio.gather(*tasks.values()), seconds)
         except TimeoutError:
-            raise FetchError(f"Could not fetch image: it took more than {seconds} s (--media-timeout)") from None
+            raise FetchError(f"it took more than {seconds} s (--media-timeout)") from None
         finally:
             for task in tasks.values():
                 task.cancel()
 
         def fetched(source: Any) -> Any:
-            return tasks[source].result() if isinstance(source, str) and is_url(source) else source
+            return tasks[source].result() if is_url(source) else source
 
         return [map_sources(prompt, fetched) for prompt in prompts]
 
     async def _fetch(self, url: str) -> bytes:
+        """Return the file at a URL, following its redirects."""
         import aiohttp
 
-        async with self._turns:
-            for _ in range(1 + _MOST_REDIRECTS):
+        async with self._slots:
+            for _ in range(1 + _MAX_REDIRECTS):
                 try:
                     result = await self._get(url.strip())
-                except FetchError:
+                except FetchError:  # which is a ValueError too
                     raise
                 except (aiohttp.ClientError, OSError, ValueError) as error:
-                    raise FetchError(f"Could not fetch image: {type(error).__name__}: {str(error)[:200]}") from error
+                    raise FetchError(f"{type(error).__name__}: {str(error)[:200]}") from error
                 if isinstance(result, bytes):
                     return result
-                url = result
-        raise FetchError(f"Could not fetch image: it redirects more than {_MOST_REDIRECTS} times")
+                url = result.url
+        raise FetchError(f"it redirects more than {_MAX_REDIRECTS} times")
 
-    async def _get(self, url: str) -> bytes | str:
-        """The file, or where it is redirected to."""
+    async def _get(self, url: str) -> bytes | _Redirect:
+        """Make one GET request, if the host's address is public or allowed."""
         import aiohttp
 
         if not is_url(url):
-            raise FetchError("Could not fetch image: it redirects to a URL that is neither http nor https")
-        parts = urlsplit(url)
-        refused: list[str] = []
+            raise FetchError("it redirects to a URL that is neither http nor https")
+        hostname = urlsplit(url).hostname
+        allowed_hosts = self._options.allowed_media_hosts
+        was_refused = False
 
         def guarded_socket(address_info: Any) -> socket.socket:
-            """It sees the very address that is connected to, so a name cannot resolve anew after the check."""
+            """Check the very address that is connected to, so that a name cannot resolve anew after the check."""
+            nonlocal was_refused
             family, kind, protocol, _, (address, port, *_) = address_info
-            if not (is_public(address) or self._is_allowed([parts.hostname or "", address], port)):
-                refused.append(address)
+            if not (is_public(address) or is_allowed(allowed_hosts, hostname or "", address, port)):
+                was_refused = True
                 raise OSError("not public")
             return socket.socket(family, kind, protocol)
 
@@ -110,38 +108,27 @@ class Fetcher:
                 aiohttp.ClientSession(connector=connector, headers={"User-Agent": "trifocal"}) as session,
                 session.get(url, allow_redirects=False, timeout=aiohttp.ClientTimeout(total=None)) as response,
             ):
-                if response.status in (301, 302, 303, 307, 308) and "Location" in response.headers:
-                    return urljoin(url, response.headers["Location"])
+                if response.status in _REDIRECT_STATUSES and "Location" in response.headers:
+                    return _Redirect(urljoin(url, response.headers["Location"]))
                 if response.status != 200:
-                    raise FetchError(f"Could not fetch image: {parts.hostname} answered {response.status}")
+                    raise FetchError(f"{hostname} answered {response.status}")
                 return await self._read(response)
         except aiohttp.ClientConnectorError:
-            if not refused:
+            if not was_refused:
                 raise
-        raise FetchError(
-            f"Could not fetch image: the address of {parts.hostname} is not public; to allow it, name it in "
-            "--allowed-media-hosts"
-        )
+        raise FetchError(f"the address of {hostname} is not public; to allow it, name it in --allowed-media-hosts")
 
     async def _read(self, response: Any) -> bytes:
+        """Return a response's body. Bytes are counted as they are decompressed, whatever length it declares."""
+        self._check_size(response.content_length or 0)
         chunks = []
-        fits = (response.content_length or 0) <= self._bytes_left
-        while fits and (chunk := await response.content.read(1 << 20)):
-            chunks.append(chunk)
+        async for chunk in response.content.iter_chunked(_CHUNK_BYTES):
+            self._check_size(len(chunk))
             self._bytes_left -= len(chunk)
-            fits = self._bytes_left >= 0
-        if not fits:
-            limit = self._options.max_media_bytes
-            raise FetchError(
-                f"Could not fetch image: it exceeds maximum allowed size of {limit} bytes (--max-media-bytes)"
-            )
+            chunks.append(chunk)
         return b"".join(chunks)
 
-    def _is_allowed(self, names: Sequence[str], port: int) -> bool:
-        for entry in filter(None, self._allowed):
-            if any(entry in (name, f"{name}:{port}", f"[{name}]", f"[{name}]:{port}") for name in names):
-                return True
-            with suppress(ValueError):
-                if ipaddress.ip_address(names[-1]) in ipaddress.ip_network(entry, strict=False):
-                    return True
-        return False
+    def _check_size(self, size: int) -> None:
+        if size > self._bytes_left:
+            limit = self._options.max_media_bytes
+            raise FetchError(f"it exceeds maximum allowed size of {limit} bytes (--max-media-bytes)")

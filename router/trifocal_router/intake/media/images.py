@@ -12,21 +12,24 @@ from trifocal_models.processor import UnusableMediaError
 
 # Pillow knows many more, some of which it reads by running other programs.
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF"]
-# Pillow's `exif_transpose` also rewrites the other tags, and gives up if one of them is malformed.
-_ORIENTATION = 0x0112
-_TURNS: dict[object, str] = dict(
-    enumerate(
-        ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"], 2
-    )
-)
 _HEIC_BRANDS = b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx"
+_EXIF_ORIENTATION_TAG = 0x0112
+_TRANSPOSE_BY_ORIENTATION: dict[object, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def open_image(file: BinaryIO, max_pixels: int) -> Image.Image:
-    """Reads only the header."""
+    """Open an image file in one of the accepted formats. Only its header is read."""
     head = file.read(64)
     is_heic = head[4:8] == b"ftyp" and any(brand in head for brand in _HEIC_BRANDS)
-    if is_heic and not _can_read_heic():
+    if is_heic and not _register_heic():
         raise UnusableMediaError("it is HEIC, which needs the package pillow-heif (the extra `heic`)")
     try:
         return Image.open(file, formats=["HEIF"] if is_heic else FORMATS)
@@ -42,50 +45,70 @@ def open_image(file: BinaryIO, max_pixels: int) -> Image.Image:
 
 
 def upright_rgb(image: Image.Image, max_pixels: int) -> Image.Image:
-    """Apply the EXIF rotation, bring deep grey down to 8 bits, and flatten transparency on white."""
+    """Decode an image to RGB: apply the EXIF rotation, bring deep grey to 8 bits, and flatten transparency on white."""
     if not 0 < image.width * image.height <= max_pixels:
         raise UnusableMediaError(
             f"it is {image.width}x{image.height}, and must have 1 to {max_pixels:,} pixels (--max-source-pixels)"
         )
     try:
         image.load()
-        turn = None
-        with suppress(Exception):  # damaged EXIF data is no reason to refuse the picture
-            turn = _TURNS.get(image.getexif().get(_ORIENTATION))
-        image = image.transpose(Image.Transpose[turn]) if turn else image
-        if image.mode[0] in "IF":
-            image = _eight_bit_grey(image)
-        elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-            image = _as_printed(image, profile)
+        image = _apply_orientation(image)
+        if image.mode.startswith(("I", "F")):
+            image = _to_eight_bit_grey(image)
+        elif image.mode == "CMYK" and image.info.get("icc_profile"):
+            image = _apply_colour_profile(image)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")
-    except Exception as error:  # as above
+    except Exception as error:  # a damaged file can make a decoder raise anything
         raise UnusableMediaError(f"it cannot be decoded: {error}") from error
 
 
-def _eight_bit_grey(image: Image.Image) -> Image.Image:
-    """16 bits have a known range. That of 32-bit integers and floats is the first usual one that holds them."""
-    values = np.nan_to_num(np.asarray(image))
-    ranges = [65535] if image.mode.startswith("I;16") else [1, 255, 65535] if image.mode == "F" else [255, 65535]
-    white = next((limit for limit in ranges if values.max() <= limit), values.max())
+def _apply_orientation(image: Image.Image) -> Image.Image:
+    """Turn an image as its EXIF data says.
+
+    Pillow's `exif_transpose` also rewrites the other tags, and gives up if one of them is malformed.
+    """
+    transpose = None
+    with suppress(Exception):  # damaged EXIF data is no reason to refuse the picture
+        transpose = _TRANSPOSE_BY_ORIENTATION.get(image.getexif().get(_EXIF_ORIENTATION_TAG))
+    return image if transpose is None else image.transpose(transpose)
+
+
+def _to_eight_bit_grey(image: Image.Image) -> Image.Image:
+    values = np.nan_to_num(np.asarray(image))  # [height, width]
+    white = _white_level(image.mode, values.max())
     grey = (values.clip(0).astype(np.float32) * np.float32(255 / white)).round().astype(np.uint8)
-    if isinstance(clear := image.info.get("transparency"), int):
-        grey[values == clear] = 255
+    transparent_value = image.info.get("transparency")
+    if isinstance(transparent_value, int):
+        grey[values == transparent_value] = 255
     return Image.fromarray(grey)
 
 
-def _as_printed(image: Image.Image, profile: bytes) -> Image.Image:
+def _white_level(mode: str, brightest: float) -> float:
+    """Return the value that stands for white in a deep grey image.
+
+    16 bits have a known range. That of 32-bit integers and floats is the first usual one that holds the image.
+    """
+    if mode.startswith("I;16"):
+        return 65535
+    usual_levels = [1, 255, 65535] if mode == "F" else [255, 65535]
+    return next((level for level in usual_levels if brightest <= level), brightest)
+
+
+def _apply_colour_profile(image: Image.Image) -> Image.Image:
+    """Convert a CMYK image to sRGB through its ICC profile. With a profile that is unusable, it stays as it is."""
     from PIL import ImageCms
 
     with suppress(ImageCms.PyCMSError, OSError):
-        inks = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        return ImageCms.profileToProfile(image, inks, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+        profile = ImageCms.ImageCmsProfile(io.BytesIO(image.info["icc_profile"]))
+        return ImageCms.profileToProfile(image, profile, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
     return image
 
 
 @cache
-def _can_read_heic() -> bool:
+def _register_heic() -> bool:
+    """Teach Pillow to read HEIC, and return whether the package for that is installed."""
     try:
         from pillow_heif import register_heif_opener
     except ImportError:

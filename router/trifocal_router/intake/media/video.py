@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -12,89 +12,135 @@ from trifocal_models.processor import Clip, UnusableMediaError
 from trifocal_router.intake.media.images import upright_rgb
 
 DEFAULT_FPS = 2.0
-_LEAST_FRAMES = 4
+_MIN_FRAMES = 4
+_MAX_PIXEL_ASPECT = 4
 _MP4_BOXES = b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip"
+_MATROSKA_MAGIC = b"\x1a\x45\xdf\xa3"
+
+
+class _Timestamps(NamedTuple):
+    """The presentation timestamps of a stream, sorted, in units of its time base."""
+
+    frames: np.ndarray  # [frames]
+    keyframes: np.ndarray  # [keyframes]
 
 
 def clip_of_frames(
-    frames: Sequence[Image.Image], times: Sequence[float] | None, fps: float, most: int, max_source_pixels: int
+    frames: Sequence[Image.Image], times: Sequence[float] | None, fps: float, max_frames: int, max_source_pixels: int
 ) -> Clip:
-    """The caller has sampled these. All are used, unless they are too many."""
+    """Return a clip of frames that the caller has sampled. All are used, unless they are too many."""
     if not len(frames):
         raise UnusableMediaError("it has no frames")
-    chosen = _spread(len(frames), min(len(frames), most))
+    chosen = _evenly_spaced(len(frames), min(len(frames), max_frames))
+    images = (upright_rgb(frames[index], max_source_pixels) for index in chosen)
     seconds = [times[index] if times else index / fps for index in chosen]
-    return Clip(
-        (upright_rgb(frames[index], max_source_pixels) for index in chosen), seconds, fps * len(chosen) / len(frames)
-    )
+    return Clip(images, seconds, fps * len(chosen) / len(frames))
 
 
 @contextmanager
-def opened_clip(
-    file: BinaryIO, fps: float, most: int, max_source_pixels: int, check_time: Callable[[], None]
+def open_clip(
+    file: BinaryIO, fps: float, max_frames: int, max_source_pixels: int, check_time: Callable[[], None]
 ) -> Iterator[Clip]:
+    """Yield a clip sampled from an MP4 or WebM file. Its frames are decoded as they are read, inside the block."""
     import av  # here, since FFmpeg takes memory and time that a server without video should not pay
 
-    # The format is named, or FFmpeg would also take playlists, and open the files and URLs in them.
-    head = file.read(8)
-    kind = "mov" if head[4:] in _MP4_BOXES else "matroska" if head[:4] == b"\x1a\x45\xdf\xa3" else None
-    if kind is None:
-        raise UnusableMediaError("it is neither MP4 nor WebM")
-    file.seek(0)
     try:
-        with av.open(file, "r", format=kind, metadata_errors="ignore") as container:
-            if (stream := container.streams.best("video")) is None or stream.codec_context is None:
+        with av.open(file, "r", format=_container_format(file), metadata_errors="ignore") as container:
+            stream = container.streams.best("video")
+            if stream is None or stream.codec_context is None:
                 raise UnusableMediaError("it has no video stream that can be decoded")
-            yield _sampled(container, stream, fps, most, max_source_pixels, check_time)
+            _limit_frame_size(stream, max_source_pixels)
+            yield _sample_clip(container, stream, fps, max_frames, check_time)
     except (av.FFmpegError, OSError) as error:
         raise UnusableMediaError(f"it cannot be decoded: {error.strerror}") from error
 
 
-def _sampled(
-    container: Any, stream: Any, fps: float, most: int, max_source_pixels: int, check_time: Callable[[], None]
-) -> Clip:
+def _container_format(file: BinaryIO) -> str:
+    """Return FFmpeg's name for the file's format.
+
+    Left to guess, FFmpeg would also take playlists, and open the files and URLs in them.
+    """
+    head = file.read(8)
+    file.seek(0)
+    if head[4:] in _MP4_BOXES:
+        return "mov"
+    if head.startswith(_MATROSKA_MAGIC):
+        return "matroska"
+    raise UnusableMediaError("it is neither MP4 nor WebM")
+
+
+def _limit_frame_size(stream: Any, max_source_pixels: int) -> None:
+    """Refuse frames that the header says are too large, and have the decoder refuse any that turn out to be."""
     if stream.width * stream.height > max_source_pixels:
         raise UnusableMediaError(f"its frames have more than {max_source_pixels:,} pixels (--max-source-pixels)")
     stream.codec_context.options = {"max_pixels": str(max_source_pixels)}
-    # The packets say when the frames are. Headers often do not: a browser's recording has no duration.
-    every, keys = array("q"), array("q")
+
+
+def _sample_clip(container: Any, stream: Any, fps: float, max_frames: int, check_time: Callable[[], None]) -> Clip:
+    timestamps = _read_timestamps(container, stream)
+    total = len(timestamps.frames)
+    first = int(timestamps.frames[0])
+    last = int(timestamps.frames[-1])
+
+    def seconds_at(timestamp: int) -> float:
+        return float((timestamp - first) * stream.time_base)
+
+    # The last frame is shown for as long as the others are on average.
+    duration = seconds_at(last) * total / max(1, total - 1)
+    if not duration:
+        duration = 1 / fps
+    count = max(duration * fps + 1e-3, _MIN_FRAMES)
+    count = int(min(count, max_frames, total))
+    count = max(1, count - count % 2)  # frames are encoded in pairs
+    wanted = timestamps.frames[_evenly_spaced(total, count)].tolist()
+    images = _decode_frames(container, stream, wanted, timestamps.keyframes, check_time)
+    return Clip(images, [seconds_at(timestamp) for timestamp in wanted], count / duration)
+
+
+def _read_timestamps(container: Any, stream: Any) -> _Timestamps:
+    """Read from the packets when the frames are. Headers often do not say: a browser's recording has no duration."""
+    frames = array("q")
+    keyframes = array("q")
     for packet in container.demux(stream):
-        if packet.pts is not None and not packet.is_discard:
-            every.append(packet.pts)
-        if packet.pts is not None and packet.is_keyframe:
-            keys.append(packet.pts)
-    if not every or not keys:
+        if packet.pts is None:
+            continue
+        if not packet.is_discard:
+            frames.append(packet.pts)
+        if packet.is_keyframe:
+            keyframes.append(packet.pts)
+    if not frames or not keyframes:
         raise UnusableMediaError("it has no frames")
-    stamps, total = np.sort(every), len(every)
-    duration = float(int(stamps[-1] - stamps[0]) * stream.time_base) * total / max(1, total - 1) or 1 / fps
-    count = int(min(max(duration * fps + 1e-3, _LEAST_FRAMES), most, total))
-    wanted = stamps[_spread(total, max(1, count - count % 2))].tolist()  # frames are encoded in pairs
-    times = [float((stamp - int(stamps[0])) * stream.time_base) for stamp in wanted]
-    return Clip(_frames_at(container, stream, wanted, np.sort(keys), check_time), times, len(wanted) / duration)
+    return _Timestamps(np.sort(frames), np.sort(keyframes))
 
 
-def _frames_at(
-    container: Any, stream: Any, stamps: list[int], keys: np.ndarray, check_time: Callable[[], None]
+def _decode_frames(
+    container: Any, stream: Any, wanted: list[int], keyframes: np.ndarray, check_time: Callable[[], None]
 ) -> Iterator[Image.Image]:
+    """Yield the frame at each wanted timestamp, seeking whenever a keyframe lies between one and the next."""
     decoded: Iterator[Any] = iter(())
     frame = None
-    for stamp in stamps:
-        key = int(keys[max(0, int(keys.searchsorted(stamp, side="right")) - 1)])
-        if frame is None or frame.pts < key:
-            container.seek(key, stream=stream)
-            decoded, frame = container.decode(stream), None
-        while frame is None or frame.pts < stamp:
+    for timestamp in wanted:
+        keyframes_before = int(keyframes.searchsorted(timestamp, side="right"))
+        keyframe = int(keyframes[max(0, keyframes_before - 1)])
+        if frame is None or frame.pts < keyframe:
+            container.seek(keyframe, stream=stream)
+            decoded = container.decode(stream)
+            frame = None
+        while frame is None or frame.pts < timestamp:
             check_time()
             frame = next((later for later in decoded if later.pts is not None), None)
             if frame is None:
                 raise UnusableMediaError("it cannot be decoded: frames are missing")
-        yield _as_shown(frame, float(stream.sample_aspect_ratio or 1))
+        yield _as_displayed(frame, float(stream.sample_aspect_ratio or 1))
 
 
-def _as_shown(frame: Any, pixel_aspect: float) -> Image.Image:
-    image = frame.to_image(width=max(1, round(frame.width * min(pixel_aspect, 4))), height=frame.height)
+def _as_displayed(frame: Any, pixel_aspect: float) -> Image.Image:
+    """Return the frame as a player shows it: with square pixels, and rotated as the file says."""
+    width = max(1, round(frame.width * min(pixel_aspect, _MAX_PIXEL_ASPECT)))
+    image = frame.to_image(width=width, height=frame.height)
     return image.rotate(frame.rotation, expand=True) if frame.rotation else image
 
 
-def _spread(total: int, count: int) -> list[int]:
+def _evenly_spaced(total: int, count: int) -> list[int]:
+    """Return `count` indexes from 0 to `total - 1`."""
     return np.linspace(0, total - 1, count).round().astype(int).tolist()
