@@ -108,9 +108,9 @@ def _launch(main, words=(), **variables):
 
 def _launcher_variables(main):
     """A variable counts if it changes the launch, and changes it exactly as its flag does."""
-    for action in _parser_of(main)._actions:
-        flag = action.option_strings[-1]
-        if action.default == argparse.SUPPRESS and action.nargs == 0:  # --help and --version
+    plain_launch = _launch(main)
+    for flag, action in _parser_of(main)._option_string_actions.items():
+        if flag in ("--help", "--version") or not flag.startswith("--"):
             continue
         others = ["--num-shard=2"] if flag == "--sharded" else []
         if action.nargs == 0:
@@ -120,7 +120,7 @@ def _launcher_variables(main):
             value = action.choices[-1] if action.choices else _SAMPLE_VALUES.get(flag, "7")
             word = f"{flag}={value}"
         with_flag = _launch(main, [*others, word])
-        if with_flag == _launch(main, others):
+        if with_flag == (_launch(main, others) if others else plain_launch):
             continue
         own_variable = flag.removeprefix("--no-").lstrip("-").replace("-", "_").upper()
         for variable in [own_variable, *_OTHER_VARIABLES.get(flag, [])]:

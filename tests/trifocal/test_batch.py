@@ -1,15 +1,18 @@
+"""`trifocal batch`. tests/release resumes the output of a release."""
+
 import json
-import subprocess
 import time
 
 import pytest
 
 from tests.support.engines import chat
+from tests.support.forks import ForkedProcess, run_forked
 from tests.support.oracle import Oracle
 from tests.support.pictures import data_uri, picture
 from tests.support.servers import COMMAND
-from trifocal.cli.batch import BatchError, run_batch
-from trifocal.cli.batch_input import read_entries
+from trifocal.cli.batch_job.command import run_job
+from trifocal.cli.batch_job.entries import read_entries
+from trifocal.cli.errors import CommandError
 from trifocal_router.options import Options
 
 
@@ -28,9 +31,7 @@ def test_a_folder_with_beams_and_a_bad_file(qwen, tmp_path):
     for name in "broken.jpg", "notes.txt", "._a.PNG":
         (tmp_path / "photos" / name).write_text("no image")
     flags = "--prompt=What?", "--num-beams=3", "--max-tokens=8"
-    result = subprocess.run(
-        command(qwen, tmp_path / "photos", tmp_path / "out", *flags), capture_output=True, text=True
-    )
+    result = run_forked(command(qwen, tmp_path / "photos", tmp_path / "out", *flags))
     assert result.returncode == 3 and "2 answers and 1 errors" in result.stderr
     answers = {record["id"]: record for record in records(tmp_path / "out")}
     assert answers.keys() == {"a.PNG", "café/data: b.jpg", "broken.jpg"}
@@ -40,7 +41,7 @@ def test_a_folder_with_beams_and_a_bad_file(qwen, tmp_path):
     assert [beam["logprob"] / 8 for beam in beams] == pytest.approx([score for _, score in expected], abs=1e-3)
 
 
-def test_the_forms_of_a_line(qwen, tmp_path):
+def test_the_forms_of_a_line(qwen, tmp_path, forked_shards):
     picture(1).save(tmp_path / "a.png")
     content = [{"type": "image_url", "image_url": {"url": data_uri(picture(1))}}, {"type": "text", "text": "What?"}]
     messages = [{"role": "user", "content": content}]
@@ -51,9 +52,10 @@ def test_the_forms_of_a_line(qwen, tmp_path):
         {"custom_id": "y", "method": "POST", "body": {"messages": messages}},
     ]
     bad = [{"img": "a.png"}, {"image": "missing.png"}, {"image": "a.png", "top_p": 7}, [1]]
-    (source := tmp_path / "in").write_text("\n".join([*map(json.dumps, good + bad), "{"]))
+    source = tmp_path / "in"
+    source.write_text("\n".join([*map(json.dumps, good + bad), "{"]))
     defaults = {"prompt": "What?", "max_tokens": 5, "temperature": 0}
-    assert not run_batch(Options(str(qwen), device="cpu"), source, tmp_path / "out", defaults)
+    assert not run_job(Options(str(qwen), device="cpu"), source, tmp_path / "out", defaults)
     answers = {record.pop("id"): record for record in records(tmp_path / "out")}
     assert answers["x"] == answers["x#2"] == answers[3] == answers["y"] and answers["x"]["completion_tokens"] == 5
     for id_, cause in {5: "`img`", 6: "missing.png", 7: "`top_p`", 8: "not a JSON object", 9: "not JSON"}.items():
@@ -63,9 +65,8 @@ def test_the_forms_of_a_line(qwen, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_files_as_editors_save_them(tmp_path, encoding, newline):
-    (file := tmp_path / "in").write_bytes(
-        newline.join(['{"prompt": "é\u2028"}', "", ' {"prompt": "b"} ']).encode(encoding)
-    )
+    file = tmp_path / "in"
+    file.write_bytes(newline.join(['{"prompt": "é\u2028"}', "", ' {"prompt": "b"} ']).encode(encoding))
     assert [(entry.id, entry.fields["prompt"]) for entry in read_entries(file)] == [(1, "é\u2028"), (3, "b")]
     file.write_text(json.dumps([{"prompt": "é", "temperature": None}, {"id": "b"}], indent=2), encoding)
     assert [(entry.id, entry.fields) for entry in read_entries(file)] == [(1, {"prompt": "é"}), ("b", {"id": "b"})]
@@ -73,17 +74,17 @@ def test_files_as_editors_save_them(tmp_path, encoding, newline):
 
 def test_after_a_kill_no_answer_is_lost_or_doubled(qwen, tmp_path):
     source, output, whole = tmp_path / "in", tmp_path / "out", tmp_path / "whole"
-    source.write_text("".join(json.dumps({"prompt": f"Story {n}", "ignore_eos": True}) + "\n" for n in range(40)))
-    flags = "--max-tokens=100", "--max-concurrent-requests=2"
-    subprocess.run(command(qwen, source, whole, *flags), check=True)
-    with subprocess.Popen(command(qwen, source, output, *flags)) as process:
+    lines = [json.dumps({"prompt": f"Story {n}", "max_tokens": 100, "ignore_eos": True}) for n in range(40)]
+    source.write_text("\n".join(lines))
+    run_forked(command(qwen, source, whole)).check_returncode()
+    with ForkedProcess(command(qwen, source, output, "--max-concurrent-requests=2")) as process:
         while process.poll() is None and not (output.exists() and output.read_bytes().count(b"\n") >= 3):
             time.sleep(0.005)
         process.kill()
     assert 3 <= len(records(output)) < 40
     output.write_bytes(output.read_bytes()[:-20])
     for _ in range(2):
-        subprocess.run(command(qwen, source, output, *flags), check=True)
+        run_forked(command(qwen, source, output)).check_returncode()
         assert sorted(records(output), key=str) == sorted(records(whole), key=str)
 
 
@@ -98,6 +99,6 @@ def test_after_a_kill_no_answer_is_lost_or_doubled(qwen, tmp_path):
 def test_a_file_that_is_not_this_runs_is_left_alone(tmp_path, content, cause):
     (tmp_path / "in").write_text("{}")
     (tmp_path / "out").write_text(content)
-    with pytest.raises(BatchError, match=cause):
-        run_batch(Options(), tmp_path / "in", tmp_path / "out", {"prompt": "What?"})
+    with pytest.raises(CommandError, match=cause):
+        run_job(Options(), tmp_path / "in", tmp_path / "out", {"prompt": "What?"})
     assert (tmp_path / "out").read_text() == content

@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 from tests.support.engines import chat
+from tests.support.forks import fork_server_address
 from tests.support.oracle import Oracle
 from tests.support.pictures import data_uri, encoded, picture
 from trifocal import LLM, BeamSearchParams, SamplingParams
@@ -44,7 +45,7 @@ def ids(results):
 
 
 @pytest.fixture(scope="module")
-def llm(qwen):
+def llm(qwen, forked_shards):
     with LLM(qwen, dtype="float32", device="cpu", max_num_seqs=3) as running:
         yield running
 
@@ -186,9 +187,10 @@ def test_bad_input_raises_a_value_error_and_the_engine_goes_on(llm, call, cause)
     assert len(ids(llm.generate("Hello", GREEDY))[0]) == 10
 
 
-def test_the_checkpoints_defaults_and_closing(qwen, tmp_path):
+def test_the_checkpoints_defaults_and_closing(qwen, tmp_path, forked_shards):
     folder = shutil.copytree(qwen, tmp_path / "copy")
     (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 1}))
+    fork_server_address()  # starts a child that stays
     before = set(psutil.Process().children())
     with LLM(folder, device="cpu") as llm:
         greedy, unset, warm = ids(

@@ -16,6 +16,8 @@ import pytest
 from tests.support.pictures import data_uri, picture
 from tests.support.servers import free_ports, has_ended, pages_in_use, shard_health, socket_of
 
+pytestmark = pytest.mark.slow
+
 CLUSTER = """
 import sys, ray
 from ray import serve
@@ -24,6 +26,7 @@ model, port, scratch = sys.argv[1:]
 ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=200 << 20, _temp_dir=scratch)
 serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
 serve.run(build_app(dict(model_id=model, num_replicas="2", device="cpu", dtype="float32", max_concurrent_requests="2")))
+assert serve.status().applications["default"].deployments.keys() == {"engine", "gateway"}
 print("running", file=open(f"{scratch}/ready", "w"))
 sys.stdin.read()
 serve.shutdown()

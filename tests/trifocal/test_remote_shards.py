@@ -10,6 +10,7 @@ import psutil
 import pytest
 import trustme
 
+from tests.support.forks import run_forked
 from tests.support.pictures import data_uri, picture
 from tests.support.servers import COMMAND, free_ports, has_ended, started
 from trifocal.runtime import launcher
@@ -30,7 +31,7 @@ LONG = {
 
 @contextmanager
 def shards(model, count, *flags, restarts=0):
-    """(their addresses, torchrun's process)"""
+    """Run so many ranks under torchrun, and yield their addresses and its process."""
     port = free_ports(count + 1)
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", "--master-addr=127.0.0.1"]
     command = [
@@ -56,17 +57,18 @@ def router(model, addresses, *flags):
     return [*COMMAND, "router", f"--model-id={model}", f"--shards={','.join(addresses)}", "--port=0", *flags]
 
 
-def last_words(command, **variables):
-    result = subprocess.run(command, env=ENVIRONMENT | variables, capture_output=True, text=True)
+def refusal_of(command, **variables):
+    result = run_forked(command, env=ENVIRONMENT | variables)
     assert result.returncode != 0 and "Traceback" not in result.stderr
     return result.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_two_ranks_under_torchrun(qwen, idefics, server):
     with shards(qwen, 2) as (addresses, torchrun):
-        assert "refused: the token is wrong" in last_words(router(qwen, addresses), TRIFOCAL_SHARD_TOKEN="guess")
-        assert "has 2 ranks, but the shards given are the ranks [1]" in last_words(router(qwen, addresses[1:]))
-        assert "has another checkpoint" in last_words(router(idefics, addresses))
+        assert "refused: the token is wrong" in refusal_of(router(qwen, addresses), TRIFOCAL_SHARD_TOKEN="guess")
+        assert "has 2 ranks, but the shards given are the ranks [1]" in refusal_of(router(qwen, addresses[1:]))
+        assert "has another checkpoint" in refusal_of(router(idefics, addresses))
         with grpc.insecure_channel(addresses[0]) as channel:
             stub = ShardStub(channel)
             for call in lambda: stub.Warmup(pb.WarmupCall()), lambda: next(stub.Attach(pb.AttachCall())):
@@ -76,7 +78,7 @@ def test_two_ranks_under_torchrun(qwen, idefics, server):
 
         ranks = torchrun.children()
         with started(router(qwen, addresses[::-1]), env=ENVIRONMENT) as remote:
-            assert "already serves another router" in last_words(router(qwen, addresses))
+            assert "already serves another router" in refusal_of(router(qwen, addresses))
             assert remote.http.post("/generate", json=BODY).json() == server.http.post("/generate", json=BODY).json()
             assert remote.http.get("/info").json()["num_shard"] == 2
             listening = [c.laddr for rank in ranks for c in rank.net_connections() if c.status == psutil.CONN_LISTEN]
@@ -85,6 +87,7 @@ def test_two_ranks_under_torchrun(qwen, idefics, server):
         assert torchrun.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_the_ranks_and_a_stream_goes_on(qwen):
     with (
         shards(qwen, 2, restarts=1) as (addresses, torchrun),
@@ -99,6 +102,7 @@ def test_torchrun_restarts_the_ranks_and_a_stream_goes_on(qwen):
         assert remote.metric("trifocal_shard_restarts_total") >= 1 and all(map(has_ended, ranks))
 
 
+@pytest.mark.slow
 def test_tls_and_a_host_that_falls_silent(qwen, server, tmp_path):
     authority = trustme.CA()
     certificate = authority.issue_cert("127.0.0.1")
@@ -129,7 +133,7 @@ def test_tls_and_a_host_that_falls_silent(qwen, server, tmp_path):
 
 @pytest.mark.parametrize("command", [["shard"], ["router", "--shards=127.0.0.1:1"]], ids=lambda command: command[0])
 def test_a_token_is_required(qwen, command):
-    assert "set TRIFOCAL_SHARD_TOKEN" in last_words([*COMMAND, *command, f"--model-id={qwen}"], TRIFOCAL_SHARD_TOKEN="")
+    assert "set TRIFOCAL_SHARD_TOKEN" in refusal_of([*COMMAND, *command, f"--model-id={qwen}"], TRIFOCAL_SHARD_TOKEN="")
 
 
 @pytest.mark.parametrize(("gpus", "shards"), [(1, 1), (3, 2), (8, 4)])

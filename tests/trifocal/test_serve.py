@@ -13,15 +13,17 @@ import httpx
 import psutil
 import pytest
 
+from tests.support.forks import run_forked
 from tests.support.servers import COMMAND, free_ports, has_ended, serving, socket_of
 from trifocal.runtime.launcher import resolve
 from trifocal_router.options import CPU_MODEL, Options
 
 
-def last_words(*flags):
-    result = subprocess.run(
-        [*COMMAND, "serve", *flags], capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"}
-    )
+def refusal_of(*flags):
+    return last_line(run_forked([*COMMAND, "serve", *flags]))
+
+
+def last_line(result):
     assert result.returncode != 0 and "Traceback" not in result.stderr
     return result.stderr.splitlines()[-1]
 
@@ -67,21 +69,24 @@ def test_health_is_503_until_ready_and_a_signal_ends_the_wait(qwen):
     assert process.returncode == 0 and has_ended(shards[0])
 
 
+def test_a_model_that_cannot_be_had_is_one_clear_line():
+    command = [*COMMAND, "serve", "--port=0", "--model-id=nobody/nothing"]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert last_line(result).startswith("trifocal: cannot get the model 'nobody/nothing'")
+
+
 def test_refusals_are_one_clear_line(qwen, tmp_path):
-    assert last_words("--port=0", "--model-id=nobody/nothing").startswith(
-        "trifocal: cannot get the model 'nobody/nothing'"
-    )
-    assert "neither a folder nor a hub id" in last_words("--port=0", "--model-id=./no/such/folder")
-    assert "has no config.json" in last_words("--port=0", f"--model-id={tmp_path}")
+    assert "neither a folder nor a hub id" in refusal_of("--port=0", "--model-id=./no/such/folder")
+    assert "has no config.json" in refusal_of("--port=0", f"--model-id={tmp_path}")
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}))
-    assert "the architecture GPT2LMHeadModel" in last_words("--port=0", f"--model-id={tmp_path}")
+    assert "the architecture GPT2LMHeadModel" in refusal_of("--port=0", f"--model-id={tmp_path}")
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "Address already in use" in last_words(f"--model-id={qwen}", f"--port={taken.getsockname()[1]}")
-    assert "the counts that can are 1, 2, 4" in last_words("--port=0", f"--model-id={qwen}", "--num-shard=3")
-    assert "--max-pixels must be an integer from 1" in last_words("--max-pixels=0")
-    assert "context of 4096" in last_words("--port=0", f"--model-id={qwen}", "--max-total-tokens=5000")
+        assert "Address already in use" in refusal_of(f"--model-id={qwen}", f"--port={taken.getsockname()[1]}")
+    assert "the counts that can are 1, 2, 4" in refusal_of("--port=0", f"--model-id={qwen}", "--num-shard=3")
+    assert "--max-pixels must be an integer from 1" in refusal_of("--max-pixels=0")
+    assert "context of 4096" in refusal_of("--port=0", f"--model-id={qwen}", "--max-total-tokens=5000")
     shutil.copytree(qwen, tmp_path / "broken", ignore=shutil.ignore_patterns("model*"))
-    assert "model.safetensors" in last_words("--port=0", f"--model-id={tmp_path / 'broken'}")
+    assert "model.safetensors" in refusal_of("--port=0", f"--model-id={tmp_path / 'broken'}")
 
 
 def test_a_first_try_on_a_cpu_is_small():

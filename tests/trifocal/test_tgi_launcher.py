@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import constants as hub_settings
 
 from trifocal.cli import tgi_launcher
-from trifocal_router.options import Options, flag
+from trifocal_router.options import Options
 
 ROOT = Path(__file__).parents[2]
 
@@ -117,12 +117,11 @@ def test_the_help_has_the_launchers_own_defaults(launch, capsys):
     with pytest.raises(SystemExit, match="0"):
         launch("--help", API_KEY="a-secret", COLUMNS="300")
     text = capsys.readouterr().out
-    assert "The largest `best_of` on TGI's routes. Default: 2.\n" in text and "a-secret" not in text
+    assert "The largest `best_of` on TGI's routes. From 1 to 64. Default: 2.\n" in text and "a-secret" not in text
 
 
-def test_the_command_is_installed_and_the_manual_lists_its_flags():
+def test_the_command_is_installed_and_its_page_names_only_its_flags():
     scripts = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
     assert scripts["text-generation-launcher"] == f"{tgi_launcher.__name__}:main"
     documented = set(re.findall(r"`(--[a-z-]+)", (ROOT / "docs/tgi.md").read_text()))
-    assert set(map(flag, [*tgi_launcher.DEFAULTS, *tgi_launcher.IGNORED, *tgi_launcher.REFUSED])) <= documented
-    assert documented <= tgi_launcher.build_parser()._option_string_actions.keys()
+    assert documented and documented <= tgi_launcher.build_parser()._option_string_actions.keys()

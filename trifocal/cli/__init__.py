@@ -1,1 +1,1 @@
-"""The commands: `trifocal serve`, `batch` and `bench`, and `text-generation-launcher`."""
+"""The commands: `trifocal serve`, `batch`, `shard`, `router` and `bench`, and `text-generation-launcher`."""

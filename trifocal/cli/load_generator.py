@@ -16,20 +16,21 @@ import aiohttp
 import numpy as np
 from PIL import Image
 
+from trifocal.cli.errors import CommandError
+
 Json = dict[str, Any]
 
 # Each is one token after a space, in the usual vocabularies.
 _WORDS = (
     "the of and to in is that for it with as was on be by at this from or an are not but all can one new time day way"
 )
-
-
-class LoadError(Exception):
-    """The message is one line, fit to show to the user."""
+_QUOTED_CHARACTERS = 300  # of a server's error
 
 
 @dataclass
 class Answer:
+    """One streamed reply. Its times are `time.perf_counter`'s, and its counts are the server's."""
+
     sent: float
     arrivals: list[float] = field(default_factory=list)  # of the chunks that had a token
     text: str = ""
@@ -43,101 +44,141 @@ class Answer:
 
     @property
     def decode_rate(self) -> float:
-        """Tokens a second, after the first."""
+        """Return the tokens a second, after the first."""
         return (len(self.arrivals) - 1) / (self.arrivals[-1] - self.arrivals[0])
 
     @property
     def gaps(self) -> list[float]:
         return [later - earlier for earlier, later in pairwise(self.arrivals)]
 
+    def add_chunk(self, chunk: Json) -> bool:
+        """Take in a chunk of the stream, and return whether it had a token."""
+        if chunk.get("error"):
+            raise CommandError(f"a stream failed: {str(chunk['error'])[:_QUOTED_CHARACTERS]}")
+        if usage := chunk.get("usage"):
+            self.prompt_tokens = usage["prompt_tokens"]
+            self.output_tokens = usage["completion_tokens"]
+            details = usage.get("prompt_tokens_details") or {}
+            self.cached_tokens = details.get("cached_tokens") or 0
+
+        choice = chunk["choices"][0] if chunk.get("choices") else {}
+        delta = choice.get("delta") or {}
+        text = delta.get("reasoning_content") or delta.get("content")
+        # A token may have no text. But some servers send a chunk with only the role before the prompt is read.
+        is_empty_token = text == "" and "role" not in delta
+        is_only_token = choice.get("finish_reason") and not self.arrivals
+        if not (text or is_empty_token or is_only_token):
+            return False
+        self.arrivals.append(time.perf_counter())
+        self.text += text or ""
+        return True
+
+
+def seconds_for(answers: Sequence[Answer]) -> float:
+    """Return the time from the first request to the last token."""
+    return max(answer.arrivals[-1] for answer in answers) - min(answer.sent for answer in answers)
+
 
 def new_question(rng: random.Random, words: int, image_size: tuple[int, int] | None = None) -> Json:
-    """Random words, so that no cache has more than their first few."""
-    content: list[Json] = [{"type": "text", "text": " ".join(rng.choices(_WORDS.split(), k=words))}]
+    """Return a user's message of random words, so that no cache has more than their first few."""
+    content: list[Json] = []
+    text = " ".join(rng.choices(_WORDS.split(), k=words))
     if image_size:
-        colours = np.frombuffer(rng.randbytes(12 * 16 * 3), np.uint8).reshape(12, 16, 3)
-        Image.fromarray(colours).resize(image_size).save(file := io.BytesIO(), "JPEG", quality=90)
-        url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
-        content.insert(0, {"type": "image_url", "image_url": {"url": url}})
+        content.append({"type": "image_url", "image_url": {"url": _random_jpeg_uri(rng, image_size)}})
+    content.append({"type": "text", "text": text})
     return {"role": "user", "content": content}
+
+
+def _random_jpeg_uri(rng: random.Random, size: tuple[int, int]) -> str:
+    colours = np.frombuffer(rng.randbytes(12 * 16 * 3), np.uint8).reshape(12, 16, 3)  # [height, width, RGB]
+    file = io.BytesIO()
+    Image.fromarray(colours).resize(size).save(file, "JPEG", quality=90)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 @dataclass(frozen=True)
 class Client:
     session: aiohttp.ClientSession
-    root: str  # ends in /v1
+    base_url: str  # ends in /v1
     model: str
 
-    async def ask(self, messages: Sequence[Json], tokens: int, on_token: Callable[[Answer], object] = id) -> Answer:
-        """A greedy answer of exactly so many tokens, if the server knows `ignore_eos`."""
-        body = {"model": self.model, "messages": messages, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-        content = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}}).encode()
-        answer = Answer(time.perf_counter())
-        async with self.session.post(f"{self.root}/chat/completions", data=io.BytesIO(content)) as response:
-            await _check(response)
+    async def ask(
+        self, messages: Sequence[Json], tokens: int, on_token: Callable[[Answer], object] | None = None
+    ) -> Answer:
+        """Stream a greedy answer. It has exactly `tokens` tokens if the server knows `ignore_eos`."""
+        body = {
+            "model": self.model,
+            "messages": messages,
+            "max_tokens": tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        content = io.BytesIO(json.dumps(body).encode())
+        answer = Answer(sent=time.perf_counter())
+        async with self.session.post(f"{self.base_url}/chat/completions", data=content) as response:
+            await _check_status(response)
             async for line in response.content:
-                if line.startswith(b"data:") and b"[DONE]" not in line[:13] and _note(json.loads(line[5:]), answer):
+                if not line.startswith(b"data:"):
+                    continue
+                data = line.removeprefix(b"data:").lstrip()
+                if data.startswith(b"[DONE]"):
+                    continue
+                had_token = answer.add_chunk(json.loads(data))
+                if had_token and on_token:
                     on_token(answer)
         if not answer.arrivals or not answer.output_tokens:
-            raise LoadError("a stream ended without tokens, or without `usage`")
+            raise CommandError("a stream ended without tokens, or without `usage`")
         return answer
 
     async def ask_all(self, questions: Sequence[Json], tokens: int, clients: int) -> list[Answer]:
-        """Each client sends its next question as soon as it has an answer."""
+        """Ask with so many clients, each of which sends its next question as soon as it has an answer."""
+        idle_clients = asyncio.Semaphore(clients)
 
-        async def in_turn(question: Json) -> Answer:
-            async with turns:
+        async def ask_when_idle(question: Json) -> Answer:
+            async with idle_clients:
                 return await self.ask([question], tokens)
 
-        turns = asyncio.Semaphore(clients)
-        return await asyncio.gather(*map(in_turn, questions))
+        return await asyncio.gather(*map(ask_when_idle, questions))
 
 
 @asynccontextmanager
 async def connect(url: str, model: str | None = None, api_key: str | None = None) -> AsyncIterator[Client]:
-    """Without `model`, the server's first is taken."""
-    root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/chat/completions").removesuffix(
-        "/v1"
-    ) + "/v1"
-    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+    """Open a client for a server. Without `model`, it asks for the first that the server lists."""
+    base_url = _base_url(url)
+    headers = {"Content-Type": "application/json"}
+    if api_key:
+        headers["Authorization"] = f"Bearer {api_key}"
     # A connection for each request, since servers differ in when they close an idle one.
-    connector, timeout = aiohttp.TCPConnector(limit=0, force_close=True), aiohttp.ClientTimeout(sock_connect=30)
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    timeout = aiohttp.ClientTimeout(sock_connect=30)
     try:
         async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=timeout) as session:
             if model is None:
-                async with session.get(f"{root}/models") as response:
-                    await _check(response)
-                    match await response.json():
-                        case {"data": [{"id": str(first)}, *_]}:
-                            model = first
-                        case _:
-                            raise LoadError(f"{root}/models lists no model; give --model")
-            yield Client(session, root, model)
+                model = await _first_model(session, base_url)
+            yield Client(session, base_url, model)
     except aiohttp.ClientError as error:
-        raise LoadError(f"cannot use {root}: {error}") from error
+        raise CommandError(f"cannot use {base_url}: {error}") from error
 
 
-def seconds_for(answers: Sequence[Answer]) -> float:
-    return max(answer.arrivals[-1] for answer in answers) - min(answer.sent for answer in answers)
+def _base_url(url: str) -> str:
+    """Return the URL that ends in /v1, given the server's address, that URL or the chat route's."""
+    if "://" not in url:
+        url = f"http://{url}"
+    return url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1"
 
 
-async def _check(response: aiohttp.ClientResponse) -> None:
+async def _first_model(session: aiohttp.ClientSession, base_url: str) -> str:
+    async with session.get(f"{base_url}/models") as response:
+        await _check_status(response)
+        match await response.json():
+            case {"data": [{"id": str(model)}, *_]}:
+                return model
+    raise CommandError(f"{base_url}/models lists no model; give --model")
+
+
+async def _check_status(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
-        raise LoadError(f"{response.url} answered {response.status}: {(await response.text(errors='replace'))[:300]!r}")
-
-
-def _note(chunk: Json, answer: Answer) -> bool:
-    """Returns whether the chunk had a token. Some servers send one with only the role before the prompt is read."""
-    if error := chunk.get("error"):
-        raise LoadError(f"a stream failed: {str(error)[:300]}")
-    if usage := chunk.get("usage"):
-        answer.prompt_tokens, answer.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
-        answer.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-    choice = (chunk.get("choices") or [{}])[0]
-    delta = choice.get("delta") or {}
-    text = delta.get("reasoning_content") or delta.get("content")
-    if not (text or (text == "" and "role" not in delta) or (choice.get("finish_reason") and not answer.arrivals)):
-        return False
-    answer.arrivals.append(time.perf_counter())
-    answer.text += text or ""
-    return True
+        text = await response.text(errors="replace")
+        raise CommandError(f"{response.url} answered {response.status}: {text[:_QUOTED_CHARACTERS]!r}")

@@ -1,5 +1,6 @@
 """`trifocal serve`: the engine behind an HTTP port."""
 
+import argparse
 import asyncio
 import contextlib
 import json
@@ -14,25 +15,38 @@ import uvicorn
 import uvloop
 from fastapi import FastAPI
 
+from trifocal.cli.errors import CommandError
+from trifocal.cli.flags import LOG_LEVEL, OPTION_FLAGS, Command, Flag
 from trifocal.runtime.launcher import Launched, launch, resolve
 from trifocal.runtime.supervisor import RemoteShards
 from trifocal_router.api.app import create_app
 from trifocal_router.model_files import find_checkpoint
 from trifocal_router.options import KEY_VARIABLE, Options
+from trifocal_router.options.spec import Group
 
 logger = logging.getLogger(__name__)
 
 UNREAD_SECONDS = 60  # after which a client that reads nothing is dropped
 
-
-class ListenError(Exception):
-    pass
+HOSTNAME = Flag("hostname", "The address to listen on.", default="127.0.0.1", group=Group.HTTP)
+SERVER_FLAGS = [
+    HOSTNAME,
+    Flag("port", "The port to listen on. 0 takes any free one.", int, 3000, group=Group.HTTP, metavar="N"),
+    Flag(
+        "graceful_termination_timeout",
+        "The seconds that running requests get after SIGTERM.",
+        kind=float,
+        default=90,
+        group=Group.HTTP,
+        metavar="N",
+    ),
+]
 
 
 class _HttpServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # `_run` handles them, because it has more to stop than this server
+        yield  # `_serve_until_stopped` handles them, because it has more to stop than this server
 
 
 def serve(options: Options, hostname: str, port: int, grace_seconds: float, remote: RemoteShards | None = None) -> None:
@@ -42,19 +56,26 @@ def serve(options: Options, hostname: str, port: int, grace_seconds: float, remo
         checkpoint = find_checkpoint(str(options.model_id), options.revision, ranks=None)
     else:
         options, checkpoint = resolve(options)
+    app = create_app(options)
+    launching = launch(options, checkpoint, remote)
+    listener = _listen(hostname, port)
     with contextlib.suppress(asyncio.CancelledError):
-        uvloop.run(
-            _run(create_app(options), launch(options, checkpoint, remote), _listen(hostname, port), grace_seconds)
-        )
+        uvloop.run(_serve_until_stopped(app, launching, listener, grace_seconds))
+
+
+def host_and_port(host: str, port: int) -> str:
+    """Join them as in a URL, where an IPv6 address stands in brackets."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _listen(hostname: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in hostname else socket.AF_INET
     try:
-        family = socket.AF_INET6 if ":" in hostname else socket.AF_INET
         listener = socket.create_server((hostname, port), family=family, backlog=2048)
     except (OSError, OverflowError) as error:
-        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
-        raise ListenError(
+        message = str(getattr(error, "strerror", None) or error)
+        reason, _, _ = message.partition(" (while")  # what follows repeats the address
+        raise CommandError(
             f"cannot listen on {hostname}:{port}: {reason}; choose another --port or --hostname"
         ) from error
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # which its connections inherit
@@ -62,44 +83,61 @@ def _listen(hostname: str, port: int) -> socket.socket:
     return listener
 
 
-async def _run(
+async def _serve_until_stopped(
     app: FastAPI, launching: AbstractAsyncContextManager[Launched], listener: socket.socket, grace_seconds: float
 ) -> None:
-    loop, this_task = asyncio.get_running_loop(), asyncio.current_task()
+    """Answer 503 while the engine starts, and then serve.
+
+    The first SIGTERM to a ready server drains it. Any other SIGTERM, and SIGINT, cancel this task.
+    """
+    loop = asyncio.get_running_loop()
+    this_task = asyncio.current_task()
     assert this_task is not None
-    for stop_signal in signal.SIGINT, signal.SIGTERM:
-        loop.add_signal_handler(stop_signal, this_task.cancel)
+    loop.add_signal_handler(signal.SIGINT, this_task.cancel)
+    loop.add_signal_handler(signal.SIGTERM, this_task.cancel)
+    drain_requested = loop.create_future()
+
+    def request_drain() -> None:
+        loop.add_signal_handler(signal.SIGTERM, this_task.cancel)
+        drain_requested.set_result(None)
+
     config = uvicorn.Config(app, log_config=None, log_level="warning", lifespan="off", timeout_graceful_shutdown=2)
     server = _HttpServer(config)
     serving = asyncio.create_task(server.serve([listener]))
-    terminated = loop.create_future()
-
-    def terminate() -> None:
-        loop.add_signal_handler(signal.SIGTERM, this_task.cancel)
-        terminated.set_result(None)
-
     try:
         async with launching as (engine, failure):
             app.state.engine = engine
-            loop.add_signal_handler(signal.SIGTERM, terminate)
-            print(_invitation(listener, bool(engine.options.api_key)), flush=True)
-            await asyncio.wait([failure, terminated], return_when=asyncio.FIRST_COMPLETED)
+            loop.add_signal_handler(signal.SIGTERM, request_drain)
+            print(_ready_message(listener, has_key=bool(engine.options.api_key)), flush=True)
+            await asyncio.wait([failure, drain_requested], return_when=asyncio.FIRST_COMPLETED)
+
             engine.refuse_newcomers()
-            if not failure.done() and (running := set(server.server_state.tasks)):
+            running = set(server.server_state.tasks)
+            if running and not failure.done():
                 logger.info("Waiting for %d requests to finish; signal again to stop at once", len(running))
                 await asyncio.wait(running, timeout=grace_seconds)
             if failure.done():
-                failure.result()
+                failure.result()  # raises why the supervisor gave up
     finally:
         server.should_exit = True
         await serving
 
 
-def _invitation(listener: socket.socket, has_key: bool) -> str:
-    host, port = listener.getsockname()[:2]
+def _ready_message(listener: socket.socket, has_key: bool) -> str:
+    """Return the server's address, with a `curl` command to try it."""
+    host, port, *_ = listener.getsockname()
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    url = f"http://{host_and_port(host, port)}"
+    headers = "-H 'Content-Type: application/json'"
+    if has_key:
+        key = f"${KEY_VARIABLE}" if KEY_VARIABLE in os.environ else "YOUR_KEY"
+        headers += f' -H "Authorization: Bearer {key}"'
     body = json.dumps({"messages": [{"role": "user", "content": "What is a trifocal lens?"}], "max_tokens": 64})
-    key = f"${KEY_VARIABLE}" if KEY_VARIABLE in os.environ else "YOUR_KEY"
-    headers = "-H 'Content-Type: application/json'" + has_key * f' -H "Authorization: Bearer {key}"'
     return f"Ready at {url}. Try:\ncurl {url}/v1/chat/completions {headers} -d '{body}'"
+
+
+def _run(options: Options, arguments: argparse.Namespace) -> None:
+    serve(options, arguments.hostname, arguments.port, arguments.graceful_termination_timeout)
+
+
+SERVE = Command("serve", "Serve a model over HTTP.", [*SERVER_FLAGS, *OPTION_FLAGS, LOG_LEVEL], _run)

@@ -1,9 +1,9 @@
-"""An engine for callers that are not asynchronous, or whose event loop is their own."""
+"""An engine on a background thread, for callers that are not asynchronous or whose event loop is their own."""
 
 import asyncio
 import itertools
 import threading
-from collections.abc import Callable, Coroutine, Generator, Iterable
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AsyncExitStack
 from functools import cache
@@ -21,60 +21,73 @@ _THREAD_NAME = "trifocal"
 
 
 @cache
-def _loop() -> asyncio.AbstractEventLoop:
-    """One for the whole process: gRPC's asyncio layer does not work well across several."""
+def _background_loop() -> asyncio.AbstractEventLoop:
+    """Return the one loop of all background engines: gRPC's asyncio layer does not work well across several."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name=_THREAD_NAME, daemon=True).start()
     return loop
 
 
-def in_background(work: Coroutine[Any, Any, T]) -> Future[T]:
-    return asyncio.run_coroutine_threadsafe(work, _loop())
+def _run_in_background(work: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(work, _background_loop())
 
 
 class BackgroundEngine:
-    """Where HTTP would answer 429, this waits."""
+    """Owns an engine and its shards, from when it is made until `close`. Any thread may call its methods.
+
+    At most `max_concurrent_requests` are in the engine at once. Further ones wait, where HTTP would answer 429.
+    """
 
     def __init__(self, options: Options) -> None:
         self._stack = AsyncExitStack()
-        self._slots = asyncio.Semaphore(options.max_concurrent_requests)
+        self._max_concurrent_requests = options.max_concurrent_requests
+        self._admission = asyncio.Semaphore(options.max_concurrent_requests)
         self._closed = False
-        starting = in_background(self._stack.enter_async_context(launch(*resolve(options))))
+        options, checkpoint = resolve(options)
+        self.generation_config: Mapping[str, Any] = checkpoint.generation_config
+        starting = _run_in_background(self._stack.enter_async_context(launch(options, checkpoint)))
         try:
-            self.engine: Engine = starting.result()[0]
+            self.engine: Engine = starting.result().engine
         finally:
             starting.cancel()  # if the wait was interrupted
 
     def submit(self, request: Request, on_token: Callable[[Generation], None] | None = None) -> Future[Generation]:
-        """Cancelling the future cancels the request. `on_token` is called on the engine's thread."""
+        """Start a request, which cancelling the future cancels. `on_token` is called on the engine's thread."""
         if self._closed:
             raise UnavailableError("the engine has been closed")
-        return in_background(self._run(request, on_token))
+        return _run_in_background(self._generate(request, on_token))
 
-    def as_completed(self, jobs: Iterable[tuple[T, Request]]) -> Generator[tuple[T, Future[Generation]], None, None]:
-        """Run labelled requests, taking from `jobs` only as many as can run. Closing the iterator cancels the rest."""
-        jobs = iter(jobs)
-        pending: dict[Future[Generation], T] = {}
+    def as_completed(
+        self, requests: Iterable[tuple[T, Request]]
+    ) -> Generator[tuple[T, Future[Generation]], None, None]:
+        """Run labelled requests, and yield each label with its future as it finishes.
+
+        Only as many are taken from `requests` as can run. Closing the iterator cancels those that are running.
+        """
+        requests = iter(requests)
+        labels: dict[Future[Generation], T] = {}  # of the requests that are running
         try:
             while True:
-                for label, request in itertools.islice(jobs, self.engine.max_concurrent_requests - len(pending)):
-                    pending[self.submit(request)] = label
-                if not pending:
+                room = self._max_concurrent_requests - len(labels)
+                for label, request in itertools.islice(requests, room):
+                    labels[self.submit(request)] = label
+                if not labels:
                     return
-                for future in wait(pending, return_when=FIRST_COMPLETED).done:
-                    yield pending.pop(future), future
+                for future in wait(labels, return_when=FIRST_COMPLETED).done:
+                    yield labels.pop(future), future
         finally:
-            for future in pending:
+            for future in labels:
                 future.cancel()
 
     def close(self) -> None:
         self._closed = True
-        closing = in_background(self._stack.aclose())
-        if threading.current_thread().name != _THREAD_NAME:  # where the garbage collector may call this
+        closing = _run_in_background(self._stack.aclose())
+        # The garbage collector may call this on the engine's own thread, which cannot wait for itself.
+        if threading.current_thread().name != _THREAD_NAME:
             closing.result()
 
-    async def _run(self, request: Request, on_token: Callable[[Generation], None] | None) -> Generation:
-        async with self._slots:
+    async def _generate(self, request: Request, on_token: Callable[[Generation], None] | None) -> Generation:
+        async with self._admission:
             generation = await self.engine.start(request)
             try:
                 async for _ in generation:

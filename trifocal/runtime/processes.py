@@ -1,4 +1,4 @@
-"""Shard processes: how many there should be, and how they are started and ended."""
+"""Shard processes: how many there can be, and how they are started, watched and ended."""
 
 import asyncio
 import ctypes
@@ -16,13 +16,18 @@ import psutil
 
 from trifocal_router.errors import UnavailableError
 from trifocal_router.model_files import Checkpoint
-from trifocal_router.options import Options, flag
+from trifocal_router.options import Options
 
 logger = logging.getLogger(__name__)
 
+_POLL_SECONDS = 0.25
+
 
 def count_gpus() -> int:
-    """Only torch knows whether its build can use the driver, and this process must not import it."""
+    """Return how many GPUs torch can use.
+
+    Only torch knows whether its build can use the driver. This process must not import it, so a child is asked.
+    """
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -31,69 +36,89 @@ def count_gpus() -> int:
     result = subprocess.run([sys.executable, "-P", "-c", probe], capture_output=True, text=True)
     gpus = int(result.stdout.split()[-1]) if result.returncode == 0 else 0
     if not gpus:
-        cause = result.stderr.strip().rpartition("\n")[2] or "it may be a build for CPUs"
+        _, _, last_line = result.stderr.strip().rpartition("\n")
+        cause = last_line or "it may be a build for CPUs"
         logger.warning("There is an NVIDIA driver, but torch finds no GPU: %s", cause)
     return gpus
 
 
 def shard_command(options: Options, checkpoint: Checkpoint, address: str) -> list[str]:
-    command = [sys.executable, "-P", "-m", "trifocal_shard", str(checkpoint.folder), f"--listen={address}"]
-    command += [f"--device={options.device}", f"--dtype={options.dtype}", f"--log-level={logger.getEffectiveLevel()}"]
-    given = {name: getattr(options, name) for name in ("otlp_endpoint", "otlp_service_name", "json_output")}
-    given["adapter"] = checkpoint.adapter
-    return command + [
-        flag(name) if value is True else f"{flag(name)}={value}" for name, value in given.items() if value
+    """Return the command line of a shard. Its rank comes in variables, and its other settings in the `Warmup` call."""
+    command = [sys.executable, "-P", "-m", "trifocal_shard", str(checkpoint.folder)]
+    command += [
+        f"--listen={address}",
+        f"--device={options.device}",
+        f"--dtype={options.dtype}",
+        f"--log-level={logger.getEffectiveLevel()}",
     ]
+    if options.otlp_endpoint:
+        command.append(f"--otlp-endpoint={options.otlp_endpoint}")
+    if options.otlp_service_name:
+        command.append(f"--otlp-service-name={options.otlp_service_name}")
+    if options.json_output:
+        command.append("--json-output")
+    if checkpoint.adapter:
+        command.append(f"--adapter={checkpoint.adapter}")
+    return command
 
 
 @asynccontextmanager
 async def local_shards(options: Options, checkpoint: Checkpoint) -> AsyncIterator[dict[str, subprocess.Popen]]:
-    """By address. A shard exits when its standard input closes, so it cannot outlive this process."""
-    count, processes = options.num_shard or 1, {}
+    """Start a process for each rank, yield them by their addresses, and kill them at the end.
+
+    A shard exits when its standard input closes, so it cannot outlive this process.
+    """
+    world_size = options.num_shard or 1
+    processes = {}
     scratch = Path(tempfile.mkdtemp(prefix="trifocal-"))
     try:
-        for rank in range(count):
+        for rank in range(world_size):
             address = f"unix:{scratch}/rank-{rank}"
             command = [*shard_command(options, checkpoint, address), f"--scratch={scratch}"]
-            processes[address] = _spawn(command, _environment(rank, count))
+            processes[address] = _spawn(command, _environment(rank, world_size))
         yield processes
     finally:
         for rank, process in enumerate(processes.values()):
             if process.poll():
-                logger.warning("Rank %d %s", rank, _fate(process.returncode))
+                logger.warning("Rank %d %s", rank, _describe_exit(process.returncode))
             process.kill()
         shutil.rmtree(scratch, ignore_errors=True)
         for process in processes.values():  # a GPU's memory is free only when the process is gone
             await asyncio.to_thread(process.communicate)
 
 
+async def watch_process(process: subprocess.Popen) -> None:
+    """Raise when a shard's process ends, which may be before it has opened its socket."""
+    while process.poll() is None:  # noqa: ASYNC110 (a child of Popen has no event to wait for)
+        await asyncio.sleep(_POLL_SECONDS)
+    raise UnavailableError(f"the shard {_describe_exit(process.returncode)}")
+
+
 def _spawn(command: list[str], environment: dict[str, str]) -> subprocess.Popen:
-    """In a session of its own, so that Ctrl-C reaches only this process, which then ends all in order."""
+    """Start a shard in a session of its own, so that Ctrl-C reaches only this process, which then ends all in order."""
     return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
 
 
-def _environment(rank: int, count: int) -> dict[str, str]:
-    defaults = {}
-    if count > 1:
-        cores = min(
-            psutil.cpu_count(logical=False) or 1, len(getattr(psutil.Process(), "cpu_affinity", list)()) or sys.maxsize
-        )
+def _environment(rank: int, world_size: int) -> dict[str, str]:
+    """Return this process's variables, with those that torchrun would set for a rank."""
+    environment = dict(os.environ)
+    if world_size > 1:
         loopback = "lo" if sys.platform == "linux" else "lo0"
-        defaults = {
-            "OMP_NUM_THREADS": str(max(1, cores // count)),
-            "GLOO_SOCKET_IFNAME": loopback,
-            "NCCL_SOCKET_IFNAME": loopback,
-        }
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
-    return defaults | dict(os.environ) | {name: str(value) for name, value in place.items()}
+        environment.setdefault("GLOO_SOCKET_IFNAME", loopback)
+        environment.setdefault("NCCL_SOCKET_IFNAME", loopback)
+        environment.setdefault("OMP_NUM_THREADS", str(max(1, _usable_cores() // world_size)))
+    environment["RANK"] = environment["LOCAL_RANK"] = str(rank)
+    environment["WORLD_SIZE"] = environment["LOCAL_WORLD_SIZE"] = str(world_size)
+    return environment
 
 
-async def watch(process: subprocess.Popen) -> None:
-    """Raises when the process ends, which may be before it has opened its socket."""
-    while (code := process.poll()) is None:  # noqa: ASYNC110 (a child of Popen has no event to wait for)
-        await asyncio.sleep(0.25)
-    raise UnavailableError(f"the shard {_fate(code)}")
+def _usable_cores() -> int:
+    """Return the number of physical cores, or of the CPUs that this process is bound to if those are fewer."""
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):  # which macOS lacks
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    return cores
 
 
-def _fate(code: int) -> str:
-    return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+def _describe_exit(returncode: int) -> str:
+    return f"was killed by signal {-returncode}" if returncode < 0 else f"exited with status {returncode}"

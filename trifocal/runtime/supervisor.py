@@ -1,4 +1,4 @@
-"""Keeps an engine supplied with shards: starts them, watches them, and starts them again."""
+"""Keeps an engine supplied with shards: starts them, watches them, and restarts them after a crash or a hang."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from trifocal.runtime.processes import local_shards, watch
+from trifocal.runtime.processes import local_shards, watch_process
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.engine import Engine
 from trifocal_router.errors import UnavailableError
@@ -22,8 +22,10 @@ from trifocal_router.telemetry import metrics
 
 logger = logging.getLogger(__name__)
 
-_CRASH_LOOP = 5  # shards in a row that gave no token
+_CRASH_LOOP_LIMIT = 5  # shards in a row that gave no token
 _STEADY_SECONDS = 300  # an idle shard that lasts so long is no part of a crash loop
+_BACKOFF_SECONDS = 0.5  # before a restart, for each crash of the loop so far
+_TICKS_PER_SECOND = 4  # of the watchdog
 
 
 @dataclass(frozen=True)
@@ -34,18 +36,26 @@ class RemoteShards:
 
 
 class Supervisor:
+    """Owns the shards, and the one `Engine` that outlives them.
+
+    The engine is made when the first shards have warmed up, and is stopped when `run` ends. All ranks are replaced
+    together: local ones are started again, and remote ones are waited for.
+    """
+
     def __init__(self, options: Options, checkpoint: Checkpoint, remote: RemoteShards | None) -> None:
         self.ready: asyncio.Future[Engine] = asyncio.Future()
-        self._options, self._checkpoint, self._remote = options, checkpoint, remote
+        self._options = options
+        self._checkpoint = checkpoint
+        self._remote = remote
         self._engine: Engine | None = None
-        self._up_since: float | None = None
-        self._start_seconds = 0.0  # that the first start took
+        self._up_since: float | None = None  # when the current shards became ready
+        self._first_start_seconds: float | None = None
 
     async def run(self) -> None:
-        """Until cancelled. Raises if the first start fails, or in a crash loop."""
+        """Supervise until cancelled. Raise if the first start fails, or in a crash loop."""
         reason = "the engine has been shut down"
         try:
-            await self._keep_up()
+            await self._restart_loop()
         except Exception as error:
             reason = str(error)
             raise
@@ -53,84 +63,116 @@ class Supervisor:
             if self._engine:
                 self._engine.stop(reason)
 
-    async def _keep_up(self) -> None:
-        fruitless = tokens = 0
+    async def _restart_loop(self) -> None:
+        crashes = 0  # in a row, with no token between them
+        tokens_at_last_crash = 0
         while True:
-            loss = await self._use_shards()
-            if not (engine := self._engine):
-                raise loss
-            was_steady = self._up_since is not None and time.monotonic() - self._up_since > _STEADY_SECONDS
-            is_explained = engine.scheduler.suspect(list(engine.scheduler.running), str(loss))
-            fruitless = 0 if was_steady or engine.tokens > tokens else fruitless + (-1 if is_explained else 1)
-            fruitless = max(0, fruitless)
-            if fruitless == _CRASH_LOOP:
-                raise UnavailableError(f"giving up after {fruitless} shards in a row that gave no token; {loss}")
-            logger.error("%s, because %s", "Waiting for new shards" if self._remote else "Restarting", loss)
-            metrics.RESTARTS.inc()
-            tokens, self._up_since = engine.tokens, None
-            await asyncio.sleep(fruitless / 2)
+            error = await self._run_shards()
+            engine = self._engine
+            if engine is None:
+                raise error
 
-    async def _use_shards(self) -> UnavailableError:
-        """One life of the shards. Returns what ended it."""
+            found_culprit = engine.scheduler.suspect(list(engine.scheduler.running), str(error))
+            gave_tokens = engine.tokens > tokens_at_last_crash
+            was_steady = self._up_since is not None and time.monotonic() - self._up_since > _STEADY_SECONDS
+            if gave_tokens or was_steady:
+                crashes = 0
+            elif found_culprit:
+                # A request caused this crash, and also the one that made it a suspect, which was counted.
+                crashes = max(0, crashes - 1)
+            else:
+                crashes += 1
+            if crashes == _CRASH_LOOP_LIMIT:
+                raise UnavailableError(f"giving up after {crashes} shards in a row that gave no token; {error}")
+
+            logger.error("%s, because %s", "Waiting for new shards" if self._remote else "Restarting", error)
+            metrics.RESTARTS.inc()
+            tokens_at_last_crash = engine.tokens
+            self._up_since = None
+            await asyncio.sleep(crashes * _BACKOFF_SECONDS)
+
+    async def _run_shards(self) -> UnavailableError:
+        """Start or reach one set of shards, and run the engine on them. Return the error with which they were lost."""
         try:
             async with AsyncExitStack() as stack:
-                if remote := self._remote:
+                if self._remote:
                     processes = {}
-                    connections = [Connection(at, remote.token, remote.trusted_certificates) for at in remote.addresses]
+                    connections = [
+                        Connection(address, self._remote.token, self._remote.trusted_certificates)
+                        for address in self._remote.addresses
+                    ]
                 else:
                     processes = await stack.enter_async_context(local_shards(self._options, self._checkpoint))
-                    connections = list(map(Connection, processes))
+                    connections = [Connection(address) for address in processes]
                 shard = await stack.enter_async_context(ShardClient(connections))
-                async with asyncio.TaskGroup() as watchers:
+                async with asyncio.TaskGroup() as watchers:  # the first of which to raise ends all of this
                     for process in processes.values():
-                        watchers.create_task(watch(process))
-                    patience = self._options.shard_timeout if remote and self._engine else None
-                    began, slow_start = time.monotonic(), watchers.create_task(self._watch_start())
-                    on_cpu = (await shard.attach(self._checkpoint.fingerprint, patience)).device == "cpu"
-                    watchers.create_task(shard.watch())
-                    engine, info = await self._warm_up(shard, on_cpu)
-                    slow_start.cancel()
-                    self._start_seconds = self._start_seconds or time.monotonic() - began
+                        watchers.create_task(watch_process(process))
+                    engine, info = await self._start(shard, watchers)
                     watchers.create_task(self._watch_progress(engine))
                     await engine.run(shard, info)
         except ExceptionGroup as group:
-            if isinstance(first := group.exceptions[0], UnavailableError):
+            first = group.exceptions[0]
+            if isinstance(first, UnavailableError):
                 return first
             raise first from None
         raise AssertionError("an engine runs until it fails")
 
+    async def _start(self, shard: ShardClient, watchers: asyncio.TaskGroup) -> tuple[Engine, pb.ShardInfo]:
+        """Attach to the shards and warm them up, within a time limit unless they are the first."""
+        began = time.monotonic()
+        restart_watcher = watchers.create_task(self._watch_restart())
+        attach_timeout = self._options.shard_timeout if self._remote and self._engine else None
+        attached = await shard.attach(self._checkpoint.fingerprint, attach_timeout)
+        watchers.create_task(shard.watch())
+        engine, info = await self._warm_up(shard, on_cpu=attached.device == "cpu")
+        restart_watcher.cancel()
+        if self._first_start_seconds is None:
+            self._first_start_seconds = time.monotonic() - began
+        return engine, info
+
     async def _warm_up(self, shard: ShardClient, on_cpu: bool) -> tuple[Engine, pb.ShardInfo]:
-        options = self._options
+        """Have the shards load the model. After the first that do, make the engine."""
         if self._engine:
             prompts = self._engine.prompts
         else:
-            prompts = await asyncio.to_thread(PromptBuilder, self._checkpoint, options, on_cpu)
-        info = await shard.warm_up(await asyncio.to_thread(warmup_call, options, prompts, on_cpu))
+            prompts = await asyncio.to_thread(PromptBuilder, self._checkpoint, self._options, on_cpu)
+        call = await asyncio.to_thread(warmup_call, self._options, prompts, on_cpu)
+        info = await shard.warm_up(call)
         self._up_since = time.monotonic()
         if self._engine:
             logger.info("The shards are back, and %d requests go on", len(self._engine.scheduler.waiting))
         else:
-            self._engine = Engine(self._checkpoint, prompts, info, options)
+            self._engine = Engine(self._checkpoint, prompts, info, self._options)
             self.ready.set_result(self._engine)
         return self._engine, info
 
-    async def _watch_start(self) -> None:
-        """Loading shows no progress, so a restart is measured against the first start."""
-        if self._start_seconds:
-            await asyncio.sleep(limit := self._options.shard_timeout + 10 * self._start_seconds)
-            raise UnavailableError(f"the shard was not ready after {limit:.0f} s")
+    async def _watch_restart(self) -> None:
+        """Raise if a restart takes far longer than the first start did. Loading shows no progress to watch instead."""
+        if self._first_start_seconds is None:
+            return
+        limit = self._options.shard_timeout + 10 * self._first_start_seconds
+        await asyncio.sleep(limit)
+        raise UnavailableError(f"the shard was not ready after {limit:.0f} s")
 
     async def _watch_progress(self, engine: Engine) -> None:
-        """It counts its own ticks and not the clock's, so that a machine that was suspended does not look hung."""
-        ticks, replies = 0, engine.replies
-        while ticks < 4 * self._options.shard_timeout:
-            await asyncio.sleep(1 / 4)
-            ticks = ticks + 1 if engine.awaits_reply and engine.replies == replies else 0
-            replies = engine.replies
+        """The watchdog: raise if the shards have work and give no reply for --shard-timeout.
+
+        It counts its own ticks and not the clock's, so that a machine that was suspended does not look hung.
+        """
+        silent_ticks = 0
+        while silent_ticks < _TICKS_PER_SECOND * self._options.shard_timeout:
+            replies_before = engine.replies
+            await asyncio.sleep(1 / _TICKS_PER_SECOND)
+            if engine.awaits_reply and engine.replies == replies_before:
+                silent_ticks += 1
+            else:
+                silent_ticks = 0
         raise UnavailableError(f"the shard made no progress for {self._options.shard_timeout} s (--shard-timeout)")
 
 
 def warmup_call(options: Options, prompts: PromptBuilder, on_cpu: bool) -> pb.WarmupCall:
+    """Return the call that gives the shards their settings, and starts their loading and their profile run."""
     vocabulary = None
     if not options.disable_grammar_support:
         eos_token_ids = prompts.processor.checkpoint.eos_token_ids
@@ -152,6 +194,8 @@ def warmup_call(options: Options, prompts: PromptBuilder, on_cpu: bool) -> pb.Wa
 
 
 def _largest_image_shape(prompts: PromptBuilder) -> tuple[int, ...]:
-    """Some families cut the most tiles from a square, and others from a photo's shape."""
+    """Return the shape of the most pixels that one image can become, for the profile run."""
+    # Some families cut the most tiles from a square, and others from a photo's shape.
     images = (Image.new("RGB", size) for size in [(4096, 4096), (4096, 3072)])
-    return max((prompts.processor.prepare(image).pixels.shape for image in images), key=math.prod)
+    shapes = [prompts.processor.prepare(image).pixels.shape for image in images]
+    return max(shapes, key=math.prod)

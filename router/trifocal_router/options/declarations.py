@@ -1,0 +1,219 @@
+"""Every option of the engine, with its default and its help. After a change here, run `make docs`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from trifocal_router.options.spec import Group, OptionError, option, specs_of
+
+GPU_MODEL = "Qwen/Qwen2-VL-2B-Instruct"
+CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_CPU_MAX_PIXELS = 1024**2  # for the default model, so that a first try is quick
+KEY_VARIABLE = "TRIFOCAL_API_KEY"
+MAX_CHOICES = 64
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings of one engine, whichever command or API started it.
+
+    An instance is always valid: each value is within its declared choices or range, and the limits agree with one
+    another. None stands for a default that depends on the model or the device.
+    """
+
+    model_id: str | None = option(
+        Group.MODEL,
+        str,
+        None,
+        "A hub id or a folder.",
+        default_help=f"`{GPU_MODEL}` on a GPU, `{CPU_MODEL}` on a CPU",
+    )
+    revision: str | None = option(
+        Group.MODEL, str, None, "The branch, tag or commit on the hub.", default_help="the main branch"
+    )
+    lora: str | None = option(
+        Group.MODEL, str, None, "The folder or hub id of a PEFT LoRA adapter, to merge into the weights."
+    )
+    dtype: str = option(
+        Group.MODEL,
+        str,
+        "auto",
+        "The type of the weights and the KV cache. `auto` is the checkpoint's.",
+        choices=("auto", "bfloat16", "float16", "float32"),
+    )
+    quantize: str | None = option(
+        Group.MODEL, str, None, "Round the decoder's weights as they are loaded.", choices=("int8",)
+    )
+
+    device: str = option(
+        Group.DEVICES, str, "auto", "`auto` takes a GPU if torch sees one.", choices=("auto", "cpu", "cuda")
+    )
+    num_shard: int | None = option(
+        Group.DEVICES,
+        int,
+        None,
+        "Processes that split the model by tensor parallelism, one a device.",
+        default_help="the most GPUs that the model's heads allow, or 1",
+    )
+    enforce_eager: bool = option(Group.DEVICES, bool, False, "Decode without CUDA graphs.")
+    cuda_memory_fraction: float = option(
+        Group.DEVICES, float, 0.95, "The share of each GPU's memory that may be in use, other programs' included."
+    )
+
+    max_concurrent_requests: int = option(
+        Group.SCHEDULING, int, 128, "Requests queued or running. Beyond it, HTTP answers 429."
+    )
+    max_batch_total_tokens: int | None = option(
+        Group.SCHEDULING,
+        int,
+        None,
+        "The KV cache's size, in tokens.",
+        default_help="a GPU's free memory; on a CPU 1 GiB, or one full request if larger",
+    )
+    max_batch_prefill_tokens: int = option(
+        Group.SCHEDULING, int, 4096, "The most prompt tokens that one step computes."
+    )
+    max_stall_ms: int = option(
+        Group.SCHEDULING, int, 150, "The gap between tokens that running streams should see while prompts are computed."
+    )
+    prefix_caching: bool = option(
+        Group.SCHEDULING, bool, True, "Reuse the keys and values of earlier prompts and answers."
+    )
+    image_cache_mb: int = option(
+        Group.SCHEDULING,
+        int,
+        128,
+        "The size in MiB of each image cache: the router's pixels, and the shard's embeddings. 0 turns them off.",
+        minimum=0,
+    )
+
+    max_pixels: int | None = option(
+        Group.MEDIA,
+        int,
+        None,
+        "The most pixels in an image after resizing.",
+        default_help=(
+            f"the checkpoint's rule, but on a CPU {DEFAULT_CPU_MAX_PIXELS} for Qwen models and for the default model"
+        ),
+    )
+    max_source_pixels: int = option(
+        Group.MEDIA, int, 128_000_000, "The most pixels in an image or a frame before resizing."
+    )
+    max_video_tokens: int | None = option(
+        Group.MEDIA,
+        int,
+        None,
+        "The most tokens in a video.",
+        default_help="16384 on a GPU, 2048 on a CPU",
+        minimum=64,
+    )
+    max_images: int = option(Group.MEDIA, int, 256, "The most images and videos in a request.", minimum=0)
+    allowed_media_hosts: str | None = option(
+        Group.MEDIA,
+        str,
+        None,
+        "Hosts to fetch from although they are not public: names, `HOST:PORT` or networks, with commas.",
+    )
+    max_media_bytes: int = option(
+        Group.MEDIA, int, 256 << 20, "The most bytes fetched for a request.", maximum=1 << 40, is_bytes=True
+    )
+    media_timeout: int = option(Group.MEDIA, int, 20, "The seconds that a request's fetches may take.")
+    decode_timeout: int = option(
+        Group.MEDIA, int, 120, "The seconds that decoding a prompt's images and videos may take."
+    )
+
+    max_total_tokens: int | None = option(
+        Group.LIMITS,
+        int,
+        None,
+        "The most tokens in one request, prompt and answer.",
+        default_help="the model's context, or the cache if smaller",
+        minimum=2,
+    )
+    max_input_tokens: int | None = option(
+        Group.LIMITS, int, None, "The most tokens in a prompt.", default_help="one less than `--max-total-tokens`"
+    )
+    max_stop_sequences: int = option(Group.LIMITS, int, 64, "The most stop strings in a request.", minimum=0)
+    max_json_depth: int = option(Group.LIMITS, int, 64, "How deeply a schema may nest.", maximum=100)
+    disable_grammar_support: bool = option(
+        Group.LIMITS, bool, False, "Refuse structured output, and start a little sooner."
+    )
+
+    api_key: str | None = option(
+        Group.HTTP, str, None, "The bearer token that every POST needs.", default_help=f"`{KEY_VARIABLE}`, or none"
+    )
+    cors_allow_origin: str | None = option(
+        Group.HTTP, str, None, "The origins whose pages may call the server, with commas, or `*`."
+    )
+    payload_limit: int = option(
+        Group.HTTP, int, 256 << 20, "The most bytes in a request's body.", maximum=1 << 40, is_bytes=True
+    )
+    max_client_batch_size: int = option(Group.HTTP, int, 32, "The most prompts in a request for completions.")
+    max_best_of: int = option(
+        Group.HTTP, int, MAX_CHOICES, "The largest `best_of` on TGI's routes.", maximum=MAX_CHOICES
+    )
+    max_top_n_tokens: int = option(
+        Group.HTTP,
+        int,
+        MAX_TOP_LOGPROBS,
+        "The largest `top_n_tokens` on TGI's routes.",
+        minimum=0,
+        maximum=MAX_TOP_LOGPROBS,
+    )
+    prefill_logprobs: bool = option(
+        Group.HTTP, bool, True, "Let `decoder_input_details` score the prompt. Otherwise it leaves `prefill` empty."
+    )
+
+    shard_timeout: int = option(
+        Group.OPERATIONS, int, 60, "The seconds without progress after which a shard with work counts as hung."
+    )
+    otlp_endpoint: str | None = option(
+        Group.OPERATIONS,
+        str,
+        None,
+        "The collector for traces, such as `http://localhost:4317`.",
+        default_help="`OTEL_EXPORTER_OTLP_ENDPOINT`, or no tracing",
+    )
+    otlp_service_name: str | None = option(
+        Group.OPERATIONS,
+        str,
+        None,
+        "The service's name in traces.",
+        default_help="`OTEL_SERVICE_NAME`, or `trifocal`",
+    )
+    json_output: bool = option(Group.OPERATIONS, bool, False, "Write the log as JSON lines.")
+
+    def __post_init__(self) -> None:
+        for name, spec in specs_of(Options).items():
+            spec.check(name, getattr(self, name))
+        object.__setattr__(self, "api_key", _api_key(self.api_key))  # the dataclass is frozen
+        if self.max_total_tokens and (self.max_input_tokens or 0) >= self.max_total_tokens:
+            raise OptionError("--max-input-tokens must be less than --max-total-tokens")
+        if not 0 < self.cuda_memory_fraction <= 1:
+            raise OptionError(
+                f"--cuda-memory-fraction must be above 0 and at most 1, not {self.cuda_memory_fraction!r}"
+            )
+        if self.max_batch_total_tokens and (self.max_total_tokens or 0) > self.max_batch_total_tokens:
+            raise OptionError("--max-total-tokens must not exceed --max-batch-total-tokens")
+
+    @classmethod
+    def from_text(cls, settings: Mapping[str, Any]) -> "Options":
+        """Make options from values that may be strings, as on another program's command line."""
+        unknown = settings.keys() - specs_of(cls).keys()
+        if unknown:
+            raise OptionError(f"there is no option {min(unknown)!r}")
+        return TypeAdapter(cls).validate_python(settings)
+
+
+def _api_key(given: str | None) -> str | None:
+    """Return the key that was given, or else the environment's, or None if there is neither."""
+    key = os.environ.get(KEY_VARIABLE) if given is None else given
+    if key:
+        key = key.strip()  # one from a file ends in a line break
+    if key == "":
+        raise OptionError(f"--api-key or {KEY_VARIABLE} is empty, which would let everybody in")
+    return key

@@ -1,0 +1,145 @@
+"""What `trifocal batch` reads: a folder of images, or a file with a JSON request on each line."""
+
+import codecs
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TextIO
+
+from pydantic import ValidationError
+
+from trifocal.offline.inputs import image_source
+from trifocal_router.api.openai.request import ChatBody
+from trifocal_router.errors import InvalidRequestError, describe
+from trifocal_router.request import Request, map_sources
+
+EntryId = str | int
+
+_IMAGE_SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".bmp",
+    ".avif",
+    ".heic",
+    ".heif",
+}
+_ID_KEYS = "id", "custom_id"  # the first wins
+_SHORTHAND_KEYS = {"prompt", "image", "images"}  # which stand for one user message
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One image of a folder, or one line of a file."""
+
+    id: EntryId
+    folder: Path  # that its paths are relative to
+    fields: dict[str, Any] = field(default_factory=dict)  # those of a chat's body, or the shorthand for its messages
+    error: str = ""  # why the line cannot be read
+
+    def to_request(self, defaults: dict[str, Any], generation_config: Mapping[str, Any]) -> Request:
+        if self.error:
+            raise InvalidRequestError(self.error)
+        fields = defaults | self.fields
+        shorthand = self.fields.keys() & _SHORTHAND_KEYS
+        if "messages" not in fields:
+            fields["messages"] = [self._user_message(fields.get("prompt"))]
+        elif shorthand:
+            raise InvalidRequestError(f"`messages` cannot be combined with `{min(shorthand)}`")
+        try:
+            request = ChatBody.model_validate(fields).to_request(generation_config)
+        except ValidationError as error:
+            raise InvalidRequestError(describe(error)) from None
+        return replace(request, prompt=map_sources(request.prompt, self._resolve_path))
+
+    def _resolve_path(self, url: Any) -> Any:
+        """Return a URL or a data URI as it is, and anything else as a path from the entry's folder."""
+        source = image_source(url)
+        return self.folder / source if isinstance(source, Path) else source
+
+    def _user_message(self, prompt: Any) -> dict[str, Any]:
+        """Return the message that the shorthand stands for: the images, and then the prompt."""
+        images = []
+        for key in "image", "images":
+            given = self.fields.get(key, [])
+            images += given if isinstance(given, list) else [given]
+        # Other keys are the user's own notes, unless one of them may be an image under a name that we do not know.
+        unknown = self.fields.keys() - {*_ID_KEYS, *_SHORTHAND_KEYS, *ChatBody.model_fields}
+        if unknown and not images:
+            raise InvalidRequestError(f"the line has no `image`, but has the unknown key `{min(unknown)}`")
+        if not isinstance(prompt, str):
+            raise InvalidRequestError(
+                "the line has neither `messages` nor a string `prompt`, and --prompt is not given"
+            )
+        if not all(isinstance(image, str) for image in images):
+            raise InvalidRequestError("`image` must be a path or a data URI, or a list of them")
+        image_parts = [{"type": "image_url", "image_url": image} for image in images]
+        return {"role": "user", "content": [*image_parts, {"type": "text", "text": prompt}]}
+
+
+def read_entries(source: Path) -> Iterator[Entry]:
+    """Yield the entries of a folder or a file, with unique ids: the second entry with the id `a` becomes `a#2`."""
+    entries = _folder_entries(source) if source.is_dir() else _file_entries(source)
+    uses: Counter[EntryId] = Counter()
+    for entry in entries:
+        unique_id = entry.id
+        while unique_id in uses:
+            uses[entry.id] += 1
+            unique_id = f"{entry.id}#{uses[entry.id]}"
+        uses[unique_id] = 1
+        yield replace(entry, id=unique_id)
+
+
+def _folder_entries(folder: Path) -> Iterator[Entry]:
+    for file in sorted(folder.rglob("*")):
+        name = file.relative_to(folder)
+        is_hidden = any(part.startswith(".") for part in name.parts)
+        if file.suffix.lower() in _IMAGE_SUFFIXES and not is_hidden and not file.is_dir():
+            yield Entry(name.as_posix(), folder, {"image": f"./{name}"})
+
+
+def _file_entries(file: Path) -> Iterator[Entry]:
+    with file.open("rb") as raw:
+        is_utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as PowerShell writes
+    with file.open(encoding="utf-16" if is_utf16 else "utf-8-sig", errors="surrogateescape") as text:
+        for number, line in enumerate(_json_lines(text), start=1):
+            if line.strip():
+                yield _parse_line(line, number, file.parent)
+
+
+def _json_lines(file: TextIO) -> Iterable[str]:
+    """Return a file's lines or, if it is one JSON array, a line for each item."""
+    is_array = file.read(64).lstrip().startswith("[")
+    file.seek(0)
+    if is_array:
+        with suppress(ValueError, RecursionError):
+            return map(json.dumps, json.loads(file.read().encode()))
+        file.seek(0)
+    return file
+
+
+def _parse_line(line: str, number: int, folder: Path) -> Entry:
+    try:
+        fields = json.loads(line.encode())
+    except UnicodeError:
+        return Entry(number, folder, error=f"line {number} is not UTF-8")
+    except (ValueError, RecursionError) as error:
+        return Entry(number, folder, error=f"line {number} is not JSON: {error}")
+    if not isinstance(fields, dict):
+        return Entry(number, folder, error=f"line {number} is not a JSON object")
+
+    entry_id = next((fields[key] for key in _ID_KEYS if fields.get(key) is not None), number)
+    if not isinstance(entry_id, str | int):
+        entry_id = json.dumps(entry_id)
+    if isinstance(fields.get("body"), dict):  # as in OpenAI's batch files
+        fields = fields["body"]
+    # A table's empty cell is exported as a null, which must not undo the command's --prompt or --temperature.
+    return Entry(entry_id, folder, {key: value for key, value in fields.items() if value is not None})

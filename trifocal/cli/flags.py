@@ -1,0 +1,100 @@
+"""Commands and their flags as data, from which come both the argparse parsers and docs/flags.md."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trifocal_router.options import Options, flag
+from trifocal_router.options.spec import MAX_INT32, Group, OptionSpec, specs_of
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str  # with underscores, as in the parsed arguments
+    help: str
+    kind: Callable[[str], Any] = str  # `bool` makes a switch
+    default: Any = None
+    default_help: str = ""  # said in place of the default's value
+    group: Group | None = None  # None for a flag of one command alone
+    choices: tuple[str, ...] = ()
+    metavar: str | None = None
+    aliases: tuple[str, ...] = ()  # as they are typed, such as `-o`
+    is_required: bool = False
+    is_positional: bool = False
+    is_repeated: bool = False  # each use adds to a list
+
+    def describe_default(self) -> str:
+        """Return the default in words, or an empty string if there is none."""
+        if self.default_help or self.default is None:
+            return self.default_help
+        if self.kind is bool:
+            return "on" if self.default else "off"
+        if self.metavar == "BYTES":
+            return f"{self.default} ({self.default >> 20} MiB)"
+        return str(self.default)
+
+
+@dataclass(frozen=True)
+class Command:
+    """A subcommand of `trifocal`. `run` gets the options among its flags, and all of its parsed flags."""
+
+    name: str
+    help: str
+    flags: Sequence[Flag]
+    run: Callable[[Options, argparse.Namespace], None]
+
+
+def _option_flag(name: str, spec: OptionSpec) -> Flag:
+    help_text = spec.help
+    metavar = None
+    if spec.is_bytes:
+        metavar = "BYTES"
+    elif spec.kind is int:
+        metavar = "N"
+        if spec.maximum != MAX_INT32:
+            help_text += f" From {spec.minimum} to {spec.maximum}."
+        elif spec.minimum > 1:
+            help_text += f" At least {spec.minimum}."
+    return Flag(name, help_text, spec.kind, spec.default, spec.default_help, spec.group, spec.choices, metavar)
+
+
+OPTION_FLAGS = [_option_flag(name, spec) for name, spec in specs_of(Options).items()]
+LOG_LEVEL = Flag(
+    "log_level",
+    "The least severe lines that are logged.",
+    kind=str.lower,
+    default="info",
+    group=Group.OPERATIONS,
+    choices=("debug", "info", "warning", "error"),
+)
+
+
+def add_flags(parser: argparse.ArgumentParser, flags: Sequence[Flag]) -> None:
+    sections = {group: parser.add_argument_group(group) for group in Group}
+    for each in flags:
+        section = sections[each.group] if each.group else parser
+        names = [each.name] if each.is_positional else [flag(each.name), *each.aliases]
+        section.add_argument(*names, **_argparse_settings(each))
+
+
+def _argparse_settings(given: Flag) -> dict[str, Any]:
+    default = given.describe_default()
+    help_text = f"{given.help} Default: {default}." if default else given.help
+    settings = {"default": given.default, "help": help_text.replace("%", "%%")}
+    if given.kind is bool:
+        settings["action"] = argparse.BooleanOptionalAction if given.default else "store_true"
+        return settings
+    settings |= {"type": given.kind, "choices": given.choices or None, "metavar": given.metavar}
+    if given.is_repeated:
+        settings["action"] = "append"
+    if not given.is_positional:
+        settings["required"] = given.is_required
+    elif not given.is_required:
+        settings["nargs"] = "?"
+    return settings
+
+
+def options_from(arguments: argparse.Namespace) -> Options:
+    """Return the options among the parsed flags. Those that the command does not take keep their defaults."""
+    return Options(**{name: getattr(arguments, name) for name in specs_of(Options) if name in arguments})
