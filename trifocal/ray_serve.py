@@ -34,53 +34,67 @@ logger = logging.getLogger(__name__)
 
 _REMEMBERED_IMAGES = 256  # for each replica
 _ATTEMPTS = 3
-_IMAGE = re.compile(rb'(?:;base64,|"url": ?"(?=http)|!\[\]\((?=http))([^")]*)')
+# An image's base64 data or its URL, in the body of either dialect.
+_IMAGE = re.compile(rb'(?:;base64,|"url": ?"(?=http)|!\[\]\((?=http))(?P<source>[^")]*)')
 _SCOPE_KEYS = "type", "method", "path", "query_string", "headers"
 
 
 def build_app(arguments: Mapping[str, Any]) -> serve.Application:
-    """Takes `num_replicas`, and the server's flags with underscores."""
+    """Return the application, given `num_replicas` and the server's flags with underscores."""
     settings = dict(arguments)
     replicas = settings.pop("num_replicas", 1)
     options = Options.from_text(settings)
     on_gpu = options.device == "cuda" or (options.device == "auto" and _sees_gpus())
-    is_scaled = replicas == "auto"
+    options = replace(options, device="cuda" if on_gpu else "cpu")
+    gpus_per_replica = options.num_shard or 1
+    autoscaling_config = None
+    if replicas == "auto":
+        # Ray's own target is two requests a replica, which would leave no batch to speak of.
+        autoscaling_config = {"target_ongoing_requests": options.max_concurrent_requests / 2}
+    else:
+        replicas = int(replicas)
+
     engine = serve.deployment(
         Replica,
         name="engine",
-        num_replicas=replicas if is_scaled else int(replicas),
-        # Ray's own target is two requests a replica, which would leave no batch to speak of.
-        autoscaling_config={"target_ongoing_requests": options.max_concurrent_requests / 2} if is_scaled else None,
+        num_replicas=replicas,
+        autoscaling_config=autoscaling_config,
         max_ongoing_requests=options.max_concurrent_requests,
         max_queued_requests=options.max_concurrent_requests,
-        ray_actor_options={"num_gpus": (options.num_shard or 1) if on_gpu else 0},
+        ray_actor_options={"num_gpus": gpus_per_replica if on_gpu else 0},
     )
     gateway = serve.deployment(Gateway, name="gateway", max_ongoing_requests=100_000, ray_actor_options={"num_cpus": 0})
-    return gateway.bind(engine.bind(replace(options, device="cuda" if on_gpu else "cpu")), options.payload_limit)
+    return gateway.bind(engine.bind(options), options.payload_limit)
 
 
 def _sees_gpus() -> bool:
-    """`serve run` builds the application before it connects to the cluster."""
-    return bool(ray.cluster_resources().get("GPU") if ray.is_initialized() else count_gpus())
+    """Ask the cluster or else this machine, since `serve run` builds the application before it connects."""
+    if ray.is_initialized():
+        return bool(ray.cluster_resources().get("GPU"))
+    return count_gpus() > 0
 
 
 class Replica:
     """An engine with its HTTP application, called through Ray instead of a port."""
 
     async def __init__(self, options: Options) -> None:  # type: ignore[misc]
-        self._app, self._stack = create_app(options), AsyncExitStack()
-        launching = launch(*await asyncio.to_thread(resolve, options))
-        self._app.state.engine, failure = await self._stack.enter_async_context(launching)
+        self._app = create_app(options)
+        self._stack = AsyncExitStack()  # holds the engine for as long as the replica lives
+        options, checkpoint = await asyncio.to_thread(resolve, options)
+        launched = await self._stack.enter_async_context(launch(options, checkpoint))
+        self._app.state.engine = launched.engine
         # A health check would take seconds to notice. Ray stops sending requests to a dead process at once.
-        failure.add_done_callback(_exit)
+        launched.failure.add_done_callback(_exit_replica)
 
     @serve.multiplexed(max_num_models_per_replica=_REMEMBERED_IMAGES)
     async def remember(self, image_key: str) -> str:
-        """Ray takes the image for a model that this replica has loaded, and prefers it while it has room."""
+        """Pass an image off as a model that this replica has loaded, so that Ray prefers it while it has room."""
         return image_key
 
     async def __call__(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
-        if image_key := serve.get_multiplexed_model_id():
+        """Run one request through the application, and yield the ASGI messages of its response."""
+        image_key = serve.get_multiplexed_model_id()
+        if image_key:
             await self.remember(image_key)
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         outbox: asyncio.Queue[Message | None] = asyncio.Queue()
@@ -88,7 +102,10 @@ class Replica:
         handling = asyncio.create_task(self._app(scope, inbox.get, outbox.put))
         handling.add_done_callback(lambda _: outbox.put_nowait(None))
         try:
-            while message := await outbox.get():
+            while True:
+                message = await outbox.get()
+                if message is None:
+                    break
                 yield message
             await handling
         finally:
@@ -99,24 +116,28 @@ class Gateway:
     """Picks a replica by the request's first image, and relays its answer."""
 
     def __init__(self, engine: Any, payload_limit: int) -> None:
-        self._engine, self._payload_limit = engine, payload_limit
+        self._engine = engine  # Ray's handle on the replicas
+        self._payload_limit = payload_limit
 
     async def __call__(self, request: Request) -> Response:
         path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        scope = {key: request.scope[key] for key in _SCOPE_KEYS} | {"path": path}
         try:
-            start, messages = await self._begin(
-                {key: request.scope[key] for key in _SCOPE_KEYS} | {"path": path}, request
-            )
+            body = bytes(await read_bytes(request, self._payload_limit))
+            start, messages = await self._send_to_replica(scope, body)
         except RequestError as error:
-            status, body = dialect_of(path).error_reply(error)
-            return JSONResponse(body, status)
+            status, reply = dialect_of(path).error_reply(error)
+            return JSONResponse(reply, status)
         headers = {name.decode(): value.decode() for name, value in start["headers"]}
         return StreamingResponse(self._relay(messages, path), start["status"], headers)
 
-    async def _begin(self, scope: Scope, request: Request) -> tuple[Message, Any]:
-        """If a replica dies before it has sent anything, another is asked."""
-        body = bytes(await read_bytes(request, self._payload_limit))
-        handle = self._engine.options(stream=True, multiplexed_model_id=await asyncio.to_thread(_image_key, body))
+    async def _send_to_replica(self, scope: Scope, body: bytes) -> tuple[Message, Any]:
+        """Return a response's first message, and a stream of the rest.
+
+        If a replica dies before it has sent anything, another is asked.
+        """
+        image_key = await asyncio.to_thread(_image_key, body)
+        handle = self._engine.options(stream=True, multiplexed_model_id=image_key)
         for attempts_left in reversed(range(_ATTEMPTS)):
             messages = handle.remote(scope, body)
             try:
@@ -137,16 +158,18 @@ class Gateway:
             async for message in messages:
                 yield message["body"]
         except RayActorError:
-            yield event_text(dialect_of(path).error_reply(UnavailableError("the replica died"))[1]).encode()
+            _, reply = dialect_of(path).error_reply(UnavailableError("the replica died"))
+            yield event_text(reply).encode()
         finally:
             messages.cancel()
 
 
-def _exit(failure: asyncio.Future[None]) -> None:
+def _exit_replica(failure: asyncio.Future[None]) -> None:
     logger.error("The replica exits: %s", failure.exception())
     os._exit(1)
 
 
 def _image_key(body: bytes) -> str:
+    """Return a digest of the first image in a request's body, or an empty string if it has none."""
     image = _IMAGE.search(body)
-    return hashlib.sha256(image[1]).hexdigest() if image else ""
+    return hashlib.sha256(image["source"]).hexdigest() if image else ""

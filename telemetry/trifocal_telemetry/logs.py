@@ -4,37 +4,58 @@ import json
 import logging
 import os
 from datetime import UTC, datetime
+from typing import Any
 
 from opentelemetry import trace
 
 _PACKAGES = "trifocal", "trifocal_router", "trifocal_shard", "trifocal_models", "trifocal_kernels"
 
 
-class _Lines(logging.Formatter):
-    """A record may bring `extra={"fields": {...}}`."""
-
-    def __init__(self, process: str, as_json: bool) -> None:
+class _TextFormatter(logging.Formatter):
+    def __init__(self, process: str) -> None:
         super().__init__()
-        self._process, self._as_json = process, as_json
+        self._process = process
 
     def format(self, record: logging.LogRecord) -> str:
-        fields = dict(getattr(record, "fields", {}))
-        if (span := trace.get_current_span().get_span_context()).is_valid:
-            fields["trace_id"] = trace.format_trace_id(span.trace_id)
-        stack = self.formatException(record.exc_info) if record.exc_info else None
-        if self._as_json:
-            time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-            line = {"time": time, "level": record.levelname, "process": self._process, "message": record.getMessage()}
-            return json.dumps(line | fields | ({"exception": stack} if stack else {}))
-        words = [f"{self.formatTime(record, '%X')} {record.levelname} {self._process}: {record.getMessage()}"]
-        words += [f"{name}={value}" for name, value in fields.items()]
-        return " ".join(words) + (f"\n{stack}" if stack else "")
+        line = f"{self.formatTime(record, '%X')} {record.levelname} {self._process}: {record.getMessage()}"
+        for name, value in _fields_of(record).items():
+            line += f" {name}={value}"
+        if record.exc_info:
+            line += f"\n{self.formatException(record.exc_info)}"
+        return line
+
+
+class _JsonFormatter(logging.Formatter):
+    def __init__(self, process: str) -> None:
+        super().__init__()
+        self._process = process
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "process": self._process,
+            "message": record.getMessage(),
+            **_fields_of(record),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def _fields_of(record: logging.LogRecord) -> dict[str, Any]:
+    """Return what a record brings as `extra={"fields": {...}}`, and the current trace's id if there is one."""
+    fields = dict(getattr(record, "fields", {}))
+    span = trace.get_current_span().get_span_context()
+    if span.is_valid:
+        fields["trace_id"] = trace.format_trace_id(span.trace_id)
+    return fields
 
 
 def start_logging(process: str, level: int | str, as_json: bool) -> None:
-    """`level` is for our own packages. Libraries are heard from warnings up."""
+    """Log to standard error: our own packages from `level` up, and libraries from warnings up."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Lines(process, as_json))
+    handler.setFormatter(_JsonFormatter(process) if as_json else _TextFormatter(process))
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     if as_json:

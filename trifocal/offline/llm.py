@@ -7,6 +7,7 @@ import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from tqdm.auto import tqdm
@@ -18,7 +19,7 @@ from trifocal.offline.params import BeamSearchParams, SamplingParams, translate
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.generation import Generation
 from trifocal_router.options import Options
-from trifocal_router.request import ChatPrompt, RawPrompt, Request
+from trifocal_router.request import RawPrompt, Request
 
 T = TypeVar("T")
 Prompts = Input | Conversation | Iterable[Input | Conversation]
@@ -32,6 +33,15 @@ _VLLM_NAMES = {
     "enable_prefix_caching": "prefix_caching",
 }
 _VLLM_DTYPES = {"half": "float16", "float": "float32"}
+
+
+@dataclass(frozen=True)
+class _CallItem:
+    """One prompt of a call, with what its output is built from."""
+
+    index: int
+    params: Any  # the caller's `SamplingParams` or `BeamSearchParams`
+    request: Request
 
 
 class LLM:
@@ -48,13 +58,7 @@ class LLM:
         trust_remote_code: bool = False,
         **options: Any,
     ) -> None:
-        options = {_VLLM_NAMES.get(name, name): value for name, value in options.items()}
-        dtype = str(options.pop("dtype", "auto")).removeprefix("torch.")
-        model_id = options.pop("model_id", None) if model is None else os.fspath(model)
-        options = {
-            name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in options.items()
-        }
-        self._background = BackgroundEngine(Options(model_id, dtype=_VLLM_DTYPES.get(dtype, dtype), **options))
+        self._background = BackgroundEngine(_engine_options(model, options))
         self._finalizer = weakref.finalize(self, self._background.close)
 
     def generate(
@@ -81,32 +85,39 @@ class LLM:
         self, prompts: Prompts, params: BeamSearchParams | Sequence[BeamSearchParams], *, use_tqdm: bool = True
     ) -> list[BeamSearchOutput]:
         """Search for the likeliest answers to raw prompts or to conversations."""
-        return self._run(prompts, params, lambda generation, *_: beam_search_output(generation), use_tqdm)
+        return self._run(prompts, params, lambda generation, _: beam_search_output(generation), use_tqdm)
 
     async def stream(
         self, prompt: Input | Conversation, sampling_params: SamplingParams | None = None
     ) -> AsyncIterator[RequestOutput]:
-        """The answer so far, each time that it grows. Works on any event loop. Leaving early cancels the request."""
+        """Yield the answer so far, each time that it grows, on any event loop. Leaving early cancels the request."""
         params = sampling_params or SamplingParams()
-        request, loop, changed = self._request(prompt, params), asyncio.get_running_loop(), asyncio.Event()
+        request = self._request(prompt, params)
         request.params.check_streamable()
         builder = _output_builder(request, params)
-        started: list[Generation] = []
+        loop = asyncio.get_running_loop()
+        changed = asyncio.Event()
+        generation: Generation | None = None
 
-        def on_token(generation: Generation) -> None:
-            started[:] = [generation]
+        def on_token(running: Generation) -> None:  # on the engine's thread
+            nonlocal generation
+            generation = running
             if not changed.is_set():
                 loop.call_soon_threadsafe(changed.set)
 
-        done = asyncio.wrap_future(self._background.submit(request, on_token))
-        done.add_done_callback(lambda _: changed.set())
+        finished = asyncio.wrap_future(self._background.submit(request, on_token))
+        finished.add_done_callback(lambda _: changed.set())
         try:
-            while await changed.wait() and not done.done():
+            while True:
+                await changed.wait()
+                if finished.done():
+                    break
                 changed.clear()
-                yield builder.build(started[0], finished=False)
-            yield builder.build(done.result())
+                assert generation is not None
+                yield builder.build(generation, finished=False)
+            yield builder.build(finished.result())
         finally:
-            done.cancel()
+            finished.cancel()
 
     def close(self) -> None:
         self._finalizer()
@@ -121,59 +132,75 @@ class LLM:
         self,
         prompts: Any,
         params: Any,
-        output: Callable[[Generation, Request, Any], T],
+        build_output: Callable[[Generation, _CallItem], T],
         use_tqdm: bool,
         chats_only: bool = False,
     ) -> list[T]:
-        prompts = [prompts] if isinstance(prompts, str | Mapping) or _is_conversation(prompts) else prompts
-        is_each = isinstance(params, Sequence)
-        if is_each and len(params) != (count := operator.length_hint(prompts, len(params))):
-            raise InvalidRequestError(f"there are {count} prompts but {len(params)} sets of parameters")
+        """Answer one prompt or many, with one set of parameters or one for each, and keep their order."""
+        if isinstance(prompts, str | Mapping) or _is_conversation(prompts):
+            prompts = [prompts]
+        pairs = _pair_up(prompts, params)
 
-        def jobs() -> Iterator[tuple[tuple[int, Request, Any], Request]]:
-            for index, (prompt, own) in enumerate(
-                zip(prompts, params if is_each else itertools.repeat(params), strict=is_each)
-            ):
-                with _naming(index):
+        def requests() -> Iterator[tuple[_CallItem, Request]]:
+            for index, (prompt, own_params) in enumerate(pairs):
+                with _naming_the_input(index):
                     if chats_only and not _is_conversation(prompt):
                         raise InvalidRequestError(
                             "a conversation is a list of messages, each with a 'role' and 'content'"
                         )
-                    request = self._request(prompt, own)
-                yield (index, request, own), request
+                    request = self._request(prompt, own_params)
+                yield _CallItem(index, own_params, request), request
 
-        results: dict[int, T] = {}
+        outputs: dict[int, T] = {}
         progress = tqdm(total=operator.length_hint(prompts) or None, unit="prompt", disable=not use_tqdm)
-        with progress, closing(self._background.as_completed(jobs())) as completed:
-            for (index, request, own), future in completed:
-                with _naming(index):
-                    results[index] = output(future.result(), request, own)
+        with progress, closing(self._background.as_completed(requests())) as completed:
+            for item, future in completed:
+                with _naming_the_input(item.index):
+                    outputs[item.index] = build_output(future.result(), item)
                 progress.update()
-        return [results[index] for index in range(len(results))]
+        return [outputs[index] for index in range(len(outputs))]
 
     def _request(self, given: Any, params: SamplingParams | BeamSearchParams) -> Request:
-        prompt: RawPrompt | ChatPrompt = (
-            conversation_prompt(given) if isinstance(given, list | tuple) else raw_prompt(given)
-        )
-        return Request(prompt, translate(params).with_defaults(self._background.engine.checkpoint.generation_config))
+        prompt = conversation_prompt(given) if isinstance(given, list | tuple) else raw_prompt(given)
+        return Request(prompt, translate(params).with_defaults(self._background.generation_config))
+
+
+def _engine_options(model: str | os.PathLike | None, given: Mapping[str, Any]) -> Options:
+    """Return the options that `LLM`'s arguments stand for. They may have vLLM's names, paths, and a torch dtype."""
+    settings = {}
+    for name, value in given.items():
+        settings[_VLLM_NAMES.get(name, name)] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    dtype = str(settings.get("dtype", "auto")).removeprefix("torch.")
+    settings["dtype"] = _VLLM_DTYPES.get(dtype, dtype)
+    return Options(**settings) if model is None else Options(os.fspath(model), **settings)
 
 
 def _is_conversation(given: Any) -> bool:
     return isinstance(given, Sequence) and bool(given) and isinstance(given[0], Mapping) and "role" in given[0]
 
 
+def _pair_up(prompts: Iterable[Any], params: Any) -> Iterator[tuple[Any, Any]]:
+    """Pair each prompt with its parameters, without reading ahead in `prompts`."""
+    if not isinstance(params, Sequence):
+        return zip(prompts, itertools.repeat(params))
+    count = operator.length_hint(prompts, len(params))
+    if count != len(params):
+        raise InvalidRequestError(f"there are {count} prompts but {len(params)} sets of parameters")
+    return zip(prompts, params, strict=True)
+
+
 def _output_builder(request: Request, params: SamplingParams) -> OutputBuilder:
-    return OutputBuilder(
-        request.prompt.text if isinstance(request.prompt, RawPrompt) else None, params.logprobs is not None
-    )
+    prompt_text = request.prompt.text if isinstance(request.prompt, RawPrompt) else None
+    return OutputBuilder(prompt_text, with_logprobs=params.logprobs is not None)
 
 
-def _request_output(generation: Generation, request: Request, params: SamplingParams) -> RequestOutput:
-    return _output_builder(request, params).build(generation)
+def _request_output(generation: Generation, item: _CallItem) -> RequestOutput:
+    return _output_builder(item.request, item.params).build(generation)
 
 
 @contextmanager
-def _naming(index: int) -> Iterator[None]:
+def _naming_the_input(index: int) -> Iterator[None]:
+    """Turn a refusal into a `ValueError` that says which of a call's inputs was refused."""
     try:
         yield
     except InvalidRequestError as error:

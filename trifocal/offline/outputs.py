@@ -35,7 +35,7 @@ class RequestOutput:
 
 @dataclass(frozen=True)
 class BeamSearchSequence:
-    """The generated part only."""
+    """One beam. Its fields cover the generated tokens only, without the prompt."""
 
     tokens: list[int]
     cum_logprob: float
@@ -49,45 +49,63 @@ class BeamSearchOutput:
 
 
 class OutputBuilder:
-    """Makes a request's output, again and again as it grows if need be, scoring each token only once.
+    """Builds one request's output, as often as a stream needs it, and keeps the `Logprob`s so that each is made once.
 
     It may run beside the engine's thread, which only ever appends to a generation.
     """
 
     def __init__(self, prompt: str | None, with_logprobs: bool) -> None:
-        self._prompt, self._with_logprobs = prompt, with_logprobs
-        self._logprobs: defaultdict[int, list[dict[int, Logprob]]] = defaultdict(list)
+        self._prompt = prompt
+        self._with_logprobs = with_logprobs
+        self._logprobs: defaultdict[int, list[dict[int, Logprob]]] = defaultdict(list)  # by the choice's index
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
 
     def build(self, generation: Generation, finished: bool = True) -> RequestOutput:
-        ids, tokenizer = generation.prompt.token_ids.tolist(), generation.tokenizer
+        prompt_ids = generation.prompt.token_ids.tolist()
+        tokenizer = generation.tokenizer
         if generation.params.prompt_logprobs and self._prompt_logprobs is None:
-            pairs = zip(ids[1:], generation.prompt_logprobs, strict=True)
-            self._prompt_logprobs = [None, *(_scored([pair], tokenizer) for pair in pairs)]
-        choices = [
-            replace(choice, tokens=choice.tokens.copy()) for choice in generation.ranked()[: generation.params.n]
-        ]
-        outputs = [self._completion(index, choice, tokenizer) for index, choice in enumerate(choices)]
-        return RequestOutput(ids, self._prompt_logprobs, outputs, generation.cached_tokens or 0, finished, self._prompt)
+            self._prompt_logprobs = [None]  # nothing predicts the first token
+            for pair in zip(prompt_ids[1:], generation.prompt_logprobs, strict=True):
+                self._prompt_logprobs.append(_logprobs_by_id([pair], tokenizer))
+
+        # Copies, so that a choice's text, ids and log-probabilities agree although the engine's thread goes on.
+        best = generation.ranked()[: generation.params.n]
+        choices = [replace(choice, tokens=choice.tokens.copy()) for choice in best]
+        return RequestOutput(
+            prompt_token_ids=prompt_ids,
+            prompt_logprobs=self._prompt_logprobs,
+            outputs=[self._completion(index, choice, tokenizer) for index, choice in enumerate(choices)],
+            num_cached_tokens=generation.cached_tokens or 0,
+            finished=finished,
+            prompt=self._prompt,
+        )
 
     def _completion(self, index: int, choice: Choice, tokenizer: Tokenizer) -> CompletionOutput:
-        logprobs = None
-        if self._with_logprobs:
-            known = self._logprobs[choice.index]
-            known += [
-                _scored([(token.id, token.logprob), *token.top], tokenizer) for token in choice.tokens[len(known) :]
-            ]
-            logprobs = known.copy()
         return CompletionOutput(
-            index, choice.text, choice.token_ids, choice.logprob, logprobs, plain_finish(choice.finish)
+            index=index,
+            text=choice.text,
+            token_ids=choice.token_ids,
+            cumulative_logprob=choice.logprob,
+            logprobs=self._token_logprobs(choice, tokenizer) if self._with_logprobs else None,
+            finish_reason=plain_finish(choice.finish),
         )
+
+    def _token_logprobs(self, choice: Choice, tokenizer: Tokenizer) -> list[dict[int, Logprob]]:
+        known = self._logprobs[choice.index]
+        for token in choice.tokens[len(known) :]:
+            known.append(_logprobs_by_id([(token.id, token.logprob), *token.top], tokenizer))
+        return known.copy()
 
 
 def beam_search_output(generation: Generation) -> BeamSearchOutput:
-    return BeamSearchOutput(
-        [BeamSearchSequence(c.token_ids, c.logprob, c.text, plain_finish(c.finish)) for c in generation.choices]
-    )
+    sequences = [
+        BeamSearchSequence(
+            tokens=beam.token_ids, cum_logprob=beam.logprob, text=beam.text, finish_reason=plain_finish(beam.finish)
+        )
+        for beam in generation.choices
+    ]
+    return BeamSearchOutput(sequences)
 
 
-def _scored(pairs: list[tuple[int, float]], tokenizer: Tokenizer) -> dict[int, Logprob]:
-    return {id_: Logprob(logprob, tokenizer.token_text(id_)) for id_, logprob in pairs}
+def _logprobs_by_id(pairs: list[tuple[int, float]], tokenizer: Tokenizer) -> dict[int, Logprob]:
+    return {token_id: Logprob(logprob, tokenizer.token_text(token_id)) for token_id, logprob in pairs}
