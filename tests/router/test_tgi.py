@@ -3,6 +3,7 @@
 import asyncio
 import math
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import httpx
@@ -34,6 +35,10 @@ def long_stream(server, tokens=4000):
         "stream": True,
     }
     return server.stream("/v1/chat/completions", request | {"temperature": 0})
+
+
+def generated_tokens(server):
+    return int(server.metric("trifocal_generated_tokens_total"))
 
 
 @pytest.mark.parametrize("with_images", [False, True])
@@ -160,15 +165,20 @@ REFUSED = {
 
 
 def test_bad_requests_are_told_why_while_another_stream_goes_on(server):
-    with long_stream(server, 3000) as events:
-        alone = [event["choices"] for event in events if event != "[DONE]"]
-    with long_stream(server, 3000) as events:
+    def first_choices(events, count):
+        return [event["choices"] for event in islice(events, count)]
+
+    before = generated_tokens(server)
+    with long_stream(server) as events:
         for cause, request in REFUSED.items():
             response = server.http.post("/generate", json=request)
             assert (response.status_code, response.json()["error_type"]) == (422, "validation")
             assert cause in response.json()["error"]
             assert server.events("/generate_stream", request) == [response.json()]
-        assert [event["choices"] for event in events if event != "[DONE]"] == alone
+        count = min(generated_tokens(server) - before + 50, 4000)  # well past the last refusal
+        disturbed = first_choices(events, count)
+    with long_stream(server) as events:
+        assert first_choices(events, count) == disturbed
 
 
 @pytest.mark.parametrize(
@@ -204,12 +214,15 @@ def test_info_and_health(server, qwen):
 
 
 def test_after_300_streams_dropped_midway_every_page_is_free(server):
-    steps = server.shard_health().progress
-    for _ in range(300):
+    def drop_a_stream(_):
         with long_stream(server) as events:
             next(events), next(events)
+
+    before = generated_tokens(server)
+    with ThreadPoolExecutor(6) as clients:
+        list(clients.map(drop_a_stream, range(300)))
     assert server.pages_in_use() == 0
-    assert server.shard_health().progress - steps < 300 * 4000 / 20
+    assert generated_tokens(server) - before < 300 * 4000 / 20
 
 
 def test_a_client_that_gives_up_on_a_whole_reply_cancels_it(server):
