@@ -1,6 +1,6 @@
 // The server's routes. Every request goes through `call`.
 
-/** Found from this file's own URL, so that it includes any path prefix. */
+/** The server's root. It is found from this file's own URL, so that it includes any path prefix. */
 export const ROOT = new URL("..", import.meta.url);
 
 async function call(route, options = {}) {
@@ -17,10 +17,12 @@ export async function getInfo(signal) {
   return (await call("info", { signal })).json();
 }
 
-/** The series that have no labels, by name. */
+/** Returns the values of the metrics that have no labels, by name. */
 export async function getMetrics(signal) {
   const text = await (await call("metrics", { signal })).text();
-  return Object.fromEntries([...text.matchAll(/^(\w+) (\S+)/gm)].map(([, name, value]) => [name, Number(value)]));
+  const metrics = {};
+  for (const [, name, value] of text.matchAll(/^(\w+) (\S+)/gm)) metrics[name] = Number(value);
+  return metrics;
 }
 
 /** Yields a chat completion's chunks. The last has `usage` and `stages`. */
@@ -42,7 +44,7 @@ export async function* streamChat(request, key, signal) {
   throw new Error("The connection closed before the answer ended.");
 }
 
-/** Ends quietly if the connection breaks, since the caller knows whether the stream was whole. */
+/** Yields a response's lines. It ends quietly if the connection breaks: the caller knows whether they were all. */
 async function* lines(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let partial = "";

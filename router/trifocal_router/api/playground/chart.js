@@ -27,7 +27,8 @@ export class Chart {
     const top = roundUp(Math.max(1, ...this.#points.map((point) => point.value)));
     const places = this.#points.map((point) => [SECONDS + point.time - time, HEIGHT * (1 - point.value / top)]);
     this.#line.setAttribute("points", places.join(" "));
-    this.#area.setAttribute("points", [[places[0][0], HEIGHT], ...places, [SECONDS, HEIGHT]].join(" "));
+    const [[left]] = places;
+    this.#area.setAttribute("points", [[left, HEIGHT], ...places, [SECONDS, HEIGHT]].join(" "));
     this.#value.textContent = Number(value.toFixed(value < 10 ? 1 : 0)) + this.#unit;
     this.#top.textContent = top + this.#unit;
   }
@@ -39,7 +40,7 @@ export class Chart {
   }
 }
 
-/** To 1, 2 or 5 times a power of ten. */
+/** Rounds up to 1, 2 or 5 times a power of ten. */
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
   return power * [1, 2, 5, 10].find((step) => step * power >= value);

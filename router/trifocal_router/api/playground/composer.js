@@ -51,7 +51,8 @@ export function restoreDraft(draft) {
 
 /** Swaps Send and Stop, without losing the focus along with the button. */
 export function showBusy(busy) {
-  const [shown, hidden] = (busy ? ["stop", "send"] : ["send", "stop"]).map(byId);
+  const shown = byId(busy ? "stop" : "send");
+  const hidden = byId(busy ? "send" : "stop");
   if (document.activeElement === hidden) prompt.focus();
   shown.hidden = false;
   hidden.hidden = true;

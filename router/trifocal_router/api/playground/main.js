@@ -54,7 +54,9 @@ function followAnswers() {
   let lastTop = 0;
   conversation.addEventListener("scroll", () => {
     const { scrollTop, scrollHeight, clientHeight } = conversation;
-    following = scrollHeight - scrollTop - clientHeight < 8 || (following && scrollTop >= lastTop);
+    const isAtEnd = scrollHeight - scrollTop - clientHeight < 8;
+    if (isAtEnd) following = true;
+    else if (scrollTop < lastTop) following = false;
     lastTop = scrollTop;
   });
   const observer = new ResizeObserver(() => {

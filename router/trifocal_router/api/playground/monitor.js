@@ -56,5 +56,7 @@ function showInfo({ model_id, device, dtype, kernels }) {
 
 function showHealth(state) {
   const health = byId("health");
-  if (health.dataset.state !== state) health.textContent = health.dataset.state = state; // read out once, not each poll
+  if (health.dataset.state === state) return; // a screen reader reads it out once, and not at each poll
+  health.dataset.state = state;
+  health.textContent = state;
 }

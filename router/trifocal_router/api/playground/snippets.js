@@ -13,7 +13,8 @@ const KEY_VARIABLE = "TRIFOCAL_API_KEY";
 export function asCurl(request, hasKey) {
   const url = new URL("v1/chat/completions", ROOT).href.replaceAll("'", "%27");
   const body = json(request, 2).replace(/[A-Za-z0-9+/]{500}/g, "$&\n");
-  const headers = `-H 'Content-Type: application/json'${hasKey ? ` -H "Authorization: Bearer $${KEY_VARIABLE}"` : ""}`;
+  let headers = "-H 'Content-Type: application/json'";
+  if (hasKey) headers += ` -H "Authorization: Bearer $${KEY_VARIABLE}"`;
   return `curl --globoff '${url}' ${headers} -d @- <<'END_OF_BODY'\n${body}\nEND_OF_BODY\n`;
 }
 
@@ -37,12 +38,13 @@ export function asPython(request, hasKey) {
   ].join("\n");
 }
 
-/** Also escapes the control characters that JSON lets through, which a terminal would act on. */
+/** Writes JSON, and also escapes the control characters that JSON lets through, which a terminal would act on. */
 function json(value, indent) {
   const escape = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
   return JSON.stringify(value, null, indent).replace(/[\u007f-\u009f\u2028\u2029]/g, escape);
 }
 
+/** Writes a JSON value as a Python literal: on one line if it is short, and otherwise with a line for each item. */
 function python(value, indent) {
   if (value === null) return "None";
   if (typeof value === "boolean") return value ? "True" : "False";
@@ -53,5 +55,6 @@ function python(value, indent) {
   const [open, close] = isList ? "[]" : "{}";
   const flat = items.join(", ");
   if (flat.length < 80 && !flat.includes("\n")) return open + flat + close;
-  return `${open}\n${items.map((item) => `${inner}${item},\n`).join("")}${indent}${close}`;
+  const lines = items.map((item) => `${inner}${item},\n`);
+  return `${open}\n${lines.join("")}${indent}${close}`;
 }

@@ -71,7 +71,7 @@ export class Turn {
     this.node.setAttribute("aria-busy", false);
   }
 
-  /** What the server ranks beams by. */
+  /** Returns the score that the server ranks beams by. */
   #score({ logprobs }) {
     const total = logprobs.reduce((sum, logprob) => sum + logprob, 0);
     return (total / logprobs.length ** (this.#request.length_penalty ?? 1)).toFixed(3);
