@@ -75,6 +75,7 @@ def add_flags(parser: argparse.ArgumentParser, flags: Sequence[Flag]) -> None:
     for each in flags:
         section = sections[each.group] if each.group else parser
         names = [each.name] if each.is_positional else [flag(each.name), *each.aliases]
+        names.sort(key=lambda name: name.startswith("--"))  # short ones first, as is usual in a help
         section.add_argument(*names, **_argparse_settings(each))
 
 
