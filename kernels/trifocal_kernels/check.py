@@ -1,4 +1,4 @@
-"""Compares a backend with the float32 reference on seeded inputs. Run at every start, and by the tests."""
+"""Compares a backend with the float32 reference on seeded inputs. It runs at every start, and in the tests."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,18 +8,16 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import (
-    Activation,
-    AttentionMetadata,
-    HeadNorm,
-    Layer,
-    Linear,
-    Norm,
-    Places,
-    Rotation,
-    quantized,
-)
+from trifocal_kernels.operands import Activation, AttentionMetadata, ForwardContext, Linear, Norm, QkNorm, Rotation
+from trifocal_kernels.quantization import quantize_int8
 from trifocal_kernels.reference import Kernels
+
+_EPSILON = 1e-6
+_INT8_PRECISION = 2**-14  # beside int8 weights, a CPU's activations are int16
+
+# The new tokens of each sequence, step by step. Each ends with a decode step: one whose keys a GPU splits, and one
+# that is too short for that.
+_ATTENTION_STEPS = {"long": [[197, 1, 19], [7, 33, 1], [1, 1, 1]], "short": [[5, 2], [1, 1]]}
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,10 @@ class AttentionShape:
     page_size: int
     causal: bool  # a decoder, whose cache has the weights' dtype; otherwise a vision tower
     is_normed: bool = False  # each query and key head
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * self.head_dim
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,11 @@ class Comparison:
 
 
 class _Inputs:
-    """The same values for every backend: those that `dtype` can hold exactly."""
+    """Draws the same values for every backend: those that `dtype` can hold exactly."""
 
     def __init__(self, kernels: Kernels, dtype: torch.dtype) -> None:
-        self.kernels, self.dtype = kernels, dtype
+        self.kernels = kernels
+        self.dtype = dtype
         self.generator = torch.Generator().manual_seed(0)
 
     def floats(self, *shape: int, scale: float = 1.0) -> Tensor:
@@ -57,58 +60,87 @@ class _Inputs:
     def integers(self, values: list | Tensor) -> Tensor:
         return torch.as_tensor(values).to(self.kernels.device, torch.int32)
 
+    def norm(self, width: int, has_bias: bool = False) -> Norm:
+        return Norm(self.floats(width), self.floats(width) if has_bias else None, _EPSILON)
 
-def _linear(activation: Activation, rows: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
-    scale = inputs.floats(172) if activation in (Activation.NONE, Activation.GATED_SILU) and rows > 1 else None
-    layer = kernels.pack(inputs.floats(172, 75, scale=0.1), inputs.floats(172), activation, scale)
-    norm = Norm(inputs.floats(75), None if activation == Activation.GATED_SILU else inputs.floats(75), 1e-6)
-    return kernels.linear(inputs.floats(rows, 75), layer, norm, inputs.floats(rows, layer.outputs))
-
-
-def _int8_linear(rows: int, outputs: int, depth: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
-    weight, scale = quantized(inputs.floats(outputs, depth, scale=0.1).cpu(), inputs.dtype)
-    layer = kernels.pack(weight, inputs.floats(outputs), Activation.GATED_SILU, scale)
-    return kernels.linear(inputs.floats(rows, depth), layer, Norm(inputs.floats(depth), None, 1e-6))
+    def qk_norm(self, shape: AttentionShape) -> QkNorm | None:
+        if not shape.is_normed:
+            return None
+        return QkNorm(1 + self.floats(2, shape.head_dim, scale=0.2), _EPSILON)
 
 
-def _int8_lookup(kernels: Kernels, inputs: _Inputs) -> Tensor:
-    weight, scale = quantized(inputs.floats(70, 25).cpu(), inputs.dtype)
-    return kernels.lookup(kernels.pack(weight, scale=scale), inputs.integers(torch.arange(70).flip(0)))
+@dataclass(frozen=True)
+class Case:
+    """One use of a kernel, which both the backend and the reference can run."""
+
+    name: str
+    run: Callable[[Kernels, _Inputs], Tensor]
+    precision: float  # the coarsest step that the backend rounds to on the way
+
+
+def compare_with_reference(kernels: Kernels, shapes: list[AttentionShape], int8: bool = True) -> Iterator[Comparison]:
+    for case in cases(kernels, shapes, int8):
+        yield compare(kernels, case)
+
+
+def compare(kernels: Kernels, case: Case) -> Comparison:
+    """Run a case, which also compiles its kernels, and say how far the backend is from the reference."""
+    reference = Kernels(kernels.device, torch.float32)
+    actual = case.run(kernels, _Inputs(kernels, kernels.dtype)).float()
+    expected = case.run(reference, _Inputs(reference, kernels.dtype))
+    error = (actual - expected).abs().max() / expected.abs().max()
+    return Comparison(case.name, error.item(), tolerance=max(2e-5, 3 * case.precision))
+
+
+def cases(kernels: Kernels, shapes: list[AttentionShape], int8: bool = True) -> Iterator[Case]:
+    """List the cases that cover a backend, with attention at these shapes."""
+    activation_precision = torch.finfo(kernels.activation_dtype).eps
+    cache_precision = torch.finfo(kernels.dtype).eps
+    yield Case("RMSNorm", partial(_norm, False), activation_precision)
+    yield Case("LayerNorm", partial(_norm, True), activation_precision)
+    yield Case("lookup", _embedding, kernels.product_precision)
+    yield Case("cutoff", _cutoff, activation_precision)
+
+    for activation in Activation:
+        row_counts = [1, 2, 3, 4, 5, 7, 29] if activation == Activation.NONE else [1, 29]  # each has its own tile
+        for rows in row_counts:
+            name = f"linear, {activation.name}, {rows} rows"
+            yield Case(name, partial(_linear, activation, rows), kernels.product_precision)
+
+    if int8:
+        yield Case("int8 lookup", _int8_embedding, activation_precision)
+        sizes = [(rows, 172, 600) for rows in (1, 2, 29, 70)]
+        if kernels.device.type == "cuda":
+            sizes += [(rows, 17_000, 300) for rows in (1, 29)]  # so many outputs take wider blocks
+        precision = max(_INT8_PRECISION, activation_precision)
+        for size in sizes:
+            yield Case(f"int8 product, {size}", partial(_int8_linear, *size), precision)
+
+    has_own_fusion = type(kernels).fuse is not Kernels.fuse
+    for shape in shapes:
+        for length, steps in _ATTENTION_STEPS.items():
+            name = f"rotary, cache write and {length} attention, {shape}"
+            yield Case(name, partial(_attention, shape, steps), cache_precision)
+        if shape.causal and has_own_fusion:
+            name = f"fused {'int8 ' if int8 else ''}products and attention, {shape}"
+            precision = max(_INT8_PRECISION, cache_precision) if int8 else cache_precision
+            yield Case(name, partial(_fused, shape, int8), precision)
 
 
 def _norm(has_bias: bool, kernels: Kernels, inputs: _Inputs) -> Tensor:
-    norm = Norm(inputs.floats(2100), inputs.floats(2100) if has_bias else None, 1e-6)
+    norm = inputs.norm(2100, has_bias)
     return kernels.normalize(inputs.floats(5, 2100), norm)
 
 
-def _lookup(kernels: Kernels, inputs: _Inputs) -> Tensor:
-    return kernels.lookup(kernels.pack(inputs.floats(70, 25)), inputs.integers(torch.arange(70).flip(0)))
+def _embedding(kernels: Kernels, inputs: _Inputs) -> Tensor:
+    table = kernels.pack(inputs.floats(70, 25))
+    return kernels.embedding(table, inputs.integers(torch.arange(70).flip(0)))
 
 
-def _attention(shape: AttentionShape, chunks: list[list[int]], kernels: Kernels, inputs: _Inputs) -> Tensor:
-    """Feed sequences their tokens chunk by chunk, through pages in shuffled order."""
-    count, half = len(chunks[0]), shape.head_dim // 2
-    width = -(-max(map(sum, zip(*chunks, strict=True))) // shape.page_size)
-    dtype = inputs.dtype if shape.causal else kernels.activation_dtype
-    cache = kernels.new_cache(count * width, shape.page_size, shape.kv_heads, shape.head_dim, dtype)
-    table = torch.randperm(count * width, generator=inputs.generator).view(count, width)
-    all_slots = (table[:, :, None] * shape.page_size + torch.arange(shape.page_size)).flatten(1)
-    frequencies = (50.0 ** -(torch.arange(half) / half)).to(kernels.device)
-    lengths = [0] * count
-    outputs: list[Tensor] = []
-    for sizes in chunks:
-        slots = torch.cat([row[n : n + size] for row, n, size in zip(all_slots, lengths, sizes, strict=True)])
-        lengths = [length + size for length, size in zip(lengths, sizes, strict=True)]
-        qkv = inputs.floats(sum(sizes), (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
-        positions = inputs.integers(torch.randint(5000, (3, sum(sizes)), generator=inputs.generator))
-        rotation = Rotation(positions, frequencies, inputs.integers(torch.arange(half) % 3))
-        norm = HeadNorm(1 + inputs.floats(2, shape.head_dim, scale=0.2), 1e-6) if shape.is_normed else None
-        kernels.rotate_and_cache(
-            qkv, rotation if shape.causal or outputs else None, cache, inputs.integers(slots), norm
-        )
-        starts, counts, pages = map(inputs.integers, ([0, *accumulate(sizes)], lengths, table.tolist()))
-        outputs.append(kernels.attend(qkv, cache, AttentionMetadata(starts, counts, pages, max(sizes), shape.causal)))
-    return torch.cat(outputs)
+def _int8_embedding(kernels: Kernels, inputs: _Inputs) -> Tensor:
+    weight = quantize_int8(inputs.floats(70, 25).cpu(), inputs.dtype)
+    table = kernels.pack(weight.codes, scale=weight.scale)
+    return kernels.embedding(table, inputs.integers(torch.arange(70).flip(0)))
 
 
 def _cutoff(kernels: Kernels, inputs: _Inputs) -> Tensor:
@@ -119,70 +151,86 @@ def _cutoff(kernels: Kernels, inputs: _Inputs) -> Tensor:
     return torch.cat([scores >= cutoff[:, None] for cutoff in cutoffs]).float()
 
 
-def _layers(shape: AttentionShape, int8: bool, kernels: Kernels, inputs: _Inputs) -> Tensor:
-    """A prompt of five tokens, through the second and third of three layers."""
+def _linear(activation: Activation, rows: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
+    is_scaled = activation in (Activation.NONE, Activation.GATED_SILU) and rows > 1
+    scale = inputs.floats(172) if is_scaled else None
+    layer = kernels.pack(inputs.floats(172, 75, scale=0.1), inputs.floats(172), activation, scale)
+    norm = inputs.norm(75, has_bias=activation != Activation.GATED_SILU)
+    return kernels.linear(inputs.floats(rows, 75), layer, norm, residual=inputs.floats(rows, layer.outputs))
 
-    def linear(outputs: int, depth: int, activation: Activation = Activation.NONE) -> Linear:
-        weight = inputs.floats(outputs, depth, scale=0.5 / depth**0.5)
-        weight, scale = quantized(weight, inputs.dtype) if int8 else (weight, None)
-        return kernels.pack(weight, None, activation, scale)
 
-    tokens, hidden, half = inputs.integers(torch.arange(5)), 48, shape.head_dim // 2
-    layers = [
-        Layer(
-            Norm(inputs.floats(hidden), None, 1e-6),
-            linear((shape.heads + 2 * shape.kv_heads) * shape.head_dim, hidden),
-            HeadNorm(1 + inputs.floats(2, shape.head_dim, scale=0.2), 1e-6) if shape.is_normed else None,
-            linear(hidden, shape.heads * shape.head_dim),
-            Norm(inputs.floats(hidden), None, 1e-6),
-            linear(160, hidden, Activation.GATED_SILU),
-            linear(hidden, 80),
+def _int8_linear(rows: int, outputs: int, depth: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
+    weight = quantize_int8(inputs.floats(outputs, depth, scale=0.1).cpu(), inputs.dtype)
+    layer = kernels.pack(weight.codes, inputs.floats(outputs), Activation.GATED_SILU, weight.scale)
+    return kernels.linear(inputs.floats(rows, depth), layer, inputs.norm(depth))
+
+
+def _attention(shape: AttentionShape, steps: list[list[int]], kernels: Kernels, inputs: _Inputs) -> Tensor:
+    """Feed sequences their tokens step by step, through pages in shuffled order."""
+    sequences = len(steps[0])
+    longest = max(sum(counts) for counts in zip(*steps, strict=True))
+    pages = sequences * -(-longest // shape.page_size)
+    dtype = inputs.dtype if shape.causal else kernels.activation_dtype
+    cache = kernels.new_cache(pages, shape.page_size, shape.kv_heads, shape.head_dim, dtype)
+    page_table = torch.randperm(pages, generator=inputs.generator).view(sequences, -1)
+    slots = (page_table[:, :, None] * shape.page_size + torch.arange(shape.page_size)).flatten(1)
+    half = shape.head_dim // 2
+    frequencies = (50.0 ** -(torch.arange(half) / half)).to(kernels.device)
+    axes = inputs.integers(torch.arange(half) % 3)
+
+    key_counts = [0] * sequences
+    outputs = []
+    for step, query_counts in enumerate(steps):
+        new_slots = []
+        for sequence, count in enumerate(query_counts):
+            new_slots.append(slots[sequence, key_counts[sequence] :][:count])
+            key_counts[sequence] += count
+        slot_mapping = inputs.integers(torch.cat(new_slots))
+        qkv = inputs.floats(len(slot_mapping), shape.qkv_width)
+        positions = inputs.integers(torch.randint(5000, (3, len(qkv)), generator=inputs.generator))
+        is_rotated = shape.causal or step > 0  # some towers have no rotary positions
+        rotation = Rotation(positions, frequencies, axes) if is_rotated else None
+        kernels.rotate_and_cache(qkv, rotation, cache, slot_mapping, inputs.qk_norm(shape))
+        metadata = AttentionMetadata(
+            query_starts=inputs.integers([0, *accumulate(query_counts)]),
+            key_counts=inputs.integers(key_counts),
+            page_table=inputs.integers(page_table),
+            max_queries=max(query_counts),
+            causal=shape.causal,
         )
-        for _ in range(3)
-    ]
-    rotation = Rotation(tokens.repeat(3, 1), torch.ones(half, device=kernels.device), inputs.integers([0] * half))
-    starts, counts, pages = inputs.integers([0, 5]), inputs.integers([5]), inputs.integers([[0]])
-    caches = [kernels.new_cache(1, shape.page_size, shape.kv_heads, shape.head_dim, inputs.dtype) for _ in layers]
-    places = Places(rotation, tokens, AttentionMetadata(starts, counts, pages, 5, True))
-    return kernels.run_layers(inputs.floats(5, hidden), kernels.stack(layers, caches), slice(1, 3), places)
+        outputs.append(kernels.attend(qkv, cache, metadata))
+    return torch.cat(outputs)
 
 
-def compare_with_reference(kernels: Kernels, shapes: list[AttentionShape], int8: bool = True) -> Iterator[Comparison]:
-    cases: dict[str, Callable[[Kernels, _Inputs], Tensor]] = {
-        "RMSNorm": partial(_norm, False),
-        "LayerNorm": partial(_norm, True),
-        "lookup": _lookup,
-        "cutoff": _cutoff,
-    }
-    for activation in Activation:
-        for rows in (1, 2, 3, 4, 5, 7, 29) if activation == Activation.NONE else (1, 29):  # each count has its own tile
-            cases[f"linear, {activation.name}, {rows} rows"] = partial(_linear, activation, rows)
-    if int8:
-        cases["int8 lookup"] = _int8_lookup
-        sizes = [(rows, 172, 600) for rows in (1, 2, 29, 70)]
-        sizes += [(rows, 17_000, 300) for rows in (1, 29) if kernels.device.type == "cuda"]  # which takes wider blocks
-        cases |= {f"int8 product, {size}": partial(_int8_linear, *size) for size in sizes}
-    for shape in shapes:
-        # Each ends with a decode step: one whose keys a GPU splits, and one too short for that.
-        for length, chunks in ("long", [[197, 1, 19], [7, 33, 1], [1, 1, 1]]), ("short", [[5, 2], [1, 1]]):
-            cases[f"rotary, cache write and {length} attention, {shape}"] = partial(_attention, shape, chunks)
-        if shape.causal and type(kernels).run_layers is not Kernels.run_layers:
-            cases[f"whole {'int8 ' * int8}layers with their attention, {shape}"] = partial(_layers, shape, int8)
+def _fused(shape: AttentionShape, int8: bool, kernels: Kernels, inputs: _Inputs) -> Tensor:
+    """Run a prompt of five tokens through a chain that has every operation that a backend can fuse."""
 
-    reference = Kernels(kernels.device, torch.float32)
-    for name, case in cases.items():
-        actual = case(kernels, _Inputs(kernels, kernels.dtype)).float()
-        expected = case(reference, _Inputs(reference, kernels.dtype))
-        error = (actual - expected).abs().max() / expected.abs().max()
-        yield Comparison(name, error.item(), max(2e-5, 3 * _rounding(name, kernels)))
+    def pack(outputs: int, depth: int, activation: Activation = Activation.NONE) -> Linear:
+        weight = inputs.floats(outputs, depth, scale=0.5 / depth**0.5)
+        if not int8:
+            return kernels.pack(weight, None, activation)
+        codes, scale = quantize_int8(weight, inputs.dtype)
+        return kernels.pack(codes, None, activation, scale)
 
+    width = 48
+    norm = inputs.norm(width)
+    qk_norm = inputs.qk_norm(shape)
+    to_qkv = pack(shape.qkv_width, width)
+    gated = pack(160, shape.heads * shape.head_dim, Activation.GATED_SILU)
+    to_residual = pack(width, gated.outputs)
+    cache = kernels.new_cache(1, shape.page_size, shape.kv_heads, shape.head_dim, inputs.dtype)
 
-def _rounding(case: str, kernels: Kernels) -> float:
-    """The coarsest step that the backend rounds to on the way."""
-    if case.startswith("int8 product"):  # a CPU's activations are int16 there
-        return max(2**-14, torch.finfo(kernels.activation_dtype).eps)
-    if case.startswith("whole int8"):
-        return max(2**-14, torch.finfo(kernels.dtype).eps)
-    if case.startswith(("linear", "lookup")):
-        return kernels.product_step
-    return torch.finfo(kernels.dtype if "attention" in case else kernels.activation_dtype).eps
+    def chain(kernels: Kernels, x: Tensor, context: ForwardContext) -> Tensor:
+        for _ in range(2):
+            qkv = kernels.linear(x, to_qkv, norm)
+            kernels.rotate_and_cache(qkv, context.rotation, cache, context.slot_mapping, qk_norm)
+            y = kernels.linear(kernels.attend(qkv, cache, context.attention), gated)
+            x = kernels.linear(y, to_residual, residual=x)
+        return x
+
+    indexes = inputs.integers(torch.arange(5))
+    half = shape.head_dim // 2
+    rotation = Rotation(indexes.repeat(3, 1), torch.ones(half, device=kernels.device), inputs.integers([0] * half))
+    metadata = AttentionMetadata(inputs.integers([0, 5]), inputs.integers([5]), inputs.integers([[0]]), 5, causal=True)
+    x = inputs.floats(5, width, scale=0.1)  # small, so that what is added to it counts
+    return kernels.fuse(chain, width)(x, ForwardContext(rotation, indexes, metadata))

@@ -14,46 +14,44 @@ class Activation(IntEnum):
     GELU = 1
     GELU_TANH = 2
     QUICK_GELU = 3
-    GATED_SILU = 4  # the weight's first half is the gate, so the output is half as wide as the weight
-
-
-def quantized(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """An [outputs, inputs] weight as int8, and for each output a scale that `dtype` holds exactly."""
-    scale = (weight.abs().amax(1).float() / 127).clamp(min=2**-24).to(dtype)
-    parts = [
-        (rows / factors[:, None].float()).round_().clamp_(-127, 127).to(torch.int8)
-        for rows, factors in zip(weight.split(4096), scale.split(4096), strict=True)  # so that no float32 copy is whole
-    ]
-    return torch.cat(parts), scale
+    GATED_SILU = 4  # SwiGLU. The weight's first half is the gate, so the output is half as wide as the weight.
 
 
 @dataclass(frozen=True)
 class Linear:
-    """A weight in the layout of the backend that packed it."""
+    """A linear layer, which only the backend that packed it can read.
+
+    The reference and the GPU keep three tensors. The CPU folds the bias and the scale into its `PackedWeight`.
+    """
 
     weight: Any
-    bias: Any
     activation: Activation
     inputs: int
-    outputs: int
-    scale: Any = None  # of each output, applied before the bias
+    outputs: int  # after the activation
+    bias: Tensor | None = None
+    scale: Tensor | None = None  # of each output, applied before the bias
+
+    @property
+    def weight_count(self) -> int:
+        halves = 2 if self.activation == Activation.GATED_SILU else 1
+        return self.inputs * self.outputs * halves
 
     @property
     def flops_per_row(self) -> int:
-        return 2 * self.inputs * self.outputs * (2 if self.activation == Activation.GATED_SILU else 1)
+        return 2 * self.weight_count
 
 
 @dataclass(frozen=True)
 class Norm:
-    """LayerNorm if it has a bias, RMSNorm if not."""
+    """A LayerNorm if it has a bias, and an RMSNorm if not."""
 
     weight: Tensor  # [width]
-    bias: Tensor | None
+    bias: Tensor | None  # [width]
     epsilon: float
 
 
 @dataclass(frozen=True)
-class HeadNorm:
+class QkNorm:
     """An RMSNorm of each query head and each key head, before they are rotated."""
 
     weights: Tensor  # [2, head_dim]: for queries, for keys
@@ -61,25 +59,11 @@ class HeadNorm:
 
 
 @dataclass(frozen=True)
-class Layer:
-    """Of a decoder. Its norms have one epsilon."""
-
-    attention_norm: Norm
-    qkv: Linear
-    head_norm: HeadNorm | None
-    output: Linear
-    mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
-
-    @property
-    def linears(self) -> tuple[Linear, ...]:
-        return self.qkv, self.output, self.gate_up, self.down
-
-
-@dataclass(frozen=True)
 class Rotation:
-    """Rotary angles: dimensions `i` and `i + head_dim / 2` turn by `positions[axes[i]] * frequencies[i]`."""
+    """The angles of rotary position embeddings with three axes (M-RoPE). Plain RoPE follows one axis only.
+
+    Dimensions `i` and `i + head_dim / 2` of a head turn by `positions[axes[i]] * frequencies[i]`.
+    """
 
     positions: Tensor  # [3, tokens], int32
     frequencies: Tensor  # [head_dim / 2], float32
@@ -95,7 +79,7 @@ class Rotation:
 
 @dataclass(frozen=True)
 class KvCache:
-    """One layer's keys and values. Pages are the first dimension; the layout in a page is the backend's own."""
+    """One layer's paged KV cache. Pages are the first dimension; the layout in a page is the backend's own."""
 
     keys: Tensor
     values: Tensor
@@ -105,28 +89,20 @@ class KvCache:
 
 
 @dataclass(frozen=True)
-class Stack:
-    """A decoder's layers, which are all of one shape, and their caches."""
-
-    layers: list[Layer]
-    caches: list[KvCache]
-
-
-@dataclass(frozen=True)
 class AttentionMetadata:
-    """Which keys each query sees. Under `causal`, a sequence's queries are its last tokens."""
+    """Tells paged attention which keys each query sees. Under `causal`, a sequence's queries are its last tokens."""
 
     query_starts: Tensor  # [sequences + 1], int32
     key_counts: Tensor  # [sequences], int32
-    page_table: Tensor  # [sequences, pages], int32
-    max_queries: int
+    page_table: Tensor  # [sequences, pages], int32. vLLM calls it the block table.
+    max_queries: int  # in any one sequence
     causal: bool
 
 
 @dataclass(frozen=True)
-class Places:
-    """Where a step's tokens stand, which is the same for every layer."""
+class ForwardContext:
+    """What every layer of one forward pass is told about its tokens."""
 
     rotation: Rotation
-    slots: Tensor  # [tokens], in the cache
-    sequences: AttentionMetadata
+    slot_mapping: Tensor  # [tokens], int32: `page * page_size + offset` of each token's key and value
+    attention: AttentionMetadata

@@ -1,6 +1,8 @@
 """The kernels' interface, and its definition in plain torch."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -10,22 +12,22 @@ from torch.nn import functional
 from trifocal_kernels.operands import (
     Activation,
     AttentionMetadata,
-    HeadNorm,
+    ForwardContext,
     KvCache,
-    Layer,
     Linear,
     Norm,
-    Places,
+    QkNorm,
     Rotation,
-    Stack,
 )
 from trifocal_kernels.transfer import upload
 
-Add = Callable[[Tensor, Tensor, Linear], Tensor]  # (x, inputs, linear) to x + linear(inputs)
+# Each takes hidden states of [tokens, width], may overwrite them, and returns the new ones.
+Forward: TypeAlias = Callable[["Kernels", Tensor, ForwardContext], Tensor]
+FusedForward: TypeAlias = Callable[[Tensor, ForwardContext], Tensor]
 
 
 class Kernels:
-    """Every operation of a forward pass. A backend overrides those that it does faster.
+    """Every operation of a forward pass, with no knowledge of any model. A backend overrides those that it does faster.
 
     `dtype` is that of weights and of the decoder's cache; `activation_dtype` is that of all else.
     """
@@ -37,7 +39,7 @@ class Kernels:
         self.device = device
         self.dtype = dtype
         self.activation_dtype = dtype
-        self.product_step = torch.finfo(dtype).eps  # how finely the operands of a product are rounded
+        self.product_precision = torch.finfo(dtype).eps  # how finely the operands of a product are rounded
 
     def describe(self) -> str:
         return self.name
@@ -53,23 +55,23 @@ class Kernels:
         outputs, inputs = weight.shape
         if activation == Activation.GATED_SILU:
             outputs //= 2
-        bias, scale = (None if vector is None else vector.to(self.device, self.dtype) for vector in (bias, scale))
-        return Linear(
-            weight.to(self.device, torch.int8 if weight.dtype == torch.int8 else self.dtype),
-            bias,
-            activation,
-            inputs,
-            outputs,
-            scale,
-        )
+        if bias is not None:
+            bias = bias.to(self.device, self.dtype)
+        if scale is not None:
+            scale = scale.to(self.device, self.dtype)
+        weight = weight.to(self.device, torch.int8 if weight.dtype == torch.int8 else self.dtype)
+        return Linear(weight, activation, inputs, outputs, bias, scale)
 
-    def lookup(self, table: Linear, ids: Tensor) -> Tensor:
-        """Rows of a packed weight, so that a tied head and its embeddings are stored once."""
+    def embedding(self, table: Linear, ids: Tensor) -> Tensor:
+        """Look up rows of a packed weight, so that a tied head and its embeddings are stored once."""
         rows = functional.embedding(ids, table.weight)
         return rows if table.scale is None else rows * table.scale[ids, None]
 
     def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
-        """`residual + activation(norm(x) @ weight.T * scale + bias)`. A residual is updated in place, and returned."""
+        """Return `residual + activation(norm(x) @ weight.T * scale + bias)`. A residual is updated in place.
+
+        x: [rows, inputs]. residual and the result: [rows, outputs].
+        """
         if norm is not None:
             x = self.normalize(x, norm)
         if residual is not None and layer.scale is None and layer.bias is None and layer.activation == Activation.NONE:
@@ -78,7 +80,7 @@ class Kernels:
         return y if residual is None else residual.add_(y)
 
     def multiply(self, x: Tensor, layer: Linear) -> Tensor:
-        """`x @ weight.T * scale + bias`."""
+        """Return `x @ weight.T * scale + bias`."""
         if layer.scale is None:
             return functional.linear(x, layer.weight, layer.bias)
         if layer.weight.dtype == torch.int8:  # scaled first, or the sums could overflow float16
@@ -86,7 +88,7 @@ class Kernels:
         y = functional.linear(x, layer.weight).mul_(layer.scale)
         return y if layer.bias is None else y.add_(layer.bias)
 
-    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:  # [rows, width]
         if norm.bias is None:
             return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.epsilon)
         return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.epsilon)
@@ -106,74 +108,79 @@ class Kernels:
                 return functional.silu(gate) * up
 
     def new_cache(self, pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> KvCache:
-        """An uninitialised cache. `page_size` is a power of two, and at least 32."""
+        """Allocate an uninitialised KV cache. `page_size` is a power of two, and at least 32."""
         keys, values = torch.empty(2, pages, page_size, kv_heads, head_dim, dtype=dtype, device=self.device)
         return KvCache(keys, values, page_size, kv_heads, head_dim)
 
     def copy_pages(self, caches: list[KvCache], sources: list[int], destinations: list[int]) -> None:
         source, destination = upload(np.array([sources, destinations]), self.device)
         for cache in caches:
-            cache.keys[destination], cache.values[destination] = cache.keys[source], cache.values[source]
+            cache.keys[destination] = cache.keys[source]
+            cache.values[destination] = cache.values[source]
 
     def rotate_and_cache(
-        self, qkv: Tensor, rotation: Rotation | None, cache: KvCache, slots: Tensor, norm: HeadNorm | None = None
+        self, qkv: Tensor, rotation: Rotation | None, cache: KvCache, slot_mapping: Tensor, norm: QkNorm | None = None
     ) -> None:
-        """Rotate the queries in place, and store the rotated keys and the values.
+        """Apply M-RoPE to the queries in place, and store the rotated keys and the values in the cache.
 
-        qkv: [tokens, (heads + 2 * kv_heads) * head_dim]. slots: [tokens], each `page * page_size + offset`.
+        qkv: [tokens, (heads + 2 * kv_heads) * head_dim]. slot_mapping: [tokens], each `page * page_size + offset`.
         """
-        heads = qkv.view(len(qkv), -1, cache.head_dim)
+        queries, keys, values = _split_heads(qkv, cache)
         if norm is not None:
-            parts = heads[:, : -2 * cache.kv_heads], heads[:, -2 * cache.kv_heads : -cache.kv_heads]
-            for part, weight in zip(parts, norm.weights, strict=True):
-                part.copy_(functional.rms_norm(part, weight.shape, weight, norm.epsilon))
+            for heads, weight in zip((queries, keys), norm.weights, strict=True):
+                heads.copy_(functional.rms_norm(heads, weight.shape, weight, norm.epsilon))
         if rotation is not None:
             cos, sin = rotation.cos_sin[:, None].unbind(2)
-            low, high = heads[:, : -cache.kv_heads].float().chunk(2, dim=-1)
-            heads[:, : -cache.kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-        keys, values = heads[:, -2 * cache.kv_heads :].to(cache.keys.dtype).chunk(2, dim=1)
-        cache.keys.flatten(0, 1)[slots] = keys
-        cache.values.flatten(0, 1)[slots] = values
+            for heads in queries, keys:
+                low, high = heads.float().chunk(2, dim=-1)
+                heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+        cache.keys.flatten(0, 1)[slot_mapping] = keys.to(cache.keys.dtype)
+        cache.values.flatten(0, 1)[slot_mapping] = values.to(cache.values.dtype)
 
-    def attend(self, qkv: Tensor, cache: KvCache, sequences: AttentionMetadata) -> Tensor:
-        """Attention of the queries in `qkv` over cached keys and values: [tokens, heads * head_dim]."""
-        queries = qkv.view(len(qkv), -1, cache.head_dim)[:, : -2 * cache.kv_heads]
-        starts = sequences.query_starts.tolist()
+    def attend(self, qkv: Tensor, cache: KvCache, metadata: AttentionMetadata) -> Tensor:
+        """Compute paged attention of the queries in `qkv` over the cache. Returns [tokens, heads * head_dim]."""
+        queries, _, _ = _split_heads(qkv, cache)
+        starts = metadata.query_starts.tolist()
         outputs = []
-        for index, length in enumerate(sequences.key_counts.tolist()):
-            query = queries[starts[index] : starts[index + 1]]
-            pages = sequences.page_table[index, : -(-length // cache.page_size)]
-            key, value = (stored[pages].flatten(0, 1)[:length].to(qkv.dtype) for stored in (cache.keys, cache.values))
+        for sequence, key_count in enumerate(metadata.key_counts.tolist()):
+            query = queries[starts[sequence] : starts[sequence + 1]]
+            pages = metadata.page_table[sequence, : -(-key_count // cache.page_size)]
+            key = cache.keys[pages].flatten(0, 1)[:key_count].to(qkv.dtype)
+            value = cache.values[pages].flatten(0, 1)[:key_count].to(qkv.dtype)
             mask = None
-            if sequences.causal:
-                mask = torch.ones(len(query), length, dtype=torch.bool, device=qkv.device).tril(length - len(query))
-            query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
+            if metadata.causal:
+                mask = torch.ones(len(query), key_count, dtype=torch.bool, device=qkv.device)
+                mask = mask.tril(key_count - len(query))
+            query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))  # [1, heads, tokens, dim]
             output = functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
             outputs.append(output[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
-    def stack(self, layers: list[Layer], caches: list[KvCache]) -> Stack:
-        return Stack(layers, caches)
+    def fuse(self, forward: Forward, width: int) -> FusedForward:
+        """Return a function that computes `forward(self, x, context)`, for any `x` of [tokens, width].
 
-    def run_layers(self, x: Tensor, stack: Stack, part: slice, places: Places, add: Add | None = None) -> Tensor:
-        """x: [tokens, hidden], which may be overwritten. `add` is for layers that are split over ranks."""
-        add = add or (lambda x, inputs, linear: self.linear(inputs, linear, residual=x))
-        for layer, cache in zip(stack.layers[part], stack.caches[part], strict=True):
-            qkv = self.linear(x, layer.qkv, layer.attention_norm)
-            self.rotate_and_cache(qkv, places.rotation, cache, places.slots, layer.head_norm)
-            x = add(x, self.attend(qkv, cache, places.sequences), layer.output)
-            x = add(x, self.linear(x, layer.gate_up, layer.mlp_norm), layer.down)
-        return x
+        A backend may call `forward` only once, here, and afterwards replay the operations that it asked for. So
+        `forward` must do nothing with its tensors but pass them to the kernels, and must update `x` in place.
+        """
+        return partial(forward, self)
 
     def argmax(self, x: Tensor) -> Tensor:  # [rows, vocabulary] to [rows]
         return x.argmax(-1)
 
     def cutoff(self, scores: Tensor, weights: Tensor, targets: Tensor) -> Tensor:
-        """For each row, the highest score such that the weights of it and all above it reach the target.
+        """Find each row's highest score such that the weights of it and all above it reach the target.
 
         Top-k, top-p and typical-p are all this. Where no score does, the result is at most the lowest.
         scores, weights: [rows, vocabulary], float32. targets and the result: [rows].
         """
         ordered, order = scores.sort(dim=-1, descending=True)
-        short = weights.gather(-1, order).cumsum(-1) < targets[:, None]
-        return ordered.gather(-1, short.sum(-1, keepdim=True).clamp(max=scores.shape[1] - 1))[:, 0]
+        is_short = weights.gather(-1, order).cumsum(-1) < targets[:, None]
+        first_to_reach = is_short.sum(-1, keepdim=True).clamp(max=scores.shape[1] - 1)
+        return ordered.gather(-1, first_to_reach)[:, 0]
+
+
+def _split_heads(qkv: Tensor, cache: KvCache) -> tuple[Tensor, ...]:
+    """Return views of the queries, the keys and the values, each [tokens, its heads, head_dim]."""
+    heads = qkv.view(len(qkv), -1, cache.head_dim)
+    query_heads = heads.shape[1] - 2 * cache.kv_heads
+    return heads.split([query_heads, cache.kv_heads, cache.kv_heads], dim=1)

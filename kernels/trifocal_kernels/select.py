@@ -11,6 +11,7 @@ logger = logging.getLogger(__name__)
 
 
 def tuned_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+    """Return the device's own backend, unchecked."""
     # Each compiler takes a while to import, and may be missing where the other is wanted.
     if device.type == "cpu":
         from trifocal_kernels.cpu.backend import CpuKernels

@@ -1,4 +1,4 @@
-"""Copies between host and device, and notes of the time, that wait for neither."""
+"""Copies between host and device, and timestamps on the device, none of which blocks the host."""
 
 import time
 from collections.abc import Callable
@@ -9,16 +9,19 @@ from torch import Tensor
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """A GPU copies from pinned memory by itself, and torch keeps that memory until the copy is done."""
+    """Start a copy to the device. A GPU reads pinned memory by itself, which torch keeps until the copy is done."""
     tensor = torch.from_numpy(array)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def download(tensor: Tensor) -> Callable[[], Tensor]:
     """Start a copy to the host. The function returned waits for that copy alone, not for work queued after it."""
     if tensor.device.type != "cuda":
         return lambda: tensor
-    host, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    host = tensor.to("cpu", non_blocking=True)
+    copied = torch.cuda.Event()
     copied.record()
 
     def wait() -> Tensor:
@@ -33,12 +36,13 @@ def mark(device: torch.device) -> Callable[[], float]:
     if device.type != "cuda":
         then = time.perf_counter()
         return lambda: time.perf_counter() - then
-    reached, now = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    reached = torch.cuda.Event(enable_timing=True)
+    now = torch.cuda.Event(enable_timing=True)
     reached.record()
 
-    def ago() -> float:
+    def seconds_ago() -> float:
         now.record()
         now.synchronize()
         return reached.elapsed_time(now) / 1000
 
-    return ago
+    return seconds_ago

@@ -12,7 +12,7 @@ from trifocal_models.layers.decoder import Decoder
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
 from trifocal_models.loading.weights import Weights
 from trifocal_models.ranks import ONE_RANK, Ranks
-from trifocal_models.vision import patches
+from trifocal_models.vision.patches import VISION_PAGE_SIZE
 from trifocal_models.vision.tower import VisionConfig, VisionTower
 
 
@@ -23,11 +23,12 @@ class Model:
 
 
 class ModelConfig:
-    """What is known of a model before its weights are read."""
+    """What is known of a model before its weights are read, which is enough to choose and check the kernels."""
 
     def __init__(self, checkpoint: Checkpoint, ranks: Ranks = ONE_RANK, int8: bool = False) -> None:
-        self.checkpoint, self.ranks = checkpoint, ranks
         checkpoint.check_rank_count(ranks.count)
+        self.checkpoint = checkpoint
+        self.ranks = ranks
         self.family = family_module(checkpoint, "model")
         try:
             self.decoder: DecoderConfig = replace(self.family.decoder_config(checkpoint), int8=int8)
@@ -37,26 +38,35 @@ class ModelConfig:
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        configs = self.checkpoint.config, self.checkpoint.text_config
-        names = [config[key] for config in configs for key in ("dtype", "torch_dtype") if config.get(key)]
-        return getattr(torch, names[0]) if names else torch.float32
+        for config in self.checkpoint.config, self.checkpoint.text_config:
+            name = config.get("dtype") or config.get("torch_dtype")
+            if name:
+                return getattr(torch, name)
+        return torch.float32
 
     def attention_shapes(self, page_size: int) -> list[AttentionShape]:
-        decoder, vision, ranks = self.decoder, self.vision, self.ranks.count
-        return [
-            AttentionShape(
-                decoder.heads // ranks,
-                decoder.kv_heads_per_rank(ranks),
-                decoder.head_dim,
-                page_size,
-                True,
-                decoder.qk_norm,
-            ),
-            AttentionShape(vision.heads, vision.heads, vision.head_dim, patches.PAGE_SIZE, causal=False),
-        ]
+        """Return the shapes of attention that this rank will run: the decoder's, and the vision tower's."""
+        decoder = AttentionShape(
+            heads=self.decoder.heads // self.ranks.count,
+            kv_heads=self.decoder.kv_heads_per_rank(self.ranks.count),
+            head_dim=self.decoder.head_dim,
+            page_size=page_size,
+            causal=True,
+            is_normed=self.decoder.qk_norm,
+        )
+        vision = AttentionShape(
+            heads=self.vision.heads,
+            kv_heads=self.vision.heads,
+            head_dim=self.vision.head_dim,
+            page_size=VISION_PAGE_SIZE,
+            causal=False,
+        )
+        return [decoder, vision]
 
     def load(self, kernels: Kernels) -> Model:
+        """Read this rank's weights. One that is missing, misshapen or left over raises a `CheckpointError`."""
         weights = Weights(self.checkpoint, self.family.rename, kernels, self.ranks)
-        model = Model(Decoder(self.decoder, weights), self.family.Tower(self.vision, self.checkpoint, weights))
+        decoder = Decoder(self.decoder, weights)
+        tower = self.family.Tower(self.vision, self.checkpoint, weights)
         weights.finish()
-        return model
+        return Model(decoder, tower)

@@ -19,13 +19,13 @@ class UnusableMediaError(ValueError):
 
 @dataclass(frozen=True)
 class PreparedImage:
-    """To all later stages a video is an image too, whose frames each hold a few of the video's."""
+    """An image as the model takes it. A video becomes one too, whose frames each hold a few of the video's."""
 
     pixels: np.ndarray  # [frames, height, width, channels], uint8. Attention stays within a frame.
     token_ids: np.ndarray  # [n], what stands in the prompt for the image
     embedded: np.ndarray  # [n], bool: the tokens that take the vision tower's output
-    positions: np.ndarray  # [3, n], counted from the image's first token
-    digest: bytes
+    positions: np.ndarray  # [3, n], for M-RoPE, counted from the image's first token
+    digest: bytes  # of all that its embeddings depend on, and so their key in the caches
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,14 @@ class Clip:
     fps: float  # at which they were sampled
 
 
-def text_positions(count: int) -> np.ndarray:  # [3, count]
+def text_positions(count: int) -> np.ndarray:
+    """Return the M-RoPE positions of plain text, which are equal on all axes: [3, count]."""
     return np.broadcast_to(np.arange(count, dtype=np.int32), (3, count))
 
 
 class Processor(ABC):
+    """Turns a family's images and videos into `PreparedImage`s. It never changes, so threads can share it."""
+
     marker: str  # the token that `prepare` expands
     inline_marker: str  # how a prompt refers to an image: the marker, and any tokens that frame it
     video_marker: str | None = None  # the token that `prepare_video` expands, in a family that has it
@@ -49,7 +52,8 @@ class Processor(ABC):
     cpu_max_pixels: int | None = None  # replaces the checkpoint's own limit where a CPU could not keep up with it
 
     def __init__(self, checkpoint: Checkpoint, encode: Callable[[str], list[int]], max_pixels: int | None) -> None:
-        self.checkpoint, self.config = checkpoint, checkpoint.image_config
+        self.checkpoint = checkpoint
+        self.config = checkpoint.image_config
         if self.config.get("do_resize") is False:
             raise CheckpointError("the image processor's config has do_resize false, which is not supported")
         self.encode = encode
@@ -75,12 +79,13 @@ class Processor(ABC):
     def prepare_video(self, clip: Clip, max_tokens: int, max_pixels: int | None = None) -> PreparedImage:
         raise UnusableMediaError("this model does not take video")
 
-    def _limit(self, own: float, asked: int | None) -> float:
-        """The most pixels in an image, given the checkpoint's own limit and the request's."""
-        return min(self.max_pixels or own, asked or _NO_LIMIT, _NO_LIMIT)
+    def _pixel_limit(self, checkpoint_limit: float, request_limit: int | None) -> float:
+        """Return the most pixels in an image. The server's limit replaces the checkpoint's; a request's lowers it."""
+        return min(self.max_pixels or checkpoint_limit, request_limit or _NO_LIMIT, _NO_LIMIT)
 
     def _prepared(self, pixels: np.ndarray, token_ids: list[int], positions: np.ndarray) -> PreparedImage:
-        ids, positions = np.array(token_ids, np.int32), positions.astype(np.int32, order="C")
+        ids = np.array(token_ids, np.int32)
+        positions = positions.astype(np.int32, order="C")
         digest = hashlib.sha256(repr((sorted(self.config.items()), pixels.shape, ids.shape)).encode())
         for array in ids, positions, pixels:
             digest.update(np.ascontiguousarray(array).data)

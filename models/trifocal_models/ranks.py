@@ -1,4 +1,4 @@
-"""This process's place among those that split one model, and what they exchange. With one rank, nothing."""
+"""The group of tensor parallel ranks, and its collectives. `layers/tensor_parallel.py` has the split layers."""
 
 from dataclasses import dataclass
 
@@ -8,15 +8,21 @@ from torch import Tensor, distributed
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among those that split one model. All must call the same collectives in the same order.
+
+    With one rank, a collective does nothing.
+    """
+
     index: int = 0
     count: int = 1
 
     def share(self, total: int, unit: int = 1) -> slice:
-        """This rank's part of `total` units. All parts are as long, so the last may run past the end."""
+        """Return this rank's part of `total` units. All parts are as long, so the last may run past the end."""
         size = -(-total // self.count) * unit
         return slice(self.index * size, (self.index + 1) * size)
 
-    def gather(self, x: Tensor) -> Tensor:  # [ranks, *x.shape]
+    def gather(self, x: Tensor) -> Tensor:
+        """Return every rank's `x` on every rank: [ranks, *x.shape]."""
         if self.count == 1:
             return x[None]
         gathered = x.new_empty(self.count, *x.shape)
@@ -24,7 +30,7 @@ class Ranks:
         return gathered
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum of every rank's `x`, which may be overwritten."""
+        """Return the sum of every rank's `x`, which may be overwritten."""
         if self.count == 1:
             return x
         if x.device.type != "cpu":
@@ -37,6 +43,7 @@ class Ranks:
         return total
 
     def broadcast(self, x: Tensor) -> Tensor:
+        """Overwrite `x` with the first rank's, and return it."""
         if self.count > 1:
             distributed.broadcast(x, 0)
         return x

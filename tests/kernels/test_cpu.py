@@ -14,7 +14,8 @@ from trifocal_kernels.check import AttentionShape, compare_with_reference
 from trifocal_kernels.cpu import target
 from trifocal_kernels.cpu.backend import CpuKernels
 from trifocal_kernels.cpu.fixed_point import LONGEST, longest_beside_int8, round_rows
-from trifocal_kernels.operands import Activation, AttentionMetadata, Norm, quantized
+from trifocal_kernels.operands import Activation, AttentionMetadata, Norm
+from trifocal_kernels.quantization import quantize_int8
 from trifocal_kernels.reference import Kernels
 from trifocal_kernels.select import select_kernels
 
@@ -66,7 +67,7 @@ def test_linear_of_any_shape_is_right_and_ignores_other_rows(
     torch.manual_seed(0)
     weight = (torch.randn(2 * half_outputs, inputs) / inputs**0.5).to(kernels.dtype)
     x, norm = torch.randn(rows, inputs), Norm(torch.randn(inputs), None, 1e-6) if normed else None
-    weight, scale = quantized(weight, kernels.dtype) if int8 else (weight, None)
+    weight, scale = quantize_int8(weight, kernels.dtype) if int8 else (weight, None)
     layer = kernels.pack(weight, None, activation, scale)
     whole = kernels.linear(x, layer, norm)
     entering = kernels.normalize(x, norm) if normed else x
@@ -146,7 +147,7 @@ from trifocal_kernels.cpu import target
 exec(sys.argv[1])
 target.NAME, target.PANEL = sys.argv[1], target.LANES * target.VECTORS
 from tests.kernels.test_cpu import *
-del CpuKernels.run_layers  # which has no tile of its own, and is slow to compile
+del CpuKernels.fuse  # which has no tile of its own, and is slow to compile
 kernels = CpuKernels(CPU, torch.bfloat16)
 results = list(compare_with_reference(kernels, SHAPES, int8=False))
 assert results and all(result.passed for result in results), results
@@ -155,6 +156,7 @@ test_linear_of_any_shape_is_right_and_ignores_other_rows(kernels)
 TARGETS = {"AVX-512": (16, 2, 8, True), "NEON": (4, 4, 5, False)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_tiles_of_other_processors(name):
     """LLVM splits or pads vectors of any width, so every processor's blocking and packing can run on this one."""
@@ -162,6 +164,7 @@ def test_the_tiles_of_other_processors(name):
     subprocess.run([sys.executable, "-c", OTHER_TARGET, change], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("avx512f" not in target.FEATURES, reason="only where AVX2 is not the best that there is")
 def test_compiled_for_avx2_only():
     haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi2"}
@@ -185,6 +188,7 @@ for kind in "int32", "int8":
 AVX512_VNNI = "+avx512f,+avx512vl,+avx512bw,+avx512dq,+avx512vnni"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM here knows only this machine's architecture")
 @pytest.mark.parametrize(
     ("name", "features"), [("znver4", AVX512_VNNI), ("cascadelake", AVX512_VNNI), ("alderlake", "+avxvnni")]

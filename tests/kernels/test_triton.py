@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 from tests.support.launches import META, note_launches
 from trifocal_kernels.check import AttentionShape
 from trifocal_kernels.gpu.backend import TritonKernels
-from trifocal_kernels.operands import Activation, AttentionMetadata, HeadNorm, Norm, Rotation
+from trifocal_kernels.operands import Activation, AttentionMetadata, Norm, QkNorm, Rotation
 
 SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10}
 REAL_SHAPES = [
@@ -64,7 +64,7 @@ def launch_everything(kernels, shapes):
                     rotation,
                     cache,
                     integers(tokens),
-                    HeadNorm(empty(2, 2 * half), 1e-6) if shape.is_normed else None,
+                    QkNorm(empty(2, 2 * half), 1e-6) if shape.is_normed else None,
                 )
             kernels.attend(
                 qkv, cache, AttentionMetadata(integers(2), integers(1), integers(1, pages), tokens, shape.causal)
@@ -79,6 +79,7 @@ def launch_everything(kernels, shapes):
     kernels.cutoff(*[empty(5, 152064, dtype=torch.float32)] * 2, empty(5, dtype=torch.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 @pytest.mark.parametrize(
     ("dtype", "shapes"), [(torch.bfloat16, REAL_SHAPES), (torch.float32, REAL_SHAPES[2:3])], ids=["bf16", "f32"]

@@ -210,7 +210,8 @@ def adapter(trained, tmp_path):
 
 
 def adapted_weights(model):
-    return torch.cat([model.decoder.layers[1].output.weight.flatten(), model.tower.blocks[1].qkv.weight.flatten()])
+    layers = model.decoder.layers[1].mixer.output.linear, model.tower.blocks[1].qkv
+    return torch.cat([layer.weight.flatten() for layer in layers])
 
 
 def test_an_adapter_with_the_old_names(qwen, trained, adapter):
@@ -226,7 +227,7 @@ def test_an_adapter_with_the_original_names_of_internvl(internvl, tmp_path):
     names = "vision_model.encoder.layers.0.attn.qkv", "language_model.model.layers.0.self_attn.o_proj", "mlp1.3"
 
     def weights(model):
-        layers = model.tower.blocks[0].qkv, model.decoder.layers[0].output, model.tower.merger.layers[1]
+        layers = model.tower.blocks[0].qkv, model.decoder.layers[0].mixer.output.linear, model.tower.merger.layers[1]
         return [layer.weight for layer in layers]
 
     before, tensors = weights(load(internvl)), {}

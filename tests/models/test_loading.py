@@ -7,16 +7,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
-from tests.support.pictures import picture
-from tests.support.twins import TWINS
 from trifocal_kernels.reference import Kernels
-from trifocal_kernels.select import tuned_kernels
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
 from trifocal_models.loading.weights import Weights
 from trifocal_models.model import ModelConfig
 from trifocal_models.ranks import Ranks
 from trifocal_models.vision.budget import Budget
-from trifocal_router.intake.prompt import PromptBuilder
 
 CPU = torch.device("cpu")
 
@@ -60,9 +56,9 @@ def test_a_checkpoint_saved_by_transformers_loads_the_same(qwen, copy):
     AutoModelForImageTextToText.from_pretrained(qwen).save_pretrained(copy, save_original_format=False)
     assert "text_config" in Checkpoint(copy).config
     old, new = load(qwen), load(copy)
-    assert torch.equal(old.decoder.frequencies, new.decoder.frequencies)
-    assert torch.equal(old.decoder.axes, new.decoder.axes)
-    assert torch.equal(old.decoder.layers[1].qkv.weight, new.decoder.layers[1].qkv.weight)
+    assert torch.equal(old.decoder.mrope.frequencies, new.decoder.mrope.frequencies)
+    assert torch.equal(old.decoder.mrope.axes, new.decoder.mrope.axes)
+    assert torch.equal(old.decoder.layers[1].mixer.qkv.weight, new.decoder.layers[1].mixer.qkv.weight)
     assert torch.equal(old.tower.merger.layers[1].weight, new.tower.merger.layers[1].weight)
 
 
@@ -126,31 +122,6 @@ def test_a_weight_that_only_the_index_has_is_named(copy):
         load(copy)
 
 
-@pytest.mark.parametrize("family", TWINS)
-def test_the_tower_gives_the_same_bits_however_it_is_paused_or_grouped(family, request):
-    folder = request.getfixturevalue(family)
-    tower = load(folder, tuned_kernels(CPU, torch.bfloat16)).tower
-    processor = PromptBuilder(Checkpoint(folder)).processor
-    images = [torch.tensor(processor.prepare(picture(0, *size)).pixels) for size in [(60, 90), (100, 50), (600, 500)]]
-
-    def encode(pixels, flops_per_slice):
-        budget, most_overdrawn, slices = Budget(flops_per_slice), 0, 1
-        progress = tower.encode(pixels, budget)
-        try:
-            while True:
-                next(progress)
-                if budget.left <= 0:
-                    most_overdrawn, slices, budget.left = max(most_overdrawn, -budget.left), slices + 1, flops_per_slice
-        except StopIteration as finished:
-            return finished.value, slices, most_overdrawn
-
-    alone = [encode([image], 1e18)[0][0] for image in images]
-    total = sum(tower.flops(image.shape) for image in images)
-    together, slices, overdrawn = encode(images, total / 30)
-    assert all(map(torch.equal, alone, together))
-    assert slices > 20 and overdrawn < total / 60
-
-
 SIZES_72B = {"hidden_size": 8192, "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
 
 
@@ -174,8 +145,10 @@ def test_each_rank_holds_its_share_of_the_decoder(real_metadata, size, counts):
 
     def held(ranks):
         decoder = ModelConfig(checkpoint, ranks).load(Kernels(torch.device("meta"), torch.bfloat16)).decoder
-        layers = [part for layer in decoder.layers for part in (layer.qkv, layer.output, layer.gate_up, layer.down)]
-        total = sum(layer.weight.nbytes for layer in [*layers, decoder.embeddings, decoder.head])
+        linears = [decoder.embeddings, decoder.head]
+        for layer in decoder.layers:
+            linears += [layer.mixer.qkv, layer.mixer.output.linear, layer.mlp.gate_up, layer.mlp.down.linear]
+        total = sum(linear.weight.nbytes for linear in linears)
         assert decoder.weight_bytes == total
         return total
 

@@ -9,13 +9,17 @@ _ALIGNMENT = 64
 
 
 class Arena:
+    """Hands out consecutive parts of large blocks. A block is freed when all tensors in it are."""
+
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def place(self, tensor: Tensor) -> Tensor:
-        """A contiguous copy that starts on a cache line."""
+        """Return a contiguous copy that starts on a cache line."""
         if len(self._free) < tensor.nbytes + _ALIGNMENT:
             self._free = torch.from_numpy(np.empty(max(_BLOCK, tensor.nbytes + _ALIGNMENT), np.uint8))
         start = -self._free.data_ptr() % _ALIGNMENT
-        memory, self._free = self._free[start : start + tensor.nbytes], self._free[start + tensor.nbytes :]
+        stop = start + tensor.nbytes
+        memory = self._free[start:stop]
+        self._free = self._free[stop:]
         return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -1,56 +1,69 @@
-"""The operands as the NumPy arrays that compiled code takes."""
+"""The operands as the NumPy arrays that compiled code takes.
 
-from dataclasses import dataclass
+Numba's disk cache finds these named tuples again by their module and name, so they stay at the module's top level.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import AttentionMetadata, HeadNorm, KvCache, Layer, Norm, Stack
+from trifocal_kernels.operands import AttentionMetadata, KvCache, Norm, QkNorm
 
-_NO_NORM = np.empty((0, 0), np.float32)
-
-
-def shared_array(tensor: Tensor) -> np.ndarray:
-    """A tensor's memory. Numba has no 16-bit floats: bfloat16 goes as uint16, float16 as int16."""
-    carrier = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}.get(tensor.dtype, tensor.dtype)
-    return tensor.view(carrier).numpy()
+_CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 
 
-def of_norm(norm: Norm | HeadNorm | None) -> tuple[np.ndarray, float]:
-    """Its vectors, [0, 1 or 2, width], and its epsilon."""
+class PackedWeight(NamedTuple):
+    """The `weight` of a `Linear` on the CPU. `packing.py` makes it."""
+
+    panels: np.ndarray  # [2, strips, inputs or pairs of inputs, a panel's row]
+    scales_and_biases: np.ndarray  # [strips, 2, STRIP], float32
+
+
+class NormArrays(NamedTuple):
+    # [0, 1 or 2, width]: no norm, an RMSNorm's weight, or a LayerNorm's weight and bias. A `QkNorm` has two weights.
+    vectors: np.ndarray
+    epsilon: float
+
+
+class CacheArrays(NamedTuple):
+    """A KV cache in panels, since both of attention's products use the panel loop."""
+
+    keys: np.ndarray  # [pages, kv_heads, page_size / PANEL, head_dim, PANEL], a token being a column
+    values: np.ndarray  # [pages, kv_heads, head_dim / PANEL (rounded up), page_size, PANEL], a token being a row
+
+
+class MetadataArrays(NamedTuple):
+    query_starts: np.ndarray  # [sequences + 1]
+    key_counts: np.ndarray  # [sequences]
+    page_table: np.ndarray  # [sequences, pages]
+    causal: bool
+
+
+NO_NORM = NormArrays(np.empty((0, 0), np.float32), 0.0)
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """Return a view of a tensor's memory. Numba has no 16-bit floats: bfloat16 goes as uint16, float16 as int16."""
+    return tensor.view(_CARRIERS.get(tensor.dtype, tensor.dtype)).numpy()
+
+
+def norm_arrays(norm: Norm | QkNorm | None) -> NormArrays:
     if norm is None:
-        return _NO_NORM, 0.0
-    if isinstance(norm, HeadNorm):
-        return norm.weights.numpy(), norm.epsilon
-    weight = norm.weight.numpy()
-    return weight[None] if norm.bias is None else np.stack([weight, norm.bias.numpy()]), norm.epsilon
+        return NO_NORM
+    if isinstance(norm, QkNorm):
+        return NormArrays(norm.weights.numpy(), norm.epsilon)
+    if norm.bias is None:
+        return NormArrays(norm.weight.numpy()[None], norm.epsilon)
+    return NormArrays(np.stack([norm.weight.numpy(), norm.bias.numpy()]), norm.epsilon)
 
 
-def of_cache(cache: KvCache) -> tuple[np.ndarray, np.ndarray]:
-    return shared_array(cache.keys), shared_array(cache.values)
+def cache_arrays(cache: KvCache) -> CacheArrays:
+    return CacheArrays(as_array(cache.keys), as_array(cache.values))
 
 
-def of_sequences(sequences: AttentionMetadata) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    return sequences.query_starts.numpy(), sequences.key_counts.numpy(), sequences.page_table.numpy()
-
-
-@dataclass(frozen=True)
-class AddressedStack(Stack):
-    """In the order that `layers.py` reads."""
-
-    arrays: list[tuple[np.ndarray, ...]]  # of each layer
-    addresses: np.ndarray  # [layers, arrays]
-
-    @classmethod
-    def of(cls, layers: list[Layer], caches: list[KvCache]) -> "AddressedStack":
-        arrays = [
-            (
-                *(of_norm(norm)[0] for norm in (layer.attention_norm, layer.head_norm, layer.mlp_norm)),
-                *of_cache(cache),
-                *(array for linear in layer.linears for array in (linear.weight, linear.scale)),
-            )
-            for layer, cache in zip(layers, caches, strict=True)
-        ]
-        assert len({tuple((array.shape, array.dtype) for array in own) for own in arrays}) == 1
-        return cls(layers, caches, arrays, np.array([[array.ctypes.data for array in own] for own in arrays]))
+def metadata_arrays(metadata: AttentionMetadata) -> MetadataArrays:
+    return MetadataArrays(
+        metadata.query_starts.numpy(), metadata.key_counts.numpy(), metadata.page_table.numpy(), metadata.causal
+    )

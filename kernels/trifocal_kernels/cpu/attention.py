@@ -1,8 +1,4 @@
-"""Paged attention, for decoding, prefill and vision towers alike.
-
-Both products use the panel loop, so the cache holds panels:
-    keys:   [pages, kv_heads, page_size / PANEL, head_dim, PANEL], a token being a column
-    values: [pages, kv_heads, head_dim / PANEL (rounded up), page_size, PANEL], a token being a row
+"""Paged attention, for decoding, prefill and vision towers alike. `CacheArrays` gives the layout of a page.
 
 A query's scores are kept whole and not rescaled block by block. Each of its sums then runs over the
 keys in their order, and comes out the same however the queries are grouped.
@@ -11,10 +7,11 @@ keys in their order, and comes out the same however the queries are grouped.
 import numpy as np
 from numba import prange
 
+from trifocal_kernels.cpu.arrays import CacheArrays, MetadataArrays
 from trifocal_kernels.cpu.functions import LOG2_E, exp2
 from trifocal_kernels.cpu.jit import kernel, routine
 from trifocal_kernels.cpu.panel import multiply
-from trifocal_kernels.cpu.simd import Pointer, at, keep, lane_max, lane_sum, load, maximum, splat, store
+from trifocal_kernels.cpu.simd import Pointer, at, keep_alive, lane_max, lane_sum, load, maximum, splat, store
 from trifocal_kernels.cpu.target import LANES, PANEL, ROWS
 from trifocal_kernels.cpu.team import Team, ceil_div, end_phase, new_counters, next_task
 
@@ -28,9 +25,11 @@ def _softmax(scores: Pointer, visible: int, length: int) -> float:
     end = ceil_div(length, 2 * LANES) * 2 * LANES
     for i in range(visible, end):
         scores[i] = -np.inf
-    even, odd = splat(-np.inf), splat(-np.inf)
+    even = splat(-np.inf)
+    odd = splat(-np.inf)
     for i in range(0, end, 2 * LANES):
-        even, odd = maximum(even, load(scores, i)), maximum(odd, load(scores, i + LANES))
+        even = maximum(even, load(scores, i))
+        odd = maximum(odd, load(scores, i + LANES))
     highest = splat(lane_max(maximum(even, odd)))
     total = splat(0.0)
     for i in range(0, end, LANES):
@@ -41,73 +40,77 @@ def _softmax(scores: Pointer, visible: int, length: int) -> float:
 
 
 @routine
-def _score(
+def _multiply_keys(
     scores: Pointer, stride: int, queries: Pointer, rows: int, keys: np.ndarray, head: int, pages: Pointer, length: int
 ) -> None:
+    """Set `scores[:rows, :length]` to the queries times the first `length` keys in the pages."""
     _, kv_heads, panels, head_dim, _ = keys.shape
-    size = head_dim * PANEL
+    panel_size = head_dim * PANEL
     last = (length - 1) // (panels * PANEL)
     for page in range(last + 1):
-        here = at(keys, (pages[page] * kv_heads + head) * panels * size)
-        following = at(keys, (pages[min(page + 1, last)] * kv_heads + head) * panels * size)
+        this_page = at(keys, (pages[page] * kv_heads + head) * panels * panel_size)
+        next_page = at(keys, (pages[min(page + 1, last)] * kv_heads + head) * panels * panel_size)
         for panel in range(min(panels, ceil_div(length, PANEL) - page * panels)):
-            out, ahead = at(scores, (page * panels + panel) * PANEL), at(following, panel * size)
-            multiply(rows, out, stride, queries, head_dim, at(here, panel * size), head_dim, False, ahead)
+            out = at(scores, (page * panels + panel) * PANEL)
+            ahead = at(next_page, panel * panel_size)
+            multiply(rows, out, stride, queries, head_dim, at(this_page, panel * panel_size), head_dim, False, ahead)
 
 
 @routine
-def _mix(
+def _multiply_values(
     sums: Pointer, weights: Pointer, stride: int, rows: int, values: np.ndarray, head: int, pages: Pointer, length: int
 ) -> None:
+    """Set `sums[:rows]` to the weights times the first `length` values in the pages."""
     _, kv_heads, panels, page_size, _ = values.shape
-    size = page_size * PANEL
+    panel_size = page_size * PANEL
     last = (length - 1) // page_size
     for page in range(last + 1):
-        here = at(values, (pages[page] * kv_heads + head) * panels * size)
-        following = at(values, (pages[min(page + 1, last)] * kv_heads + head) * panels * size)
-        source, depth = at(weights, page * page_size), min(page_size, length - page * page_size)
+        this_page = at(values, (pages[page] * kv_heads + head) * panels * panel_size)
+        next_page = at(values, (pages[min(page + 1, last)] * kv_heads + head) * panels * panel_size)
+        source = at(weights, page * page_size)
+        depth = min(page_size, length - page * page_size)
         for panel in range(panels):
-            out, ahead = at(sums, panel * PANEL), at(following, panel * size)
-            multiply(rows, out, panels * PANEL, source, stride, at(here, panel * size), depth, page > 0, ahead)
+            out = at(sums, panel * PANEL)
+            ahead = at(next_page, panel * panel_size)
+            this_panel = at(this_page, panel * panel_size)
+            multiply(rows, out, panels * PANEL, source, stride, this_panel, depth, page > 0, ahead)
 
 
 @routine
-def share_attention(
-    team: Team,
-    out: np.ndarray,
-    qkv: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
-    query_starts: np.ndarray,
-    key_counts: np.ndarray,
-    page_table: np.ndarray,
-    causal: bool,
-) -> Team:
-    kv_heads, head_dim, padded_dim = keys.shape[1], keys.shape[3], values.shape[2] * PANEL
-    group = out.shape[1] // (kv_heads * head_dim)
+def team_attend(team: Team, out: np.ndarray, qkv: np.ndarray, cache: CacheArrays, metadata: MetadataArrays) -> Team:
+    """Compute `Kernels.attend` into `out`. A task is one block of one sequence's queries, for one key head."""
+    keys, values = cache
+    query_starts, key_counts, page_table, causal = metadata
+    _, kv_heads, _, head_dim, _ = keys.shape
+    padded_dim = values.shape[2] * PANEL
+    group = out.shape[1] // (kv_heads * head_dim)  # query heads for each key head
     scale = np.float32(LOG2_E / np.sqrt(head_dim))
-    task_starts = np.zeros(len(query_starts), np.int64)
+
+    task_starts = np.zeros(len(query_starts), np.int64)  # of each sequence
     longest = 0
     for sequence in range(len(key_counts)):
         blocks = ceil_div((query_starts[sequence + 1] - query_starts[sequence]) * group, _BLOCK)
         task_starts[sequence + 1] = task_starts[sequence] + kv_heads * blocks
         longest = max(longest, key_counts[sequence])
+    tasks = task_starts[-1]
+
     stride = ceil_div(longest, 64) * 64 + 16  # rows a power of two apart would evict each other
     scratch = np.empty(_BLOCK * (stride + padded_dim + head_dim + 1), np.float32)
-    scores = at(scratch, 0)
-    sums = at(scores, _BLOCK * stride)
-    queries = at(sums, _BLOCK * padded_dim)
-    totals = at(queries, _BLOCK * head_dim)
+    scores = at(scratch, 0)  # [_BLOCK, stride]
+    sums = at(scores, _BLOCK * stride)  # [_BLOCK, padded_dim]
+    queries = at(sums, _BLOCK * padded_dim)  # [_BLOCK, head_dim]
+    totals = at(queries, _BLOCK * head_dim)  # [_BLOCK]
 
     done = 0
     while True:
-        task = next_task(team, task_starts[-1])
+        task = next_task(team, tasks)
         if task < 0:
             break
         sequence = 0
         while task >= task_starts[sequence + 1]:
             sequence += 1
-        start, tokens = query_starts[sequence], query_starts[sequence + 1] - query_starts[sequence]
+        start = query_starts[sequence]
+        tokens = query_starts[sequence + 1] - start
         head, block = divmod(task - task_starts[sequence], ceil_div(tokens * group, _BLOCK))
         first = block * _BLOCK
         rows = min(_BLOCK, tokens * group - first)
@@ -120,11 +123,11 @@ def share_attention(
             query = at(qkv, (start + token) * qkv.shape[1] + (head * group + member) * head_dim)
             for i in range(head_dim):
                 queries[row * head_dim + i] = query[i] * scale
-        _score(scores, stride, queries, rows, keys, head, pages, length)
+        _multiply_keys(scores, stride, queries, rows, keys, head, pages, length)
         for row in range(rows):
             visible = earlier + (first + row) // group + 1 if causal else length
             totals[row] = _softmax(at(scores, row * stride), visible, length)
-        _mix(sums, scores, stride, rows, values, head, pages, length)
+        _multiply_values(sums, scores, stride, rows, values, head, pages, length)
         for row in range(rows):
             token, member = divmod(first + row, group)
             result = at(out, (start + token) * out.shape[1] + (head * group + member) * head_dim)
@@ -132,23 +135,13 @@ def share_attention(
             for i in range(head_dim):
                 result[i] = sums[row * padded_dim + i] / total
         done += 1
-    keep(scratch)
-    return end_phase(team, done, task_starts[-1])
+    keep_alive(scratch)
+    return end_phase(team, done, tasks)
 
 
 @kernel
-def attend(
-    out: np.ndarray,
-    qkv: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
-    query_starts: np.ndarray,
-    key_counts: np.ndarray,
-    page_table: np.ndarray,
-    causal: bool,
-    threads: int,
-) -> None:
+def attend(out: np.ndarray, qkv: np.ndarray, cache: CacheArrays, metadata: MetadataArrays, threads: int) -> None:
     counters = new_counters(PHASES, threads)
     for thread in prange(threads):
-        team = at(counters, 0), np.int64(thread), threads
-        share_attention(team, out, qkv, keys, values, query_starts, key_counts, page_table, causal)
+        team = Team(at(counters, 0), np.int64(thread), threads)
+        team_attend(team, out, qkv, cache, metadata)

@@ -8,12 +8,14 @@ A row of up to 30,000 values loses less of its length than in bfloat16. But the 
 beside one that is over 200 times the usual size, the others are rounded more coarsely than in bfloat16.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 import numpy as np
+import torch
 from llvmlite import ir
 from numba import prange
+from torch import Tensor
 
 from trifocal_kernels.cpu.jit import kernel, routine
 from trifocal_kernels.cpu.simd import (
@@ -35,45 +37,63 @@ from trifocal_kernels.cpu.target import FEATURES, LANES
 
 SHORTS = ir.VectorType(I16, 2 * LANES)
 LONGEST = 46_000.0  # the square root of 2 ** 31, less what rounding can add
+_ROWS_AT_ONCE = 256  # of a weight, so that there is never a float32 copy of it all
 
-# By the number of lanes: a feature of the processor, and what it brings.
-_VNNI = {8: ("avxvnni", "{vex} vpdpwssd"), 16: ("avx512vnni", "vpdpwssd")}
-_PRODUCT = {8: ("avx2", "llvm.x86.avx2.pmadd.wd"), 16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512")}
+
+class _Instruction(NamedTuple):
+    feature: str  # of the processors that have it
+    name: str
+
+
+# By the number of lanes.
+_VNNI = {8: _Instruction("avxvnni", "{vex} vpdpwssd"), 16: _Instruction("avx512vnni", "vpdpwssd")}
+_PMADD = {
+    8: _Instruction("avx2", "llvm.x86.avx2.pmadd.wd"),
+    16: _Instruction("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+}
 
 llvm.initialize_native_asmparser()
 
 
 def add_short_products(builder: Any, a: Any, b: Any, total: Any) -> Any:
-    """The addition is in assembly: LLVM would split a VNNI instruction, regroup the sums, and run out of registers."""
+    """Emit code that adds, to each int32 of `total`, the two products of the int16 pairs in `a` and `b`.
+
+    The addition is in assembly: LLVM would split a VNNI instruction, regroup the sums, and run out of registers.
+    """
 
     def assemble(text: str, *operands: Any) -> Any:
-        register, signature = "x" if LANES == 8 else "v", ir.FunctionType(WORDS, [each.type for each in operands])
+        register = "x" if LANES == 8 else "v"
+        signature = ir.FunctionType(WORDS, [operand.type for operand in operands])
         constraints = ",".join([f"={register}", "0", *register * (len(operands) - 1)])
         return builder.asm(signature, text, constraints, operands, side_effect=True)
 
     a = builder.bitcast(a, SHORTS)
-    if LANES in _VNNI and _VNNI[LANES][0] in FEATURES:
-        return assemble(f"{_VNNI[LANES][1]} $3, $2, $0", total, a, b)
-    if LANES in _PRODUCT and _PRODUCT[LANES][0] in FEATURES:
-        return assemble("vpaddd $2, $0, $0", total, call(builder, _PRODUCT[LANES][1], WORDS, a, b))
+    if LANES in _VNNI and _VNNI[LANES].feature in FEATURES:
+        return assemble(f"{_VNNI[LANES].name} $3, $2, $0", total, a, b)
+    if LANES in _PMADD and _PMADD[LANES].feature in FEATURES:
+        return assemble("vpaddd $2, $0, $0", total, call(builder, _PMADD[LANES].name, WORDS, a, b))
     wide = ir.VectorType(I32, 2 * LANES)
     products = builder.mul(builder.sext(a, wide), builder.sext(b, wide))
-    even, odd = (builder.shuffle_vector(products, products, WORDS(list(range(n, 2 * LANES, 2)))) for n in (0, 1))
+    even = builder.shuffle_vector(products, products, WORDS(list(range(0, 2 * LANES, 2))))
+    odd = builder.shuffle_vector(products, products, WORDS(list(range(1, 2 * LANES, 2))))
     return builder.add(total, builder.add(even, odd))
 
 
 @routine
 def longest_beside_int8(count: int) -> float:
+    """Return the greatest length of a row whose product with any `count` int8 weights fits in int32."""
     return LONGEST**2 / (127 * np.sqrt(count))
 
 
 @routine
 def round_row(out: Pointer, x: Pointer, count: int, longest: float) -> np.float32:
-    """As finely as int16 allows, and a length of at most `longest`. Returns what a unit is worth."""
-    largest, squares = splat(0.0), splat(0.0)
+    """Round a row as finely as int16 and a length of at most `longest` allow. Returns what a unit is worth."""
+    largest = splat(0.0)
+    squares = splat(0.0)
     for i in range(0, count, LANES):
         size = copysign(load_until(x, i, count, 0.0), 1.0)
-        largest, squares = maximum(largest, size), fma(size, size, squares)
+        largest = maximum(largest, size)
+        squares = fma(size, size, squares)
     length = np.sqrt(lane_sum(squares))
     unit = np.float32(np.maximum(length / longest, lane_max(largest) / 32766) + 1e-30)  # keeps a NaN
     per_unit = np.float32(1) / unit
@@ -87,3 +107,13 @@ def round_rows(out: np.ndarray, units: np.ndarray, x: np.ndarray, longest: float
     rows, count = x.shape
     for row in prange(rows):
         units[row] = round_row(at(out, row * count), at(x, row * count), count, longest)
+
+
+def round_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return an [outputs, inputs] weight as int16, and what a unit is worth in each output."""
+    shorts = torch.empty(weight.shape, dtype=torch.int16)
+    units = torch.empty(len(weight))
+    for start in range(0, len(weight), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        round_rows(shorts[rows].numpy(), units[rows].numpy(), weight[rows].float().contiguous().numpy(), LONGEST)
+    return shorts, units

@@ -14,26 +14,34 @@ _GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 
 @routine
 def exp2(x: Vector) -> Vector:
-    """2 ** x for x <= 127, within 2e-7 of its value. Below -126.5 it is exactly zero."""
+    """Return 2 ** x for x <= 127, within 2e-7 of its value. Below -126.5 it is exactly zero."""
     x = maximum(-127.0, x)
     rounded = x + _ROUNDER
     f = x - (rounded - _ROUNDER)
     # A minimax fit of 2 ** f on [-0.5, 0.5].
-    power = fma(fma(fma(fma(fma(0.001326473, f, 0.009671513), f, 0.055507337), f, 0.240222421), f, 0.693146978), f, 1.0)
+    power = fma(0.001326473, f, 0.009671513)
+    power = fma(power, f, 0.055507337)
+    power = fma(power, f, 0.240222421)
+    power = fma(power, f, 0.693146978)
+    power = fma(power, f, 1.0)
     return power * shift_into_exponent(rounded)
 
 
 @routine
 def times_sigmoid(x: Vector, argument: Vector) -> Vector:
+    """Return `x * sigmoid(argument)`."""
     return x / (1.0 + exp2(minimum(126.0, argument * -LOG2_E)))
 
 
 @routine
 def _erf(x: Vector) -> Vector:
-    """Abramowitz and Stegun's formula 7.1.26, within 1.5e-7."""
+    """Return the error function by Abramowitz and Stegun's formula 7.1.26, within 1.5e-7."""
     t = 1.0 / fma(copysign(x, 1.0), 0.3275911, 1.0)
-    series = t * fma(fma(fma(fma(1.061405429, t, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592)
-    return copysign(1.0 - series * exp2(x * x * -LOG2_E), x)
+    series = fma(1.061405429, t, -1.453152027)
+    series = fma(series, t, 1.421413741)
+    series = fma(series, t, -0.284496736)
+    series = fma(series, t, 0.254829592)
+    return copysign(1.0 - t * series * exp2(x * x * -LOG2_E), x)
 
 
 @routine

@@ -19,7 +19,8 @@ config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 def _cache_folder() -> str:
     # Numba notices a change to a kernel's own file, but not to the files that it calls into.
     digest = hashlib.sha256(repr((target.NAME, target.FIXED_POINT, sorted(target.FEATURES))).encode())
-    for source in [*sorted((here := Path(__file__).parent).glob("*.py")), here.parent / "operands.py"]:
+    here = Path(__file__).parent
+    for source in [*sorted(here.glob("*.py")), here.parent / "operands.py"]:
         digest.update(source.read_bytes())
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return str(Path(config.CACHE_DIR or home / "trifocal") / f"kernels-{digest.hexdigest()[:16]}")
@@ -37,16 +38,19 @@ def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls: it may use `prange`, releases the GIL, and is cached on disk."""
     only_prange = dict.fromkeys(["comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil"], False)
     parallel = only_prange if "prange" in function.__code__.co_names else False
-    usual, config.CACHE_DIR = config.CACHE_DIR, _CACHE_FOLDER
+    users_cache_folder = config.CACHE_DIR
+    config.CACHE_DIR = _CACHE_FOLDER
     try:
         dispatcher = numba.njit(error_model="numpy", nogil=True, cache=True, parallel=parallel)(function)
     finally:
-        config.CACHE_DIR = usual
+        config.CACHE_DIR = users_cache_folder
 
-    def compile_alone(signature: Any, compile: Any = dispatcher.compile) -> Any:
-        """Two processes that compile different dtypes at once would each save theirs under the same name."""
+    compile_unlocked = dispatcher.compile
+
+    def compile_locked(signature: Any) -> Any:
+        # Two processes that compile different dtypes at once would each save theirs under the same name.
         with FileLock(Path(dispatcher.stats.cache_path, f"{function.__name__}.lock")):
-            return compile(signature)
+            return compile_unlocked(signature)
 
-    dispatcher.compile = compile_alone
+    dispatcher.compile = compile_locked
     return dispatcher

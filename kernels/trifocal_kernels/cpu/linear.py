@@ -1,23 +1,23 @@
 """Linear layers on packed weights, with the norm before and the bias, activation and residual after."""
 
 import numpy as np
-import torch
 from numba import int8, prange
-from torch import Tensor
 
+from trifocal_kernels.cpu.arrays import NormArrays, PackedWeight
 from trifocal_kernels.cpu.fixed_point import LONGEST, longest_beside_int8, round_row
 from trifocal_kernels.cpu.functions import activate, times_sigmoid
 from trifocal_kernels.cpu.jit import kernel, routine
 from trifocal_kernels.cpu.norm import normalize_row
-from trifocal_kernels.cpu.panel import multiply_two, stored_column
+from trifocal_kernels.cpu.packing import STRIP
+from trifocal_kernels.cpu.panel import multiply_two
 from trifocal_kernels.cpu.simd import (
     PAIRS,
     Pointer,
     as_shorts,
     at,
     fma,
-    holds,
-    keep,
+    has_dtype,
+    keep_alive,
     load,
     load_until,
     prefetch,
@@ -27,123 +27,109 @@ from trifocal_kernels.cpu.target import LANES, PANEL, ROWS
 from trifocal_kernels.cpu.team import Team, ceil_div, end_phase, new_counters, next_task
 from trifocal_kernels.operands import Activation
 
-STRIP = 2 * PANEL  # a task's columns: two panels, which in a gated layer are a gate and what it gates
+PHASES = 2  # the rows are prepared, and then multiplied
 _BLOCK_BYTES = 300_000  # the rows that a thread multiplies by strip after strip stay in its second-level cache
-PHASES = 2
-
-
-def in_strips(rows: Tensor, gated: bool) -> Tensor:
-    """A weight's rows or a bias in the order of the strips, padded with zeros: [strips, 2, PANEL, ...]."""
-    halves = rows.unflatten(0, (2 if gated else 1, -1))
-    if missing := -halves.shape[1] % (PANEL if gated else STRIP):
-        halves = torch.cat([halves, halves.new_zeros(len(halves), missing, *rows.shape[1:])], dim=1)
-    return halves.unflatten(1, (-1, PANEL)).transpose(0, 1).reshape(-1, 2, PANEL, *rows.shape[1:])
-
-
-def pack_panels(weight: Tensor, gated: bool) -> Tensor:
-    """[outputs, inputs] to [2, strips, inputs, PANEL], or to half as many pairs of inputs.
-
-    A strip's two panels lie far apart, because a core reads two long runs of memory faster than one.
-    """
-    if weight.is_floating_point():
-        order = stored_column(torch.arange(PANEL), weight.dtype == torch.bfloat16).argsort()
-        return in_strips(weight, gated)[:, :, order].permute(1, 0, 3, 2)
-    pairs = torch.nn.functional.pad(weight, (0, weight.shape[1] % 2)).contiguous()
-    if weight.dtype == torch.int16:
-        return in_strips(pairs.view(torch.int32), gated).permute(1, 0, 3, 2)
-    return in_strips(pairs.view(torch.int16), gated).permute(1, 0, 3, 2).contiguous().view(torch.int8)
+_FLOATS_IN_CACHE_LINE = 16
 
 
 @routine
-def new_room(rows: int, depth: int) -> np.ndarray:
-    """For the rows as they enter a product: first each one's unit, then the rows."""
-    return np.empty(rows * (1 + depth), np.float32)
+def new_workspace(rows: int, inputs: int) -> np.ndarray:
+    """Allocate space for the rows as they enter a product: first each one's fixed-point unit, then the rows."""
+    return np.empty(rows * (1 + inputs), np.float32)
 
 
 @routine
-def _share_preparation(
-    team: Team, room: np.ndarray, x: np.ndarray, panels: np.ndarray, norm: np.ndarray, epsilon: float
-) -> Team:
-    """Normalise the rows, and round them if the product is in fixed point."""
-    (rows, depth), words, done = x.shape, panels.shape[2], 0
-    is_fixed_point = holds(panels, PAIRS) or holds(panels, int8)
-    longest = longest_beside_int8(depth) if holds(panels, int8) else LONGEST
-    normed = np.empty(depth, np.float32)
+def _team_prepare(team: Team, workspace: np.ndarray, x: np.ndarray, panels: np.ndarray, norm: NormArrays) -> Team:
+    """Normalise the rows, and round them if the product is in fixed point. A task is a row."""
+    rows, inputs = x.shape
+    depth = panels.shape[2]  # 32-bit words in a prepared row
+    is_fixed_point = has_dtype(panels, PAIRS) or has_dtype(panels, int8)
+    longest = longest_beside_int8(inputs) if has_dtype(panels, int8) else LONGEST
+    normed = np.empty(inputs, np.float32)
+    done = 0
     while True:
         row = next_task(team, rows)
         if row < 0:
             break
-        source, prepared = at(x, row * depth), at(room, rows + row * words)
-        if len(norm):
+        source = at(x, row * inputs)
+        prepared = at(workspace, rows + row * depth)
+        if len(norm.vectors):
             out = at(normed, 0) if is_fixed_point else prepared
-            normalize_row(out, source, depth, at(norm, 0), len(norm) == 2, epsilon)
+            normalize_row(out, source, inputs, at(norm.vectors, 0), len(norm.vectors) == 2, norm.epsilon)
             source = out
-        room[row] = 1
+        workspace[row] = 1
         if is_fixed_point:
-            prepared[words - 1] = 0  # an odd depth leaves half a pair
-            room[row] = round_row(as_shorts(prepared), source, depth, longest)
+            prepared[depth - 1] = 0  # an odd number of inputs leaves half a pair
+            workspace[row] = round_row(as_shorts(prepared), source, inputs, longest)
         done += 1
-    keep(normed)
+    keep_alive(normed)
     return end_phase(team, done, rows)
 
 
 @routine
-def _finish_row(
-    out: Pointer, count: int, sums: Pointer, unit: float, factors: Pointer, activation: int, add: bool
+def _epilogue(
+    out: Pointer, columns: int, sums: Pointer, unit: float, scales: Pointer, activation: int, accumulate: bool
 ) -> None:
-    scale, bias = factors, at(factors, STRIP)
-    for i in range(0, count, LANES):
-        value = fma(load(sums, i), load(scale, i) * unit, load(bias, i))
+    """Scale one row of a strip's sums, and apply the bias, the activation and the residual. Biases follow `scales`."""
+    biases = at(scales, STRIP)
+    for i in range(0, columns, LANES):
+        value = fma(load(sums, i), load(scales, i) * unit, load(biases, i))
         if activation == Activation.GATED_SILU.value:
-            value = times_sigmoid(value, value) * fma(
-                load(sums, PANEL + i), load(scale, PANEL + i) * unit, load(bias, PANEL + i)
-            )
+            up = fma(load(sums, PANEL + i), load(scales, PANEL + i) * unit, load(biases, PANEL + i))
+            value = times_sigmoid(value, value) * up
         else:
             value = activate(value, activation)
-        if add:
-            value = value + load_until(out, i, count, 0.0)
-        store_until(out, i, count, value)
+        if accumulate:
+            value = value + load_until(out, i, columns, 0.0)
+        store_until(out, i, columns, value)
 
 
 @routine
-def share_linear(
+def team_linear(
     team: Team,
-    out: np.ndarray,
-    x: np.ndarray,
-    weights: tuple[np.ndarray, np.ndarray],
+    out: np.ndarray,  # [rows, outputs]
+    x: np.ndarray,  # [rows, inputs]
+    weight: PackedWeight,
     activation: int,
-    add: bool,
-    norm: np.ndarray,
-    epsilon: float,
-    room: np.ndarray,
+    accumulate: bool,  # whether `out` holds a residual
+    norm: NormArrays,
+    workspace: np.ndarray,
 ) -> Team:
-    panels, factors = weights
-    team = _share_preparation(team, room, x, panels, norm, epsilon)
-    (rows, width), (_, strips, depth, line) = out.shape, panels.shape
-    source = at(room, rows) if len(norm) or holds(panels, PAIRS) or holds(panels, int8) else at(x, 0)
-    strip_width = PANEL if activation == Activation.GATED_SILU.value else STRIP
+    """Compute `Kernels.linear` into `out`. A task is one block of rows times one strip."""
+    panels, scales_and_biases = weight
+    team = _team_prepare(team, workspace, x, panels, norm)
+
+    rows, outputs = out.shape
+    _, strips, depth, panel_width = panels.shape
+    is_prepared = len(norm.vectors) > 0 or has_dtype(panels, PAIRS) or has_dtype(panels, int8)
+    source = at(workspace, rows) if is_prepared else at(x, 0)
+    strip_outputs = PANEL if activation == Activation.GATED_SILU.value else STRIP
     blocks = ceil_div(rows, max(8 * ROWS, _BLOCK_BYTES // (4 * depth)))
     block_rows = ceil_div(rows, blocks * ROWS) * ROWS
     tasks = ceil_div(rows, block_rows) * strips
-    sums, done = np.empty(block_rows * STRIP, np.float32), 0
+    sums = np.empty(block_rows * STRIP, np.float32)
+    done = 0
     while True:
         task = next_task(team, tasks)
         if task < 0:
             break
-        first, strip = task // strips * block_rows, task % strips
-        count, own_factors = min(block_rows, rows - first), at(factors, strip * 2 * STRIP)
-        for i in range(0, 2 * STRIP, 16):
-            prefetch(at(own_factors, i))
-        multiply_two(
-            count, at(sums, 0), at(source, first * depth), at(panels, strip * depth * line), depth, panels.size // 2
-        )
-        column = strip * strip_width
-        columns = min(strip_width, width - column)
+        first = task // strips * block_rows
+        count = min(block_rows, rows - first)
+        strip = task % strips
+        scales = at(scales_and_biases, strip * 2 * STRIP)
+        for i in range(0, 2 * STRIP, _FLOATS_IN_CACHE_LINE):
+            prefetch(at(scales, i))
+        first_panel = at(panels, strip * depth * panel_width)
+        multiply_two(count, at(sums, 0), at(source, first * depth), first_panel, depth, panels.size // 2)
+
+        column = strip * strip_outputs
+        columns = min(strip_outputs, outputs - column)
         for row in range(count):
-            destination = at(out, (first + row) * width + column)
-            _finish_row(destination, columns, at(sums, row * STRIP), room[first + row], own_factors, activation, add)
+            destination = at(out, (first + row) * outputs + column)
+            unit = workspace[first + row]
+            _epilogue(destination, columns, at(sums, row * STRIP), unit, scales, activation, accumulate)
         done += 1
-    keep(sums)
+    keep_alive(sums)
     return end_phase(team, done, tasks)
 
 
@@ -151,19 +137,14 @@ def share_linear(
 def linear(
     out: np.ndarray,
     x: np.ndarray,
-    panels: np.ndarray,
-    factors: np.ndarray,
+    weight: PackedWeight,
     activation: int,
-    add: bool,
-    norm: np.ndarray,
-    epsilon: float,
+    accumulate: bool,
+    norm: NormArrays,
     threads: int,
 ) -> None:
-    """out: [rows, outputs], x: [rows, inputs]. factors: [strips, 2, STRIP], the scales and the biases.
-
-    norm: [0, 1 or 2, inputs], for none, RMSNorm or LayerNorm.
-    """
-    room, counters = new_room(len(x), x.shape[1]), new_counters(PHASES, threads)
+    workspace = new_workspace(len(x), x.shape[1])
+    counters = new_counters(PHASES, threads)
     for thread in prange(threads):
-        team = at(counters, 0), np.int64(thread), threads
-        share_linear(team, out, x, (panels, factors), activation, add, norm, epsilon, room)
+        team = Team(at(counters, 0), np.int64(thread), threads)
+        team_linear(team, out, x, weight, activation, accumulate, norm, workspace)

@@ -3,6 +3,7 @@
 import numpy as np
 from numba import prange
 
+from trifocal_kernels.cpu.arrays import NormArrays
 from trifocal_kernels.cpu.jit import kernel, routine
 from trifocal_kernels.cpu.simd import Pointer, at, fma, lane_sum, load_until, splat, store_until
 from trifocal_kernels.cpu.target import LANES
@@ -10,7 +11,7 @@ from trifocal_kernels.cpu.target import LANES
 
 @routine
 def normalize_row(out: Pointer, x: Pointer, width: int, norm: Pointer, has_bias: bool, epsilon: float) -> None:
-    """`norm` is the weight, followed by the bias of a LayerNorm."""
+    """Normalise `x` into `out`, which may be `x`. `norm` is the weight, followed by the bias of a LayerNorm."""
     mean = np.float32(0)
     if has_bias:
         total = splat(0.0)
@@ -30,7 +31,8 @@ def normalize_row(out: Pointer, x: Pointer, width: int, norm: Pointer, has_bias:
 
 
 @kernel
-def normalize(out: np.ndarray, x: np.ndarray, norm: np.ndarray, epsilon: float) -> None:
+def normalize(out: np.ndarray, x: np.ndarray, norm: NormArrays) -> None:
     rows, width = x.shape
+    vectors, epsilon = norm
     for row in prange(rows):
-        normalize_row(at(out, row * width), at(x, row * width), width, at(norm, 0), len(norm) == 2, epsilon)
+        normalize_row(at(out, row * width), at(x, row * width), width, at(vectors, 0), len(vectors) == 2, epsilon)

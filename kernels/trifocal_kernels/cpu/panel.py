@@ -4,7 +4,7 @@ A panel is [depth, PANEL] in any of the three dtypes, or holds pairs of integers
 is one chain of multiply-adds in the order of depth, so it does not depend on how many rows are multiplied at once.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -22,22 +22,37 @@ from trifocal_kernels.cpu.simd import (
     WORDS,
     Pointer,
     at,
+    broadcast,
     bytes_after,
     emit_prefetch,
     multiply_add,
-    spread,
 )
 from trifocal_kernels.cpu.target import LANES, PANEL, ROWS, VECTORS
 
 _UNROLL = 4
 _CACHE_LINE = 64
-_NEAR, _FAR = 1024, 4096  # bytes to prefetch ahead of the weight being read, for few rows and for many
+_PREFETCH_NEAR = 1024  # bytes ahead of the weight being read, for few rows
+_PREFETCH_FAR = 4096  # and for many
 _FEW_ROWS = (ROWS - 1) // 2  # so few leave registers for a second panel
+
+
+class _TileOperands(NamedTuple):
+    """What one register tile works on. Strides and distances count elements."""
+
+    out: Pointer
+    out_stride: int
+    x: Pointer
+    x_stride: int
+    panel: Pointer
+    depth: int
+    accumulate: bool
+    ahead: Pointer  # what to prefetch
+    apart: int  # from one panel to the next, whose outputs stand side by side
 
 
 @register_jitable
 def stored_column(column: Any, is_bfloat16: bool) -> Any:
-    """Where a column lies in its panel's row.
+    """Return where a column lies in its panel's row.
 
     Columns `c` and `c + LANES` of bfloat16 share a 32-bit word, so that one shift and one mask widen two vectors.
     """
@@ -47,7 +62,7 @@ def stored_column(column: Any, is_bfloat16: bool) -> Any:
 
 
 def _widen(builder: Any, dtype: Any, row: Any) -> list[Any]:
-    """A panel's row as VECTORS vectors."""
+    """Emit code that loads a panel's row as VECTORS vectors."""
 
     def read(index: int, kind: Any) -> Any:
         return builder.load(builder.gep(row, [I64(index * LANES)]), align=1, typ=kind)
@@ -55,23 +70,27 @@ def _widen(builder: Any, dtype: Any, row: Any) -> list[Any]:
     if dtype == FLOAT16:
         return [builder.fpext(read(index, ir.VectorType(ir.HalfType(), LANES)), FLOATS) for index in range(VECTORS)]
     if dtype == types.int8:
-        return [
-            builder.sext(read(2 * index, ir.VectorType(ir.IntType(8), 2 * LANES)), SHORTS) for index in range(VECTORS)
-        ]
-    if dtype != BFLOAT16:
-        return [read(index, SHORTS if dtype == PAIRS else FLOATS) for index in range(VECTORS)]
-    return [
-        builder.bitcast(half, FLOATS)
-        for words in (read(index, WORDS) for index in range(0, VECTORS, 2))
-        for half in (builder.shl(words, WORDS([16] * LANES)), builder.and_(words, WORDS([-0x10000] * LANES)))
-    ]
+        byte_pairs = ir.VectorType(ir.IntType(8), 2 * LANES)
+        return [builder.sext(read(2 * index, byte_pairs), SHORTS) for index in range(VECTORS)]
+    if dtype == PAIRS:
+        return [read(index, SHORTS) for index in range(VECTORS)]
+    if dtype == BFLOAT16:
+        vectors = []
+        for index in range(0, VECTORS, 2):
+            words = read(index, WORDS)
+            low = builder.shl(words, WORDS([16] * LANES))
+            high = builder.and_(words, WORDS([-0x10000] * LANES))
+            vectors += [builder.bitcast(low, FLOATS), builder.bitcast(high, FLOATS)]
+        return vectors
+    return [read(index, FLOATS) for index in range(VECTORS)]
 
 
-def _emit_tile(builder: Any, dtype: Any, rows: int, panels: int, args: Any) -> None:
-    """Several panels lie `apart` elements from each other, and their outputs stand side by side."""
-    out, out_stride, x, x_stride, panel, depth, accumulate, ahead, apart = args
+def _emit_tile(builder: Any, dtype: Any, rows: int, panels: int, operands: _TileOperands) -> None:
+    """Emit the product of `rows` rows with `panels` panels, whose sums stay in registers."""
+    out, out_stride, x, x_stride, panel, depth, accumulate, ahead, apart = operands
     is_fixed_point = dtype in (PAIRS, types.int8)
-    add_products, kind = (add_short_products, WORDS) if is_fixed_point else (multiply_add, FLOATS)
+    add_products = add_short_products if is_fixed_point else multiply_add
+    kind = WORDS if is_fixed_point else FLOATS
     width = 2 * PANEL if dtype == types.int8 else PANEL  # of a panel's row
 
     def row_of(base: Any, stride: Any, row: int) -> Any:
@@ -94,7 +113,7 @@ def _emit_tile(builder: Any, dtype: Any, rows: int, panels: int, args: Any) -> N
     def step(k: Any) -> None:
         columns = [column for line in in_each_panel(panel, k) for column in _widen(builder, dtype, line)]
         for row, source in enumerate(inputs):
-            value = spread(builder, builder.load(builder.gep(source, [k])))
+            value = broadcast(builder, builder.load(builder.gep(source, [k])))
             for column, total in zip(columns, sums[row * len(columns) :], strict=False):
                 builder.store(add_products(builder, value, column, builder.load(total)), total)
 
@@ -114,34 +133,41 @@ def _emit_tile(builder: Any, dtype: Any, rows: int, panels: int, args: Any) -> N
 
 
 def _tile_of(most_rows: int, panels: int) -> Any:
+    """Define an intrinsic that has a tile for each number of rows up to `most_rows`."""
+
     @intrinsic
     def tile(_: Any, rows: Any, operands: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            values = cgutils.unpack_tuple(builder, args[1])
+            row_count, packed = args
+            values = _TileOperands(*cgutils.unpack_tuple(builder, packed))
+            dtype = _TileOperands(*operands).panel.dtype
             for count in range(1, most_rows + 1):
-                with builder.if_then(builder.icmp_signed("==", args[0], I64(count))):
-                    _emit_tile(builder, operands[4].dtype, count, panels, values)
+                with builder.if_then(builder.icmp_signed("==", row_count, I64(count))):
+                    _emit_tile(builder, dtype, count, panels, values)
 
         return types.void(types.int64, operands), emit
 
     return tile
 
 
-_tile, _wide_tile = _tile_of(ROWS, 1), _tile_of(_FEW_ROWS, 2)
+_tile = _tile_of(ROWS, panels=1)
+_wide_tile = _tile_of(_FEW_ROWS, panels=2)
 
 
 @routine
 def multiply_two(rows: int, out: Pointer, x: Pointer, panels: Pointer, depth: int, apart: int) -> None:
-    """`out[:rows, :2 * PANEL] = x[:rows, :depth] @ panels`, for weights that are read from memory in their order.
+    """Set `out[:rows, :2 * PANEL] = x[:rows, :depth] @ panels`, for weights that are read from memory in their order.
 
     The second panel begins `apart` elements after the first.
     """
     if rows <= _FEW_ROWS:  # one panel would give too few chains, and each multiply-add would wait for the last
-        _wide_tile(rows, (out, 2 * PANEL, x, depth, panels, depth, False, bytes_after(panels, _NEAR), apart))
+        ahead = bytes_after(panels, _PREFETCH_NEAR)
+        _wide_tile(rows, _TileOperands(out, 2 * PANEL, x, depth, panels, depth, False, ahead, apart))
         return
     for half in range(2):
         panel = at(panels, half * apart)
-        multiply(rows, at(out, half * PANEL), 2 * PANEL, x, depth, panel, depth, False, bytes_after(panel, _FAR))
+        ahead = bytes_after(panel, _PREFETCH_FAR)
+        multiply(rows, at(out, half * PANEL), 2 * PANEL, x, depth, panel, depth, False, ahead)
 
 
 @routine
@@ -156,10 +182,13 @@ def multiply(
     accumulate: bool,
     ahead: Pointer,
 ) -> None:
-    """`out[:rows, :PANEL] = x[:rows, :depth] @ panel`, or `+=`. Prefetches a panel's worth of memory from `ahead`."""
+    """Set `out[:rows, :PANEL] = x[:rows, :depth] @ panel`, or add to it. Prefetches a panel's worth from `ahead`."""
     tiles = (rows + ROWS - 1) // ROWS
     while rows > 0:
         count = ROWS if rows >= 2 * ROWS else (rows + tiles - 1) // tiles  # a tile of one or two rows is slow
-        _tile(count, (out, out_stride, x, x_stride, panel, depth, accumulate, ahead, 0))
-        out, x = at(out, count * out_stride), at(x, count * x_stride)
-        rows, tiles, ahead = rows - count, tiles - 1, panel
+        _tile(count, _TileOperands(out, out_stride, x, x_stride, panel, depth, accumulate, ahead, 0))
+        out = at(out, count * out_stride)
+        x = at(x, count * x_stride)
+        rows -= count
+        tiles -= 1
+        ahead = panel  # the first tile has prefetched all that there is

@@ -1,12 +1,13 @@
-"""Rotary positions, and the write of keys and values into the panels that attention reads."""
+"""Rotary position embeddings (M-RoPE), and the write of keys and values into the panels that attention reads."""
 
 import numpy as np
 from numba import prange
 
+from trifocal_kernels.cpu.arrays import CacheArrays, NormArrays
 from trifocal_kernels.cpu.jit import kernel, routine
 from trifocal_kernels.cpu.norm import normalize_row
 from trifocal_kernels.cpu.panel import stored_column
-from trifocal_kernels.cpu.simd import BFLOAT16, Pointer, at, holds, load_until, put, store_until
+from trifocal_kernels.cpu.simd import BFLOAT16, Pointer, at, has_dtype, load_until, store_scalar, store_until
 from trifocal_kernels.cpu.target import LANES, PANEL
 from trifocal_kernels.cpu.team import Team, end_phase, new_counters, next_task
 
@@ -15,86 +16,75 @@ PHASES = 1
 
 @routine
 def _rotate(head: Pointer, cos_sin: Pointer, half: int) -> None:
-    upper, sines = at(head, half), at(cos_sin, half)
+    upper_half = at(head, half)
+    sines = at(cos_sin, half)
     for i in range(0, half, LANES):
-        cos, sin = load_until(cos_sin, i, half, 0.0), load_until(sines, i, half, 0.0)
-        low, high = load_until(head, i, half, 0.0), load_until(upper, i, half, 0.0)
+        cos = load_until(cos_sin, i, half, 0.0)
+        sin = load_until(sines, i, half, 0.0)
+        low = load_until(head, i, half, 0.0)
+        high = load_until(upper_half, i, half, 0.0)
         store_until(head, i, half, low * cos - high * sin)
-        store_until(upper, i, half, high * cos + low * sin)
+        store_until(upper_half, i, half, high * cos + low * sin)
 
 
 @routine
-def _write_token(
-    token: int,
-    qkv: np.ndarray,
-    norms: np.ndarray,
-    epsilon: float,
-    cos_sin: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
-    slot: int,
-) -> None:
+def _write_token(cache: CacheArrays, slot: int, new_keys: Pointer, new_values: Pointer) -> None:
+    """Store one token's keys and values, each [kv_heads, head_dim], in its slot."""
+    keys, values = cache
     _, kv_heads, value_panels, page_size, _ = values.shape
     head_dim = keys.shape[3]
-    heads = qkv.shape[1] // head_dim - 2 * kv_heads
-    row = at(qkv, token * qkv.shape[1])
-    if len(norms):
-        for head in range(heads + kv_heads):
-            own = at(row, head * head_dim)
-            normalize_row(own, own, head_dim, at(norms, head_dim * (head >= heads)), False, epsilon)
-    if len(cos_sin):
-        for head in range(heads + kv_heads):
-            _rotate(at(row, head * head_dim), at(cos_sin, token * head_dim), head_dim // 2)
     page, offset = divmod(slot, page_size)
-    paired = holds(keys, BFLOAT16)
+    is_bfloat16 = has_dtype(keys, BFLOAT16)
     for head in range(kv_heads):
-        key, value = at(row, (heads + head) * head_dim), at(row, (heads + kv_heads + head) * head_dim)
         block = page * kv_heads + head
-        column = at(
-            keys, (block * page_size + offset // PANEL * PANEL) * head_dim + stored_column(offset % PANEL, paired)
-        )
+        key = at(new_keys, head * head_dim)
+        key_panel = at(keys, (block * page_size + offset // PANEL * PANEL) * head_dim)
+        column = at(key_panel, stored_column(offset % PANEL, is_bfloat16))
         for i in range(head_dim):
-            put(column, i * PANEL, key[i])
+            store_scalar(column, i * PANEL, key[i])
+
+        value = at(new_values, head * head_dim)
         for panel in range(value_panels):
-            line = at(values, ((block * value_panels + panel) * page_size + offset) * PANEL)
+            row = at(values, ((block * value_panels + panel) * page_size + offset) * PANEL)
             for i in range(PANEL):
                 dimension = panel * PANEL + i
-                put(line, stored_column(i, paired), value[dimension] if dimension < head_dim else 0.0)
+                store_scalar(row, stored_column(i, is_bfloat16), value[dimension] if dimension < head_dim else 0.0)
 
 
 @routine
-def share_rotation(
-    team: Team,
-    qkv: np.ndarray,
-    norms: np.ndarray,
-    epsilon: float,
-    cos_sin: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
-    slots: np.ndarray,
+def team_rotate_and_cache(
+    team: Team, qkv: np.ndarray, norm: NormArrays, cos_sin: np.ndarray, cache: CacheArrays, slot_mapping: np.ndarray
 ) -> Team:
+    """Compute `Kernels.rotate_and_cache`. A task is a token.
+
+    cos_sin: [tokens, 2, head_dim / 2], or empty for no rotation.
+    """
+    tokens, width = qkv.shape
+    _, kv_heads, _, head_dim, _ = cache.keys.shape
+    heads = width // head_dim - 2 * kv_heads
     done = 0
     while True:
-        token = next_task(team, len(qkv))
+        token = next_task(team, tokens)
         if token < 0:
             break
-        _write_token(token, qkv, norms, epsilon, cos_sin, keys, values, slots[token])
+        row = at(qkv, token * width)
+        for head in range(heads + kv_heads):
+            vector = at(row, head * head_dim)
+            if len(norm.vectors):
+                weight = at(norm.vectors, 0 if head < heads else head_dim)
+                normalize_row(vector, vector, head_dim, weight, False, norm.epsilon)
+            if len(cos_sin):
+                _rotate(vector, at(cos_sin, token * head_dim), head_dim // 2)
+        _write_token(cache, slot_mapping[token], at(row, heads * head_dim), at(row, (heads + kv_heads) * head_dim))
         done += 1
-    return end_phase(team, done, len(qkv))
+    return end_phase(team, done, tokens)
 
 
 @kernel
 def rotate_and_cache(
-    qkv: np.ndarray,
-    norms: np.ndarray,
-    epsilon: float,
-    cos_sin: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
-    slots: np.ndarray,
-    threads: int,
+    qkv: np.ndarray, norm: NormArrays, cos_sin: np.ndarray, cache: CacheArrays, slot_mapping: np.ndarray, threads: int
 ) -> None:
-    """norms: [2, head_dim]. cos_sin: [tokens, 2, head_dim / 2]. Either may be empty, for none."""
     counters = new_counters(PHASES, threads)
     for thread in prange(threads):
-        share_rotation((at(counters, 0), np.int64(thread), threads), qkv, norms, epsilon, cos_sin, keys, values, slots)
+        team = Team(at(counters, 0), np.int64(thread), threads)
+        team_rotate_and_cache(team, qkv, norm, cos_sin, cache, slot_mapping)

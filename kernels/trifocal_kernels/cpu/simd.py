@@ -19,9 +19,16 @@ Vector: TypeAlias = Any
 Pointer: TypeAlias = Any
 Emitter: TypeAlias = Callable[..., Any]
 
-I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-BFLOAT16, FLOAT16 = types.uint16, types.int16  # see arrays.shared_array
+# LLVM's types.
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+WORDS = ir.VectorType(I32, LANES)
+
+# Numba's types for what it has no name for. See `arrays.as_array`.
+BFLOAT16 = types.uint16
+FLOAT16 = types.int16
 PAIRS = types.int32  # two int16 values that follow each other in depth
 
 
@@ -43,7 +50,7 @@ def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
-def spread(builder: Any, value: Any) -> Any:
+def broadcast(builder: Any, value: Any) -> Any:
     one = builder.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, I32(0))
     return builder.shuffle_vector(one, one, WORDS([0] * LANES))
 
@@ -53,7 +60,7 @@ def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
-    return value if kind == vector else spread(builder, context.cast(builder, value, kind, types.float32))
+    return value if kind == vector else broadcast(builder, context.cast(builder, value, kind, types.float32))
 
 
 def _elementwise(emit: Emitter, arity: int, result: Any = vector, function: Any = None) -> Any:
@@ -67,7 +74,8 @@ def _elementwise(emit: Emitter, arity: int, result: Any = vector, function: Any 
         return result if accepted and (vector in kinds or not is_operator) else None
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return emit(builder, *(_as_vector(context, builder, *arg) for arg in zip(args, signature.args, strict=True)))
+        vectors = [_as_vector(context, builder, value, kind) for value, kind in zip(args, signature.args, strict=True)]
+        return emit(builder, *vectors)
 
     type_callable(function)(lambda context: typer)
     if is_operator:
@@ -82,9 +90,11 @@ def _fold(combine: Emitter) -> Emitter:
     """Combine a vector's lanes pairwise, in a fixed order."""
 
     def emit(builder: Any, v: Any) -> Any:
-        step = LANES
-        while step := step // 2:
-            v = combine(builder, v, builder.shuffle_vector(v, v, WORDS([lane ^ step for lane in range(LANES)])))
+        step = LANES // 2
+        while step:
+            partners = builder.shuffle_vector(v, v, WORDS([lane ^ step for lane in range(LANES)]))
+            v = combine(builder, v, partners)
+            step //= 2
         return builder.extract_element(v, I32(0))
 
     return emit
@@ -92,6 +102,15 @@ def _fold(combine: Emitter) -> Emitter:
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _smaller(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+def _where_at_least(builder: Any, a: Any, b: Any, v: Any) -> Any:
+    """Emit `v` in the lanes where `a >= b`, and zero in the others."""
+    return builder.select(builder.fcmp_ordered(">=", a, b), v, FLOATS([0.0] * LANES))
 
 
 def _shift_into_exponent(builder: Any, v: Any) -> Any:
@@ -106,122 +125,118 @@ _elementwise(ir.IRBuilder.fdiv, 2, function=operator.truediv)
 splat = _elementwise(lambda builder, v: v, 1)
 fma = _elementwise(multiply_add, 3)
 maximum = _elementwise(_larger, 2)  # gives the second operand where either is NaN
-minimum = _elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b), 2)
+minimum = _elementwise(_smaller, 2)
 copysign = _elementwise(lambda builder, a, b: call(builder, f"llvm.copysign.v{LANES}f32", FLOATS, a, b), 2)
 shift_into_exponent = _elementwise(_shift_into_exponent, 1)
-where_at_least = _elementwise(  # (a, b, v): v where a >= b, else zero
-    lambda builder, a, b, v: builder.select(builder.fcmp_ordered(">=", a, b), v, FLOATS([0.0] * LANES)), 3
-)
+where_at_least = _elementwise(_where_at_least, 3)
 lane_sum = _elementwise(_fold(ir.IRBuilder.fadd), 1, types.float32)
 lane_max = _elementwise(_fold(_larger), 1, types.float32)
 
 
-def _intrinsic(define: Callable[..., Any]) -> Any:
+def typed_intrinsic(define: Callable[..., Any]) -> Any:
+    """Define a Numba intrinsic, and hide from mypy that callers leave out its first parameter."""
     return intrinsic(define)
 
 
-@_intrinsic
+@typed_intrinsic
 def at(_: Any, base: Any, offset: Any) -> Any:
-    """A pointer `offset` elements into a contiguous array, or past another pointer."""
+    """Return a pointer `offset` elements into a contiguous array, or past another pointer."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        start = context.make_array(base)(context, builder, args[0]).data if isinstance(base, types.Array) else args[0]
-        return builder.gep(start, [args[1]])
+        start, offset = args
+        if isinstance(base, types.Array):
+            start = context.make_array(base)(context, builder, start).data
+        return builder.gep(start, [offset])
 
     return types.CPointer(base.dtype)(base, types.int64), emit
 
 
-@_intrinsic
+@typed_intrinsic
 def load(_: Any, source: Any, offset: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(builder.gep(args[0], [args[1]]), align=4, typ=FLOATS)
+        source, offset = args
+        return builder.load(builder.gep(source, [offset]), align=4, typ=FLOATS)
 
     return vector(source, types.int64), emit
 
 
-@_intrinsic
+@typed_intrinsic
 def store(_: Any, destination: Any, offset: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], builder.bitcast(builder.gep(args[0], [args[1]]), FLOATS.as_pointer()), align=4)
+        destination, offset, value = args
+        builder.store(value, builder.bitcast(builder.gep(destination, [offset]), FLOATS.as_pointer()), align=4)
 
     return types.void(destination, types.int64, vector), emit
 
 
 def _lanes_before(builder: Any, offset: Any, end: Any) -> Any:
-    count = spread(builder, builder.trunc(builder.sub(end, offset), I32))
+    count = broadcast(builder, builder.trunc(builder.sub(end, offset), I32))
     return builder.icmp_signed("<", WORDS(list(range(LANES))), count)
 
 
-@_intrinsic
+@typed_intrinsic
 def load_until(_: Any, source: Any, offset: Any, end: Any, filler: Any) -> Any:
-    """Like `load`, but lanes from `end` on are not read, and hold `filler`."""
+    """Load a vector whose lanes from `end` on are not read, and hold `filler`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, mask = builder.gep(args[0], [args[1]]), _lanes_before(builder, args[1], args[2])
-        return call(
-            builder, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, address, I32(4), mask, spread(builder, args[3])
-        )
+        source, offset, end, filler = args
+        address = builder.gep(source, [offset])
+        mask = _lanes_before(builder, offset, end)
+        fillers = broadcast(builder, filler)
+        return call(builder, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, address, I32(4), mask, fillers)
 
     return vector(source, types.int64, types.int64, types.float32), emit
 
 
-@_intrinsic
+@typed_intrinsic
 def store_until(_: Any, destination: Any, offset: Any, end: Any, value: Any) -> Any:
-    """Like `store`, but lanes from `end` on are not written."""
+    """Store a vector, except for its lanes from `end` on."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.gep(args[0], [args[1]])
+        destination, offset, end, value = args
+        address = builder.gep(destination, [offset])
         # A masked store is very slow on AMD processors, so whole vectors branch around it.
-        with builder.if_else(builder.icmp_signed("<=", builder.add(args[1], I64(LANES)), args[2]), True) as branches:
-            with branches[0]:
-                builder.store(args[3], builder.bitcast(address, FLOATS.as_pointer()), align=4)
-            with branches[1]:
-                mask = _lanes_before(builder, args[1], args[2])
-                call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), args[3], address, I32(4), mask)
+        is_whole = builder.icmp_signed("<=", builder.add(offset, I64(LANES)), end)
+        with builder.if_else(is_whole, likely=True) as (whole, partial):
+            with whole:
+                builder.store(value, builder.bitcast(address, FLOATS.as_pointer()), align=4)
+            with partial:
+                mask = _lanes_before(builder, offset, end)
+                call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, address, I32(4), mask)
 
     return types.void(destination, types.int64, types.int64, vector), emit
 
 
-@_intrinsic
-def put(_: Any, destination: Any, offset: Any, value: Any) -> Any:
+@typed_intrinsic
+def store_scalar(_: Any, destination: Any, offset: Any, value: Any) -> Any:
     """Store one float32, rounded to nearest even if the destination is 16-bit."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        number = args[2]
+        start, offset, number = args
         if destination.dtype == BFLOAT16:
             bits = builder.bitcast(number, I32)
             half = builder.add(builder.and_(builder.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))
             number = builder.trunc(builder.lshr(builder.add(bits, half), I32(16)), I16)
         elif destination.dtype == FLOAT16:
             number = builder.bitcast(builder.fptrunc(number, ir.HalfType()), I16)
-        builder.store(number, builder.gep(args[0], [args[1]]))
+        builder.store(number, builder.gep(start, [offset]))
 
     return types.void(destination, types.int64, types.float32), emit
 
 
-@_intrinsic
+@typed_intrinsic
 def as_shorts(_: Any, pointer: Any) -> Any:
-    kind = types.CPointer(types.int16)
-    return kind(pointer), lambda context, builder, signature, args: builder.bitcast(args[0], I16.as_pointer())
-
-
-@_intrinsic
-def moved(_: Any, array: Any, address: Any) -> Any:
-    """An array of the same type and shape at another address, whose memory the caller keeps alive."""
-
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        view = context.make_array(array)(context, builder, args[0])
-        view.data, view.meminfo = builder.inttoptr(args[1], view.data.type), view.meminfo.type(None)
-        view.parent = view.parent.type(None)
-        return view._getvalue()
+        return builder.bitcast(args[0], I16.as_pointer())
 
-    return array(array, types.int64), emit
+    return types.CPointer(types.int16)(pointer), emit
 
 
-@_intrinsic
+@typed_intrinsic
 def bytes_after(_: Any, pointer: Any, count: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(builder.gep(builder.bitcast(args[0], cgutils.voidptr_t), [args[1]]), args[0].type)
+        start, count = args
+        return builder.bitcast(builder.gep(builder.bitcast(start, cgutils.voidptr_t), [count]), start.type)
 
     return pointer(pointer, types.int64), emit
 
@@ -231,18 +246,18 @@ def emit_prefetch(builder: Any, address: Any, level: int) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(4 - level), I32(1))
 
 
-@_intrinsic
+@typed_intrinsic
 def prefetch(_: Any, pointer: Any) -> Any:
     return types.void(pointer), lambda context, builder, signature, args: emit_prefetch(builder, args[0], level=1)
 
 
-@_intrinsic
-def keep(_: Any, array: Any) -> Any:
-    """Keep an array alive up to here. Numba frees it after its last use, and a pointer into it is no use."""
+@typed_intrinsic
+def keep_alive(_: Any, array: Any) -> Any:
+    """Keep an array alive up to here. Numba frees it after its last use, and a pointer into it does not count."""
     return types.void(array), lambda *emit_arguments: None
 
 
-@_intrinsic
-def holds(_: Any, array: Any, kind: Any) -> Any:
-    """Whether the array's elements are of that kind, as a constant."""
+@typed_intrinsic
+def has_dtype(_: Any, array: Any, kind: Any) -> Any:
+    """Return whether the array's elements are of that kind, as a compile-time constant."""
     return types.boolean(array, kind), lambda *emit_arguments: ir.IntType(1)(array.dtype == kind.instance_type)

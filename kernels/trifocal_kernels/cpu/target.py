@@ -1,5 +1,7 @@
 """The processor that the kernels are compiled for, and the register tile that suits it."""
 
+from typing import NamedTuple
+
 import llvmlite.binding as llvm
 from numba.core import config
 
@@ -9,15 +11,25 @@ def _features() -> set[str]:
     return {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
 
 
-FEATURES = _features()
+class Tile(NamedTuple):
+    """A register tile has `rows` x `vectors` accumulators: as many as the registers hold beside the operands."""
 
-# A tile is ROWS x VECTORS accumulators of LANES floats: as many as the registers hold beside the operands.
-if "avx512f" in FEATURES:
-    NAME, LANES, VECTORS, ROWS = "AVX-512", 16, 2, 8
-elif "avx2" in FEATURES:
-    NAME, LANES, VECTORS, ROWS = "AVX2", 8, 2, 6
-else:
-    NAME, LANES, VECTORS, ROWS = "128-bit vectors", 4, 4, 5
+    name: str
+    lanes: int  # float32 values in a vector
+    vectors: int
+    rows: int
+
+
+def _tile(features: set[str]) -> Tile:
+    if "avx512f" in features:
+        return Tile("AVX-512", lanes=16, vectors=2, rows=8)
+    if "avx2" in features:
+        return Tile("AVX2", lanes=8, vectors=2, rows=6)
+    return Tile("128-bit vectors", lanes=4, vectors=4, rows=5)
+
+
+FEATURES = _features()
+NAME, LANES, VECTORS, ROWS = _tile(FEATURES)
 
 # Whether bfloat16 weights are multiplied in fixed point. Arm's integer instructions would be no faster than its floats.
 FIXED_POINT = "avx2" in FEATURES

@@ -1,60 +1,73 @@
-"""How a kernel's threads share its work, which is a series of phases, each made of tasks.
+"""How the threads of a parallel region share its work, which is a series of phases, each made of tasks.
 
-Each thread has a contiguous share of a phase, so that it streams through memory. One that finishes takes from the
+Each thread has a contiguous share of a phase, so that it streams through memory. One that finishes steals from the
 others' shares. A phase ends when its tasks are reported done, not when every thread has arrived, so the others go on
 without a thread that lost its core to the router while it waited.
+
+Every thread calls a routine named `team_*` with the same operands, and gets back the team for the next phase.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
-from numba.extending import intrinsic
 
 from trifocal_kernels.cpu.jit import routine
-from trifocal_kernels.cpu.simd import I32, Pointer, at, call
-
-Team: TypeAlias = tuple[Pointer, int, int]  # the current phase's counters; this thread; how many there are
+from trifocal_kernels.cpu.simd import I32, I64, Pointer, at, call, typed_intrinsic
 
 _SPACING = 16  # counters lie on different cache lines
 _SPINS = 250_000  # about 0.1 ms, which is longer than a task of a decode step
 
 
-def _atomic(emit: Callable[..., Any]) -> Any:
-    @intrinsic
-    def operation(_: Any, counter: Any, amount: Any) -> Any:
-        return types.int64(counter, types.int64), lambda context, builder, signature, args: emit(builder, *args)
+class Team(NamedTuple):
+    """One thread's view of the threads in its parallel region."""
 
-    return operation
-
-
-_fetch_and_add = _atomic(lambda builder, counter, amount: builder.atomic_rmw("add", counter, amount, "acq_rel"))
-_missing_to = _atomic(
-    lambda builder, counter, n: builder.sub(n, builder.load_atomic(counter, "acquire", 8, typ=n.type))
-)
+    counters: Pointer  # of the current phase; those of later phases follow
+    thread: int | np.int64
+    threads: int
 
 
-@intrinsic
-def _nap(_: Any) -> Any:
-    return types.int32(), lambda context, builder, signature, args: call(builder, "usleep", I32, I32(1))
+@typed_intrinsic
+def _fetch_and_add(_: Any, counter: Any, amount: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        counter, amount = args
+        return builder.atomic_rmw("add", counter, amount, "acq_rel")
+
+    return types.int64(counter, types.int64), emit
+
+
+@typed_intrinsic
+def _load_acquire(_: Any, counter: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(args[0], "acquire", 8, typ=I64)
+
+    return types.int64(counter), emit
+
+
+@typed_intrinsic
+def _sleep_briefly(_: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return call(builder, "usleep", I32, I32(1))
+
+    return types.int32(), emit
 
 
 @routine
 def new_counters(phases: int, threads: int) -> np.ndarray:
-    """For each phase, how many tasks have been taken from each thread's share, and how many are done."""
+    """Allocate, for each phase, counts of the tasks taken from each thread's share, and one of the tasks done."""
     return np.zeros(phases * (threads + 1) * _SPACING, np.int64)
 
 
 @routine
 def next_task(team: Team, tasks: int) -> int:
-    """A task that no thread has taken yet, or -1."""
-    counters, thread, threads = team
-    for turn in range(threads):
-        owner = (thread + turn) % threads
-        first, end = tasks * owner // threads, tasks * (owner + 1) // threads
-        if _missing_to(at(counters, owner * _SPACING), end - first) > 0:
-            task = first + _fetch_and_add(at(counters, owner * _SPACING), 1)
+    """Take a task that no thread has taken yet, or return -1."""
+    for turn in range(team.threads):
+        owner = (team.thread + turn) % team.threads
+        first = tasks * owner // team.threads
+        end = tasks * (owner + 1) // team.threads
+        taken = at(team.counters, owner * _SPACING)
+        if _load_acquire(taken) < end - first:
+            task = first + _fetch_and_add(taken, 1)
             if task < end:
                 return task
     return -1
@@ -62,16 +75,16 @@ def next_task(team: Team, tasks: int) -> int:
 
 @routine
 def end_phase(team: Team, done: int, tasks: int) -> Team:
-    """Report this thread's tasks, and wait for the rest. A long wait is slept, to free a core for the laggard."""
-    counters, thread, threads = team
-    total, spins = at(counters, threads * _SPACING), 0
+    """Report this thread's tasks, and wait for the rest. A long wait is slept, to free a core for the straggler."""
+    total = at(team.counters, team.threads * _SPACING)
     if done:
         _fetch_and_add(total, done)
-    while _missing_to(total, tasks):
+    spins = 0
+    while _load_acquire(total) != tasks:
         spins += 1
         if spins > _SPINS:
-            _nap()
-    return at(total, _SPACING), thread, threads
+            _sleep_briefly()
+    return Team(at(total, _SPACING), team.thread, team.threads)
 
 
 @routine

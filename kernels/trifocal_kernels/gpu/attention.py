@@ -11,13 +11,13 @@ def attend(
     qkv: tl.tensor,  # [tokens, KV_HEADS * (GROUP + 2) * HEAD_DIM]
     keys: tl.tensor,  # [pages, PAGE_SIZE, KV_HEADS, HEAD_DIM]
     values: tl.tensor,
-    query_starts: tl.tensor,
-    key_counts: tl.tensor,
-    page_table: tl.tensor,
+    query_starts: tl.tensor,  # [sequences + 1]
+    key_counts: tl.tensor,  # [sequences]
+    page_table: tl.tensor,  # [sequences, table_width]
     table_width: tl.tensor,
     scale: tl.tensor,  # includes log2(e)
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    GROUP: tl.constexpr,  # query heads for each key head
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     CAUSAL: tl.constexpr,
@@ -25,13 +25,15 @@ def attend(
     BLOCK_K: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """One program per (block of queries, sequence, key head).
+    """Compute attention with an online softmax, as in FlashAttention. A program has (queries, sequence, key head).
 
     The heads that share a key head are rows of one block, so that a decode step reads its keys once.
     A decode step of few sequences has too few such programs to fill a GPU. Its one block of queries then gets
-    a program for each split of the keys, and `join_splits` finishes.
+    a program for each split of the keys (split-KV), and `join_splits` finishes.
     """
-    first, sequence, kv_head = tl.program_id(0) * BLOCK_Q, tl.program_id(1), tl.program_id(2)
+    first = tl.program_id(0) * BLOCK_Q
+    sequence = tl.program_id(1)
+    kv_head = tl.program_id(2)
     if log_totals is not None:
         first = tl.program_id(0) * 0
     start = tl.load(query_starts + sequence)
@@ -39,7 +41,8 @@ def attend(
     if first >= tokens * GROUP:
         return
     length = tl.load(key_counts + sequence)
-    rows, dims = first + tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_D)
+    rows = first + tl.arange(0, BLOCK_Q)
+    dims = tl.arange(0, BLOCK_D)
     token = rows // GROUP
     last_visible = length - tokens + token
     if CAUSAL:
@@ -57,7 +60,7 @@ def attend(
 
     highest = tl.full([BLOCK_Q], float("-inf"), tl.float32)
     total = tl.zeros([BLOCK_Q], tl.float32)
-    mixed = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
+    accumulator = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
     for block in range(begin, length, BLOCK_K):
         index = block + tl.arange(0, BLOCK_K)
         exists = index < length
@@ -70,18 +73,20 @@ def attend(
         if CAUSAL:
             visible = visible & (index[None, :] <= last_visible[:, None])
         scores = tl.where(visible, scores, float("-inf"))
-        raised = tl.maximum(highest, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - raised[:, None]), tl.exp2(highest - raised)
+        new_highest = tl.maximum(highest, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_highest[:, None])
+        rescale = tl.exp2(highest - new_highest)
         value = tl.load(values + stored, is_stored, 0.0)
-        mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
-        highest, total = raised, total * fade + tl.sum(weights, 1)
+        accumulator = tl.dot(weights.to(value.dtype), value, accumulator * rescale[:, None], input_precision="ieee")
+        total = total * rescale + tl.sum(weights, 1)
+        highest = new_highest
 
-    place = (start + token).to(tl.int64) * (KV_HEADS * GROUP) + kv_head * GROUP + rows % GROUP
+    out_row = (start + token).to(tl.int64) * (KV_HEADS * GROUP) + kv_head * GROUP + rows % GROUP
     total = tl.maximum(total, 1e-30)  # which is at least 1, unless the split had no keys
     if log_totals is not None:
-        place = place * tl.num_programs(0) + tl.program_id(0)
-        tl.store(log_totals + place, highest + tl.log2(total), token < tokens)
-    tl.store(out + place[:, None] * HEAD_DIM + dims[None, :], mixed / total[:, None], is_query)
+        out_row = out_row * tl.num_programs(0) + tl.program_id(0)
+        tl.store(log_totals + out_row, highest + tl.log2(total), token < tokens)
+    tl.store(out + out_row[:, None] * HEAD_DIM + dims[None, :], accumulator / total[:, None], is_query)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -95,10 +100,12 @@ def join_splits(
     BLOCK_D: tl.constexpr,
 ) -> None:
     """Average the splits' results, each weighted by its share of the softmax."""
-    head, split, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_D)
-    place = head * splits + split
-    logs = tl.load(log_totals + place, split < splits, float("-inf"))
+    head = tl.program_id(0).to(tl.int64)
+    split = tl.arange(0, BLOCK_SPLITS)
+    dims = tl.arange(0, BLOCK_D)
+    part = head * splits + split
+    logs = tl.load(log_totals + part, split < splits, float("-inf"))
     weights = tl.exp2(logs - tl.max(logs, 0))
     exists = (split < splits)[:, None] & (dims < HEAD_DIM)[None, :]
-    values = tl.load(parts + place[:, None] * HEAD_DIM + dims[None, :], exists, 0.0)
+    values = tl.load(parts + part[:, None] * HEAD_DIM + dims[None, :], exists, 0.0)
     tl.store(out + head * HEAD_DIM + dims, tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0), dims < HEAD_DIM)

@@ -10,7 +10,7 @@ from trifocal_kernels.gpu.attention import attend, join_splits
 from trifocal_kernels.gpu.int8 import multiply_int8
 from trifocal_kernels.gpu.rotary import rotate_and_cache
 from trifocal_kernels.gpu.rowwise import cutoff, gated_silu, rms_norm
-from trifocal_kernels.operands import Activation, AttentionMetadata, HeadNorm, KvCache, Linear, Norm, Rotation
+from trifocal_kernels.operands import Activation, AttentionMetadata, KvCache, Linear, Norm, QkNorm, Rotation
 from trifocal_kernels.reference import Kernels
 
 _PROGRAMS = 264  # two for each multiprocessor of an H100
@@ -20,7 +20,10 @@ _INT8_ROWS = 64  # for more, it is faster to widen the weights first and call cu
 
 
 class TritonKernels(Kernels):
-    """The kernels index raw memory: tensors must be contiguous, and of the shapes that the interface names."""
+    """Launches depend on shapes alone and read nothing back, so a CUDA graph can replay them.
+
+    The kernels index raw memory: tensors must be contiguous, and of the shapes that the interface names.
+    """
 
     name = "triton"
     best_rows = 16384
@@ -33,18 +36,30 @@ class TritonKernels(Kernels):
             return super().multiply(x, layer)
         outputs, inputs = layer.weight.shape
         out = x.new_empty(len(x), outputs)
+        is_few_rows = len(x) <= 16
         block_outputs = 64 if outputs >= 64 * _PROGRAMS else 16
-        rows, row_bytes = (16, 512) if len(x) <= 16 else (_INT8_ROWS, 256)  # within the 99 KB that smaller cards share
-        blocks = rows, block_outputs, row_bytes // x.element_size()
+        row_bytes = 512 if is_few_rows else 256  # within the 99 KB of shared memory that smaller cards have
         multiply_int8[(triton.cdiv(outputs, block_outputs),)](
-            out, x, layer.weight, layer.scale, layer.bias, len(x), outputs, inputs, *blocks, num_stages=3
+            out,
+            x,
+            layer.weight,
+            layer.scale,
+            layer.bias,
+            len(x),
+            OUTPUTS=outputs,
+            INPUTS=inputs,
+            BLOCK_ROWS=16 if is_few_rows else _INT8_ROWS,
+            BLOCK_OUTPUTS=block_outputs,
+            BLOCK_INPUTS=row_bytes // x.element_size(),
+            num_stages=3,
         )
         return out
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.bias is not None:
             return super().normalize(x, norm)
-        out, (rows, width) = torch.empty_like(x), x.shape
+        rows, width = x.shape
+        out = torch.empty_like(x)
         block = triton.next_power_of_2(width)
         rms_norm[(rows,)](out, x, norm.weight, norm.epsilon, width, block, num_warps=8 if block > 2048 else 4)
         return out
@@ -52,25 +67,29 @@ class TritonKernels(Kernels):
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         if activation != Activation.GATED_SILU:
             return super().activate(x, activation)
-        rows, width, block = len(x), x.shape[1] // 2, 1024
-        out = x.new_empty(rows, width)
-        gated_silu[rows, triton.cdiv(width, block)](out, x, width, block)
+        width = x.shape[1] // 2
+        out = x.new_empty(len(x), width)
+        block = 1024
+        gated_silu[len(x), triton.cdiv(width, block)](out, x, width, block)
         return out
 
     def rotate_and_cache(
-        self, qkv: Tensor, rotation: Rotation | None, cache: KvCache, slots: Tensor, norm: HeadNorm | None = None
+        self, qkv: Tensor, rotation: Rotation | None, cache: KvCache, slot_mapping: Tensor, norm: QkNorm | None = None
     ) -> None:
-        all_heads, half, block_heads = qkv.shape[1] // cache.head_dim, cache.head_dim // 2, 16
-        angles: tuple = (None, None, None, 0)
-        if rotation is not None:
-            angles = rotation.positions, rotation.frequencies, rotation.axes, rotation.positions.stride(0)
+        all_heads = qkv.shape[1] // cache.head_dim
+        half = cache.head_dim // 2
+        block_heads = 16
         rotate_and_cache[len(qkv), triton.cdiv(all_heads, block_heads)](
             qkv,
             cache.keys,
             cache.values,
-            slots,
-            *angles,
-            *((norm.weights, norm.epsilon) if norm else (None, 0.0)),
+            slot_mapping,
+            positions=rotation.positions if rotation else None,
+            frequencies=rotation.frequencies if rotation else None,
+            axes=rotation.axes if rotation else None,
+            axis_stride=rotation.positions.stride(0) if rotation else 0,
+            norms=norm.weights if norm else None,
+            epsilon=norm.epsilon if norm else 0.0,
             HEADS=all_heads - 2 * cache.kv_heads,
             KV_HEADS=cache.kv_heads,
             HALF=half,
@@ -78,47 +97,53 @@ class TritonKernels(Kernels):
             BLOCK_HALF=triton.next_power_of_2(half),
         )
 
-    def attend(self, qkv: Tensor, cache: KvCache, sequences: AttentionMetadata) -> Tensor:
-        group = qkv.shape[1] // (cache.kv_heads * cache.head_dim) - 2
-        heads, block_d = cache.kv_heads * group, max(16, triton.next_power_of_2(cache.head_dim))
-        out = qkv.new_empty(len(qkv), heads * cache.head_dim)
-        rows = sequences.max_queries * group
+    def attend(self, qkv: Tensor, cache: KvCache, metadata: AttentionMetadata) -> Tensor:
+        tokens, width = qkv.shape
+        sequences, table_width = metadata.page_table.shape
+        group = width // (cache.kv_heads * cache.head_dim) - 2  # query heads for each key head
+        heads = cache.kv_heads * group
+        rows = metadata.max_queries * group
         block_q = 16 if rows <= 16 else 64  # decode, or prefill
-        count, table_width = sequences.page_table.shape
+        block_d = max(16, triton.next_power_of_2(cache.head_dim))
+        query_blocks = triton.cdiv(rows, block_q)
         # From shapes alone, so that a CUDA graph can replay the launch for any lengths.
-        splits = min(
-            _MAX_SPLITS, _PROGRAMS // (count * cache.kv_heads), table_width * cache.page_size // _KEYS_PER_SPLIT
-        )
-        parts, log_totals, programs = out, None, triton.cdiv(rows, block_q)
-        if sequences.max_queries == 1 and programs == 1 and splits > 1:
-            parts = qkv.new_empty(len(qkv), heads, splits, cache.head_dim, dtype=torch.float32)
-            log_totals, programs = parts.new_empty(len(qkv), heads, splits), splits
-        attend[programs, count, cache.kv_heads](
+        most_keys = table_width * cache.page_size
+        splits = min(_MAX_SPLITS, _PROGRAMS // (sequences * cache.kv_heads), most_keys // _KEYS_PER_SPLIT)
+        is_split = metadata.max_queries == 1 and query_blocks == 1 and splits > 1
+
+        out = qkv.new_empty(tokens, heads * cache.head_dim)
+        parts = out
+        log_totals = None
+        if is_split:
+            parts = qkv.new_empty(tokens, heads, splits, cache.head_dim, dtype=torch.float32)
+            log_totals = parts.new_empty(tokens, heads, splits)
+        attend[splits if is_split else query_blocks, sequences, cache.kv_heads](
             parts,
             log_totals,
             qkv,
             cache.keys,
             cache.values,
-            sequences.query_starts,
-            sequences.key_counts,
-            sequences.page_table,
+            metadata.query_starts,
+            metadata.key_counts,
+            metadata.page_table,
             table_width,
-            math.log2(math.e) / math.sqrt(cache.head_dim),
+            scale=math.log2(math.e) / math.sqrt(cache.head_dim),
             KV_HEADS=cache.kv_heads,
             GROUP=group,
             HEAD_DIM=cache.head_dim,
             PAGE_SIZE=cache.page_size,
-            CAUSAL=sequences.causal,
+            CAUSAL=metadata.causal,
             BLOCK_Q=block_q,
             BLOCK_K=128 // qkv.element_size(),
             BLOCK_D=block_d,
             num_stages=2,
         )
-        if log_totals is not None:
-            join_splits[(len(qkv) * heads,)](out, parts, log_totals, splits, cache.head_dim, _MAX_SPLITS, block_d)
+        if is_split:
+            join_splits[(tokens * heads,)](out, parts, log_totals, splits, cache.head_dim, _MAX_SPLITS, block_d)
         return out
 
     def cutoff(self, scores: Tensor, weights: Tensor, targets: Tensor) -> Tensor:
-        out, (rows, width) = torch.empty_like(targets), scores.shape
+        rows, width = scores.shape
+        out = torch.empty_like(targets)
         cutoff[(rows,)](out, scores.contiguous(), weights.contiguous(), targets.contiguous(), width, 8192, num_warps=16)
         return out

@@ -18,9 +18,11 @@ def multiply_int8(
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
 ) -> None:
-    """One program per block of outputs, for all rows. The weights are widened in registers."""
-    row, output = tl.arange(0, BLOCK_ROWS), tl.program_id(0).to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    is_row, is_output = (row < rows)[:, None], output < OUTPUTS
+    """Multiply all rows by one block of outputs in each program. The weights are widened in registers."""
+    row = tl.arange(0, BLOCK_ROWS)
+    output = tl.program_id(0).to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    is_row = (row < rows)[:, None]
+    is_output = output < OUTPUTS
     sums = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32)
     for first in range(0, INPUTS, BLOCK_INPUTS):
         inputs = (first + tl.arange(0, BLOCK_INPUTS))[None, :]

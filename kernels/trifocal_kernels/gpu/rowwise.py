@@ -8,7 +8,8 @@ import triton.language as tl
 def rms_norm(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    start, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, BLOCK)
+    start = tl.program_id(0).to(tl.int64) * WIDTH
+    columns = tl.arange(0, BLOCK)
     row = tl.load(x + start + columns, columns < WIDTH, 0.0).to(tl.float32)
     row *= tl.rsqrt(tl.sum(row * row, 0) / WIDTH + epsilon)
     tl.store(out + start + columns, row * tl.load(weight + columns, columns < WIDTH, 0.0), columns < WIDTH)
@@ -16,8 +17,9 @@ def rms_norm(
 
 @triton.jit
 def gated_silu(out: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """out: [rows, WIDTH]. x: [rows, 2 * WIDTH], the gates first."""
-    start, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    """Set [rows, WIDTH] `out` to `silu(gate) * up`. x: [rows, 2 * WIDTH], the gates first."""
+    start = tl.program_id(0).to(tl.int64) * WIDTH
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(x + 2 * start + columns, columns < WIDTH, 0.0).to(tl.float32)
     up = tl.load(x + 2 * start + WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     tl.store(out + start + columns, gate * tl.sigmoid(gate) * up, columns < WIDTH)
@@ -25,7 +27,7 @@ def gated_silu(out: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.cons
 
 @triton.jit
 def _float_ranked(rank: tl.tensor) -> tl.tensor:
-    """The float32 that lies `rank` representable numbers above zero."""
+    """Return the float32 that lies `rank` representable numbers above zero."""
     return tl.where(rank < 0, -1.0, 1.0) * tl.abs(rank).to(tl.int32).to(tl.float32, bitcast=True)
 
 
@@ -33,10 +35,11 @@ def _float_ranked(rank: tl.tensor) -> tl.tensor:
 def cutoff(
     out: tl.tensor, scores: tl.tensor, weights: tl.tensor, targets: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """Bisects over all float32 values, from minus to plus infinity."""
+    """Compute `Kernels.cutoff` by bisection over the ranks of all float32 values, from minus to plus infinity."""
     row = tl.program_id(0).to(tl.int64)
     target = tl.load(targets + row)
-    low, high = tl.full([], -0x7F800000, tl.int64), tl.full([], 0x7F800000, tl.int64)
+    low = tl.full([], -0x7F800000, tl.int64)
+    high = tl.full([], 0x7F800000, tl.int64)
     for _ in range(32):
         middle = low + (high - low) // 2
         threshold = _float_ranked(middle)
@@ -46,5 +49,6 @@ def cutoff(
             score = tl.load(scores + row * WIDTH + columns, columns < WIDTH, 0.0)
             total += tl.where(score >= threshold, tl.load(weights + row * WIDTH + columns, columns < WIDTH, 0.0), 0.0)
         reached = tl.sum(total, 0) >= target
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
     tl.store(out + row, _float_ranked(low))

@@ -6,17 +6,18 @@ from typing import Literal
 
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
 
-FAMILIES = {  # by `model_type` in config.json
-    "idefics3": "trifocal_models.families.idefics3",
-    "internvl": "trifocal_models.families.internvl",
-    "internvl_chat": "trifocal_models.families.internvl",
-    "qwen2_vl": "trifocal_models.families.qwen2_vl",
-    "qwen2_5_vl": "trifocal_models.families.qwen2_5_vl",
-    "qwen3_vl": "trifocal_models.families.qwen3_vl",
+FAMILIES = {  # from `model_type` in config.json to the folder here
+    "idefics3": "idefics3",
+    "internvl": "internvl",
+    "internvl_chat": "internvl",
+    "qwen2_vl": "qwen2_vl",
+    "qwen2_5_vl": "qwen2_5_vl",
+    "qwen3_vl": "qwen3_vl",
 }
 
 
 def family_module(checkpoint: Checkpoint, half: Literal["processor", "model"]) -> ModuleType:
+    """Import one half of the checkpoint's family, or say why the checkpoint cannot be served."""
     config = checkpoint.config
     if config.get("model_type") not in FAMILIES:
         architecture = ", ".join(config.get("architectures") or ["unnamed"])
@@ -24,11 +25,12 @@ def family_module(checkpoint: Checkpoint, half: Literal["processor", "model"]) -
             f"the architecture {architecture} (model_type {config.get('model_type')!r}) is not supported; "
             f"the supported model types are {', '.join(FAMILIES)}"
         )
-    if quantization := config.get("quantization_config"):
+    quantization = config.get("quantization_config")
+    if quantization:
         method = quantization.get("quant_method", "an unknown method")
         raise CheckpointError(
             f"the checkpoint is quantised with {method}, which is not supported; use its 16-bit original"
         )
-    package = FAMILIES[config["model_type"]]
+    package = f"{__name__}.{FAMILIES[config['model_type']]}"
     import_module(f"{package}.processor").Processor.check(checkpoint)
     return import_module(f"{package}.{half}")

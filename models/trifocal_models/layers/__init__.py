@@ -1,1 +1,1 @@
-"""The language model that every family shares."""
+"""The decoder that every family shares, and the layers that it is made of."""

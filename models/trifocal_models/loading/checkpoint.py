@@ -20,7 +20,7 @@ def first_few(names: list[str]) -> str:
 
 
 def read_json(file: Path) -> Json:
-    """The file's content, or nothing if there is no such file."""
+    """Return the file's content, or an empty dict if there is no such file."""
     try:
         return json.loads(file.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
@@ -30,9 +30,11 @@ def read_json(file: Path) -> Json:
 
 
 class Checkpoint:
+    """Reads the settings in a model's folder, each once and when it is first needed. It never reads a weight."""
+
     def __init__(self, folder: Path, sha: str | None = None, adapter: Path | None = None) -> None:
         self.folder = folder
-        self.sha = sha
+        self.sha = sha  # of the commit on the hub
         self.adapter = adapter  # the folder of a LoRA adapter to merge
 
     def read_json(self, name: str) -> Json:
@@ -40,7 +42,8 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> Json:
-        if config := self.read_json("config.json"):
+        config = self.read_json("config.json")
+        if config:
             return config
         if (self.folder / "adapter_config.json").exists():
             raise CheckpointError(f"{self.folder} is an adapter; give it as --lora, and its base model as --model-id")
@@ -48,32 +51,33 @@ class Checkpoint:
 
     @cached_property
     def text_config(self) -> Json:
-        """The decoder's settings, which some configs nest and some do not."""
+        """Return the decoder's settings, which some configs nest and some do not."""
         return self.config.get("text_config") or self.config.get("llm_config") or self.config
 
     @cached_property
-    def head_counts(self) -> tuple[int, int]:
-        """The decoder's query heads and key heads."""
-        heads = self.text_config.get("num_attention_heads") or 32  # Llama's default, which some configs leave out
-        return heads, self.text_config.get("num_key_value_heads") or heads
+    def heads(self) -> int:
+        return self.text_config.get("num_attention_heads") or 32  # Llama's default, which some configs leave out
+
+    @cached_property
+    def kv_heads(self) -> int:
+        return self.text_config.get("num_key_value_heads") or self.heads
 
     @cached_property
     def rank_counts(self) -> list[int]:
-        """The numbers of ranks that can split the decoder: each gets as many query heads, and whole key heads."""
-        heads, kv_heads = self.head_counts
-        return [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+        """Return the tensor parallel sizes that can work: each rank gets as many query heads, and whole key heads."""
+        divisors = [count for count in range(1, self.heads + 1) if self.heads % count == 0]
+        return [count for count in divisors if self.kv_heads % count == 0 or count % self.kv_heads == 0]
 
     def check_rank_count(self, count: int) -> None:
         if count not in self.rank_counts:
-            heads, kv_heads = self.head_counts
             raise CheckpointError(
-                f"{count} shards cannot split this model's {heads} heads and {kv_heads} key heads; "
+                f"{count} shards cannot split this model's {self.heads} heads and {self.kv_heads} key heads; "
                 f"the counts that can are {', '.join(map(str, self.rank_counts))}"
             )
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells apart checkpoints that are built or fed differently, though not two fine-tunes of one model."""
+        """Return a digest that differs between models that are built or fed differently, but not between fine-tunes."""
         return hashlib.sha256(json.dumps([self.config, self.image_config], sort_keys=True).encode()).hexdigest()
 
     @cached_property
@@ -88,9 +92,10 @@ class Checkpoint:
     @cached_property
     def image_config(self) -> Json:
         nested = self.read_json("processor_config.json").get("image_processor")
-        if config := nested or self.read_json("preprocessor_config.json"):
-            return config
-        raise CheckpointError(f"{self.folder} has no preprocessor_config.json")
+        config = nested or self.read_json("preprocessor_config.json")
+        if not config:
+            raise CheckpointError(f"{self.folder} has no preprocessor_config.json")
+        return config
 
     @cached_property
     def video_config(self) -> Json:
@@ -104,13 +109,15 @@ class Checkpoint:
     @cached_property
     def eos_token_ids(self) -> list[int]:
         for config in self.generation_config, self.config, self.text_config:
-            if (ids := config.get("eos_token_id")) is not None:
+            ids = config.get("eos_token_id")
+            if ids is not None:
                 return ids if isinstance(ids, list) else [ids]
         return []
 
     @cached_property
     def chat_template(self) -> str | None:
-        if (file := self.folder / "chat_template.jinja").exists():
+        file = self.folder / "chat_template.jinja"
+        if file.exists():
             return file.read_text(encoding="utf-8")
         for name in "chat_template.json", "tokenizer_config.json":
             template = self.read_json(name).get("chat_template")

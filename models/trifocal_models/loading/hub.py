@@ -11,7 +11,8 @@ from trifocal_models.loading.checkpoint import ADAPTER_FILES, Checkpoint, Checkp
 
 logger = logging.getLogger(__name__)
 
-_SETTINGS, _WEIGHTS = ["*.json", "*.jinja", "merges.txt"], ["model*.safetensors"]
+_SETTINGS = ["*.json", "*.jinja", "merges.txt"]
+_WEIGHTS = ["model*.safetensors"]
 
 
 def find_checkpoint(model_id: str, revision: str | None = None, ranks: int | None = 1) -> Checkpoint:
@@ -19,11 +20,14 @@ def find_checkpoint(model_id: str, revision: str | None = None, ranks: int | Non
 
     `ranks` is how many will split the weights, or None if they are not wanted.
     """
-    if (folder := Path(model_id).expanduser()).is_dir():
-        return _checked(Checkpoint(folder.resolve()), ranks)
+    folder = Path(model_id).expanduser()
+    if folder.is_dir():
+        checkpoint = Checkpoint(folder.resolve())
+        _check_is_servable(checkpoint, ranks)
+        return checkpoint
     try:
         folder = Path(hf_hub_download(model_id, "config.json", revision=revision)).parent
-        _checked(Checkpoint(folder), ranks)
+        _check_is_servable(Checkpoint(folder), ranks)
         logger.info("Fetching %s", model_id)
         files = _SETTINGS + _WEIGHTS if ranks else _SETTINGS
         snapshot_download(model_id, revision=revision, allow_patterns=files, ignore_patterns=["*/*"])
@@ -35,7 +39,9 @@ def find_checkpoint(model_id: str, revision: str | None = None, ranks: int | Non
 
 
 def find_adapter(adapter_id: str) -> Path:
-    if not (folder := Path(adapter_id).expanduser()).is_dir():
+    """Return the folder of a LoRA adapter, which is downloaded unless it is one."""
+    folder = Path(adapter_id).expanduser()
+    if not folder.is_dir():
         try:
             folder = Path(snapshot_download(adapter_id, allow_patterns=ADAPTER_FILES))
         except Exception as error:  # as above
@@ -43,10 +49,9 @@ def find_adapter(adapter_id: str) -> Path:
     return folder.resolve()
 
 
-def _checked(checkpoint: Checkpoint, ranks: int | None) -> Checkpoint:
+def _check_is_servable(checkpoint: Checkpoint, ranks: int | None) -> None:
     family_module(checkpoint, "processor")
     checkpoint.check_rank_count(ranks or 1)
-    return checkpoint
 
 
 def _reason(error: Exception, revision: str | None) -> str:

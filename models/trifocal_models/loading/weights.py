@@ -1,7 +1,7 @@
 """Reads a checkpoint's tensors by name, and notices those that are missing, misshapen or left over."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -9,28 +9,37 @@ from torch import Tensor
 from torch.nn import functional
 from tqdm import tqdm
 
-from trifocal_kernels.operands import Activation, Linear, Norm, quantized
+from trifocal_kernels.operands import Activation, Linear, Norm
+from trifocal_kernels.quantization import quantize_int8
 from trifocal_kernels.reference import Kernels
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError, first_few
 from trifocal_models.loading.lora import Adapter
 from trifocal_models.ranks import Ranks
 
 
+class Mlp(NamedTuple):
+    up: Linear  # with the activation
+    down: Linear
+
+
+class _Stored(NamedTuple):
+    name: str  # in the checkpoint, before the family's `rename`
+    file: str
+
+
 class Weights:
-    """Hands out layers, packed for `kernels`. On the meta device it needs only the index, and no tensor file."""
+    """Hands out each of a checkpoint's tensors once, with any LoRA adapter merged, and as layers packed for `kernels`.
+
+    On the meta device it needs only the index, and no tensor file.
+    """
 
     def __init__(self, checkpoint: Checkpoint, rename: Callable[[str], str], kernels: Kernels, ranks: Ranks) -> None:
-        self.kernels, self.ranks = kernels, ranks
+        self.kernels = kernels
+        self.ranks = ranks
         self._folder = checkpoint.folder
         self._adapter = Adapter(checkpoint.adapter, rename) if checkpoint.adapter else None
-        if (self._folder / "model.safetensors").exists():  # an index beside it is left from an earlier save
-            files = dict.fromkeys(self._open("model.safetensors").keys(), "model.safetensors")
-        elif not (files := checkpoint.read_json("model.safetensors.index.json").get("weight_map", {})):
-            raise CheckpointError(
-                f"{self._folder} has no model.safetensors, and no index of several; "
-                "pytorch_model.bin is not read, so save the model as safetensors"
-            )
-        self._unread = {rename(stored): (stored, file) for stored, file in files.items()}
+        files = self._files_by_tensor(checkpoint)
+        self._unread = {rename(name): _Stored(name, file) for name, file in files.items()}
         hidden: dict[str, Any] = {"disable": True} if ranks.index else {}  # otherwise TQDM_DISABLE decides
         self._progress = tqdm(total=len(files), desc="Loading weights", unit=" tensors", delay=0.5, **hidden)
 
@@ -38,43 +47,34 @@ class Weights:
         return name in self._unread
 
     def tie(self, first: str, second: str) -> bool:
-        """Whether `first` can serve as `second` too. Not if both are stored, or if the adapter changes either."""
+        """Let `first` serve as `second` too, unless both are stored or the adapter changes either. Returns whether."""
         if (first in self) == (second in self):
             return False
-        self._unread[first] = self._unread.pop(first if first in self else second)
+        stored = self._unread.pop(first if first in self else second)
+        self._unread[first] = stored
         if self._adapter and self._adapter.unties(first, second):
-            self._unread[second] = self._unread[first]
+            self._unread[second] = stored
             self._progress.total = self._progress.n + len(self._unread)
-        return second not in self
+            return False
+        return True
 
     def tensor(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> Tensor:
-        """Only `part` is read from the disk. Where it runs past the tensor's end, it is padded with zeros."""
+        """Read `part` of a tensor, and no more of it. A part that runs past the tensor's end is padded with zeros."""
         if name not in self._unread:
             raise CheckpointError(f"the checkpoint lacks the weight {name}")
-        stored, file = self._unread.pop(name)
+        stored = self._unread.pop(name)
         self._progress.update()
-        wanted = [*(cut.stop - cut.start for cut in part), *shape[len(part) :]]
+        part_shape = [*(span.stop - span.start for span in part), *shape[len(part) :]]
         if self.kernels.device.type == "meta":
-            return torch.empty(wanted, device="meta")
-        try:
-            # The file is mapped anew for each tensor, so that what has been packed does not also stay resident.
-            mapped = self._open(file).get_tensor(stored)
-        except SafetensorError as error:
-            raise CheckpointError(f"cannot read the weight {stored} from {self._folder / file}: {error}") from error
-        if not mapped.is_floating_point() or mapped.itemsize < 2:
-            raise CheckpointError(f"the weight {stored} is quantised ({mapped.dtype}); use the 16-bit original")
-        if mapped.shape != shape:
-            raise CheckpointError(f"the weight {stored} is {list(mapped.shape)}, but the config implies {list(shape)}")
+            return torch.empty(part_shape, device="meta")
+        mapped = self._map(stored, shape)
         tensor = self._adapter.merged(name, mapped, part) if self._adapter else mapped[part]
-        padding = [
-            size for have, want in zip(tensor.shape[::-1], wanted[::-1], strict=True) for size in (0, want - have)
-        ]
-        return functional.pad(tensor, padding) if any(padding) else tensor
+        return _padded(tensor, part_shape)
 
-    def plain(self, name: str, *shape: int) -> Tensor:
-        """A tensor that takes part in the arithmetic as it is."""
-        kernels = self.kernels
-        return self.tensor(name, *shape).to(kernels.dtype).to(kernels.device, kernels.activation_dtype, copy=True)
+    def activation_tensor(self, name: str, *shape: int) -> Tensor:
+        """Read a tensor that meets the activations unpacked, such as a norm's weight, in their dtype and device."""
+        rounded = self.tensor(name, *shape).to(self.kernels.dtype)
+        return rounded.to(self.kernels.device, self.kernels.activation_dtype, copy=True)
 
     def linear(
         self,
@@ -85,59 +85,101 @@ class Weights:
         bias: bool,
         rows: Sequence[slice] = (),
         columns: slice | None = None,
-        scale: str | None = None,
+        layer_scale: str | None = None,
         int8: bool = False,
     ) -> Linear:
-        """One layer that stacks the named projections, each with its number of outputs.
+        """Read one layer that stacks the named projections, each given with its number of outputs.
 
         A rank may take some `rows` of each, or some `columns`. Only the rank with the first columns has the bias.
-        `scale` names a vector that multiplies the layer's result.
+        `layer_scale` names a vector that multiplies the layer's result.
         """
-        rows, columns = rows or [slice(0, outputs) for outputs in projections.values()], columns or slice(0, inputs)
-        weights, biases = [], []
-        for (name, outputs), own in zip(projections.items(), rows, strict=True):
-            weights.append(self.tensor(f"{name}.weight", outputs, inputs, part=(own, columns)))
+        rows = rows or [slice(0, outputs) for outputs in projections.values()]
+        columns = columns or slice(0, inputs)
+        weights = []
+        biases = []
+        for (name, outputs), own_rows in zip(projections.items(), rows, strict=True):
+            weights.append(self.tensor(f"{name}.weight", outputs, inputs, part=(own_rows, columns)))
             if bias:
-                biases.append(self.tensor(f"{name}.bias", outputs, part=(own,)))
-        factors = self.tensor(scale, sum(projections.values())) if scale else None
-        summand = (
-            torch.cat(biases).float() * (1 if factors is None else factors) if bias and not columns.start else None
-        )
+                biases.append(self.tensor(f"{name}.bias", outputs, part=(own_rows,)))
+        scale = self.tensor(layer_scale, sum(projections.values())) if layer_scale else None
+
+        own_bias = None
+        if bias and columns.start == 0:
+            own_bias = torch.cat(biases).float()
+            if scale is not None:  # the kernels add the bias after they scale
+                own_bias = own_bias * scale
         weight = torch.cat(weights)
         if int8:
-            weight, factors = quantized(weight, self.kernels.dtype)
-        return self.kernels.pack(weight, summand, activation, factors)
+            weight, scale = quantize_int8(weight, self.kernels.dtype)
+        return self.kernels.pack(weight, own_bias, activation, scale)
 
     def mlp(
-        self, first: str, second: str, inputs: int, width: int, activation: Activation, outputs: int | None = None
-    ) -> tuple[Linear, Linear]:
-        """Two layers with biases, whole on each rank."""
-        up = self.linear({first: width}, inputs, activation, bias=True)
-        return up, self.linear({second: outputs or inputs}, width, bias=True)
+        self, up: str, down: str, inputs: int, width: int, activation: Activation, outputs: int | None = None
+    ) -> Mlp:
+        """Read two layers with biases, whole on each rank."""
+        return Mlp(
+            up=self.linear({up: width}, inputs, activation, bias=True),
+            down=self.linear({down: outputs or inputs}, width, bias=True),
+        )
 
     def convolution(self, name: str, outputs: int, *window: int) -> Linear:
-        """One that steps by its window, as a layer on patches whose colours come last."""
+        """Read a convolution that steps by its window, as a linear layer on patches whose colours come last."""
         weight = self.tensor(f"{name}.weight", outputs, 3, *window).movedim(1, -1).flatten(1)
-        return self.kernels.pack(weight, self.tensor(f"{name}.bias", outputs) if f"{name}.bias" in self else None)
+        bias = self.tensor(f"{name}.bias", outputs) if f"{name}.bias" in self else None
+        return self.kernels.pack(weight, bias)
 
     def rms_norm(self, name: str, width: int, epsilon: float) -> Norm:
-        return Norm(self.plain(f"{name}.weight", width), None, epsilon)
+        return Norm(self.activation_tensor(f"{name}.weight", width), None, epsilon)
 
     def layer_norm(self, name: str, width: int, epsilon: float) -> Norm:
-        return Norm(self.plain(f"{name}.weight", width), self.plain(f"{name}.bias", width), epsilon)
+        weight = self.activation_tensor(f"{name}.weight", width)
+        return Norm(weight, self.activation_tensor(f"{name}.bias", width), epsilon)
 
     def finish(self) -> None:
+        """Refuse a checkpoint or an adapter that has tensors which the model has not read."""
         self._progress.close()
-        if unknown := sorted(stored for stored, _ in self._unread.values()):
+        if self._unread:
+            unknown = sorted(stored.name for stored in self._unread.values())
             raise CheckpointError(f"the checkpoint has weights that its config does not: {first_few(unknown)}")
         if self._adapter:
             self._adapter.finish()
+
+    def _files_by_tensor(self, checkpoint: Checkpoint) -> dict[str, str]:
+        if (self._folder / "model.safetensors").exists():  # an index beside it is left from an earlier save
+            return dict.fromkeys(self._open("model.safetensors").keys(), "model.safetensors")
+        files = checkpoint.read_json("model.safetensors.index.json").get("weight_map")
+        if not files:
+            raise CheckpointError(
+                f"{self._folder} has no model.safetensors, and no index of several; "
+                "pytorch_model.bin is not read, so save the model as safetensors"
+            )
+        return files
+
+    def _map(self, stored: _Stored, shape: tuple[int, ...]) -> Tensor:
+        name, file = stored
+        try:
+            # The file is mapped anew for each tensor, so that what has been packed does not also stay resident.
+            mapped = self._open(file).get_tensor(name)
+        except SafetensorError as error:
+            raise CheckpointError(f"cannot read the weight {name} from {self._folder / file}: {error}") from error
+        if not mapped.is_floating_point() or mapped.itemsize < 2:
+            raise CheckpointError(f"the weight {name} is quantised ({mapped.dtype}); use the 16-bit original")
+        if mapped.shape != shape:
+            raise CheckpointError(f"the weight {name} is {list(mapped.shape)}, but the config implies {list(shape)}")
+        return mapped
 
     def _open(self, file: str) -> Any:
         try:
             return safe_open(self._folder / file, framework="pt")
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"cannot read {self._folder / file}: {error}") from error
+
+
+def _padded(tensor: Tensor, shape: list[int]) -> Tensor:
+    padding = []  # before and after each dimension, the last one first
+    for have, want in zip(reversed(tensor.shape), reversed(shape), strict=True):
+        padding += [0, want - have]
+    return functional.pad(tensor, padding) if any(padding) else tensor
 
 
 def replace_prefix(name: str, prefixes: dict[str, str]) -> str:

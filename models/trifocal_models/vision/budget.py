@@ -1,4 +1,4 @@
-"""Rations work that can pause."""
+"""The encoder budget, which rations the vision tower's work so that it can pause between steps."""
 
 from collections.abc import Iterator
 
@@ -6,19 +6,23 @@ _ROW_MULTIPLE = 24  # a whole number of register tiles; fewer rows would waste t
 
 
 class Budget:
-    """The floating-point operations left to the current slice. Its owner refills it between slices."""
+    """The floating-point operations that are left to the current step. Its owner refills it between steps.
+
+    It can be overdrawn by up to `_ROW_MULTIPLE` rows at a time, so work always advances.
+    """
 
     def __init__(self, left: float = 0) -> None:
         self.left = left
 
-    def ranges(self, rows: int, flops_per_row: int, most: int) -> Iterator[slice]:
-        """Cover `rows` in ranges of at most `most`, each sized when it is asked for by what is left, and paid for."""
+    def ranges(self, rows: int, flops_per_row: int, max_rows: int) -> Iterator[slice]:
+        """Cover `rows` in ranges of at most `max_rows`. Each is sized and paid for only when it is asked for."""
         start = 0
         while start < rows:
-            affordable = int(min(self.left / flops_per_row, most))
-            if affordable < min(rows - start, most):
+            wanted = min(rows - start, max_rows)
+            affordable = int(min(self.left / flops_per_row, max_rows))
+            if affordable < wanted:
                 affordable = max(1, -(-affordable // _ROW_MULTIPLE)) * _ROW_MULTIPLE
-            stop = min(rows, start + min(affordable, most))
-            self.left -= (stop - start) * flops_per_row
-            yield slice(start, stop)
-            start = stop
+            count = min(wanted, affordable)
+            self.left -= count * flops_per_row
+            yield slice(start, start + count)
+            start += count

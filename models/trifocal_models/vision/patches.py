@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,30 +11,13 @@ from torch import Tensor
 from trifocal_kernels.operands import AttentionMetadata
 from trifocal_kernels.transfer import upload
 
-PAGE_SIZE = 128  # of the cache that holds one block's keys and values
+VISION_PAGE_SIZE = 128  # of the temporary cache that holds one block's keys and values
 
 
-class Layout:
-    """Patches that stand end to end, as sequences that attend within themselves."""
-
-    def __init__(self, lengths: list[int], device: torch.device) -> None:
-        self.lengths, self._device = np.array(lengths, np.int32), device
-        pages = -(-self.lengths // PAGE_SIZE)
-        first_pages = np.cumsum(pages) - pages
-        self.pages = int(pages.sum())
-        slots = [first * PAGE_SIZE + np.arange(length) for first, length in zip(first_pages, lengths, strict=True)]
-        self.slots = upload(np.concatenate(slots).astype(np.int32), device)  # [patches], in the cache
-        self._key_counts = upload(self.lengths, device)
-        self._page_table = upload((first_pages[:, None] + np.arange(pages.max())).astype(np.int32), device)
-        self._known: dict[tuple[int, int], AttentionMetadata] = {}
-
-    def sequences(self, rows: slice) -> AttentionMetadata:
-        """The layout in which these patches are the queries."""
-        if (key := (rows.start, rows.stop)) not in self._known:
-            starts = np.clip([0, *accumulate(self.lengths)], *key).astype(np.int32) - rows.start
-            tables = upload(starts, self._device), self._key_counts, self._page_table
-            self._known[key] = AttentionMetadata(*tables, int(np.diff(starts).max()), causal=False)
-        return self._known[key]
+class FrameCounts(NamedTuple):
+    tokens: int
+    patches: int  # with the class token
+    longest_window: int  # in patches
 
 
 @dataclass(frozen=True)
@@ -42,55 +26,133 @@ class PatchConfig:
 
     patch_size: int
     merge_size: int  # a token is this many patches high and wide
-    depth: int = 1  # video frames in a patch. A still image fills them all.
+    temporal_patch_size: int = 1  # video frames in a patch. A still image fills them all.
     window_size: int = 0  # in tokens, if some blocks attend only within windows
     has_class_token: bool = False
 
+    @property
+    def patches_per_token(self) -> int:
+        return self.merge_size**2
+
     def patch_count(self, height: int, width: int) -> int:
         return (height // self.patch_size) * (width // self.patch_size)
+
+    def frame_counts(self, height: int, width: int) -> FrameCounts:
+        """Count what `patchify` makes of one frame, without making it."""
+        token_side = self.patch_size * self.merge_size
+        rows = height // token_side
+        columns = width // token_side
+        window = self.window_size or max(rows, columns)
+        window_tokens = min(rows, window) * min(columns, window)
+        return FrameCounts(
+            tokens=rows * columns,
+            patches=rows * columns * self.patches_per_token + self.has_class_token,
+            longest_window=window_tokens * self.patches_per_token + self.has_class_token,
+        )
+
+
+class PatchSequences:
+    """Divides patches that stand end to end into sequences. Each attends within itself, and has pages of its own."""
+
+    def __init__(self, lengths: list[int], device: torch.device) -> None:
+        self.lengths = np.array(lengths, np.int32)
+        page_counts = -(-self.lengths // VISION_PAGE_SIZE)
+        first_pages = np.cumsum(page_counts) - page_counts
+        first_slots = first_pages * VISION_PAGE_SIZE
+        slots = [first + np.arange(length) for first, length in zip(first_slots, lengths, strict=True)]
+        page_table = first_pages[:, None] + np.arange(page_counts.max())
+
+        self.pages = int(page_counts.sum())
+        self.slot_mapping = upload(np.concatenate(slots).astype(np.int32), device)  # [patches]
+        self._device = device
+        self._key_counts = upload(self.lengths, device)
+        self._page_table = upload(page_table.astype(np.int32), device)
+        self._metadata: dict[range, AttentionMetadata] = {}  # later blocks mostly ask for the same rows again
+
+    def attention_metadata(self, rows: slice) -> AttentionMetadata:
+        """Return the metadata in which the patches in `rows` are the queries."""
+        key = range(rows.start, rows.stop)
+        if key not in self._metadata:
+            boundaries = np.clip([0, *accumulate(self.lengths)], rows.start, rows.stop)
+            query_starts = boundaries.astype(np.int32) - rows.start
+            self._metadata[key] = AttentionMetadata(
+                query_starts=upload(query_starts, self._device),
+                key_counts=self._key_counts,
+                page_table=self._page_table,
+                max_queries=int(np.diff(query_starts).max()),
+                causal=False,
+            )
+        return self._metadata[key]
 
 
 @dataclass(frozen=True)
 class Patches:
     """The patches of some frames, end to end: frame by frame, in it window by window, and in it token by token."""
 
-    pixels: Tensor  # [patches, depth * patch * patch, 3], uint8
-    positions: Tensor  # [3, patches]: 1 for a class token and otherwise 0; row; column
-    grids: Tensor  # [2, patches]: the rows and columns of its frame
-    by_token: Tensor  # [tokens, merge * merge]: each token's patches, the tokens in reading order
-    frames: Layout
-    windows: Layout
-
-    @classmethod
-    def of(cls, frames: list[Tensor], patch_config: PatchConfig, device: torch.device) -> "Patches":
-        """frames: each [height, width, 3 or 3 * depth]. Pixels beyond the last whole patch are dropped."""
-        side, per_token, extra = patch_config.patch_size, patch_config.merge_size**2, int(patch_config.has_class_token)
-        pixels: list[Tensor] = []
-        places, by_token, window_lengths = [], [], []
-        for frame in frames:
-            grid = upload(frame.numpy(), device).unfold(0, side, side).unfold(1, side, side)
-            rows, columns = grid.shape[:2]
-            (row, column), token_order, lengths = _walk(rows, columns, patch_config)
-            place = np.stack([0 * row, row, column, np.full_like(row, rows), np.full_like(row, columns)])
-            places.append(np.concatenate([np.tile([[1], [0], [0], [rows], [columns]], extra), place], axis=1))
-            first = sum(map(len, pixels)) + extra
-            by_token.append(first + np.argsort(token_order)[:, None] * per_token + np.arange(per_token))
-            window_lengths += [lengths[0] + extra, *lengths[1:]]
-
-            own = grid[tuple(upload(places[-1][1:3], device))]  # [patches, channels, side, side]
-            pixels.append(
-                own.unflatten(1, (-1, 3)).expand(-1, patch_config.depth, -1, -1, -1).movedim(2, -1).flatten(1, 3)
-            )
-        positions, grids = upload(np.concatenate(places, axis=1).astype(np.int32), device).split([3, 2])
-        layouts = Layout(list(map(len, pixels)), device), Layout(window_lengths, device)
-        return cls(torch.cat(pixels), positions, grids, upload(np.concatenate(by_token), device), *layouts)
+    pixels: Tensor  # [patches, temporal_patch_size * patch_size * patch_size, 3], uint8
+    positions: Tensor  # [3, patches]: 1 for a class token and otherwise 0; the row; the column
+    grid_sizes: Tensor  # [2, patches]: the rows and the columns of the patch's frame
+    by_token: Tensor  # [tokens, patches_per_token]: each token's patches, the tokens in reading order
+    frames: PatchSequences
+    windows: PatchSequences
 
 
-def _walk(rows: int, columns: int, patch_config: PatchConfig) -> tuple[np.ndarray, np.ndarray, list[int]]:
-    """A frame's patches in order as [2, patches], the tokens in the order met, and the patches in each window."""
-    merge, window = patch_config.merge_size, patch_config.window_size or max(rows, columns)
-    tokens = np.indices((rows // merge, columns // merge)).reshape(2, -1)
-    windows = tokens[0] // window * columns + tokens[1] // window
-    order = np.argsort(windows, kind="stable")
-    patches = tokens[:, order, None] * merge + np.indices((merge, merge)).reshape(2, 1, -1)
-    return patches.reshape(2, -1), order, (np.unique_counts(windows).counts * merge**2).tolist()
+def patchify(frames: list[Tensor], config: PatchConfig, device: torch.device) -> Patches:
+    """Cut frames of [height, width, 3 or 3 * temporal_patch_size]. Pixels beyond the last whole patch are dropped."""
+    side = config.patch_size
+    pixels = []
+    coordinates = []  # of each frame, [5, patches]: its positions above its grid sizes
+    by_token = []
+    frame_lengths: list[int] = []
+    window_lengths = []
+    for frame in frames:
+        grid = upload(frame.numpy(), device).unfold(0, side, side).unfold(1, side, side)
+        rows, columns = grid.shape[:2]
+        order = _order_patches(rows, columns, config)
+        count = order.positions.shape[1]
+        coordinates.append(np.concatenate([order.positions, np.tile([[rows], [columns]], count)]))
+        by_token.append(sum(frame_lengths) + order.by_token)
+        frame_lengths.append(count)
+        window_lengths += order.window_lengths
+
+        row, column = upload(order.positions[1:], device)
+        patches = grid[row, column].unflatten(1, (-1, 3))  # [patches, 1 or temporal_patch_size, 3, side, side]
+        patches = patches.expand(-1, config.temporal_patch_size, -1, -1, -1)
+        pixels.append(patches.movedim(2, -1).flatten(1, 3))
+    positions, grid_sizes = upload(np.concatenate(coordinates, axis=1).astype(np.int32), device).split([3, 2])
+    return Patches(
+        pixels=torch.cat(pixels),
+        positions=positions,
+        grid_sizes=grid_sizes,
+        by_token=upload(np.concatenate(by_token), device),
+        frames=PatchSequences(frame_lengths, device),
+        windows=PatchSequences(window_lengths, device),
+    )
+
+
+class _FrameOrder(NamedTuple):
+    """The order of one frame's patches. The first two fields are as in `Patches`."""
+
+    positions: np.ndarray
+    by_token: np.ndarray
+    window_lengths: list[int]  # in patches
+
+
+def _order_patches(rows: int, columns: int, config: PatchConfig) -> _FrameOrder:
+    merge = config.merge_size
+    window = config.window_size or max(rows, columns)
+    tokens = np.indices((rows // merge, columns // merge)).reshape(2, -1)  # [2, tokens], in reading order
+    token_rows, token_columns = tokens
+    token_windows = token_rows // window * columns + token_columns // window
+    token_order = np.argsort(token_windows, kind="stable")
+
+    within_token = np.indices((merge, merge)).reshape(2, 1, -1)
+    row, column = (tokens[:, token_order, None] * merge + within_token).reshape(2, -1)
+    positions = np.stack([np.zeros_like(row), row, column])
+    by_token = np.argsort(token_order)[:, None] * config.patches_per_token + np.arange(config.patches_per_token)
+    window_lengths = (np.unique_counts(token_windows).counts * config.patches_per_token).tolist()
+    if config.has_class_token:  # it comes first, and belongs to the first window
+        positions = np.concatenate([[[1], [0], [0]], positions], axis=1)
+        by_token += 1
+        window_lengths[0] += 1
+    return _FrameOrder(positions, by_token, window_lengths)

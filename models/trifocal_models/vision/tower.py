@@ -1,17 +1,18 @@
-"""The vision transformer that the families share. It can pause between any two ranges of rows."""
+"""The vision transformer (ViT) that the families share. It can pause between any two ranges of rows."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import Activation, KvCache, Linear, Norm, Rotation
+from trifocal_kernels.operands import Activation, AttentionMetadata, KvCache, Linear, Norm, Rotation
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
 from trifocal_models.loading.weights import Weights
 from trifocal_models.vision.budget import Budget
-from trifocal_models.vision.patches import PAGE_SIZE, PatchConfig, Patches
+from trifocal_models.vision.patches import VISION_PAGE_SIZE, FrameCounts, PatchConfig, Patches, patchify
 
 _ACTIVATIONS = {
     "gelu": Activation.GELU,
@@ -35,6 +36,11 @@ class VisionConfig:
         return self.width // self.heads
 
     @property
+    def merged_width(self) -> int:
+        """Return the width of a token's patches, side by side."""
+        return self.width * self.patch_config.patches_per_token
+
+    @property
     def activation(self) -> Activation:
         if self.activation_name not in _ACTIVATIONS:
             raise CheckpointError(f"the vision tower's activation {self.activation_name!r} is not supported")
@@ -43,10 +49,14 @@ class VisionConfig:
 
 @dataclass(frozen=True)
 class Merger:
-    """From a token's patches, side by side, to its embedding."""
+    """The projector, which turns a token's patches, side by side, into its embedding."""
 
     norm: Norm  # of each patch or of them all, as its width says
-    layers: list[Linear]
+    layers: Sequence[Linear]
+
+    @property
+    def flops_per_token(self) -> int:
+        return sum(layer.flops_per_row for layer in self.layers)
 
 
 @dataclass(frozen=True)
@@ -58,132 +68,191 @@ class VisionBlock:
     up: Linear
     down: Linear
     is_windowed: bool = False
-    query_key_norms: tuple[Norm, ...] = ()  # each over all heads at once
-    tap: Merger | None = None  # makes a further level of the embeddings from this block's output
+    qk_norms: tuple[Norm, ...] = ()  # of the queries and of the keys, each over all heads at once
+    deepstack_merger: Merger | None = None  # makes DeepStack features of this block's output
+
+
+class EmbeddingShape(NamedTuple):
+    """The shape of one image token's embeddings."""
+
+    vectors: int  # the decoder's input, and then the DeepStack features to add after each of its first layers
+    hidden: int
 
 
 class VisionTower(ABC):
-    """A family sets the attributes below, and says how patches are embedded and rotated."""
+    """Owns the vision encoder's weights, whole on each rank. An encoding in progress lives in its generator.
+
+    A family sets the attributes below, and says how patches are embedded and rotated. On a CPU, an image's embeddings
+    depend neither on where the work pauses nor on the images that it is encoded with.
+    """
 
     patch_embedding: Linear
     blocks: list[VisionBlock]
     merger: Merger
 
     def __init__(self, config: VisionConfig, checkpoint: Checkpoint, weights: Weights) -> None:
-        self.config, self.kernels = config, weights.kernels
-        image = checkpoint.image_config
-        self._rescale = image.get("rescale_factor", 1 / 255) if image.get("do_rescale", True) else 1.0
-        moments = [image.get("image_mean"), image.get("image_std")] if image.get("do_normalize", True) else [0.0, 1.0]
-        if None in moments:
-            raise CheckpointError("the image processor's config lacks image_mean or image_std")
-        self._mean, self._std = torch.tensor(moments).to(self.kernels.device)
+        self.config = config
+        self.kernels = weights.kernels
+        image_config = checkpoint.image_config
+        self._rescale = 1.0
+        if image_config.get("do_rescale", True):
+            self._rescale = image_config.get("rescale_factor", 1 / 255)
+        mean_and_std = [0.0, 1.0]
+        if image_config.get("do_normalize", True):
+            if image_config.get("image_mean") is None or image_config.get("image_std") is None:
+                raise CheckpointError("the image processor's config lacks image_mean or image_std")
+            mean_and_std = [image_config["image_mean"], image_config["image_std"]]
+        self._mean, self._std = torch.tensor(mean_and_std).to(self.kernels.device)
 
     @abstractmethod
-    def embed(self, pixels: Tensor, positions: Tensor, grids: Tensor) -> Tensor:
-        """Normalised [patches, depth * patch * patch * 3] pixels to [patches, width]. See `Patches` for the others."""
+    def embed(self, pixels: Tensor, positions: Tensor, grid_sizes: Tensor) -> Tensor:
+        """Embed normalised pixels of [patches, values in a patch] as [patches, width]. See `Patches` for the others."""
 
     def rotation(self, positions: Tensor) -> Rotation | None:
+        """Return the rotary angles for the patches at [3, patches] positions, in a family that has them."""
         return None
 
     @property
-    def embedding_shape(self) -> tuple[int, int]:
-        """Of a token: levels, hidden. The first level is the decoder's input, and each other is added after a layer."""
-        return 1 + sum(block.tap is not None for block in self.blocks), self.merger.layers[-1].outputs
+    def embedding_shape(self) -> EmbeddingShape:
+        deepstack_layers = sum(block.deepstack_merger is not None for block in self.blocks)
+        return EmbeddingShape(1 + deepstack_layers, self.merger.layers[-1].outputs)
 
     def flops(self, shape: Sequence[int]) -> int:
-        """The work to encode pixels of this shape, less the small parts before and after the blocks."""
-        patch_config = self.config.patch_config
-        patches = patch_config.patch_count(*shape[1:3])
-        window = min(patches, (patch_config.window_size * patch_config.merge_size) ** 2)
-        per_row = (b.qkv.flops_per_row + self._mixing_flops(window if b.is_windowed else patches) for b in self.blocks)
-        return shape[0] * patches * sum(per_row)
+        """Return what `encode` charges for one image with pixels of this shape."""
+        return self.joint_flops([shape])
+
+    def joint_flops(self, shapes: Sequence[Sequence[int]]) -> int:
+        """Return exactly what `encode` charges for images with pixels of these shapes, given together."""
+        frames: list[FrameCounts] = []
+        for frame_count, height, width, *_ in shapes:
+            frames += [self.config.patch_config.frame_counts(height, width)] * frame_count
+        return sum(self._group_flops(frames[group]) for group in self._groups(frames))
 
     def tokens(self, shape: Sequence[int]) -> int:
-        return shape[0] * self.config.patch_config.patch_count(*shape[1:3]) // self.config.patch_config.merge_size**2
+        """Return how many embeddings pixels of this shape give."""
+        frame_count, height, width, *_ = shape
+        return frame_count * self.config.patch_config.frame_counts(height, width).tokens
 
     def encode(self, images: list[Tensor], budget: Budget) -> Generator[None, None, list[Tensor]]:
-        """Each image's [frames, height, width, channels] pixels to its [tokens, levels, hidden] embeddings.
+        """Turn each image's [frames, height, width, channels] pixels into [tokens, *embedding_shape] embeddings.
 
         Yields after each range of rows, having charged it to the budget.
         """
-        kernels, config, outputs = self.kernels, self.config, []
-        for frames in self._groups([frame for image in images for frame in image]):
-            patches = Patches.of(frames, config.patch_config, kernels.device)
-            x = yield from self._embed_patches(patches, budget)
-            pages = max(patches.frames.pages, patches.windows.pages)
-            kv = kernels.new_cache(pages, PAGE_SIZE, config.heads, config.head_dim, kernels.activation_dtype)
-            levels = []
-            for block in self.blocks:
-                yield from self._run_block(block, x, patches, kv, budget)
-                if block.tap:
-                    levels.append((yield from self._merge(block.tap, x, patches, budget)))
-            outputs.append(torch.stack([(yield from self._merge(self.merger, x, patches, budget)), *levels], dim=1))
+        frames = [frame for image in images for frame in image]
+        outputs = []
+        for group in self._groups([self.config.patch_config.frame_counts(*frame.shape[:2]) for frame in frames]):
+            embeddings = yield from self._encode_frames(frames[group], budget)
+            outputs.append(embeddings)
         counts = [self.tokens(image.shape) for image in images]
         return [part.clone() for part in torch.cat(outputs).split(counts)]  # each is cached and freed on its own
 
-    def _mixing_flops(self, keys: int) -> int:
-        block = self.blocks[0]
-        return (
-            4 * keys * self.config.width
-            + block.output.flops_per_row
-            + block.up.flops_per_row
-            + block.down.flops_per_row
-        )
-
-    def _groups(self, frames: list[Tensor]) -> Iterator[list[Tensor]]:
-        """Frames go through the tower together while that makes the kernels faster."""
-        group: list[Tensor] = []
+    def _groups(self, frames: list[FrameCounts]) -> Iterator[slice]:
+        """Group frames to go through the tower together, as far as that makes the kernels faster."""
+        start = 0
         rows = 0
-        for frame in frames:
-            patches = self.config.patch_config.patch_count(*frame.shape[:2])
-            if group and rows + patches > self.kernels.best_rows:
-                yield group
-                group, rows = [], 0
-            group.append(frame)
+        for index, frame in enumerate(frames):
+            patches = frame.tokens * self.config.patch_config.patches_per_token
+            if index > start and rows + patches > self.kernels.best_rows:
+                yield slice(start, index)
+                start = index
+                rows = 0
             rows += patches
-        yield group
+        if frames:
+            yield slice(start, len(frames))
 
-    def _ranges(self, budget: Budget, rows: int, flops_per_row: int) -> Iterator[slice]:
-        """A few rows more than the kernels like, such as a class token, are better than a call for those alone."""
-        return budget.ranges(rows, flops_per_row, self.kernels.best_rows * 9 // 8)
+    def _group_flops(self, frames: list[FrameCounts]) -> int:
+        """Return what `_encode_frames` charges. Every patch pays for attention over the group's longest sequence."""
+        longest_frame = max(frame.patches for frame in frames)
+        longest_window = max(frame.longest_window for frame in frames)
+        per_patch = self.patch_embedding.flops_per_row
+        per_token = self.merger.flops_per_token
+        for block in self.blocks:
+            keys = longest_window if block.is_windowed else longest_frame
+            per_patch += block.qkv.flops_per_row + self._flops_after_qkv(block, keys)
+            if block.deepstack_merger:
+                per_token += block.deepstack_merger.flops_per_token
+        return sum(frame.patches * per_patch + frame.tokens * per_token for frame in frames)
+
+    def _encode_frames(self, frames: list[Tensor], budget: Budget) -> Generator[None, None, Tensor]:
+        kernels = self.kernels
+        config = self.config
+        patches = patchify(frames, config.patch_config, kernels.device)
+        x = yield from self._embed_patches(patches, budget)  # [patches, width]
+        pages = max(patches.frames.pages, patches.windows.pages)
+        cache = kernels.new_cache(pages, VISION_PAGE_SIZE, config.heads, config.head_dim, kernels.activation_dtype)
+        deepstack = []
+        for block in self.blocks:
+            yield from self._run_block(block, x, patches, cache, budget)
+            if block.deepstack_merger:
+                features = yield from self._merge(block.deepstack_merger, x, patches, budget)
+                deepstack.append(features)
+        embeddings = yield from self._merge(self.merger, x, patches, budget)
+        return torch.stack([embeddings, *deepstack], dim=1)
 
     def _embed_patches(self, patches: Patches, budget: Budget) -> Generator[None, None, Tensor]:
         parts = []
         for rows in self._ranges(budget, len(patches.pixels), self.patch_embedding.flops_per_row):
-            pixels = ((patches.pixels[rows] * self._rescale - self._mean) / self._std).to(self.kernels.activation_dtype)
-            parts.append(self.embed(pixels.flatten(1).contiguous(), patches.positions[:, rows], patches.grids[:, rows]))
+            pixels = (patches.pixels[rows] * self._rescale - self._mean) / self._std
+            pixels = pixels.to(self.kernels.activation_dtype).flatten(1).contiguous()
+            parts.append(self.embed(pixels, patches.positions[:, rows], patches.grid_sizes[:, rows]))
             yield
-        return _joined(parts)
+        return _concatenate(parts)
 
     def _run_block(
-        self, block: VisionBlock, x: Tensor, patches: Patches, kv: KvCache, budget: Budget
+        self, block: VisionBlock, x: Tensor, patches: Patches, cache: KvCache, budget: Budget
     ) -> Iterator[None]:
-        kernels, layout = self.kernels, patches.windows if block.is_windowed else patches.frames
+        """Add the block's attention and then its MLP to `x`, in place."""
+        sequences = patches.windows if block.is_windowed else patches.frames
         # Every key must be in the cache before the first query can attend.
         parts = []
         for rows in self._ranges(budget, len(x), block.qkv.flops_per_row):
-            parts.append(kernels.linear(x[rows], block.qkv, block.attention_norm))
-            for third, norm in zip(parts[-1].chunk(3, dim=1), block.query_key_norms, strict=False):
-                third.copy_(kernels.normalize(third.contiguous(), norm))
-            kernels.rotate_and_cache(parts[-1], self.rotation(patches.positions[:, rows]), kv, layout.slots[rows])
+            positions = patches.positions[:, rows]
+            parts.append(self._cache_keys(block, x[rows], positions, cache, sequences.slot_mapping[rows]))
             yield
-        qkv = _joined(parts)
+        qkv = _concatenate(parts)
         parts.clear()
-        for rows in self._ranges(budget, len(x), self._mixing_flops(int(layout.lengths.max()))):
-            kernels.linear(kernels.attend(qkv[rows], kv, layout.sequences(rows)), block.output, residual=x[rows])
-            kernels.linear(kernels.linear(x[rows], block.up, block.mlp_norm), block.down, residual=x[rows])
+        keys = int(sequences.lengths.max())
+        for rows in self._ranges(budget, len(x), self._flops_after_qkv(block, keys)):
+            self._attend_and_mlp(block, x[rows], qkv[rows], cache, sequences.attention_metadata(rows))
             yield
+
+    # The two halves of a block are functions of their own, so that a paused tower holds none of their temporaries.
+    def _cache_keys(self, block: VisionBlock, x: Tensor, positions: Tensor, cache: KvCache, slots: Tensor) -> Tensor:
+        """Store the keys and values of `x`, and return its qkv with the queries rotated: [rows, 3 * width]."""
+        qkv = self.kernels.linear(x, block.qkv, block.attention_norm)
+        for part, norm in zip(qkv.chunk(3, dim=1), block.qk_norms, strict=False):
+            part.copy_(self.kernels.normalize(part.contiguous(), norm))
+        self.kernels.rotate_and_cache(qkv, self.rotation(positions), cache, slots)
+        return qkv
+
+    def _attend_and_mlp(
+        self, block: VisionBlock, x: Tensor, qkv: Tensor, cache: KvCache, metadata: AttentionMetadata
+    ) -> None:
+        kernels = self.kernels
+        kernels.linear(kernels.attend(qkv, cache, metadata), block.output, residual=x)
+        kernels.linear(kernels.linear(x, block.up, block.mlp_norm), block.down, residual=x)
 
     def _merge(self, merger: Merger, x: Tensor, patches: Patches, budget: Budget) -> Generator[None, None, Tensor]:
         parts = []
-        for rows in self._ranges(budget, len(patches.by_token), sum(layer.flops_per_row for layer in merger.layers)):
-            part = self.kernels.normalize(x[patches.by_token[rows]].view(-1, len(merger.norm.weight)), merger.norm)
+        for rows in self._ranges(budget, len(patches.by_token), merger.flops_per_token):
+            part = x[patches.by_token[rows]]  # [tokens, patches_per_token, width]
+            part = self.kernels.normalize(part.view(-1, len(merger.norm.weight)), merger.norm)
             for layer in merger.layers:
                 part = self.kernels.linear(part.view(-1, layer.inputs), layer)
             parts.append(part)
             yield
-        return _joined(parts)
+        return _concatenate(parts)
+
+    def _flops_after_qkv(self, block: VisionBlock, keys: int) -> int:
+        """Return the work for one patch to attend to so many keys, and to pass through the rest of the block."""
+        attention = 4 * keys * self.config.width
+        return attention + block.output.flops_per_row + block.up.flops_per_row + block.down.flops_per_row
+
+    def _ranges(self, budget: Budget, rows: int, flops_per_row: int) -> Iterator[slice]:
+        # A few rows more than the kernels like, such as a class token, are better than a call for those alone.
+        return budget.ranges(rows, flops_per_row, max_rows=self.kernels.best_rows * 9 // 8)
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
+def _concatenate(parts: list[Tensor]) -> Tensor:
+    """Concatenate tensors, without the copy that `torch.cat` makes of a single one."""
     return parts[0] if len(parts) == 1 else torch.cat(parts)

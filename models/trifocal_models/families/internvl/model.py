@@ -1,3 +1,5 @@
+"""InternVL's weights: a Qwen2 or Llama decoder, and an InternViT tower with a class token and layer scales."""
+
 import torch
 from torch import Tensor
 
@@ -32,7 +34,7 @@ _PARTS = {
 
 
 def rename(name: str) -> str:
-    """From either layout to the original's names, but for the decoder's."""
+    """Give a weight of either layout its name in the original layout, except that the decoder's are `decoder.*`."""
     name = replace_prefix(name.removeprefix("model."), _PREFIXES)
     for theirs, original in _PARTS.items():
         name = name.replace(theirs, original)
@@ -46,53 +48,63 @@ def decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
 
 
 def vision_config(checkpoint: Checkpoint) -> VisionConfig:
-    vision, merge = checkpoint.config["vision_config"], round(1 / checkpoint.config.get("downsample_ratio", 0.5))
+    vision = checkpoint.config["vision_config"]
+    merge_size = round(1 / checkpoint.config.get("downsample_ratio", 0.5))
     return VisionConfig(
         width=vision.get("hidden_size", 1024),
         mlp_size=vision.get("intermediate_size", 4096),
         layers=vision.get("num_hidden_layers", 24),
         heads=vision.get("num_attention_heads", 16),
         activation_name=vision.get("hidden_act", "gelu"),
-        patch_config=PatchConfig(square_side(vision.get("patch_size", 14)), merge, has_class_token=True),
+        patch_config=PatchConfig(square_side(vision.get("patch_size", 14)), merge_size, has_class_token=True),
     )
 
 
 class Tower(VisionTower):
     def __init__(self, config: VisionConfig, checkpoint: Checkpoint, weights: Weights) -> None:
         super().__init__(config, checkpoint, weights)
-        self.settings, width, patch = checkpoint.config["vision_config"], config.width, config.patch_config.patch_size
+        self.settings = checkpoint.config["vision_config"]
         self.epsilon = self.settings.get("layer_norm_eps", 1e-6)
-        name, side = "vision_model.embeddings", square_side(self.settings.get("image_size", 448)) // patch
+        width = config.width
+        patch = config.patch_config.patch_size
+
+        name = "vision_model.embeddings"
+        side = square_side(self.settings.get("image_size", 448)) // patch  # of a tile, in patches
         self.patch_embedding = weights.convolution(f"{name}.patch_embedding", width, patch, patch)
-        table = weights.plain(f"{name}.position_embedding", 1, 1 + side * side, width)[0]
-        self.class_token = weights.plain(f"{name}.class_embedding", 1, 1, width)[0] + table[:1]
+        table = weights.activation_tensor(f"{name}.position_embedding", 1, 1 + side * side, width)[0]
+        self.class_token = weights.activation_tensor(f"{name}.class_embedding", 1, 1, width)[0] + table[:1]
         self.position_embeddings = table[1:].view(side, side, width)
+
         self.blocks = [self._block(weights, f"vision_model.encoder.layers.{index}") for index in range(config.layers)]
-        joined, hidden = width * config.patch_config.merge_size**2, checkpoint.text_config["hidden_size"]
-        layers = weights.mlp("mlp1.1", "mlp1.3", joined, hidden, Activation.GELU, outputs=hidden)
-        self.merger = Merger(weights.layer_norm("mlp1.0", joined, 1e-5), list(layers))
+        hidden = checkpoint.text_config["hidden_size"]
+        mlp = weights.mlp("mlp1.1", "mlp1.3", config.merged_width, hidden, Activation.GELU, outputs=hidden)
+        self.merger = Merger(weights.layer_norm("mlp1.0", config.merged_width, 1e-5), mlp)
 
     def _block(self, weights: Weights, name: str) -> VisionBlock:
-        width, mlp, settings = self.config.width, self.config.mlp_size, self.settings
-        is_fused = f"{name}.attn.qkv.weight" in weights
-        qkv = {f"{name}.attn.qkv": 3 * width} if is_fused else {f"{name}.attn.{part}_proj": width for part in "qkv"}
-        normed = "qk" if settings.get("qk_normalization") or settings.get("use_qk_norm") else ""
+        width = self.config.width
+        mlp_size = self.config.mlp_size
+        if f"{name}.attn.qkv.weight" in weights:
+            qkv = {f"{name}.attn.qkv": 3 * width}
+        else:
+            qkv = {f"{name}.attn.{part}_proj": width for part in "qkv"}
+        has_qkv_bias = self.settings.get("qkv_bias") or self.settings.get("attention_bias", False)
+        has_qk_norms = self.settings.get("qk_normalization") or self.settings.get("use_qk_norm")
+        qk_norms = [f"{name}.attn.q_norm", f"{name}.attn.k_norm"] if has_qk_norms else []
         return VisionBlock(
             attention_norm=self._norm(weights, f"{name}.norm1"),
-            qkv=weights.linear(qkv, width, bias=settings.get("qkv_bias") or settings.get("attention_bias", False)),
-            output=weights.linear({f"{name}.attn.proj": width}, width, bias=True, scale=f"{name}.ls1"),
+            qkv=weights.linear(qkv, width, bias=has_qkv_bias),
+            output=weights.linear({f"{name}.attn.proj": width}, width, bias=True, layer_scale=f"{name}.ls1"),
             mlp_norm=self._norm(weights, f"{name}.norm2"),
-            up=weights.linear({f"{name}.mlp.fc1": mlp}, width, self.config.activation, bias=True),
-            down=weights.linear({f"{name}.mlp.fc2": width}, mlp, bias=True, scale=f"{name}.ls2"),
-            query_key_norms=tuple(weights.rms_norm(f"{name}.attn.{part}_norm", width, self.epsilon) for part in normed),
+            up=weights.linear({f"{name}.mlp.fc1": mlp_size}, width, self.config.activation, bias=True),
+            down=weights.linear({f"{name}.mlp.fc2": width}, mlp_size, bias=True, layer_scale=f"{name}.ls2"),
+            qk_norms=tuple(weights.rms_norm(norm, width, self.epsilon) for norm in qk_norms),
         )
 
     def _norm(self, weights: Weights, name: str) -> Norm:
         read = weights.layer_norm if f"{name}.bias" in weights else weights.rms_norm
         return read(name, self.config.width, self.epsilon)
 
-    def embed(self, pixels: Tensor, positions: Tensor, grids: Tensor) -> Tensor:
-        x = self.kernels.linear(
-            pixels, self.patch_embedding, residual=self.position_embeddings[positions[1], positions[2]]
-        )
-        return torch.where(positions[0, :, None] > 0, self.class_token, x)
+    def embed(self, pixels: Tensor, positions: Tensor, grid_sizes: Tensor) -> Tensor:
+        is_class_token, row, column = positions
+        x = self.kernels.linear(pixels, self.patch_embedding, residual=self.position_embeddings[row, column])
+        return torch.where(is_class_token[:, None] > 0, self.class_token, x)

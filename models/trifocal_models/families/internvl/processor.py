@@ -1,5 +1,8 @@
+"""Cuts an image into InternVL's tiles, and has the chat templates that its original layout keeps in code."""
+
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -8,17 +11,22 @@ from trifocal_models import processor
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
 from trifocal_models.processor import PreparedImage, text_positions
 
-# The original layout keeps its conversation templates in code. By name: the system message, and what ends a turn.
+
+class _Conversation(NamedTuple):
+    system_message: str
+    end_of_turn: str
+
+
 _INTERNVL2 = (
     "你是由上海人工智能实验室联合商汤科技开发的书生多模态大模型，英文名叫InternVL, 是一个有用无害的人工智能助手。"  # noqa: RUF001
 )
 _INTERNVL2_5 = (
     "你是书生·万象，英文名是InternVL，是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"  # noqa: RUF001
 )
-_CONVERSATIONS = {
-    "Hermes-2": (_INTERNVL2, "<|im_end|>"),
-    "internlm2-chat": (_INTERNVL2, "<|im_end|>"),
-    "internvl2_5": (_INTERNVL2_5, "<|im_end|>\n"),
+_CONVERSATIONS = {  # by `template` in config.json
+    "Hermes-2": _Conversation(_INTERNVL2, "<|im_end|>"),
+    "internlm2-chat": _Conversation(_INTERNVL2, "<|im_end|>"),
+    "internvl2_5": _Conversation(_INTERNVL2_5, "<|im_end|>\n"),
 }
 _TEMPLATE = (
     "{% if messages[0].role != 'system' %}<|im_start|>system\nSYSTEM_MESSAGEEND_OF_TURN{% endif %}"
@@ -33,13 +41,15 @@ def square_side(size: int | list[int]) -> int:
 
 
 class Processor(processor.Processor):
-    marker, inline_marker = "<IMG_CONTEXT>", "<image>"
+    marker = "<IMG_CONTEXT>"
+    inline_marker = "<image>"
     respellings = {inline_marker: marker}  # noqa: RUF012
 
     def __init__(self, checkpoint: Checkpoint, encode: Callable[[str], list[int]], max_pixels: int | None) -> None:
         super().__init__(checkpoint, encode, max_pixels)
-        config, vision = checkpoint.config, checkpoint.config["vision_config"]
-        self.tile = square_side(vision.get("image_size", 448))
+        config = checkpoint.config
+        vision = config["vision_config"]
+        self.tile = square_side(vision.get("image_size", 448))  # the side of one, in pixels
         side = self.tile // square_side(vision.get("patch_size", 14)) * config.get("downsample_ratio", 0.5)
         self.tile_ids = [self.marker_id] * round(side) ** 2
         self.fewest_tiles = config.get("min_dynamic_patch") or self.config.get("min_patches", 1)
@@ -49,29 +59,33 @@ class Processor(processor.Processor):
 
     @staticmethod
     def check(checkpoint: Checkpoint) -> None:
-        if (decoder := checkpoint.text_config.get("model_type", "qwen2")) not in ("qwen2", "llama"):
+        decoder = checkpoint.text_config.get("model_type", "qwen2")
+        if decoder not in ("qwen2", "llama"):
             raise CheckpointError(
                 f"InternVL with the decoder {decoder!r} is not supported, only with 'qwen2' or 'llama'"
             )
         for name, supported in ("ps_version", "v2"), ("select_layer", -1), ("vision_feature_layer", -1):
-            if (value := checkpoint.config.get(name, supported)) != supported:
+            value = checkpoint.config.get(name, supported)
+            if value != supported:
                 raise CheckpointError(f"InternVL with {name} {value!r} is not supported, only with {supported!r}")
         tile = square_side(checkpoint.config.get("vision_config", {}).get("image_size", 448))
-        if (forced := checkpoint.config.get("force_image_size") or tile) != tile:
+        forced = checkpoint.config.get("force_image_size") or tile
+        if forced != tile:
             raise CheckpointError(f"InternVL's force_image_size of {forced} differs from its tower's size of {tile}")
 
     @property
     def chat_template(self) -> str | None:
-        if (name := self.checkpoint.config.get("template")) is None:
+        name = self.checkpoint.config.get("template")
+        if name is None:
             return super().chat_template
         if name not in _CONVERSATIONS:
             return None
-        system_message, end = _CONVERSATIONS[name]
-        return _TEMPLATE.replace("SYSTEM_MESSAGE", system_message).replace("END_OF_TURN", end)
+        system_message, end_of_turn = _CONVERSATIONS[name]
+        return _TEMPLATE.replace("SYSTEM_MESSAGE", system_message).replace("END_OF_TURN", end_of_turn)
 
     def prepare(self, image: Image.Image, max_pixels: int | None = None) -> PreparedImage:
         tile = self.tile
-        most = max(1, min(self.most_tiles, self._limit(math.inf, max_pixels) / tile**2))
+        most = max(1, min(self.most_tiles, self._pixel_limit(math.inf, max_pixels) / tile**2))
         columns, rows = self._grid(image.width, image.height, int(most))
         whole = np.asarray(image.resize((columns * tile, rows * tile), Image.Resampling.BICUBIC))
         frames = list(whole.reshape(rows, tile, columns, tile, 3).swapaxes(1, 2).reshape(-1, tile, tile, 3))
@@ -81,11 +95,17 @@ class Processor(processor.Processor):
         return self._prepared(np.stack(frames), ids, text_positions(len(ids)))
 
     def _grid(self, width: int, height: int, most: int) -> tuple[int, int]:
-        """The columns and rows nearest to the image's shape. Of equals, the largest that it fills more than half."""
-        best, least_error = (1, 1), math.inf
+        """Return the columns and rows nearest to the image's shape; of equals, the most that it over half fills."""
+        best = 1, 1
+        least_error = math.inf
         for count in range(min(self.fewest_tiles, most), most + 1):
-            for columns in (columns for columns in range(1, count + 1) if count % columns == 0):
-                error = abs(width / height - columns / (count // columns))
-                if error < least_error or (error == least_error and width * height > self.tile**2 * count / 2):
-                    best, least_error = (columns, count // columns), error
+            is_over_half_full = width * height > self.tile**2 * count / 2
+            for columns in range(1, count + 1):
+                rows, remainder = divmod(count, columns)
+                if remainder:
+                    continue
+                error = abs(width / height - columns / rows)
+                if error < least_error or (error == least_error and is_over_half_full):
+                    best = columns, rows
+                    least_error = error
         return best

@@ -1,1 +1,1 @@
-"""Qwen2-VL: an image of any shape is one sequence of patches, with positions in three axes."""
+"""Qwen2-VL: an image of any shape is one sequence of patches, whose tokens have M-RoPE positions."""

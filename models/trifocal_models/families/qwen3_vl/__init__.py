@@ -1,1 +1,1 @@
-"""Qwen3-VL, dense: some of its tower's blocks feed the decoder's first layers, and video time is written as text."""
+"""Qwen3-VL, dense: its tower feeds the decoder's first layers too (DeepStack), and video time is written as text."""
