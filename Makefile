@@ -3,10 +3,8 @@ BIN := .venv/bin
 # To choose a build of torch, name it here: make serve TORCH="torch --index-url https://download.pytorch.org/whl/cpu"
 TORCH ?= torch==2.13.0
 STUBS ?= proto
-DEVICE ?= cuda
-CHECK_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: serve test test-slow lint proto bench soak gpu-check
+.PHONY: serve test test-slow lint proto docs bench soak gpu-wheels gpu-check gpu-test gpu-bench
 
 serve: .venv/installed
 	$(BIN)/trifocal serve $(ARGS)
@@ -34,18 +32,14 @@ proto: .venv/installed-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -Iproto proto/trifocal_proto/generate.proto \
 		--python_out=$(STUBS) --grpc_python_out=$(STUBS) --mypy_out=quiet:$(STUBS)
 
+docs: .venv/installed
+	$(BIN)/python -m trifocal.cli.flags_page > docs/flags.md
+
 bench: .venv/installed-dev
 	$(BIN)/python -m bench $(ARGS)
 
 soak: .venv/installed-dev
 	$(BIN)/python -m bench.soak $(ARGS)
-
-# Installs nothing, so that it runs with no network: in .venv if there is one, otherwise in the current environment.
-gpu-check: export PYTHONPATH := $(subst $() ,:,$(abspath . proto telemetry kernels models shard router))
-gpu-check: export HF_HUB_OFFLINE := 1
-gpu-check:
-	$(CHECK_PYTHON) -m pytest tests/gpu --device $(DEVICE) $(ARGS)
-	$(CHECK_PYTHON) -m bench.gpu_check --device $(DEVICE)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -58,3 +52,35 @@ gpu-check:
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps text-generation==0.7.0
 	touch $@
+
+# The GPU check needs no network. It runs in .venv if there is one, and otherwise in the current Python, to which it
+# adds the wheels in .whl if they are built for it.
+DEVICE ?= cuda
+GPU_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+WHEELS := $(wildcard .whl/*.whl)
+WHEELS_ABI := cpython-312-x86_64-linux-gnu
+GPU_ABI = $(shell $(GPU_PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI"))')
+GPU_SITE := $(if $(WHEELS),$(if $(filter $(WHEELS_ABI),$(GPU_ABI)),build/gpu-site))
+# The wheels come before what is installed, since some of them replace an older version.
+GPU_PATH := $(subst $() ,:,$(addprefix $(CURDIR)/,. proto telemetry kernels models shard router $(GPU_SITE)))
+GPU_RUN := PYTHONPATH="$(GPU_PATH)$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 $(GPU_PYTHON)
+
+# pip matches a platform tag exactly, so each that a wheel has is named.
+gpu-wheels:
+	rm -rf .whl
+	$(GPU_PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 --implementation cp \
+		$(foreach tag,_2_31 _2_28 _2_17 2014,--platform manylinux$(tag)_x86_64) --dest .whl -r tests/gpu/wheels.txt
+
+gpu-check:
+	@$(MAKE) --no-print-directory --keep-going --jobs=1 gpu-test gpu-bench
+
+gpu-test: $(GPU_SITE)
+	@$(GPU_RUN) -m tests.gpu --device $(DEVICE) $(ARGS)
+
+gpu-bench: $(GPU_SITE)
+	@$(GPU_RUN) -m bench.gpu_check --device $(DEVICE) $(BENCH_ARGS)
+
+build/gpu-site: $(WHEELS)
+	rm -rf $@ $@.new
+	$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-cache-dir --target $@.new .whl/*.whl
+	mv $@.new $@

@@ -18,19 +18,22 @@ import threading
 from contextlib import suppress
 
 PRELOADED = [
-    "trifocal.cli.main",
-    "trifocal.cli.serve",
+    "trifocal.runtime.processes",
     "trifocal_shard.server.service",
     "trifocal_shard.startup.warmup",
     "trifocal_kernels.cpu.backend",
     "torch.distributed",
 ]
+PRELOADED_IF_INSTALLED = ["trifocal.cli.main", "trifocal.cli.serve"]  # the GPU check runs without an HTTP server
 
 
 def preload():
     gc.disable()
     for name in PRELOADED:
         importlib.import_module(name)
+    with suppress(ModuleNotFoundError):
+        for name in PRELOADED_IF_INSTALLED:
+            importlib.import_module(name)
     importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()
     gc.freeze()  # or each child's collector would walk, and so copy, all that it inherits
     gc.enable()

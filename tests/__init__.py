@@ -1,0 +1,1 @@
+"""The tests. This file makes them a regular package, so that an installed one named `tests` cannot shadow them."""
