@@ -2,15 +2,17 @@
 
 import argparse
 import os
+from functools import partial
 
 import numba
 import torch
 import transformers
 
-from bench import accuracy, footprint, scaling, stalls, tracing, versus_peers, versus_transformers
+from bench import accuracy, footprint, peer_workloads, scaling, stalls, tracing, versus_peers, versus_transformers
 
+# Each is called with the number of rounds.
 PARTS = {
-    "peers": lambda rounds: versus_peers.run(rounds, arguments.peer, arguments.started_before, arguments.work),
+    "peers": versus_peers.run,
     "scaling": scaling.clients_and_prompts,
     "large": scaling.large_model,
     "int8": accuracy.int8,
@@ -24,22 +26,40 @@ PARTS = {
     "memory": footprint.memory,
 }
 
-parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}; all by default")
-parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of so many")
-parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND", help="with {port} and {model}")
-parser.add_argument("--started-before", action="store_true", help="every side has its caches, so start it only once")
-parser.add_argument(
-    "--work", action="append", choices=versus_peers.WORKS, help="beside peers, only these; all by default"
-)
-arguments = parser.parse_args()
-if unknown := set(arguments.parts) - set(PARTS):
-    parser.error(f"there is no part named {unknown.pop()}")
 
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
-print(f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')}, {os.cpu_count()} cores, ", end="")
-print(f"torch {torch.__version__}, transformers {transformers.__version__}, Numba {numba.__version__}")
-for name in arguments.parts or PARTS:
-    print(f"\n== {name}", flush=True)
-    PARTS[name](arguments.rounds)
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}; all by default")
+    parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of so many")
+    parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND", help="with {port} and {model}")
+    parser.add_argument(
+        "--started-before", action="store_true", help="every side has its caches, so start it only once"
+    )
+    parser.add_argument(
+        "--work", action="append", choices=peer_workloads.WORKLOADS, help="beside peers, only these; all by default"
+    )
+    arguments = parser.parse_args()
+    for name in arguments.parts:
+        if name not in PARTS:
+            parser.error(f"there is no part named {name}")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    peers = partial(
+        versus_peers.run, peers=arguments.peer, started_before=arguments.started_before, workloads=arguments.work
+    )
+    parts = PARTS | {"peers": peers}
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    machine = f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')}, {os.cpu_count()} cores"
+    print(f"{machine}, torch {torch.__version__}, transformers {transformers.__version__}, Numba {numba.__version__}")
+    for name in arguments.parts or parts:
+        print(f"\n== {name}", flush=True)
+        parts[name](arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,7 @@
-"""Servers that take turns: all stay loaded, and all but one are stopped, so that none spins beside another."""
+"""Servers that take turns: all stay loaded, and all but one are stopped, so that none spins beside another.
+
+`python -m bench.sides FOLDER` writes the model that they serve.
+"""
 
 import json
 import os
@@ -6,8 +9,10 @@ import shlex
 import signal
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 import httpx
 import psutil
@@ -16,9 +21,11 @@ from tests.support.servers import free_ports
 from trifocal_models.loading.hub import find_checkpoint
 from trifocal_router.options import CPU_MODEL
 
+START_SECONDS = 1800  # the most that a side may take to become ready
 
-def write_model(folder):
-    """SmolVLM with a `longest_edge` of 1024."""
+
+def write_model(folder: Path) -> Path:
+    """Fill a folder with SmolVLM, set to a `longest_edge` of 1024."""
     folder.mkdir(parents=True, exist_ok=True)
     for file in find_checkpoint(CPU_MODEL).folder.iterdir():
         if file.name == "preprocessor_config.json":
@@ -29,35 +36,36 @@ def write_model(folder):
 
 
 class Side:
-    def __init__(self, name, command, model):
-        self.name, self.is_8_bit = name, any(mark in name.lower() for mark in ("q8", "int8"))
-        port = free_ports()
-        self.url, self._command = (
-            f"http://127.0.0.1:{port}",
-            [w.replace("{port}", str(port)).replace("{model}", str(model)) for w in shlex.split(command)],
-        )
+    """One server in a comparison. Once it is ready, its processes run only inside `turn`."""
+
+    def __init__(self, name: str, command: str, model: Path) -> None:
+        port = str(free_ports())
+        self.name = name
+        self.is_8_bit = any(mark in name.lower() for mark in ("q8", "int8"))
+        self.url = f"http://127.0.0.1:{port}"
+        self.ready_seconds = 0.0  # that the last start took
+        self._command = [word.replace("{port}", port).replace("{model}", str(model)) for word in shlex.split(command)]
 
     @contextmanager
-    def started(self, log):
-        """It is stopped once it is ready."""
+    def started(self, log: IO[str]) -> Iterator[None]:
+        """Start the server, and stop its processes as soon as it is ready."""
         began = time.perf_counter()
-        self._process = process = psutil.Popen(self._command, stdout=log, stderr=log, start_new_session=True)
+        self._process = psutil.Popen(self._command, stdout=log, stderr=log, start_new_session=True)
         try:
             with httpx.Client(timeout=60) as http:
                 while not self._is_ready(http):
-                    assert process.poll() is None and time.perf_counter() < began + 1800, (
-                        f"{self.name} did not start; see {log.name}"
-                    )
+                    is_starting = self._process.poll() is None and time.perf_counter() < began + START_SECONDS
+                    assert is_starting, f"{self.name} did not start; see {log.name}"
                     time.sleep(0.2)
             self.ready_seconds = time.perf_counter() - began
             self._signal(signal.SIGSTOP)
             yield
         finally:
             self._signal(signal.SIGKILL)
-            process.wait()
+            self._process.wait()
 
     @contextmanager
-    def turn(self):
+    def turn(self) -> Iterator[None]:
         self._signal(signal.SIGCONT)
         time.sleep(0.5)
         try:
@@ -66,22 +74,25 @@ class Side:
             time.sleep(0.5)  # to drop what was cancelled
             self._signal(signal.SIGSTOP)
 
-    def resident_bytes(self):
-        return sum(process.memory_info().rss for process in self._family())
+    def resident_bytes(self) -> int:
+        return sum(process.memory_info().rss for process in self._processes())
 
-    def _family(self):
-        with suppress(psutil.NoSuchProcess):
+    def _processes(self) -> list[psutil.Process]:
+        try:
             return [self._process, *self._process.children(recursive=True)]
-        return []
+        except psutil.NoSuchProcess:
+            return []
 
-    def _signal(self, number):
-        for process in self._family():
+    def _signal(self, number: int) -> None:
+        for process in self._processes():
             with suppress(ProcessLookupError):
                 os.kill(process.pid, number)
 
-    def _is_ready(self, http):
-        with suppress(httpx.TransportError):
+    def _is_ready(self, http: httpx.Client) -> bool:
+        try:
             return http.get(f"{self.url}/health").status_code == 200
+        except httpx.TransportError:
+            return False
 
 
 if __name__ == "__main__":

@@ -2,83 +2,88 @@
 
 import os
 import subprocess
-import tempfile
 import time
 from contextlib import ExitStack
-from pathlib import Path
 from statistics import median
 
 import numpy as np
 
-from bench.figures import report, seconds
-from bench.workload import QUESTION, ask_at_once, message, new_photo, smolvlm_server
-from tests.support import twins
+from bench.figures import report, rotated, seconds
+from bench.workload import QUESTION, ask_at_once, cpu_seconds, message, new_photo, smolvlm_server, twin_folder
 from tests.support.collector import collecting
-from tests.support.servers import free_ports, serving
+from tests.support.servers import Server, free_ports, serving
 
-CLIENTS, TOKENS = 16, 64
-WAVES, TWIN_WAVES = 2, 8  # in a round; a wave is one request from each client
+CLIENTS = 16
+TOKENS = 64
+WAVES = 2  # in a round; a wave is one request from each client
+TWIN_WAVES = 8
 EXPORT_SECONDS = 6  # a span waits up to five to be sent
-OFF, TRACED = "tracing off", ("a live collector", "a dead collector")
+OFF = "tracing off"
+LIVE = "a live collector"
+DEAD = "a dead collector"
+
+Setups = dict[str, list[str]]  # the server's flags, by name
 
 
-def run(rounds):
+def run(rounds: int) -> None:
     with collecting() as collector:
-        endpoints = collector.grpc_url, f"http://127.0.0.1:{free_ports()}"
-        setups = {OFF: []} | {name: [f"--otlp-endpoint={at}"] for name, at in zip(TRACED, endpoints, strict=True)}
-        rates = throughput(setups, rounds)
+        setups = {
+            OFF: [],
+            LIVE: [f"--otlp-endpoint={collector.grpc_url}"],
+            DEAD: [f"--otlp-endpoint=http://127.0.0.1:{free_ports()}"],
+        }
+        rates = _throughput(setups, rounds)
         assert collector.exports, "no span reached the live collector"
-        costs = cpu_costs(setups, rounds)
+        costs = _cpu_costs(setups, rounds)
 
     for name, values in rates.items():
         report(f"SmolVLM, {CLIENTS} clients, {name}", values, "tokens/s")
         if name != OFF:
             report("  throughput lost (target under 3)", 100 * (1 - values / rates[OFF]), "%")
     report(f"CPU time for a photo and {TOKENS} tokens on the twin, {OFF}", 1000 * costs[OFF].sum(axis=1), "ms")
-    for name in TRACED:
+    smolvlm_request_seconds = TOKENS / median(rates[OFF])
+    for name in LIVE, DEAD:
         router, shard = (costs[name] - costs[OFF]).T
         report(f"Added with {name}: router", 1000 * router, "ms")
         report(f"Added with {name}: shard", 1000 * shard, "ms")
-        share = (router + shard) / (TOKENS / median(rates[OFF]))
+        share = (router + shard) / smolvlm_request_seconds
         report("  both, over SmolVLM's time per request (target under 3)", 100 * share, "%")
 
 
-def in_turn(setups, number):
-    """Each goes first as often as the others."""
-    names = list(setups)
-    return names[number % len(names) :] + names[: number % len(names)]
-
-
-def throughput(setups, rounds):
-    """Tokens a second, by round. One server runs at a time, or its exports would be paid for in another's turn."""
-    waves = [
+def _throughput(setups: Setups, rounds: int) -> dict[str, np.ndarray]:
+    """Return tokens a second, by round. One server runs at a time, or its exports would slow another's turn."""
+    warmup, *waves = [
         [message(f"{wave}.{client}: Tell a long story.") for client in range(CLIENTS)] for wave in range(1 + WAVES)
     ]
     rates = {name: np.zeros(rounds) for name in setups}
     for number in range(rounds):
-        for name in in_turn(setups, number):
+        for name in rotated(setups, number):
             with smolvlm_server(512, *setups[name]) as server:
-                ask_at_once(server, waves[0], TOKENS)
-                elapsed = sum(seconds(ask_at_once, server, wave, TOKENS) for wave in waves[1:])
+                ask_at_once(server, warmup, TOKENS)
+                elapsed = sum(seconds(ask_at_once, server, wave, TOKENS) for wave in waves)
                 rates[name][number] = WAVES * CLIENTS * TOKENS / elapsed
     return rates
 
 
-def cpu_costs(setups, rounds):
-    """CPU seconds per request: [rounds, router and shard]. The servers take turns by the wave, so drift hits all."""
+def _cpu_costs(setups: Setups, rounds: int) -> dict[str, np.ndarray]:
+    """Return the CPU seconds for a request on the twin, as [rounds, 2]: the router's, and the shard's."""
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}  # no thread that spins
+    readings: dict[str, list[list[float]]] = {name: [] for name in setups}
+    with twin_folder() as twin, ExitStack() as stack:
+        servers = {}
+        for name, flags in setups.items():
+            servers[name] = stack.enter_context(serving(twin, *flags, env=environment, stderr=subprocess.DEVNULL))
+        for waves in [1] + [TWIN_WAVES] * rounds:  # the first warms up
+            _send_waves(servers, waves)
+            time.sleep(EXPORT_SECONDS)
+            for name, server in servers.items():
+                readings[name].append([cpu_seconds(server.router), cpu_seconds(server.shard)])
+    return {name: np.diff(readings[name], axis=0) / (TWIN_WAVES * CLIENTS) for name in setups}
 
-    def play(waves):
-        """Returns the CPU time that each has used so far."""
-        for wave in range(waves):
-            questions = [message(new_photo(96, 64), QUESTION) for _ in range(CLIENTS)]
-            for name in in_turn(setups, wave):
-                ask_at_once(servers[name], questions, TOKENS)
-        time.sleep(EXPORT_SECONDS)
-        return {name: [sum(p.cpu_times()[:2]) for p in (each.router, each.shard)] for name, each in servers.items()}
 
-    popen = {"env": os.environ | {"OMP_NUM_THREADS": "1"}, "stderr": subprocess.DEVNULL}  # no thread that spins
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        twin = twins.write_qwen2_vl(Path(folder))
-        servers = {name: stack.enter_context(serving(twin, *flags, **popen)) for name, flags in setups.items()}
-        totals = [play(1), *(play(TWIN_WAVES) for _ in range(rounds))]
-    return {name: np.diff([total[name] for total in totals], axis=0) / (TWIN_WAVES * CLIENTS) for name in setups}
+def _send_waves(servers: dict[str, Server], waves: int) -> None:
+    """The servers take turns by the wave, so that the machine's drift hits them all."""
+    for wave in range(waves):
+        questions = [message(new_photo(96, 64), QUESTION) for _ in range(CLIENTS)]
+        for server in rotated(servers.values(), wave):
+            ask_at_once(server, questions, TOKENS)

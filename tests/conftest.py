@@ -69,7 +69,7 @@ def smolvlm_as_published():
 
 @pytest.fixture(scope="session")
 def smolvlm(smolvlm_as_published, tmp_path_factory):
-    """The real weights, set to one tile an image, of a quarter of the usual area: a full one takes seconds."""
+    """SmolVLM's real weights, set to one tile an image, of a quarter of the usual area: a full one takes seconds."""
     folder = tmp_path_factory.mktemp("smolvlm")
     changes = {
         "preprocessor_config.json": {name: {"longest_edge": 256} for name in ("size", "max_image_size")},

@@ -12,6 +12,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc import add_Tr
 
 
 def plain(value):
+    """Return an OTLP attribute's value as a Python one."""
     content = getattr(value, value.WhichOneof("value"))
     return list(map(plain, content.values)) if value.HasField("array_value") else content
 
@@ -25,7 +26,7 @@ class Collector:
         return otlp.ExportTraceServiceResponse()
 
     def spans(self, trace_id=None):
-        """Each with its resource's attributes among its own."""
+        """Return the spans of one trace, or of all. Each has its resource's attributes among its own."""
         return [
             SimpleNamespace(
                 name=span.name,

@@ -8,13 +8,14 @@ from PIL import Image, ImageDraw
 
 
 def picture(seed, width=96, height=64):
-    """Coloured shapes on a noisy gradient, so that a shifted, mirrored or differently resized copy looks different."""
+    """Return coloured shapes on a noisy gradient, so that a shifted, mirrored or differently resized copy differs."""
     rng = np.random.default_rng(seed)
     gradient = np.asarray(Image.fromarray(rng.integers(40, 215, (2, 2, 3), np.uint8)).resize((width, height)))
     image = Image.fromarray(gradient + rng.integers(0, 8, (height, width, 3), np.uint8))
     draw = ImageDraw.Draw(image)
     for shape in [draw.ellipse, draw.rectangle] * 3:
-        (left, right), (top, bottom) = sorted(rng.integers(0, width, 2)), sorted(rng.integers(0, height, 2))
+        left, right = sorted(rng.integers(0, width, 2))
+        top, bottom = sorted(rng.integers(0, height, 2))
         shape((left, top, right, bottom), fill=tuple(rng.integers(0, 256, 3).tolist()))
     return image
 

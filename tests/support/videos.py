@@ -10,7 +10,7 @@ CODECS = {"mp4": "libx264", "webm": "libvpx"}
 
 
 def numbered_frame(number, width=96, height=64):
-    """Its number in binary, as twelve stripes across the upper half. The lower half is grey."""
+    """Return a frame whose upper half shows its number in binary, as twelve stripes. The lower half is grey."""
     frame = np.full((height, width, 3), 128, np.uint8)
     frame[: height // 2] = np.repeat(255 * (number >> np.arange(12) & 1), width // 12)[:, None]
     return frame
@@ -22,7 +22,8 @@ def number_of(frame):
 
 
 def video_file(frames, fps=10, format="mp4", keyframe_every=12, **options):
-    with av.open(buffer := io.BytesIO(), "w", format=format, options=options) as container:
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format=format, options=options) as container:
         stream = container.add_stream(CODECS[format], rate=Fraction(fps), width=96, height=64, pix_fmt="yuv420p")
         stream.codec_context.gop_size = keyframe_every
         container.start_encoding()
@@ -33,7 +34,7 @@ def video_file(frames, fps=10, format="mp4", keyframe_every=12, **options):
 
 
 def turned_clockwise(mp4):
-    """With the matrix in its track's header that a phone held upright writes."""
+    """Return the file with the matrix in its track's header that a phone held upright writes."""
     matrix = mp4.index(b"tkhd") + 44
     turn = np.array([0, 1 << 16, 0, -1 << 16, 0, 0, 0, 0, 1 << 30], ">i4").tobytes()
     return mp4[:matrix] + turn + mp4[matrix + len(turn) :]

@@ -1,0 +1,1 @@
+"""The soak test: `traffic` makes the requests, `run` sends them and kills shards, and `report` judges."""
