@@ -10,7 +10,7 @@ serve: .venv/installed
 	$(BIN)/trifocal serve $(ARGS)
 
 # Two files at a time. Threads that wait must then sleep, or each would spin on the core that the other file needs.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test: .venv/installed-dev
 	$(PYTEST) -m "not slow" $(ARGS)

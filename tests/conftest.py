@@ -22,6 +22,23 @@ settings.load_profile("seeded")
 collect_ignore = [] if sys.platform == "linux" else ["kernels/test_triton.py", "shard/test_meta_device.py"]
 
 
+# With several workers these files start first, so that none of them is left to run alone at the end.
+LONGEST_FIRST = [
+    "tests/end_to_end/test_invariance.py",
+    "tests/end_to_end/test_parity.py",
+    "tests/end_to_end/test_ranks.py",
+    "tests/kernels/test_triton.py",
+    "tests/trifocal/test_ray_serve.py",
+    "tests/playground/test_playground.py",
+    "tests/gpu/test_serving.py",
+    "tests/operations/test_recovery.py",
+    "tests/trifocal/test_remote_shards.py",
+    "tests/trifocal/test_serve.py",
+    "tests/trifocal/test_batch.py",
+    "tests/router/test_structured.py",
+]
+
+
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda"], help="where the tests in tests/gpu run")
 
@@ -29,6 +46,16 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("numprocesses", default=None):
         fork_server_address()  # before the workers start, so that they share one
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    def place(item):
+        file = item.nodeid.partition("::")[0]
+        return LONGEST_FIRST.index(file) if file in LONGEST_FIRST else len(LONGEST_FIRST)
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=place)
 
 
 @pytest.fixture(scope="session")

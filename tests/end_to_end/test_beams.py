@@ -16,7 +16,7 @@ PROMPT = chat(picture(11, 200, 140), "What is in the picture?")
 SETTINGS = list(product([2, 3, 5], [0.0, 1.0, 2.0]))
 
 
-@pytest.fixture(scope="module", params=[*TWINS, "smolvlm"])
+@pytest.fixture(scope="module", params=[*TWINS, pytest.param("smolvlm", marks=pytest.mark.slow)])
 def folder(request):
     return request.getfixturevalue(request.param)
 

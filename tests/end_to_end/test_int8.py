@@ -21,13 +21,15 @@ def round_to_int8(weight, parts):
 
 @pytest.mark.parametrize(("ranks", "tied"), [(1, True), (2, False)])
 async def test_answers_are_those_of_transformers_with_the_same_rounding(tmp_path, ranks, tied):
-    oracle = Oracle(folder := twins.write_qwen2_vl(tmp_path, tie_word_embeddings=tied))
+    folder = twins.write_qwen2_vl(tmp_path, tie_word_embeddings=tied)
+    oracle = Oracle(folder)
     unrounded = oracle.score(REQUESTS[0].prompt)
     for name, layer in oracle.model.named_modules():
         if isinstance(layer, torch.nn.Linear) and "visual" not in name:
             round_to_int8(layer.weight, ranks if name.endswith(("o_proj", "down_proj")) else 1)
     async with running(folder, dtype="float32", quantize="int8", num_shard=ranks) as engine:
-        alone, crowded = await one_by_one(engine, REQUESTS), await together(engine, REQUESTS)
+        alone = await one_by_one(engine, REQUESTS)
+        crowded = await together(engine, REQUESTS)
     assert list(map(outcome, alone)) == list(map(outcome, crowded))
     for request, generation in zip(REQUESTS, alone, strict=True):
         assert generation.choices[0].token_ids == oracle.greedy(request.prompt, 12)[1]

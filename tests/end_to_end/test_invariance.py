@@ -50,11 +50,17 @@ class Setup:
 
 @pytest.fixture(
     scope="module",
-    params=[("qwen", "bfloat16"), ("qwen", "float16"), ("qwen", "float32"), ("smolvlm", "bfloat16")],
+    params=[
+        ("qwen", "bfloat16"),
+        ("qwen", "float16"),
+        ("qwen", "float32"),
+        pytest.param(("smolvlm", "bfloat16"), marks=pytest.mark.slow),
+    ],
     ids="-".join,
 )
 def setup(request):
-    return Setup(request.getfixturevalue(request.param[0]), request.param[1])
+    family, dtype = request.param
+    return Setup(request.getfixturevalue(family), dtype)
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +80,7 @@ async def test_any_batch_and_chunk_size(setup, solo, chunk, send):
 
 
 async def test_padded_static_buffers_and_steps_launched_ahead(setup, solo):
-    """The decode path of a GPU, less the capture. Without beams it looks ahead; with them it cannot."""
+    """This is a GPU's decode path, less the capture. Overlap scheduling runs in the batches that have no beams."""
     setup.twins_only()
     async with setup.start(as_on_a_gpu=True, max_batch_total_tokens=20 * 32) as engine:
         with patch.object(Pace, "decode_steps", 16):
@@ -123,7 +129,8 @@ async def test_preemption_in_the_middle_of_each_answer(setup, solo, prefix_cachi
             pages = len(engine.prompts.build(request.prompt, 4096)) // 32 + request.params.rows
             older = greedy(RawPrompt("<|endoftext|>" * 20), 16, ignore_eos=True, n=min(10, 19 - pages))
             before = await engine.health()
-            with patch.object(Generation, "message", autospec=True, side_effect=noting(sent := [])):
+            sent = []
+            with patch.object(Generation, "message", autospec=True, side_effect=noting(sent)):
                 _, generation = await together(engine, [older, request])
             assert (await engine.health()).preemptions > before.preemptions
             assert max(sent) > 0 or request.params.beam_width  # which starts again from its prompt

@@ -17,7 +17,9 @@ TOLERANCE = 1e-3
 
 
 def cases():
-    wide, tall, tiny = picture(1, 210, 120), picture(2, 70, 190), picture(3, 30, 33)
+    wide = picture(1, 210, 120)
+    tall = picture(2, 70, 190)
+    tiny = picture(3, 30, 33)
     prompts = [
         chat(wide, "What is in the picture?"),
         chat("Tell a long story."),
@@ -72,7 +74,8 @@ async def test_in_a_batch_that_rows_join_and_leave(engine, expected, size):
     merges = (await engine.health()).merges
     # A twin's row can end before the next arrives, and nothing would be merged: so the first outlasts the others.
     first = greedy(cases()[0].prompt, 1000, ignore_eos=True)
-    await anext(aiter(long := await engine.start(first)))
+    long = await engine.start(first)
+    await anext(aiter(long))
     generations = await staggered(engine, cases()[1:size])
     long.end()
     for generation, answer in zip(generations, expected[1:], strict=False):
@@ -91,12 +94,14 @@ async def test_prompt_logprobs(engine, oracle):
 async def test_video_images_and_text_in_one_batch(engine, oracle):
     if not oracle.is_qwen:
         pytest.skip("this family has no video")
-    slow, quick = Video([picture(n, 150, 100) for n in range(7)], fps=0.3), Video([picture(9, 70, 130)] * 2, fps=4)
+    slow = Video([picture(n, 150, 100) for n in range(7)], fps=0.3)
+    quick = Video([picture(9, 70, 130)] * 2, fps=4)
     prompts = [chat(slow, "What happens?"), chat(picture(1), "Compare", quick, slow), chat("Hi"), chat(picture(2), "?")]
     for prompt, generation in zip(prompts, await together(engine, [greedy(p, 12) for p in prompts]), strict=True):
         assert_matches(generation, oracle.greedy(prompt, 12))
 
 
+@pytest.mark.slow
 async def test_a_tiled_photo_on_the_real_model(smolvlm_as_published):
     prompt = chat(picture(4, 900, 400), "What is in the picture?")
     expected = Oracle(smolvlm_as_published, size={"longest_edge": 1024}).greedy(prompt, 12)

@@ -42,15 +42,15 @@ def assert_close(generations, expected):
 async def test_ranks_give_the_answers_of_one(family, ranks, request):
     folder = request.getfixturevalue(family)
     async with running(folder, dtype="float32") as engine:
-        expected, whole = await one_by_one(engine, requests()), engine.info.decoder_bytes
+        expected = await one_by_one(engine, requests())
+        whole = engine.info.decoder_bytes
     # Room for the largest request, and little more.
     tokens = max(len(g.prompt) + 32 + g.params.rows * (g.params.max_tokens + 32) for g in expected)
     options = {"max_batch_prefill_tokens": 19, "max_batch_total_tokens": tokens, "max_stall_ms": 1}
     async with running(folder, dtype="float32", num_shard=ranks, **options) as engine:
         joined = await staggered(engine, requests())
-        hungry = greedy(
-            chat("Hi"), 90, n=engine.info.pages // 5, ignore_eos=True
-        )  # each outgrows what it is admitted with
+        # Each of these outgrows the pages that it is admitted with.
+        hungry = greedy(chat("Hi"), 90, n=engine.info.pages // 5, ignore_eos=True)
         crowded = await together(engine, [hungry] * 3 + requests())
         await finished(engine, requests()[1])
         cached = await finished(engine, requests()[1])
@@ -61,6 +61,7 @@ async def test_ranks_give_the_answers_of_one(family, ranks, request):
     assert health.merges and health.preemptions and cached.cached_tokens
 
 
+@pytest.mark.slow
 async def test_the_real_model_on_three_ranks(smolvlm):
     asked = [greedy(chat(A, B, "What is in these pictures?"), 6), greedy(chat("Name a colour."), 4, beam_width=2, n=2)]
     async with running(smolvlm, dtype="float32") as engine:

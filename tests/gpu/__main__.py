@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 from tests.support.forks import fork_server_address
-from tests.support.isolation import run_isolated
+from tests.support.isolation import MINUTES, run_isolated
 
 FOLDER = Path(__file__).parent
 # An image's other plugins would only slow each start, or break it.
@@ -44,7 +44,7 @@ def main():
         prog="python -m tests.gpu", description=__doc__, epilog="Other flags, such as -k, choose among the tests."
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
-    parser.add_argument("--minutes", type=float, default=7.5, help="for all the tests together; default: 7.5")
+    parser.add_argument("--minutes", type=float, help=f"for all the tests together; default: {MINUTES}")
     parser.add_argument("--jobs", type=int, default=min(4, os.cpu_count()), help="tests at once; default: up to 4")
     arguments, pytest_flags = parser.parse_known_args()
 
@@ -55,7 +55,7 @@ def main():
     ids, is_complete = collect(pytest_flags)
     flags = [f"--device={arguments.device}", "--capture=no", "--tb=short", "--disable-warnings"]
     commands = {test: [*PYTEST, test, *flags] for test in ids}
-    seconds = 60 * arguments.minutes - (time.monotonic() - began)
+    seconds = 60 * (arguments.minutes or MINUTES[arguments.device]) - (time.monotonic() - began)
 
     results = []
     for result in run_isolated(commands, seconds, arguments.jobs):

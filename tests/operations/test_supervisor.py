@@ -19,8 +19,13 @@ DIGIT = greedy(chat("Hi"), 5, format=Format(regex="[0-9]"))
 @pytest.fixture
 async def engine(qwen):
     shards = []
+
+    def spawn(command, environment):
+        shards.append(ForkedShard(command, environment))
+        return shards[-1]
+
     async with running(qwen, spawned=shards, shard_timeout=3) as engine:
-        with patch.object(processes, "_spawn", lambda *args: shards.append(ForkedShard(*args)) or shards[-1]):
+        with patch.object(processes, "_spawn", spawn):
             engine.shards = shards
             yield engine
 

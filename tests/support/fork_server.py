@@ -34,9 +34,24 @@ def preload():
     with suppress(ModuleNotFoundError):
         for name in PRELOADED_IF_INSTALLED:
             importlib.import_module(name)
-    importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()
+    load_compiled_kernels()
     gc.freeze()  # or each child's collector would walk, and so copy, all that it inherits
     gc.enable()
+
+
+def load_compiled_kernels():
+    """Load the CPU kernels that are in Numba's cache, which would take each shard half a second. None of them runs."""
+    from numba.core.caching import FunctionCache
+    from numba.core.dispatcher import Dispatcher
+    from numba.core.registry import cpu_target
+
+    cpu_target.target_context.refresh()
+    modules = [module for name, module in sys.modules.items() if name.startswith("trifocal_kernels.cpu.")]
+    functions = {value for module in modules for value in vars(module).values() if isinstance(value, Dispatcher)}
+    for function in functions:
+        if isinstance(function._cache, FunctionCache):
+            for signature, *_ in function._cache._cache_file._load_index():
+                function.compile(signature)
 
 
 def fork_for_each_client(listener):

@@ -12,6 +12,9 @@ from dataclasses import dataclass
 
 import psutil
 
+# The usual time limit. A CPU's is longer, because two slow cores take minutes to compile its kernels.
+MINUTES = {"cuda": 7.5, "cpu": 20}
+
 
 @dataclass(frozen=True)
 class Result:
