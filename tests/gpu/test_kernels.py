@@ -1,9 +1,11 @@
 """Each kernel beside the reference, at real models' head sizes."""
 
+import traceback
+
 import pytest
 import torch
 
-from trifocal_kernels.check import AttentionShape, compare_with_reference
+from trifocal_kernels.check import AttentionShape, cases, compare
 from trifocal_kernels.select import tuned_kernels
 
 SHAPES = [
@@ -16,7 +18,27 @@ SHAPES = [
 ]
 
 
+def group_of(case):
+    """Groups are separate tests, so that a kernel which breaks the CUDA context spoils only its own."""
+    if "attention" in case.name:
+        return "attention"
+    return "int8" if "int8" in case.name else "other"
+
+
+@pytest.mark.parametrize("group", ["attention", "other", "int8"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_kernels_match_the_reference(device, dtype):
-    results = list(compare_with_reference(tuned_kernels(torch.device(device), dtype), SHAPES))
-    assert [result for result in results if not result.passed] == []
+def test_kernels_match_the_reference(device, dtype, group):
+    kernels = tuned_kernels(torch.device(device), dtype)
+    chosen = [case for case in cases(kernels, SHAPES) if group_of(case) == group]
+    failures = []
+    for case in chosen:
+        print(case.name)  # so that the output of a crash or a hang names it
+        try:
+            comparison = compare(kernels, case)
+        except Exception as error:  # a compiler can fail in any way, and the other cases still tell something
+            traceback.print_exc()
+            failures.append(f"{case.name} raised {type(error).__name__}")
+            continue
+        if not comparison.passed:
+            failures.append(f"{case.name} is off by {comparison.error:.2g}, more than {comparison.tolerance:.2g}")
+    assert chosen and not failures, "\n".join(failures)
