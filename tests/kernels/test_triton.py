@@ -15,6 +15,8 @@ from trifocal_kernels.check import AttentionShape
 from trifocal_kernels.gpu.backend import TritonKernels
 from trifocal_kernels.operands import Activation, AttentionMetadata, Norm, QkNorm, Rotation
 
+pytestmark = pytest.mark.slow
+
 SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10}
 REAL_SHAPES = [
     AttentionShape(9, 3, 64, 32, causal=True),  # SmolVLM-256M
@@ -79,7 +81,6 @@ def launch_everything(kernels, shapes):
     kernels.cutoff(*[empty(5, 152064, dtype=torch.float32)] * 2, empty(5, dtype=torch.float32))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 @pytest.mark.parametrize(
     ("dtype", "shapes"), [(torch.bfloat16, REAL_SHAPES), (torch.float32, REAL_SHAPES[2:3])], ids=["bf16", "f32"]

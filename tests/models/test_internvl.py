@@ -28,7 +28,7 @@ async def test_the_layout_of_transformers_with_a_llama_decoder_and_the_large_tow
         assert_matches(await finished(engine, greedy(prompt, 12)), Oracle(folder).greedy(prompt, 12))
 
 
-def test_the_python_example_with_the_real_tokenizer(real_metadata):
+def test_the_python_example_with_the_real_tokenizer(real_metadata, forked_shards):
     folder = real_metadata("InternVL2-1B")
     for name in "config.json", "preprocessor_config.json":
         (folder / name).unlink()
@@ -46,11 +46,14 @@ def test_the_python_example_with_the_real_tokenizer(real_metadata):
         assert output.outputs[0].text and search.sequences[0].text
 
 
+@pytest.fixture(scope="module")
+def real_builder(real_metadata):
+    return PromptBuilder(Checkpoint(real_metadata("InternVL2-1B")))
+
+
 @pytest.mark.parametrize(("size", "tiles"), [((633, 633), 1), ((634, 634), 5), ((640, 480), 13), ((1920, 1080), 9)])
-def test_the_real_tiling(real_metadata, size, tiles):
-    prompt = PromptBuilder(Checkpoint(real_metadata("InternVL2-1B"))).build(
-        RawPrompt("<image>", [picture(0, *size)]), 9999
-    )
+def test_the_real_tiling(real_builder, size, tiles):
+    prompt = real_builder.build(RawPrompt("<image>", [picture(0, *size)]), 9999)
     assert prompt.token_ids.tolist() == [151646, *[151648] * 256 * tiles, 151647]
 
 

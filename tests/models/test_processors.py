@@ -63,7 +63,7 @@ def test_tokens_pixels_and_positions_are_those_of_transformers(pair, width, heig
     ],
 )
 def test_max_pixels_bounds_the_tiles(smolvlm_as_published, size, max_pixels, frames):
-    assert len(builder_of(smolvlm_as_published, max_pixels).processor.prepare(picture(0, *size)).pixels) == frames
+    assert len(builder_of(smolvlm_as_published, max_pixels).processor.prepare(Image.new("RGB", size)).pixels) == frames
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_max_pixels_bounds_the_tiles(smolvlm_as_published, size, max_pixels, fra
 )
 def test_the_limit_for_a_phone_photo_on_qwen(real_metadata, max_pixels, on_cpu, tokens):
     processor = builder_of(real_metadata("Qwen2-VL-2B-Instruct"), max_pixels, on_cpu).processor
-    assert len(processor.prepare(picture(0, 4000, 3000)).token_ids) == tokens
+    assert len(processor.prepare(Image.new("RGB", (4000, 3000))).token_ids) == tokens
 
 
 def test_a_request_cannot_raise_the_limit(pair):

@@ -1,13 +1,22 @@
 """Triton launches, noted and not run."""
 
+from typing import NamedTuple
+
 import torch
 from triton.runtime.jit import JITFunction, mangle_type
 
 META = torch.device("meta")
 
 
+class Launch(NamedTuple):
+    kernel: JITFunction
+    signature: dict
+    constants: dict
+    options: dict
+
+
 def note_launches(monkeypatch):
-    """Notes each distinct launch, as (kernel, signature, constants, options), in place of running it."""
+    """Note each distinct `Launch` in place of running it, and return a live view of them."""
     noted = {}
 
     def note(kernel, *args, grid, warmup, **keywords):
@@ -17,7 +26,8 @@ def note_launches(monkeypatch):
         assert all(size > 0 for size in grid)
         constants = {p.name: given[p.name] for p in kernel.params if p.is_constexpr or given[p.name] is None}
         signature = {name: "constexpr" if name in constants else mangle_type(given[name]) for name in kernel.arg_names}
-        noted[repr((kernel.__name__, signature, constants, options))] = kernel, signature, constants, options
+        key = repr((kernel.__name__, signature, constants, options))
+        noted[key] = Launch(kernel, signature, constants, options)
 
     monkeypatch.setattr(JITFunction, "run", note)
     return noted.values()
