@@ -19,10 +19,8 @@ from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.options import CPU_MODEL, Options
-from trifocal_shard.cache.page_pool import PagePool
 from trifocal_shard.core import EngineCore
-from trifocal_shard.execution.encoder import ImageStore
-from trifocal_shard.execution.model_runner import Runner
+from trifocal_shard.execution.model_runner import ModelRunner
 
 TOKENS = 64
 
@@ -79,22 +77,22 @@ def int8(rounds):
 
 @torch.inference_mode()
 def answer_with_logprobs(model, generation, forced=None):
-    """A shard's engine, with an ear on its logits. With `forced`, it is made to choose those tokens."""
-    logprobs, usual = [], model.decoder.logits
+    """Return the answer's token ids and every step's log-probabilities. With `forced`, those tokens are chosen."""
+    logprobs = []
+    usual_logits = model.decoder.logits
 
     def logits(hidden):
-        logprobs.append((values := usual(hidden)).log_softmax(-1))
+        values = usual_logits(hidden)
+        logprobs.append(values.log_softmax(-1))
         if forced:
             values[0, forced[len(logprobs) - 1]] = 1e4
         return values
 
-    engine = EngineCore(
-        Runner(model.decoder, 16), PagePool(16, False), ImageStore(DataParallelEncoder(model.tower, ONE_RANK), 0), 4096
-    )
+    pages = 16
+    encoder = DataParallelEncoder(model.tower, ONE_RANK)
+    core = EngineCore(ModelRunner(model.decoder, pages), encoder, pages, pb.WarmupCall(max_batch_prefill_tokens=4096))
     pixels = [pb.Pixels(digest=image.digest, data=image.pixels.tobytes()) for _, image in generation.prompt.images]
+    call = pb.PrefillCall(new_batch_id=1, requests=[generation.message(0)], pixels=pixels, flops=1e18, idle_flops=1e18)
     with patch.object(model.decoder, "logits", logits):
-        call = pb.PrefillCall(
-            new_batch_id=1, requests=[generation.message(0)], pixels=pixels, flops=1e18, idle_flops=1e18
-        )
-        replies = [*engine.prefill(call), *engine.decode(pb.DecodeCall(batch_id=1, steps=TOKENS))]
+        replies = [*core.prefill(call), *core.decode(pb.DecodeCall(batch_id=1, steps=TOKENS))]
     return [token.id for reply in replies for token in reply.tokens], torch.cat(logprobs)

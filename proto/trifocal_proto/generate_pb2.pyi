@@ -68,7 +68,7 @@ class WarmupCall(_message.Message):
     decode_graphs: _builtins.bool
     """pad decode steps into static buffers; on a GPU, replay CUDA graphs on them"""
     overlap_scheduling: _builtins.bool
-    """launch a decode step before the tokens of the one before are read"""
+    """launch a decode step before the one before is committed, across calls too"""
     cuda_memory_fraction: _builtins.float
     int8: _builtins.bool
     """quantise the decoder's weights"""
@@ -76,7 +76,7 @@ class WarmupCall(_message.Message):
     """a name that no earlier ranks have met under"""
     @_builtins.property
     def largest_image_shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """for measuring a GPU's worst step"""
+        """for a GPU's profile run"""
 
     @_builtins.property
     def vocabulary(self) -> Global___Vocabulary:
@@ -338,6 +338,8 @@ Global___ShardHealth: _TypeAlias = ShardHealth  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
+    """The shard reads each number and flag by its name here. For all but the flags, 0 or unset is off."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
@@ -375,7 +377,6 @@ class Sampling(_message.Message):
     temperature: _builtins.float
     """0 is greedy"""
     top_k: _builtins.int
-    """0 is off"""
     top_p: _builtins.float
     min_p: _builtins.float
     typical_p: _builtins.float
@@ -465,7 +466,7 @@ class Choice(_message.Message):
     seed: _builtins.int
     @_builtins.property
     def generated(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """before the request was handed back"""
+        """before a preemption or a crash"""
 
     def __init__(
         self,
@@ -506,11 +507,12 @@ Global___BeamSearch: _TypeAlias = BeamSearch  # noqa: Y015
 
 @_typing.final
 class NewRequest(_message.Message):
-    """A group of rows that is admitted and handed back whole. A lower id is an older request."""
+    """A group of rows that is admitted and preempted whole."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
+    ORDER_KEY_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     POSITION_IDS_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
@@ -524,9 +526,13 @@ class NewRequest(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     id: _builtins.int
+    order_key: _builtins.int
+    """The lower key comes first: it gets pages before the other, and is preempted after it. A request keeps its key for
+    life, so one that is preempted comes first in the end.
+    """
     prompt: _builtins.bytes
     position_ids: _builtins.bytes
-    """[3, prompt tokens]"""
+    """M-RoPE: [3, prompt tokens]"""
     max_new_tokens: _builtins.int
     min_new_tokens: _builtins.int
     prompt_logprobs: _builtins.bool
@@ -552,6 +558,7 @@ class NewRequest(_message.Message):
         self,
         *,
         id: _builtins.int = ...,
+        order_key: _builtins.int = ...,
         prompt: _builtins.bytes = ...,
         position_ids: _builtins.bytes = ...,
         images: _abc.Iterable[Global___Image] | None = ...,
@@ -567,7 +574,7 @@ class NewRequest(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["beam_search", b"beam_search", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beam_search", b"beam_search", "choices", b"choices", "grammar", b"grammar", "id", b"id", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beam_search", b"beam_search", "choices", b"choices", "grammar", b"grammar", "id", b"id", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "order_key", b"order_key", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -609,7 +616,7 @@ class PrefillCall(_message.Message):
     IDLE_FLOPS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     batch_id: _builtins.int
-    """rides along"""
+    """of the running batch"""
     new_batch_id: _builtins.int
     """for the rows whose prompt this call finishes"""
     flops: _builtins.float
@@ -904,7 +911,9 @@ class StepReply(_message.Message):
     @_builtins.property
     def prompts_done(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepReply.PromptDone]: ...
     @_builtins.property
-    def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]: ...
+    def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
+        """any number for a row, in order"""
+
     @_builtins.property
     def preempted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """dropped for lack of pages, for the router to queue again"""

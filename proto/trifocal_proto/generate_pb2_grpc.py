@@ -110,7 +110,7 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Warmup(self, request, context):
-        """Meet the other ranks, check and compile the kernels, load the model, and size the cache. Comes once.
+        """Join the other ranks, check and compile the kernels, load the model, and size the cache. Comes once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -131,7 +131,7 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Prefill(self, request, context):
-        """Do one slice of prompt work. A running batch rides along and gains a token.
+        """Do one slice of prompt work. The running batch decodes in the same step.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -89,6 +89,7 @@ class Generation:
         self.cached_tokens: int | None = None
         self.prompt_logprobs: list[float] = []
         self.grammar, self.images_encoded = grammar, 0
+        self.order_key = 0  # given by the scheduler, once
         self.ended = False
         self.on_end: Callable[[], None] = lambda: None
         self.error: Exception | None = None
@@ -107,6 +108,7 @@ class Generation:
         params, prompt = self.params, self.prompt
         message = pb.NewRequest(
             id=request_id,
+            order_key=self.order_key,
             prompt=prompt.token_ids.tobytes(),
             position_ids=prompt.position_ids.tobytes(),
             sampling=_sampling(params),

@@ -14,71 +14,28 @@ from pathlib import Path
 
 import uvloop
 
-from trifocal_proto import CHANNEL_OPTIONS, KEEPALIVE_OPTIONS, TOKEN_VARIABLE
 from trifocal_telemetry.logs import start_logging
 from trifocal_telemetry.tracing import start_tracing
 
 logger = logging.getLogger("trifocal_shard")
 
 
-def _leave(scratch: Path | None, status: int) -> None:
-    """At once: the model thread may be inside a kernel, or waiting for a rank that is gone."""
-    if scratch:
-        shutil.rmtree(scratch, ignore_errors=True)
-    os._exit(status)
-
-
-def _leave_with_parent(leave: Callable[[int], None]) -> None:
-    """The pipe closes however the parent ends, SIGKILL included."""
-    while os.read(sys.stdin.fileno(), 1):
-        pass
-    leave(0)
-
-
-async def _serve(arguments: argparse.Namespace, leave: Callable[[int], None]) -> None:
-    # Imported late: torch takes seconds, in which the parent may already be gone.
-    gc.disable()  # it would walk the growing heap again and again, and find nothing
-    import grpc
-
-    from trifocal_models.loading.checkpoint import Checkpoint
-    from trifocal_models.ranks import Ranks
-    from trifocal_proto.generate_pb2_grpc import add_ShardServicer_to_server
-    from trifocal_shard.server.access import TokenGuard, listen
-    from trifocal_shard.server.service import ShardService
-    from trifocal_shard.startup.warmup import ShardConfig, start_engine
-
-    gc.freeze()
-    gc.enable()
-    ranks, local_ranks = (
-        Ranks(int(os.environ.get(f"{scope}RANK", 0)), int(os.environ.get(f"{scope}WORLD_SIZE", 1)))
-        for scope in ("", "LOCAL_")
-    )
-    rendezvous = f"file://{arguments.scratch}/rendezvous" if arguments.scratch else "env://"
-    placement = ShardConfig(
-        Checkpoint(arguments.folder, adapter=arguments.adapter),
-        arguments.device,
-        arguments.dtype,
-        ranks,
-        local_ranks,
-        rendezvous,
-    )
-    if arguments.listen.startswith("unix:"):
-        server = grpc.aio.server(options=CHANNEL_OPTIONS)
-    else:
-        options = [*CHANNEL_OPTIONS, *KEEPALIVE_OPTIONS, ("grpc.so_reuseport", 0)]
-        server = grpc.aio.server(options=options, interceptors=[TokenGuard(os.environ[TOKEN_VARIABLE])])
-    add_ShardServicer_to_server(ShardService(placement.info(), partial(start_engine, placement), leave), server)
-    try:
-        listen(server, arguments.listen, arguments.tls_cert, arguments.tls_key)
-    except (OSError, RuntimeError) as error:
-        sys.exit(f"trifocal: cannot listen on {arguments.listen}: {error}")
-    await server.start()
-    if not arguments.scratch:
-        logger.info("Rank %d of %d waits for a router at %s", ranks.index, ranks.count, arguments.listen)
-    await server.wait_for_termination()
-
-
 def main() -> None:
+    arguments = _parser().parse_args()
+    rank = int(os.environ.get("RANK", 0))
+    start_logging(f"shard {rank}", arguments.log_level, arguments.json_output)
+    start_tracing(arguments.otlp_endpoint, arguments.otlp_service_name, **{"trifocal.rank": rank})
+    exit_process = partial(_exit_at_once, arguments.scratch)
+    if arguments.scratch:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to all, and the router is still finishing
+        threading.Thread(target=_exit_with_parent, args=[exit_process], daemon=True).start()
+    try:
+        uvloop.run(_serve(arguments, exit_process))
+    except KeyboardInterrupt:
+        exit_process(130)
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--adapter", type=Path)
@@ -92,17 +49,55 @@ def main() -> None:
     parser.add_argument("--json-output", action="store_true")
     parser.add_argument("--otlp-endpoint")
     parser.add_argument("--otlp-service-name")
-    arguments, rank = parser.parse_args(), int(os.environ.get("RANK", 0))
-    start_logging(f"shard {rank}", arguments.log_level, arguments.json_output)
-    start_tracing(arguments.otlp_endpoint, arguments.otlp_service_name, **{"trifocal.rank": rank})
-    leave = partial(_leave, arguments.scratch)
-    if arguments.scratch:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to all, and the router is still finishing
-        threading.Thread(target=_leave_with_parent, args=[leave], daemon=True).start()
+    return parser
+
+
+async def _serve(arguments: argparse.Namespace, exit_process: Callable[[int], None]) -> None:
+    # Imported late: torch takes seconds, in which the parent may already be gone.
+    gc.disable()  # it would walk the growing heap again and again, and find nothing
+    from trifocal_models.loading.checkpoint import Checkpoint
+    from trifocal_models.ranks import Ranks
+    from trifocal_proto.generate_pb2_grpc import add_ShardServicer_to_server
+    from trifocal_shard.server.access import listen, new_server
+    from trifocal_shard.server.service import ShardService
+    from trifocal_shard.startup.config import ShardConfig
+    from trifocal_shard.startup.warmup import warm_up
+
+    gc.freeze()
+    gc.enable()
+
+    config = ShardConfig(
+        checkpoint=Checkpoint(arguments.folder, adapter=arguments.adapter),
+        device=arguments.device,
+        dtype=arguments.dtype,
+        ranks=Ranks(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))),
+        local_ranks=Ranks(int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))),
+        rendezvous=f"file://{arguments.scratch}/rendezvous" if arguments.scratch else "env://",
+    )
+    server = new_server(arguments.listen)
+    add_ShardServicer_to_server(ShardService(config.info(), partial(warm_up, config), exit_process), server)
     try:
-        uvloop.run(_serve(arguments, leave))
-    except KeyboardInterrupt:
-        leave(130)
+        listen(server, arguments.listen, arguments.tls_cert, arguments.tls_key)
+    except (OSError, RuntimeError) as error:
+        sys.exit(f"trifocal: cannot listen on {arguments.listen}: {error}")
+    await server.start()
+    if not arguments.scratch:
+        logger.info("Rank %d of %d waits for a router at %s", config.ranks.index, config.ranks.count, arguments.listen)
+    await server.wait_for_termination()
+
+
+def _exit_at_once(scratch: Path | None, status: int) -> None:
+    """Exit without waiting for the model thread, which may be inside a kernel, or waiting for a rank that is gone."""
+    if scratch:
+        shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(status)
+
+
+def _exit_with_parent(exit_process: Callable[[int], None]) -> None:
+    """Wait for standard input to close, which it does however the parent ends, SIGKILL included."""
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    exit_process(0)
 
 
 if __name__ == "__main__":

@@ -1,200 +1,166 @@
-"""What the numbered calls do. No decision here depends on a clock, so every rank would make the same ones."""
+"""The shard's engine core: the four numbered calls, and the one step loop under them."""
 
-import math
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
 
+from trifocal_models.vision.data_parallel import DataParallelEncoder
 from trifocal_proto import generate_pb2 as pb
-from trifocal_shard.cache.page_pool import PAGE_SIZE, PagePool
-from trifocal_shard.execution.encoder import ImageStore
-from trifocal_shard.execution.model_runner import Draws, Runner
-from trifocal_shard.rows import Chunk, Row
-from trifocal_shard.sampling.beams import report_beams, step_beams
-from trifocal_shard.sampling.grammars import Grammars
-from trifocal_shard.scheduling.batch import EMPTY_BATCH, VlmBatch
-from trifocal_shard.scheduling.prefill_queue import PromptQueue
-from trifocal_shard.scheduling.scheduler import Roster
+from trifocal_shard.cache.encoder_cache import EncoderCache
+from trifocal_shard.execution.encoder_runner import EncoderRunner
+from trifocal_shard.execution.model_runner import ModelRunner, StepOutput
+from trifocal_shard.sampling.grammars import GrammarCompiler
+from trifocal_shard.scheduling.commit import StepCommit
+from trifocal_shard.scheduling.encoder_planner import EncoderPlanner
+from trifocal_shard.scheduling.plan import StepPlan
+from trifocal_shard.scheduling.prefill import PrefillLimits, PrefillPlanner, PrefillSlice
+from trifocal_shard.scheduling.running import RunningRequests
+from trifocal_shard.scheduling.scheduler import Drafter, StepScheduler
+from trifocal_shard.state.batch import EMPTY_BATCH, VlmBatch
+from trifocal_shard.state.group import RowGroup
+from trifocal_shard.state.row import Row
+
+
+class _LaunchedStep(NamedTuple):
+    plan: StepPlan
+    output: StepOutput
 
 
 class EngineCore:
+    """Owns every request in the shard, and runs their steps on the model thread.
+
+    Each step is planned (`StepScheduler`), launched (`EncoderRunner`, `ModelRunner`) and committed (`StepCommit`).
+    Only the commit waits for the device. Under overlap scheduling the next decode step is launched before that, and
+    may outlive its call: the next `Prefill` or `Decode` commits it.
+
+    No decision depends on a clock, so every rank makes the same ones.
+    """
+
     def __init__(
         self,
-        runner: Runner,
-        pool: PagePool,
-        images: ImageStore,
-        max_prefill_tokens: int,
-        overlap_scheduling: bool = False,
+        runner: ModelRunner,
+        encoder: DataParallelEncoder,
+        pages: int,
+        config: pb.WarmupCall,
+        grammars: GrammarCompiler | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
-        self.runner, self.pool, self.images, self.overlap_scheduling = runner, pool, images, overlap_scheduling
-        self.prompts = PromptQueue(pool, images, max_prefill_tokens, runner.flops_per_token, runner.flops_per_key)
-        self.roster = Roster(pool, self.prompts)
-        self.totals = pb.ShardHealth()
-        self.grammars: Grammars | None = None
+        self.running = RunningRequests(pages, config.prefix_caching)
+        self.grammars = grammars
+        self._images = EncoderCache(config.embedding_cache_bytes)
+        self._prefill_planner = PrefillPlanner(
+            self.running,
+            EncoderPlanner(self._images, encoder.joint_flops, encoder.ranks.count),
+            PrefillLimits(config.max_batch_prefill_tokens, runner.flops_per_token, runner.flops_per_key),
+        )
+        self._scheduler = StepScheduler(self.running, drafter)
+        self._encoder_runner = EncoderRunner(encoder, self._images)
+        self._runner = runner
+        self._overlap_scheduling = config.overlap_scheduling
+        self._launched: deque[_LaunchedStep] = deque()  # and not yet committed, oldest first
+        self._unreported: list[int] = []  # requests that the router believes to be here, until the next reply
+        self._totals = pb.ShardHealth()
+
+    # The calls.
 
     def prefill(self, call: pb.PrefillCall) -> Iterator[pb.StepReply]:
+        """Run one step with a slice of prompt work. The rows whose prompts it finishes become a new batch."""
+        reply = self._begin_reply()
+        self._unreported += [message.id for message in call.requests]
+        if self._launched:
+            self._commit(reply)
         for message in call.requests:
-            # Compiled already, unless the request is being replayed on a new shard.
-            self.roster.admit(
-                message, self.grammars.matcher(message.grammar) if self.grammars and message.grammar else None
-            )
-        chunks, flops = self.prompts.plan(call, len(self.roster.batch(call.batch_id)))
-        reply = pb.StepReply(prompt_flops=flops)
-        draws, joining = self._launch(call.batch_id, chunks, reply)
-        samples, batch = draws.read(), self.roster.batch(call.batch_id)
-        self._report_vision(reply)
-        self._advance(batch, reply)
-        self.roster.batches[call.batch_id] = batch.advance(self._extend(batch.rows, samples[: len(batch)], reply))
-        joined = self._extend(joining, samples[len(batch) :], reply)
-        self.roster.batches[call.new_batch_id] = VlmBatch.from_rows([row for _, row in joined])
-        self.prompts.retain_images()
-        reply.wanted_images.extend(self.prompts.wanted_images())
-        yield self.roster.report(reply)
+            self._admit(message)
+
+        self._launch(self._scheduler.plan(call.batch_id, self._prefill_planner.plan(call), reply), reply)
+        joining = self._commit(reply)
+
+        self.running.batches[call.new_batch_id] = VlmBatch.from_rows(joining)
+        self._prefill_planner.retain_images()
+        reply.wanted_images.extend(self._prefill_planner.wanted_images())
+        yield self._end_reply(reply)
 
     def decode(self, call: pb.DecodeCall) -> Iterator[pb.StepReply]:
-        ahead = None
-        for steps_left in reversed(range(call.steps)):
-            reply = pb.StepReply()
-            draws = ahead or self._launch(call.batch_id, [], reply)[0]
-            batch = self.roster.batch(call.batch_id)
-            self._advance(batch, reply)
-            ahead = self._launch_ahead(batch, draws) if batch and steps_left and self.overlap_scheduling else None
-            successors = self._extend(batch.rows, draws.read(), reply)
-            self.roster.batches[call.batch_id] = batch.advance(successors)
-            ahead = ahead and ahead.keep([index for index, _ in successors])
-            yield self.roster.report(reply)
-            if not successors:
+        for _ in range(call.steps):
+            reply = self._begin_reply()
+            if not self._launched:
+                self._launch(self._scheduler.plan(call.batch_id, PrefillSlice(), reply), reply)
+            if self._overlap_scheduling:
+                next_plan = self._scheduler.plan_ahead(call.batch_id, self._launched[-1].plan)
+                if next_plan:
+                    self._launch(next_plan, reply)
+            self._commit(reply)
+            yield self._end_reply(reply)
+            if not self.running.batch(call.batch_id):
                 break
 
     def concatenate(self, call: pb.ConcatenateCall) -> Iterator[pb.Done]:
-        batches = [self.roster.batches.pop(batch_id, EMPTY_BATCH) for batch_id in call.batch_ids]
-        self.roster.batches[call.batch_ids[0]] = VlmBatch.concatenate(batches)
-        merged = sum(map(bool, batches)) > 1
-        self.totals.merges += merged
+        batches = [self.running.batches.pop(batch_id, EMPTY_BATCH) for batch_id in call.batch_ids]
+        self.running.batches[call.batch_ids[0]] = VlmBatch.concatenate(batches)
+        merged = sum(len(batch) > 0 for batch in batches) > 1
+        self._totals.merges += merged
         yield pb.Done(merged=merged)
 
     def filter(self, call: pb.FilterCall) -> Iterator[pb.Done]:
-        named = {(rows.request_id, rows.choice if rows.HasField("choice") else None) for rows in call.rows}
-        self.roster.drop(lambda row: (row.request.id, None) in named or (row.request.id, row.choice) in named)
-        self.prompts.retain_images()
+        requests = {rows.request_id for rows in call.rows if not rows.HasField("choice")}
+        choices = {(rows.request_id, rows.choice) for rows in call.rows if rows.HasField("choice")}
+        self.running.drop(lambda row: row.group.id in requests or (row.group.id, row.choice) in choices)
+        self._prefill_planner.retain_images()
         yield pb.Done()
 
-    def hand_back_all(self, error: str, involved: Iterable[int] = ()) -> pb.StepReply:
-        """Start afresh after an error inside a step, which leaves its rows in no known state."""
-        self.runner.no_draws().read()  # raises if the error has left the GPU unusable
-        reply = pb.StepReply(error=error, suspects=sorted({*self.roster.requests, *involved}))
-        self.roster.drop(lambda row: True)
-        self.prompts.retain_images()
-        return self.roster.report(reply)
+    def abort_all(self, error: str) -> pb.StepReply:
+        """Drop every request after an error inside a step, which leaves their rows in no known state."""
+        self._runner.synchronize()
+        self._launched.clear()
+        self.running.drop(lambda row: True)
+        self._prefill_planner.retain_images()
+        return self._end_reply(pb.StepReply(error=error, suspects=self._unreported))
 
     def health(self) -> pb.ShardHealth:
-        """May be called from any thread."""
+        """Return the shard's totals. Any thread may call this."""
         health = pb.ShardHealth(
-            free_pages=self.pool.free, images_encoded=self.images.encoded, preemptions=self.roster.preemptions
+            free_pages=self.running.kv_cache.pool.free,
+            images_encoded=self._images.images_encoded,
+            preemptions=self._scheduler.preemptions,
         )
-        health.MergeFrom(self.totals)
+        health.MergeFrom(self._totals)
         return health
 
-    def _launch(self, batch_id: int, chunks: list[Chunk], reply: pb.StepReply) -> tuple[Draws, list[Row]]:
-        """Start one forward pass. It draws a token for each row of the batch, and then for each row returned."""
-        needs = [(row, row.computed + 1) for row in self.roster.batch(batch_id).rows]
-        copies = self.roster.reserve(needs + [(chunk.row, chunk.stop) for chunk in chunks], reply)
-        batch = self.roster.batch(batch_id)
-        chunks = [chunk for chunk in chunks if chunk.row.request.id in self.roster.requests]
-        if not batch and not chunks:
-            return self.runner.no_draws(), []
-        hidden = self.runner.forward(batch, chunks, copies, self.images)
-        joining: list[Row] = []
-        last_tokens, end = list(range(len(batch))), len(batch)
-        for chunk in chunks:
-            end += chunk.stop - chunk.start
-            ready = self._finish_chunk(chunk, reply)
-            joining += ready
-            last_tokens += [end - 1] * len(ready)
-        return self.runner.sample(hidden, last_tokens, batch.rows + joining), joining
+    # The parts of a step.
 
-    def _launch_ahead(self, batch: VlmBatch, unread: Draws) -> Draws | None:
-        """Start the next decode step on tokens that are still on the device, so that a GPU never waits for the host.
+    def _admit(self, message: pb.NewRequest) -> None:
+        matcher = None
+        if message.grammar and self.grammars:
+            matcher = self.grammars.matcher(message.grammar)  # compiled already, unless this shard replaces another
+        self.running.admit(RowGroup(message), matcher)
 
-        A row that turns out to have ended has had one step too many. Beams and grammars cannot look ahead,
-        because the host decides how they go on; and nobody is preempted for it.
-        """
-        pages = sum(row.computed == len(row.pages) * PAGE_SIZE for row in batch.rows)
-        is_last = all(len(row.generated) + 1 >= row.request.max_new_tokens for row in batch.rows)
-        if is_last or pages > self.pool.free or any(row.request.beam_width or row.matcher for row in batch.rows):
-            return None
-        for row in batch.rows:
-            self.pool.reserve(row, row.computed + 1, [])  # having just written to its last page, a row owns it
-        later = VlmBatch(batch.rows, batch.input_ids, batch.position_ids + 1)
-        hidden = self.runner.forward(later, [], [], self.images, unread)
-        return self.runner.sample(hidden, list(range(len(batch))), batch.rows, unread)
+    def _launch(self, plan: StepPlan, reply: pb.StepReply) -> None:
+        reply.prompt_flops += plan.prefill_flops
+        for work in plan.encoder_work:
+            reply.prompt_flops += self._encoder_runner.launch(work)
+        for chunk in plan.prefills:
+            chunk.row.group.encoding_times += self._images.take_encoding_times(chunk.row.images_ahead())
+        previous = self._launched[-1].output if self._launched else None
+        output = self._runner.launch(plan, self.running.slots, self._images, previous)
+        self._launched.append(_LaunchedStep(plan, output))
 
-    def _advance(self, batch: VlmBatch, reply: pb.StepReply) -> None:
-        self.totals.progress += 1
-        reply.decoded_rows = len(batch)
-        for row in batch.rows:
-            self.pool.advance(row, row.computed + 1)
+    def _commit(self, reply: pb.StepReply) -> list[Row]:
+        """Wait for the oldest launched step, and return the rows whose prompts it finished."""
+        plan, output = self._launched.popleft()
+        tokens = output.read_tokens()
+        for group, logprobs in output.read_prompt_logprobs():
+            assert group.prompt_logprobs is not None
+            group.prompt_logprobs += logprobs
+        reply.decoded_rows = sum(not row.is_released for row in plan.batch.rows)
+        self._totals.progress += 1
+        self._totals.prompt_tokens_computed += sum(chunk.stop - chunk.start for chunk in plan.prefills)
+        return StepCommit(self.running, reply).run(plan, tokens)
 
-    def _report_vision(self, reply: pb.StepReply) -> None:
-        for done in reply.prompts_done:
-            if intervals := self.roster.requests[done.request_id].encodings.values():
-                done.images_encoded = len(intervals)
-                done.vision_ended_ago = min(ended() for _, ended in intervals)
-                done.vision_began_ago = max(began() for began, _ in intervals)
+    def _begin_reply(self) -> pb.StepReply:
+        self._unreported = list(self.running.groups)
+        return pb.StepReply()
 
-    def _finish_chunk(self, chunk: Chunk, reply: pb.StepReply) -> list[Row]:
-        """Returns the rows that can now be given a token."""
-        row, request = chunk.row, chunk.row.request
-        self.pool.advance(row, chunk.stop)
-        self.totals.prompt_tokens_computed += chunk.stop - chunk.start
-        if row.computed < len(row):
-            return []
-        self.prompts.rows.remove(row)
-        if request.prompt_done:
-            return [row]
-        request.prompt_done = True
-        done = reply.prompts_done.add(request_id=request.id, cached_tokens=request.cached_tokens)
-        done.logprobs.extend(request.prompt_logprobs or [])
-        request.prompt_logprobs = None
-        if request.beam_width:
-            return [row]
-        rows = [row, *(self.pool.fork(row) for _ in range(len(request.choices) - 1))]
-        for member, (choice, generated) in zip(rows, request.choices.items(), strict=True):
-            member.choice = choice
-            for token_id in generated:
-                member.append(token_id)
-        # The rows of a resumed request first catch up on what they had generated.
-        self.prompts.rows += [member for member in rows if member.generated]
-        return [member for member in rows if not member.generated]
-
-    def _extend(self, rows: list[Row], samples: list[pb.Token], reply: pb.StepReply) -> list[tuple[int, Row]]:
-        """Give rows their tokens. Returns those that go on, each with the index of the row that it was."""
-        successors: list[tuple[int, Row]] = []
-        for request, group in groupby(range(len(rows)), key=lambda index: rows[index].request):
-            indexes = list(group)
-            if broken := next((m for i in indexes if (m := rows[i].matcher) and m.is_error()), None):
-                reply.failures.add(request_id=request.id, message=f"the grammar gave up: {broken.get_error()[:200]}")
-                for index in indexes:
-                    self.pool.release(rows[index])
-            elif request.beam_width:
-                beams = step_beams([rows[i] for i in indexes], [samples[i] for i in indexes], self.pool)
-                successors += [(indexes[parent], row) for parent, row in beams]
-                if not beams:
-                    report_beams(request, reply)
-            else:
-                successors += [(i, rows[i]) for i in indexes if self._append(rows[i], samples[i], reply)]
-            if not request.rows:
-                del self.roster.requests[request.id]
-        return successors
-
-    def _append(self, row: Row, token: pb.Token, reply: pb.StepReply) -> bool:
-        if math.isnan(token.logprob):
-            reply.failures.add(request_id=row.request.id, message="the logits are not finite; try another --dtype")
-        else:
-            row.append(token.id)
-            token.request_id, token.choice = row.request.id, row.choice
-            token.finish = row.request.finish_after(token.id, len(row.generated))
-            reply.tokens.append(token)
-            if not token.finish:
-                return True
-        self.pool.release(row)
-        return False
+    def _end_reply(self, reply: pb.StepReply) -> pb.StepReply:
+        reply.free_pages = self.running.unpromised_pages()
+        reply.waiting_rows = len(self.running.waiting)
+        return reply

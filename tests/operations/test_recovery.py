@@ -25,15 +25,15 @@ import os, sys
 if "trifocal_shard" in sys.orig_argv:
     if os.path.exists(os.path.join(os.path.dirname(__file__), "broken")):
         os._exit(7)
-    from trifocal_shard.execution.model_runner import Runner
-    def sample(self, hidden, last_tokens, rows, *rest, usual=Runner.sample):
-        seeds = {row.request.seeds.get(0) for row in rows if len(row.generated) == 30}
+    from trifocal_shard.execution.model_runner import ModelRunner
+    def launch(self, plan, *rest, usual=ModelRunner.launch):
+        seeds = {sample.seed for sample in plan.samples() if sample.generated == 30}
         if 666 in seeds:
             raise MemoryError("out of memory")
         if 667 in seeds:
             os._exit(9)
-        return usual(self, hidden, last_tokens, rows, *rest)
-    Runner.sample = sample
+        return usual(self, plan, *rest)
+    ModelRunner.launch = launch
 """
 
 
@@ -146,7 +146,7 @@ def test_sigterm_stops_admission_and_lets_requests_finish(qwen):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the limit is a socket option of Linux")
 def test_a_client_that_stops_reading_is_dropped(qwen):
-    hurried = "from trifocal import server; server.UNREAD_SECONDS = 1; import trifocal.__main__"
+    hurried = "from trifocal.cli import serve; serve.UNREAD_SECONDS = 1; import trifocal.__main__"
     content = json.dumps(body("Hi", max_tokens=4000, n=16, top_logprobs=20)).encode()
     with serving(qwen, command=[sys.executable, "-c", hurried]) as server, socket.socket() as client:
         client.connect(("127.0.0.1", httpx.URL(server.url).port))

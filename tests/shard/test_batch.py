@@ -12,20 +12,20 @@ from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.params import Params
-from trifocal_shard.scheduling.batch import VlmBatch
-from trifocal_shard.startup.warmup import ShardConfig, start_engine
+from trifocal_shard.startup.config import ShardConfig
+from trifocal_shard.startup.warmup import warm_up
+from trifocal_shard.state.batch import VlmBatch
 
 
 @pytest.fixture(scope="module")
-def engine(qwen):
+def core(qwen):
     with torch.inference_mode():
-        yield start_engine(
-            ShardConfig(Checkpoint(qwen), "cpu", "float32"), pb.WarmupCall(max_batch_prefill_tokens=4096)
-        )[0]
+        core, _ = warm_up(ShardConfig(Checkpoint(qwen), "cpu", "float32"), pb.WarmupCall(max_batch_prefill_tokens=4096))
+        yield core
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 9])
-def test_rows_join_one_a_step_and_one_leaves(qwen, engine, size):
+def test_rows_join_one_a_step_and_one_leaves(qwen, core, size):
     builder, oracle = PromptBuilder(Checkpoint(qwen)), Oracle(qwen)
     prompts = [chat(picture(seed, 60 + 40 * seed, 200 - 15 * seed), "What?") for seed in range(size)]
     tokens = []
@@ -38,12 +38,12 @@ def test_rows_join_one_a_step_and_one_leaves(qwen, engine, size):
             batch_id=0, new_batch_id=1, requests=[generation.message(number)], flops=1e18, idle_flops=1e18
         )
         call.pixels.add(digest=image.digest, data=image.pixels.tobytes())
-        tokens += next(engine.prefill(call)).tokens
-        next(engine.concatenate(pb.ConcatenateCall(batch_ids=[0, 1])))
-        assert engine.roster.batches[0].position_ids.shape == (3, number + 1)
-    tokens += next(engine.decode(pb.DecodeCall(batch_id=0, steps=1))).tokens
-    next(engine.filter(pb.FilterCall(rows=[pb.FilterCall.Rows(request_id=1)])))
-    tokens += [token for reply in engine.decode(pb.DecodeCall(batch_id=0, steps=99)) for token in reply.tokens]
+        tokens += next(core.prefill(call)).tokens
+        next(core.concatenate(pb.ConcatenateCall(batch_ids=[0, 1])))
+        assert core.running.batches[0].position_ids.shape == (3, number + 1)
+    tokens += next(core.decode(pb.DecodeCall(batch_id=0, steps=1))).tokens
+    next(core.filter(pb.FilterCall(rows=[pb.FilterCall.Rows(request_id=1)])))
+    tokens += [token for reply in core.decode(pb.DecodeCall(batch_id=0, steps=99)) for token in reply.tokens]
 
     for number, prompt in enumerate(prompts):
         ours = [token for token in tokens if token.request_id == number]
@@ -65,8 +65,8 @@ def test_concatenate_and_filter_work_along_the_rows():
     )
 
 
-def test_calls_that_rest_on_old_news_are_harmless(engine):
-    next(engine.filter(pb.FilterCall(rows=[pb.FilterCall.Rows(request_id=77, choice=3)])))
-    next(engine.concatenate(pb.ConcatenateCall(batch_ids=[40, 41])))
-    (reply,) = engine.decode(pb.DecodeCall(batch_id=42, steps=5))
-    assert not reply.tokens and reply.free_pages == engine.pool.size
+def test_calls_that_rest_on_stale_replies_are_harmless(core):
+    next(core.filter(pb.FilterCall(rows=[pb.FilterCall.Rows(request_id=77, choice=3)])))
+    next(core.concatenate(pb.ConcatenateCall(batch_ids=[40, 41])))
+    (reply,) = core.decode(pb.DecodeCall(batch_id=42, steps=5))
+    assert not reply.tokens and reply.free_pages == core.running.kv_cache.pool.size

@@ -12,14 +12,12 @@ from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.model import ModelConfig
 from trifocal_models.ranks import ONE_RANK
 from trifocal_models.vision.data_parallel import DataParallelEncoder
+from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.params import Params
-from trifocal_shard.cache.page_pool import PagePool
-from trifocal_shard.execution.encoder import ImageStore
-from trifocal_shard.execution.model_runner import Runner
-from trifocal_shard.rows import Chunk, Request
-from trifocal_shard.scheduling.batch import VlmBatch
+from trifocal_shard.core import EngineCore
+from trifocal_shard.execution.model_runner import ModelRunner, StepOutput
 
 
 @pytest.fixture
@@ -28,33 +26,43 @@ def launches(monkeypatch):
 
 
 @pytest.mark.parametrize("family", TWINS)
-def test_the_model_runs_on_the_meta_device(launches, family, request):
-    """There, reading a value back raises, and so does mixing in a tensor that was left on the CPU."""
+def test_the_model_runs_on_the_meta_device(launches, family, request, monkeypatch):
+    """There, reading a value back raises, and so does mixing in a tensor that was left on the CPU.
+
+    Only the commit may read, so it is given made-up values.
+    """
+    outputs = []
+
+    def read_tokens(output):
+        outputs.append(output.sampled.packed)
+        return [pb.Token(id=5) for _ in output.sampled.packed]
+
+    monkeypatch.setattr(StepOutput, "read_tokens", read_tokens)
+    monkeypatch.setattr(StepOutput, "read_prompt_logprobs", lambda output: [])
     checkpoint = Checkpoint(request.getfixturevalue(family))
     model = ModelConfig(checkpoint).load(TritonKernels(META, torch.bfloat16))
     builder = PromptBuilder(checkpoint)
     prompt = builder.build(chat(picture(0), "What?"), 4096)
-    generation = Generation(prompt, Params(max_tokens=9), builder.tokenizer, [])
+    generation = Generation(
+        prompt, Params(max_tokens=9, n=2, prompt_logprobs=True, repetition_penalty=1.1), builder.tokenizer, []
+    )
     ((_, image),) = prompt.images
 
-    images, pool, runner = (
-        ImageStore(DataParallelEncoder(model.tower, ONE_RANK), 0),
-        PagePool(64, False),
-        Runner(model.decoder, 64),
-    )
-    waiting, decoding = Request(generation.message(0)).rows[0], Request(generation.message(1)).rows[0]
-    images.retain(waiting.request.images)
-    images.receive(image.digest, image.pixels.tobytes())
-    images.budget.left = 1e18
-    assert images.encode(waiting.request.images[0])
-    decoding.append(5)
-    for row in waiting, decoding:
-        pool.reserve(row, len(row), [])
-    pool.advance(decoding, len(prompt))
-    hidden = runner.forward(VlmBatch.from_rows([decoding]), [Chunk(waiting, 0, len(prompt))], [(0, 1)], images)
-    draws = runner.sample(hidden, [0], [decoding])
-    runner.use_graphs(64)
-    assert runner.forward(VlmBatch.from_rows([decoding]), [], [], images, draws).is_meta
-    logits = model.decoder.logits(hidden)
-    assert (logits.device, logits.shape) == (META, (1 + len(prompt), model.decoder.config.vocab_size))
+    runner = ModelRunner(model.decoder, 64)
+    config = pb.WarmupCall(max_batch_prefill_tokens=4096, overlap_scheduling=True)
+    core = EngineCore(runner, DataParallelEncoder(model.tower, ONE_RANK), 64, config)
+    pixels = [pb.Pixels(digest=image.digest, data=image.pixels.tobytes())]
+    for number in range(2):  # the second is a mixed step, in which the first request's rows copy their shared page
+        requests = [generation.message(number)]
+        next(
+            core.prefill(pb.PrefillCall(new_batch_id=1, requests=requests, pixels=pixels, flops=1e18, idle_flops=1e18))
+        )
+        next(core.concatenate(pb.ConcatenateCall(batch_ids=[0, 1])))
+    list(core.decode(pb.DecodeCall(steps=1)))
+    runner.capture_graphs(64)
+    list(core.decode(pb.DecodeCall(steps=2)))
+
+    assert [(output.device, len(output)) for output in outputs] == [(META, 2)] + [(META, 4)] * 4
+    logits = model.decoder.logits(torch.empty(3, model.decoder.config.hidden_size, dtype=torch.bfloat16, device=META))
+    assert (logits.device, logits.shape) == (META, (3, model.decoder.config.vocab_size))
     assert {"attend", "rotate_and_cache", "rms_norm", "gated_silu"} < {kernel.__name__ for kernel, *_ in launches}

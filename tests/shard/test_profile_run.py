@@ -7,7 +7,8 @@ from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.model import ModelConfig
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.execution.model_runner import LOGITS_ROWS
-from trifocal_shard.startup.warmup import ShardConfig, StartError, _count_pages
+from trifocal_shard.startup.cache_size import count_pages
+from trifocal_shard.startup.config import ShardConfig, StartError
 
 GIB = 1 << 30
 
@@ -31,7 +32,7 @@ def test_a_gpus_cache_gets_what_the_largest_step_leaves(qwen, monkeypatch):
         call = pb.WarmupCall(
             max_batch_prefill_tokens=300, largest_image_shape=[5, 140, 224, 3], cuda_memory_fraction=fraction
         )
-        return _count_pages(model, call, 4096, ShardConfig(Checkpoint(qwen), "cuda", "auto"))
+        return count_pages(model, call, 4096, ShardConfig(Checkpoint(qwen), "cuda", "auto"))
 
     page_bytes = 32 * (model.decoder.cache_bytes_per_token + 96 * 4)
     assert pages(1.0) == int(4.5 * GIB) // page_bytes

@@ -12,9 +12,11 @@ from trifocal_kernels.select import tuned_kernels
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import join_pieces
 from trifocal_router.params import Params
-from trifocal_shard.rows import Request
-from trifocal_shard.sampling import sampler as sampling
-from trifocal_shard.sampling.sampler import process
+from trifocal_shard.sampling import sampler
+from trifocal_shard.sampling.metadata import SamplingMetadata
+from trifocal_shard.scheduling.plan import Sample
+from trifocal_shard.scheduling.running import RunningRequests
+from trifocal_shard.state.group import RowGroup
 
 CPU, VOCABULARY, EOS = torch.device("cpu"), 101, 7
 PROMPT, GENERATED = [1, 2, 2, 3], [3, 4, 4, 4]
@@ -65,18 +67,24 @@ CASES = {
 
 
 def row_with(**settings):
-    generation = Generation(
-        join_pieces([np.array(PROMPT, np.int32)]), Params(max_tokens=9, **settings), TOKENIZER, [EOS]
-    )
-    (row,) = Request(generation.message(0)).rows
-    row.generated = list(GENERATED)
-    return row
+    prompt = join_pieces([np.array(PROMPT, np.int32)])
+    return Generation(prompt, Params(max_tokens=9, **settings), TOKENIZER, [EOS]).message(0)
 
 
-def sample(logits, rows, kernels, unread=None):
-    out = torch.full((len(rows), 2, 4), -math.inf, device=logits.device)
-    sampling.sample(logits, rows, kernels, out, unread)
-    return out if out.is_meta else sampling.as_tokens(out.numpy())
+def metadata_of(messages, generated=GENERATED, pending=None, draft=()):
+    running, samples = RunningRequests(pages=0, prefix_caching=False), []
+    for message in messages:
+        row = running.admit(RowGroup(message))
+        for token_id in generated:
+            running.append(row, token_id)
+        index = len(generated) + len(draft) + (pending is not None)
+        samples.append(Sample(row, len(samples), row.group.choices[0].seed, index, draft))
+    return SamplingMetadata.gather(samples, running.slots, pending)
+
+
+def sample(logits, rows, kernels, **history):
+    output = sampler.sample(logits, metadata_of(rows, **history), kernels)
+    return output.packed if logits.is_meta else output.as_tokens()
 
 
 def random_logits(vocabulary, seed=0):
@@ -98,7 +106,7 @@ def kernels(request):
 def test_one_batch_of_all_settings_has_the_probabilities_of_transformers(kernels, seed):
     logits = random_logits(VOCABULARY, seed)
     batch = logits.repeat(len(CASES), 1)
-    process(batch, [row_with(**settings) for settings, _ in CASES.values()], kernels)
+    sampler.process_logits(batch, metadata_of([row_with(**settings) for settings, _ in CASES.values()]), kernels)
     for case, ours in zip(CASES, batch.softmax(-1), strict=True):
         expected = expected_probabilities(case, logits)
         assert torch.equal(ours > 0, expected > 0), case
@@ -108,8 +116,14 @@ def test_one_batch_of_all_settings_has_the_probabilities_of_transformers(kernels
 @pytest.mark.parametrize("case", CASES)
 def test_draws_follow_the_distribution(case):
     draws, logits = 3000, random_logits(VOCABULARY)
-    rows = [row_with(seed=seed, **CASES[case][0]) for seed in range(draws)]
-    counts = Counter(token.id for token in sample(logits.repeat(draws, 1), rows, tuned_kernels(CPU, torch.float32)))
+    running = RunningRequests(pages=0, prefix_caching=False)
+    row = running.admit(RowGroup(row_with(**CASES[case][0])))
+    for token_id in GENERATED:
+        running.append(row, token_id)
+    samples = [Sample(row, 0, seed, len(GENERATED), ()) for seed in range(draws)]
+    metadata = SamplingMetadata.gather(samples, running.slots, None)
+    output = sampler.sample(logits.repeat(draws, 1), metadata, tuned_kernels(CPU, torch.float32))
+    counts = Counter(output.token_ids.tolist())
     for token_id, p in enumerate(expected_probabilities(case, logits).tolist()):
         assert abs(counts[token_id] - draws * p) <= 4.5 * math.sqrt(draws * p * (1 - p)) + (p > 0), token_id
 
@@ -124,28 +138,22 @@ def test_a_row_is_sampled_the_same_alone_at_a_real_vocabulary_size():
 
 
 @pytest.mark.parametrize("last", [4, 2, 60], ids=["generated before", "in the prompt", "new"])
-def test_a_token_still_on_the_device_counts_as_if_it_had_been_read(kernels, last):
-    def rows(generated):
-        made = [row_with(seed=1, processed_logprobs=True, top_logprobs=3, **settings) for settings, _ in CASES.values()]
-        for row in made:
-            row.generated = generated.copy()
-        return made
-
+def test_a_token_that_is_pending_or_drafted_counts_as_if_the_row_had_it(kernels, last):
+    rows = [row_with(seed=1, processed_logprobs=True, top_logprobs=3, **settings) for settings, _ in CASES.values()]
     logits = random_logits(VOCABULARY).repeat(len(CASES), 1)
     logits[:, [last, EOS]] += 5
-    unread = sample(logits.clone(), rows(GENERATED), kernels, torch.full((len(CASES),), last))
-    assert unread == sample(logits, rows([*GENERATED, last]), kernels)
+    expected = sample(logits.clone(), rows, kernels, generated=[*GENERATED, last])
+    assert sample(logits.clone(), rows, kernels, pending=torch.full((len(CASES),), last)) == expected
+    assert sample(logits.clone(), rows, kernels, draft=[last]) == expected
 
 
 def test_sampling_reads_nothing_back_from_the_device():
     meta = torch.device("meta")
     rows = [row_with(processed_logprobs=True, top_logprobs=2, **settings) for settings, _ in CASES.values()]
     rows.append(row_with(beam_width=1))
-    logits, unread = (
-        torch.empty(len(rows), VOCABULARY, device=meta),
-        torch.empty(len(rows), dtype=torch.int64, device=meta),
-    )
-    assert sample(logits, rows, Kernels(meta, torch.float32), unread).is_meta
+    logits = torch.empty(len(rows), VOCABULARY, device=meta)
+    pending = torch.empty(len(rows), dtype=torch.int64, device=meta)
+    assert sample(logits, rows, Kernels(meta, torch.float32), pending=pending).is_meta
 
 
 def test_logprobs_are_raw_or_processed_as_the_dialect_says(kernels):

@@ -21,9 +21,9 @@ async def test_jobs_run_in_the_order_of_their_numbers_and_in_inference_mode():
     assert not torch.is_inference_mode_enabled()
 
 
-async def test_an_error_in_a_step_hands_back_its_requests_and_the_shard_goes_on(monkeypatch):
+async def test_an_error_in_a_step_drops_its_requests_and_the_shard_goes_on(monkeypatch):
     simulation = Simulation()
-    service = ShardService(pb.ShardInfo(), lambda call: (simulation.shard, simulation.info), leave=None)
+    service = ShardService(pb.ShardInfo(), lambda call: (simulation.shard, simulation.info), exit_process=None)
     await service.Warmup(pb.WarmupCall(), None)
 
     def prefill(number):
@@ -31,7 +31,7 @@ async def test_an_error_in_a_step_hands_back_its_requests_and_the_shard_goes_on(
         return service.Prefill(pb.PrefillCall(number=number, new_batch_id=1, requests=[request], idle_flops=1e9), None)
 
     with monkeypatch.context() as patch:
-        patch.setattr(simulation.runner, "sample", lambda *args: 1 / 0)
+        patch.setattr(simulation.runner, "launch", lambda *args: 1 / 0)
         failed = await prefill(0)
     assert (failed.suspects, failed.error) == ([0], "ZeroDivisionError: division by zero")
     assert failed.free_pages == simulation.info.pages

@@ -1,14 +1,16 @@
 import random
+from collections import Counter
 
 import pytest
 
-from tests.support.simulation import POISON, Simulation, image, text
+from tests.support.simulation import POISON, VOCABULARY, Simulation, image, text
+from trifocal_proto import generate_pb2 as pb
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.limits import fit
 from trifocal_router.intake.prompt import join_pieces
 from trifocal_router.params import Params
 from trifocal_shard.cache.page_pool import PAGE_SIZE
-from trifocal_shard.execution.encoder import MAX_PAUSED
+from trifocal_shard.scheduling.encoder_planner import MAX_PAUSED_JOBS
 
 
 def random_request(rng):
@@ -34,23 +36,43 @@ def alone(pieces, params):
     return answer(generation)
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_every_request_ends_with_its_own_answer_and_every_page_comes_back(seed):
+class Guesser:
+    """A drafter that is told each request's answer, and spoils about a fifth of the tokens that it proposes."""
+
+    def __init__(self, seed):
+        self.answers = []  # by request id
+        self.rng = random.Random(seed)
+        self.drafts = Counter()
+
+    def __call__(self, row):
+        coming = self.answers[row.group.id][row.choice][len(row.generated) :]
+        right = [token_id for token_id, _, _ in coming[: self.rng.choice([0, 1, 3, 6, 40])]]
+        draft = [(token_id + (self.rng.random() < 0.2)) % VOCABULARY for token_id in right]
+        if draft:
+            self.drafts["right" if draft == right else "wrong" if draft[0] != right[0] else "partly right"] += 1
+        return [*draft, 1, 2] if len(right) == len(coming) else draft  # and beyond the answer's end
+
+
+def run_at_random(seed, guesser=None):
+    """Arrivals in any order of keys, cancels and evictions, with the router and the shard moving at random."""
     rng = random.Random(seed)
     pages, chunk = rng.choice([6, 9, 14, 60]), rng.choice([7, 32, 4096])
-    simulation = Simulation(
-        pages, rng.random() < 0.8, rng.choice([0, 400, 1 << 20]), chunk, overlap_scheduling=seed % 2
-    )
-    asked, cancelled = {}, set()
-    for _ in range(600):
+    simulation = Simulation(pages, rng.random() < 0.8, rng.choice([0, 400, 1 << 20]), chunk, seed % 2, guesser)
+    order_keys = rng.sample(range(600), 600) if seed % 3 == 0 else range(600)
+    expected, cancelled = {}, set()
+    for order_key in order_keys:
         event = rng.random()
         if event < 0.05:
             pieces, params = random_request(rng)
             try:
-                asked[simulation.submit(pieces, fit(join_pieces(pieces), params, simulation.info))] = pieces, params
+                generation = simulation.submit(pieces, fit(join_pieces(pieces), params, simulation.info), order_key)
             except InvalidRequestError:
                 assert pages < 60
-        elif event < 0.06 and (going := [generation for generation in asked if not generation.ended]):
+                continue
+            expected[generation] = alone(pieces, params)
+            if guesser:
+                guesser.answers.append(expected[generation])
+        elif event < 0.06 and (going := [generation for generation in expected if not generation.ended]):
             cancelled.add(victim := rng.choice(going))
             victim.end()
         elif event < 0.4:
@@ -59,13 +81,47 @@ def test_every_request_ends_with_its_own_answer_and_every_page_comes_back(seed):
             simulation.router_moves()
     simulation.run()
 
-    assert all(generation.ended for generation in asked)
-    for generation in asked.keys() - cancelled:
-        assert answer(generation) == alone(*asked[generation])
-    shard = simulation.shard
-    assert (shard.pool.free, shard.roster.requests, shard.prompts.rows) == (pages, {}, [])
-    assert not any(shard.roster.batches.values())
+    assert all(generation.ended for generation in expected)
+    for generation in expected.keys() - cancelled:
+        assert answer(generation) == expected[generation]
+    assert simulation.is_shard_empty()
     assert simulation.runner.most_prompt_tokens <= chunk
+    return simulation
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_request_ends_with_its_own_answer_and_every_page_comes_back(seed):
+    run_at_random(seed)
+
+
+@pytest.mark.parametrize("seed", range(100, 120))
+def test_rows_that_bring_several_tokens_and_keep_some_get_the_same_answers(seed):
+    guesser = Guesser(seed)
+    run_at_random(seed, guesser)
+    assert guesser.drafts.keys() == {"right", "partly right", "wrong"}
+
+
+def test_a_step_keeps_a_draft_as_far_as_it_is_right_and_one_token_more():
+    request = [text(0, PAGE_SIZE - 4)], params(30)
+    (expected,) = alone(*request)
+    ids = [token_id for token_id, _, _ in expected]
+    wrong = VOCABULARY + 1
+    drafts = {1: [*ids[1:3], wrong, *ids[4:9]], 4: [wrong, *ids[5:9]], 5: ids[5:9], 10: [*ids[10:], 1, 1]}
+    simulation = Simulation(drafter=lambda row: drafts[len(row.generated)])
+    generation = simulation.submit(*request)
+    simulation.run()
+    assert [len(step.tokens) for step in simulation.steps if step.tokens] == [1, 3, 1, 5, 20]
+    assert answer(generation) == [expected]
+    (cached_page,) = simulation.shard.running.kv_cache.pool.evictable
+    assert wrong not in simulation.runner.cache[cached_page, :, 0]
+
+
+def test_nobody_is_preempted_for_a_draft():
+    simulation = Simulation(pages=4, drafter=lambda row: [1] * 99)
+    generations = [simulation.submit([text(seed, 10)], params(50)) for seed in range(2)]
+    simulation.run()
+    assert all(generation.choices[0].finish for generation in generations)
+    assert not any(step.preempted for step in simulation.steps)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -82,7 +138,7 @@ def test_crashes_and_errors_cost_only_the_culprit_its_answer(seed):
             asked[simulation.submit(*request)] = request
         elif event < 0.035:
             poisoned.append(simulation.submit([text(0, 9)], Params(max_tokens=9, seed=POISON, ignore_eos=True)))
-        elif event < 0.045 and not simulation.scheduler._suspects:  # a crash during a trial would be blamed on it
+        elif event < 0.045 and not simulation.scheduler.quarantine:  # a crash during a trial would be blamed on it
             simulation.crash()
         elif event < 0.05 and (going := [generation for generation in asked if not generation.ended]):
             asked.pop(victim := rng.choice(going))
@@ -96,7 +152,7 @@ def test_crashes_and_errors_cost_only_the_culprit_its_answer(seed):
     assert all("failed twice" in str(generation.error) for generation in poisoned)
     for generation, request in asked.items():
         assert answer(generation) == alone(*request)
-    assert (simulation.shard.pool.free, simulation.shard.roster.requests) == (simulation.info.pages, {})
+    assert simulation.is_shard_empty()
 
 
 def params(max_tokens, **more):
@@ -142,7 +198,7 @@ def test_a_long_prompt_is_not_starved():
         simulation.run(until=lambda: len(simulation.steps) >= seed)  # noqa: B023
         if slow.ended:
             break
-    assert slow.ended and simulation.shard.prompts.rows
+    assert slow.ended and simulation.shard.running.waiting
 
 
 def test_few_large_images_are_in_the_tower_at_once_and_a_small_one_still_passes():
@@ -151,22 +207,22 @@ def test_few_large_images_are_in_the_tower_at_once_and_a_small_one_still_passes(
         simulation.submit([image(seed, 900 - 150 * seed)], params(1))
         simulation.run(until=lambda: len(simulation.steps) > 4 * (seed + 1))  # noqa: B023
     simulation.run(until=has_begun(simulation.submit([image(9, 2)], params(1))))
-    assert len(simulation.tower.group_sizes) == MAX_PAUSED + 1
+    assert len(simulation.tower.group_sizes) == MAX_PAUSED_JOBS + 1
     simulation.run()
     assert len(simulation.tower.group_sizes) == 6
 
 
 def test_a_request_goes_on_with_the_paused_images_that_others_have_left():
     simulation, leavers = Simulation(), []
-    for seed in range(MAX_PAUSED):
+    for seed in range(MAX_PAUSED_JOBS):
         leavers.append(simulation.submit([image(seed, 900 - 150 * seed)], params(1)))
         simulation.run(until=lambda: len(simulation.tower.group_sizes) == len(leavers))
     heir = simulation.submit([image(9, 500), *(each.prompt.images[0][1] for each in leavers)], params(1))
-    simulation.run(until=lambda: len(simulation.shard.prompts.rows) > MAX_PAUSED)
+    simulation.run(until=lambda: len(simulation.shard.running.waiting) > MAX_PAUSED_JOBS)
     for leaver in leavers:
         leaver.end()
     simulation.run(limit=2000)
-    assert heir.choices[0].finish and len(simulation.tower.group_sizes) == MAX_PAUSED + 1
+    assert heir.choices[0].finish and len(simulation.tower.group_sizes) == MAX_PAUSED_JOBS + 1
 
 
 def test_an_image_that_requests_share_is_counted_as_encoded_once():
@@ -186,13 +242,39 @@ def test_small_images_of_several_requests_are_encoded_together():
     assert simulation.tower.group_sizes == [4]
 
 
-def test_admission_is_by_use_and_the_oldest_is_never_preempted():
+@pytest.mark.parametrize("order_keys", [[None, None, None], [7, 3, 5], [2, 1, 0]], ids=str)
+def test_admission_is_by_use_and_the_first_in_the_order_is_never_preempted(order_keys):
     simulation = Simulation(pages=8)
-    generations = [simulation.submit([text(seed, 10)], params(7 * PAGE_SIZE)) for seed in range(3)]
+    generations = [
+        simulation.submit([text(seed, 10)], params(7 * PAGE_SIZE), key) for seed, key in enumerate(order_keys)
+    ]
     simulation.run()
+    in_order = sorted(range(3), key=lambda request_id: order_keys[request_id] or 0)
     assert max(step.decoded_rows for step in simulation.steps) == 3
-    assert {request_id for step in simulation.steps for request_id in step.preempted} == {1, 2}
+    assert {request_id for step in simulation.steps for request_id in step.preempted} == set(in_order[1:])
+    assert [token.request_id for step in simulation.steps for token in step.tokens if token.finish] == in_order
     assert all(len(generation.choices[0].tokens) == 7 * PAGE_SIZE for generation in generations)
+
+
+def test_suspects_are_tried_in_the_order_of_their_keys():
+    simulation = Simulation()
+    generations = [simulation.submit([text(seed, 10)], params(99), key) for seed, key in enumerate([7, 3, 5])]
+    simulation.run(until=lambda: all(has_begun(generation)() for generation in generations))
+    simulation.crash()
+    simulation.steps.clear()
+    simulation.run()
+    assert [done.request_id for step in simulation.steps for done in step.prompts_done][:3] == [1, 2, 0]
+
+
+def test_an_error_is_not_blamed_on_a_request_that_an_earlier_step_of_the_call_preempted():
+    """The router may have sent that request again already, and would then admit it twice."""
+    simulation = Simulation(pages=3)
+    simulation.submit([text(0, PAGE_SIZE - 2)], Params(max_tokens=9, seed=POISON, ignore_eos=True))
+    simulation.submit([text(1, PAGE_SIZE - 1)], params(9))
+    simulation.submit([text(2, PAGE_SIZE - 1)], params(9))
+    simulation.run(until=lambda: any(step.error for step in simulation.steps))
+    preempted = {request_id for step in simulation.steps for request_id in step.preempted}
+    assert 2 in preempted and 0 in simulation.steps[-1].suspects and 2 not in simulation.steps[-1].suspects
 
 
 def test_a_request_that_can_never_fit_is_refused():
@@ -202,12 +284,36 @@ def test_a_request_that_can_never_fit_is_refused():
         fit(prompt, Params(n=3, max_tokens=59), info)
 
 
-def test_all_but_the_first_step_of_a_call_are_launched_ahead():
+def test_steps_are_launched_ahead_across_calls():
     simulation = Simulation(overlap_scheduling=True)
     generation = simulation.submit([text(0, 10)], params(200))
     simulation.run()
     assert answer(generation) == alone([text(0, 10)], params(200))
-    assert simulation.runner.steps_ahead > 200 * 0.75  # calls have five steps here
+    assert simulation.runner.steps_ahead >= 196  # although a call has five steps here
+
+
+def test_a_launched_step_outlives_a_filter_and_a_merge():
+    """The filtered row's slot and pages go to a new request before that step is committed."""
+    simulation = Simulation(pages=3, overlap_scheduling=True)
+    shard, tokens = simulation.shard, []
+    requests = [([text(seed, 10)], params(12)) for seed in range(3)]
+    messages = [simulation.submit(*request).message(number) for number, request in enumerate(requests)]
+    for method, call in [
+        (shard.prefill, pb.PrefillCall(new_batch_id=1, requests=messages[:2], idle_flops=1e9, flops=1e9)),
+        (shard.decode, pb.DecodeCall(batch_id=1, steps=2)),
+        (shard.filter, pb.FilterCall(rows=[pb.FilterCall.Rows(request_id=0)])),
+        (shard.concatenate, pb.ConcatenateCall(batch_ids=[5, 1])),
+        (shard.prefill, pb.PrefillCall(batch_id=5, new_batch_id=1, requests=messages[2:], flops=1e9)),
+        (shard.decode, pb.DecodeCall(batch_id=5, steps=2)),
+        (shard.concatenate, pb.ConcatenateCall(batch_ids=[1, 5])),
+        (shard.decode, pb.DecodeCall(batch_id=1, steps=99)),
+    ]:
+        tokens += [token for reply in method(call) for token in getattr(reply, "tokens", [])]
+        simulation.audit()
+    for number, length in enumerate([3, 12, 12]):
+        (expected,) = alone(*requests[number])
+        assert [token.id for token in tokens if token.request_id == number] == [id_ for id_, _, _ in expected[:length]]
+    assert simulation.is_shard_empty()
 
 
 def test_beams_hold_the_prompt_once():
@@ -215,6 +321,6 @@ def test_beams_hold_the_prompt_once():
     simulation.submit([image(0, 10 * PAGE_SIZE)], params(PAGE_SIZE, beam_width=3))
     least_free = 100
     while simulation.router_moves() | simulation.shard_moves():
-        least_free = min(least_free, simulation.shard.pool.free)
+        least_free = min(least_free, simulation.free_pages)
     assert simulation.tower.group_sizes == [1]
     assert 10 < 100 - least_free <= 10 + 3

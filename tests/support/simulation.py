@@ -1,12 +1,12 @@
 """The real scheduler and the real shard engine, joined by a list, around a model that only hashes.
 
 The model keeps a simulated KV cache and reads each row's history back through its pages. A page that is
-shared, copied, evicted or matched wrongly therefore changes the answer.
+shared, copied, evicted or matched wrongly therefore changes the answer. The pages are audited after every call.
 """
 
 import hashlib
 import random
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -20,10 +20,9 @@ from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import join_pieces
 from trifocal_router.scheduling.scheduler import Scheduler
-from trifocal_shard.cache.page_pool import PAGE_SIZE, PagePool
+from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
 from trifocal_shard.core import EngineCore
-from trifocal_shard.execution.encoder import ImageStore
-from trifocal_shard.sampling.beams import candidates_per_step
+from trifocal_shard.execution.step_inputs import StepInputs
 
 VOCABULARY, EOS, MARKER, POISON = 26, 0, 99, 666
 TOKEN_FLOPS = 1000
@@ -36,62 +35,59 @@ class PoisonError(Exception):
 
 
 @dataclass
-class ListedDraws:
+class ListedOutput:
     tokens: list
 
-    def read(self):
+    def read_tokens(self):
         return self.tokens
 
-    def keep(self, rows):
-        return ListedDraws([self.tokens[row] for row in rows])
+    def read_prompt_logprobs(self):
+        return []
 
 
 class HashingRunner:
+    """For each token, its cache has the id, the three positions and the image embedding."""
+
     flops_per_token, flops_per_key = TOKEN_FLOPS, 0
 
     def __init__(self, pages):
         self.cache = np.zeros((pages, PAGE_SIZE, 5), np.int64)
         self.most_prompt_tokens = self.steps_ahead = 0
 
-    def forward(self, batch, chunks, copies, images, unread=None):
-        for source, destination in copies:
-            self.cache[destination] = self.cache[source]
-        input_ids = [token.id for token in unread.read()] if unread else batch.input_ids
-        self.steps_ahead += unread is not None
-        for row, token_id, position in zip(batch.rows, input_ids, batch.position_ids.T, strict=True):
-            self.write(row, row.computed, [[token_id, *position, 0]])
-        for chunk in chunks:
-            row, bounds = chunk.row, (chunk.start, chunk.stop)
-            entries = np.column_stack(
-                [row.token_ids(*bounds), row.position_ids(*bounds).T, np.zeros(chunk.stop - chunk.start, int)]
-            )
-            for span, part in chunk.image_parts():
-                entries[span.token_indexes[part] - chunk.start, 4] = images.embeddings(span)[part].numpy()
-            self.write(row, chunk.start, entries)
-        self.most_prompt_tokens = max(self.most_prompt_tokens, sum(chunk.stop - chunk.start for chunk in chunks))
+    def launch(self, plan, slots, images, previous):
+        if not plan.chunks:
+            return ListedOutput([])
+        for copy in plan.page_copies:
+            self.cache[copy.destination] = self.cache[copy.source]
+        inputs = StepInputs.gather(plan, slots)
+        if plan.pending_samples is not None:
+            inputs.input_ids[:] = [previous.tokens[index].id for index in plan.pending_samples]
+            self.steps_ahead += 1
+        embeddings = np.zeros(len(inputs.input_ids), np.int64)
+        parts = [images.embeddings(span)[tokens] for chunk in plan.prefills for span, tokens in chunk.image_parts()]
+        if parts:
+            embeddings[inputs.image_tokens] = np.concatenate(parts)
+        entries = np.column_stack([inputs.input_ids, inputs.position_ids.T, embeddings])
+        self.cache.reshape(-1, 5)[inputs.slot_mapping] = entries
+        self.most_prompt_tokens = max(self.most_prompt_tokens, sum(chunk.stop - chunk.start for chunk in plan.prefills))
 
-    def write(self, row, start, entries):
-        for index, entry in enumerate(entries, start):
-            self.cache[row.pages[index // PAGE_SIZE], index % PAGE_SIZE] = entry
+        by_token = inputs.with_a_row_for_each_token()
+        return ListedOutput([self.sample(sample, by_token) for sample in plan.samples()])
 
-    def no_draws(self):
-        return ListedDraws([])
+    def sample(self, sample, by_token):
+        if sample.seed == POISON and sample.generated == 4:
+            raise PoisonError
+        history = self.cache[by_token.page_table[sample.after]].reshape(-1, 5)[: by_token.key_counts[sample.after]]
+        rng = random.Random(hashlib.sha256(history.tobytes() + f"{sample.seed} {sample.generated}".encode()).digest())
+        group = sample.row.group
+        ids = rng.sample(range(VOCABULARY), max(1, group.beam_candidates))
+        logprobs = sorted((-rng.random() for _ in ids), reverse=True)
+        if group.beam_width:
+            return pb.Token(id=ids[0], logprob=logprobs[0], top_ids=ids, top_logprobs=logprobs)
+        return pb.Token(id=ids[0], logprob=logprobs[0])
 
-    def sample(self, hidden, last_tokens, rows, unread=None):
-        tokens = []
-        for row in rows:
-            if row.request.seeds.get(0) == POISON and len(row.generated) + (unread is not None) == 4:
-                raise PoisonError
-            history = self.cache[row.pages].reshape(-1, 5)[: len(row) + (unread is not None)]
-            rng = random.Random(
-                hashlib.sha256(history.tobytes() + str(row.request.seeds[row.choice]).encode()).digest()
-            )
-            ids = rng.sample(range(VOCABULARY), max(1, candidates_per_step(row.request)))
-            logprobs = sorted((-rng.random() for _ in ids), reverse=True)
-            tokens.append(pb.Token(id=ids[0], logprob=logprobs[0]))
-            if row.request.beam_width:
-                tokens[-1].MergeFrom(pb.Token(top_ids=ids, top_logprobs=logprobs))
-        return ListedDraws(tokens)
+    def synchronize(self):
+        pass
 
 
 class CopyingTower:
@@ -102,8 +98,8 @@ class CopyingTower:
     def __init__(self):
         self.group_sizes = []
 
-    def flops(self, shape):
-        return shape[1] * 10 * TOKEN_FLOPS
+    def joint_flops(self, shapes):
+        return sum(width for _, width, *_ in shapes) * 10 * TOKEN_FLOPS
 
     def encode(self, images, budget):
         self.group_sizes.append(len(images))
@@ -131,16 +127,18 @@ class Simulation:
         embedding_bytes=1 << 20,
         max_prefill_tokens=4096,
         overlap_scheduling=False,
+        drafter=None,
     ):
         self.runner, self.tower = HashingRunner(pages), CopyingTower()
-
-        def new_shard():
-            images = ImageStore(self.tower, embedding_bytes)
-            return EngineCore(
-                self.runner, PagePool(pages, prefix_caching), images, max_prefill_tokens, overlap_scheduling
-            )
-
-        self.new_shard, self.shard = new_shard, new_shard()
+        config = pb.WarmupCall(
+            prefix_caching=prefix_caching,
+            embedding_cache_bytes=embedding_bytes,
+            max_batch_prefill_tokens=max_prefill_tokens,
+            overlap_scheduling=overlap_scheduling,
+        )
+        self.new_shard = partial(EngineCore, self.runner, self.tower, pages, config, drafter=drafter)
+        self.shard = self.new_shard()
+        self.content_by_key = {}  # of every page that has been in the prefix cache
         self.info = pb.ShardInfo(
             vocab_size=100,
             max_total_tokens=pages * PAGE_SIZE,
@@ -153,9 +151,9 @@ class Simulation:
         self.calls, self.replies = deque(), deque()
         self.steps = []  # every step's reply
 
-    def submit(self, pieces, params):
+    def submit(self, pieces, params, order_key=None):
         generation = Generation(join_pieces(pieces), params, TOKENIZER, [EOS])
-        generation.on_end = partial(self.scheduler.forget, self.scheduler.submit(generation))
+        generation.on_end = partial(self.scheduler.forget, self.scheduler.submit(generation, order_key))
         return generation
 
     def crash(self):
@@ -175,13 +173,47 @@ class Simulation:
         try:
             replies.extend(getattr(self.shard, type(call).__name__.removesuffix("Call").lower())(call))
         except PoisonError:
-            replies.append(self.shard.hand_back_all("poison"))
+            replies.append(self.shard.abort_all("poison"))
+        self.audit()
         if isinstance(replies[0], pb.StepReply):
             for reply in replies:
                 reply.seconds = 0.01 * bool(reply.decoded_rows) + reply.prompt_flops / FLOPS_PER_SECOND
             self.steps += replies
             self.replies += [*replies, None]
         return True
+
+    @property
+    def free_pages(self):
+        return self.shard.health().free_pages
+
+    def is_shard_empty(self):
+        running = self.shard.running
+        has_rows = running.groups or running.rows or running.waiting or any(running.batches.values())
+        return not has_rows and running.slots.used == 0 and self.free_pages == self.info.pages
+
+    def audit(self):
+        """Every row, slot and page is accounted for, and the prefix cache holds only tokens that rows have kept."""
+        running = self.shard.running
+        pool = running.kv_cache.pool
+        rows = running.waiting + [row for batch in running.batches.values() for row in batch.rows]
+        assert sorted(row.slot for row in rows) == sorted(running.rows) and running.slots.used == len(rows)
+        assert Counter(row.group for row in rows) == {group: group.row_count for group in running.groups.values()}
+
+        references = Counter(page for row in rows for page in running.kv_cache.pages(row))
+        assert references == {page: count for page, count in enumerate(pool.ref_counts) if count}
+        assert sorted([*references, *pool.free_list, *pool.evictable]) == list(range(pool.size))
+
+        cached = set(pool.page_by_key.values())
+        assert set(pool.evictable) == cached - set(references)
+        for row in rows:
+            pages = running.kv_cache.pages(row)
+            assert len(pages) <= pages_for(len(row))
+            assert cached.isdisjoint(pages[row.computed // PAGE_SIZE :])
+            stored = self.runner.cache[pages].reshape(-1, 5)[: row.computed]
+            assert np.array_equal(stored[:, 0], row.token_ids(0, row.computed))
+        for key, page in pool.page_by_key.items():
+            content = self.runner.cache[page].tobytes()
+            assert self.content_by_key.setdefault(key, content) == content
 
     def router_moves(self):
         if not self.replies:

@@ -1,1 +1,1 @@
-"""The pages of the KV cache, and the prefix cache over them."""
+"""The KV cache's pages, the prefix cache over them, and the cache of image embeddings."""

@@ -1,7 +1,6 @@
-"""Runs a step's forward pass and sampling on the device, without waiting for either."""
+"""Launches a planned step's forward pass and sampling on the device, without waiting for either."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,98 +9,124 @@ from torch import Tensor
 from trifocal_kernels.transfer import download, upload
 from trifocal_models.layers.decoder import Decoder
 from trifocal_proto import generate_pb2 as pb
+from trifocal_shard.cache.encoder_cache import EncoderCache
 from trifocal_shard.cache.page_pool import PAGE_SIZE
-from trifocal_shard.execution import cuda_graphs as graphs
-from trifocal_shard.execution.encoder import ImageStore
+from trifocal_shard.execution.cuda_graphs import MAX_GRAPH_TOKENS, DecodeGraphs
 from trifocal_shard.execution.step_inputs import StepInputs
-from trifocal_shard.rows import Chunk, Row
-from trifocal_shard.sampling.sampler import as_tokens, likeliest_count, sample
-from trifocal_shard.scheduling.batch import VlmBatch
+from trifocal_shard.sampling.metadata import SamplingMetadata
+from trifocal_shard.sampling.output import SamplerOutput
+from trifocal_shard.sampling.sampler import sample
+from trifocal_shard.scheduling.plan import Sample, StepPlan
+from trifocal_shard.state.group import RowGroup
+from trifocal_shard.state.slots import SlotTable
 
 LOGITS_ROWS = 128  # at a time: those of a whole chunk, or of a huge batch, could take gigabytes
 
 
-@dataclass(frozen=True)
-class Draws:
-    """Tokens that the device has been told to choose. Reading them is the only wait in a decode step."""
+class StepOutput:
+    """The results of a launched step, on their way to the host. Reading them is the step's only wait."""
 
-    samples: Tensor
-    wait: Callable[[], Tensor]
-    kept: list[int]  # of the rows
+    def __init__(self, sampled: SamplerOutput, prompt_logprobs: list[tuple[RowGroup, Tensor]]) -> None:
+        self.sampled = sampled
+        self._prompt_logprobs = [(group, download(logprobs)) for group, logprobs in prompt_logprobs]
+        self._wait_for_samples = download(sampled.packed)
 
-    def read(self) -> list[pb.Token]:
-        return as_tokens(self.wait().numpy()[self.kept])
+    def read_tokens(self) -> list[pb.Token]:
+        return SamplerOutput(self._wait_for_samples()).as_tokens()
 
-    def ids(self) -> Tensor:  # [rows], on the device
-        ids = self.samples[:, 0, 0].to(torch.int64)
-        return ids if len(self.kept) == len(ids) else ids[upload(np.array(self.kept), ids.device)]
-
-    def keep(self, rows: list[int]) -> "Draws":
-        return replace(self, kept=[self.kept[row] for row in rows])
+    def read_prompt_logprobs(self) -> list[tuple[RowGroup, list[float]]]:
+        return [(group, wait().tolist()) for group, wait in self._prompt_logprobs]
 
 
-class Runner:
-    """Where a method takes `unread`, each row has one more token than the host knows of yet: that one."""
+class ModelRunner:
+    """Owns the decoder and the memory of the KV cache. It changes no row."""
 
     def __init__(self, decoder: Decoder, pages: int) -> None:
-        self.decoder, self.device = decoder, decoder.kernels.device
-        self.stack = decoder.new_cache(pages + 1, PAGE_SIZE)
-        self.flops_per_token, self.flops_per_key = decoder.flops_per_token, decoder.flops_per_key
-        self._spare_page = pages
-        self._graphs: graphs.DecodeGraphs | None = None
+        self.decoder = decoder
+        self.device = decoder.kernels.device
+        self.flops_per_token = decoder.flops_per_token
+        self.flops_per_key = decoder.flops_per_key
+        self._spare_page = pages  # for the padding of CUDA graphs
+        self._cache = decoder.new_cache(pages + 1, PAGE_SIZE)
+        self._graphs: DecodeGraphs | None = None
 
-    def use_graphs(self, most_pages_in_a_row: int) -> None:
-        self._graphs = graphs.DecodeGraphs(self.decoder, self.stack, most_pages_in_a_row, self._spare_page)
+    def capture_graphs(self, max_pages_per_row: int) -> None:
+        self._graphs = DecodeGraphs(self.decoder, self._cache, max_pages_per_row, self._spare_page)
 
-    def forward(
-        self,
-        batch: VlmBatch,
-        chunks: list[Chunk],
-        copies: list[tuple[int, int]],
-        images: ImageStore,
-        unread: Draws | None = None,
-    ) -> Tensor:
-        """The hidden states of the batch's tokens, followed by those of the chunks: [tokens, hidden]."""
-        if copies:
-            sources, destinations = zip(*copies, strict=True)
-            self.decoder.copy_pages(self.stack, list(sources), list(destinations))
-        inputs, input_ids = StepInputs.of(batch, chunks), unread.ids() if unread else None
-        if self._graphs and not chunks and len(batch) <= graphs.SIZES[-1]:
-            return self._graphs.forward(inputs, input_ids)
+    def launch(self, plan: StepPlan, slots: SlotTable, images: EncoderCache, previous: StepOutput | None) -> StepOutput:
+        """`previous` is the output of the step before, where the plan has pending tokens."""
+        if not plan.chunks:
+            return self._no_output()
+        if plan.page_copies:
+            sources = [copy.source for copy in plan.page_copies]
+            destinations = [copy.destination for copy in plan.page_copies]
+            self.decoder.copy_pages(self._cache, sources, destinations)
 
-        embeddings = [images.embeddings(span)[part] for chunk in chunks for span, part in chunk.image_parts()]
-        step = inputs.step_in(upload(inputs.packed(), self.device), torch.cat(embeddings) if embeddings else None)
-        hidden = self.decoder.forward(step if input_ids is None else replace(step, input_ids=input_ids), self.stack)
-        for chunk, start in zip(chunks, inputs.query_starts[len(batch) :], strict=False):
-            if (logprobs := chunk.row.request.prompt_logprobs) is not None:
-                logprobs += self._score(hidden[start:], chunk.row.request.prompt[chunk.start + 1 : chunk.stop + 1])
-        return hidden
+        pending_token_ids = None
+        if plan.pending_samples is not None:
+            assert previous is not None
+            pending_token_ids = self._select(previous.sampled.token_ids, plan.pending_samples)
 
-    def sample(self, hidden: Tensor, last_tokens: list[int], rows: list[Row], unread: Draws | None = None) -> Draws:
-        """The next token of each row, given where in `hidden` its last token stands."""
-        if last_tokens != list(range(len(hidden))):
-            hidden = hidden[upload(np.array(last_tokens, np.int64), self.device)]
-        samples = torch.full(
-            (len(rows), 2, 1 + max(map(likeliest_count, rows), default=0)), -torch.inf, device=self.device
-        )
-        unread_ids = unread.ids() if unread else None
-        for start in range(0, len(rows), LOGITS_ROWS):
+        inputs = StepInputs.gather(plan, slots)
+        hidden = self._forward(plan, inputs, images, pending_token_ids)
+        prompt_logprobs = self._score_prompts(plan, inputs, hidden)
+        sampled = self._sample(plan.samples(), hidden, slots, pending_token_ids)
+        return StepOutput(sampled, prompt_logprobs)
+
+    def synchronize(self) -> None:
+        """Wait for the device. This raises if an earlier error has left a GPU unusable."""
+        self._no_output().read_tokens()
+
+    def _forward(
+        self, plan: StepPlan, inputs: StepInputs, images: EncoderCache, pending_token_ids: Tensor | None
+    ) -> Tensor:  # [tokens, hidden]
+        if self._graphs and not plan.prefills and len(inputs.input_ids) <= MAX_GRAPH_TOKENS:
+            return self._graphs.forward(inputs, pending_token_ids)
+
+        parts = [part for chunk in plan.prefills for part in chunk.image_parts()]
+        embeddings = [images.embeddings(part.span)[part.tokens] for part in parts]
+        buffer = upload(inputs.packed(), self.device)
+        batch = inputs.forward_batch(buffer, torch.cat(embeddings) if embeddings else None)
+        if pending_token_ids is not None:
+            batch = replace(batch, input_ids=pending_token_ids)
+        return self.decoder.forward(batch, self._cache)
+
+    def _sample(
+        self, samples: list[Sample], hidden: Tensor, slots: SlotTable, pending_token_ids: Tensor | None
+    ) -> SamplerOutput:
+        if not samples:
+            return SamplerOutput.blank(0, 0, self.device)
+        hidden = self._select(hidden, [each.after for each in samples])
+        outputs = []
+        for start in range(0, len(samples), LOGITS_ROWS):
             part = slice(start, start + LOGITS_ROWS)
-            logits, own_unread = self.decoder.logits(hidden[part]), None if unread_ids is None else unread_ids[part]
-            sample(logits, rows[part], self.decoder.kernels, samples[part], own_unread)
-        # Ranks on different hardware may round differently, and must not part ways.
-        samples = self.decoder.ranks.broadcast(samples) if rows else samples
-        return Draws(samples, download(samples), list(range(len(rows))))
+            pending = None if pending_token_ids is None else pending_token_ids[part]
+            metadata = SamplingMetadata.gather(samples[part], slots, pending)
+            outputs.append(sample(self.decoder.logits(hidden[part]), metadata, self.decoder.kernels))
+        # Ranks on different hardware may round differently, so all take the tokens of rank 0.
+        return SamplerOutput(self.decoder.ranks.broadcast(SamplerOutput.concatenate(outputs).packed))
 
-    def no_draws(self) -> Draws:
-        """Reading them still waits for the device, so that a step with only vision work is timed in full."""
-        samples = torch.empty(0, 2, 1, device=self.device)
-        return Draws(samples, download(samples), [])
+    def _score_prompts(self, plan: StepPlan, inputs: StepInputs, hidden: Tensor) -> list[tuple[RowGroup, Tensor]]:
+        """For the requests that ask, return the log-probability of the prompt's token after each of the chunk's."""
+        scored = []
+        for index, chunk in enumerate(plan.prefills, len(plan.decodes)):
+            group = chunk.row.group
+            if group.prompt_logprobs is None:
+                continue
+            own_hidden = hidden[inputs.query_starts[index] :]
+            next_ids = group.prompt[chunk.start + 1 : chunk.stop + 1].astype(np.int64)
+            for start in range(0, len(next_ids), LOGITS_ROWS):
+                ids = upload(next_ids[start : start + LOGITS_ROWS], self.device)
+                logprobs = self.decoder.logits(own_hidden[start : start + len(ids)]).log_softmax(-1)
+                scored.append((group, logprobs.gather(-1, ids[:, None])[:, 0]))
+        return scored
 
-    def _score(self, hidden: Tensor, next_ids: np.ndarray) -> list[float]:
-        logprobs = []
-        for start in range(0, len(next_ids), LOGITS_ROWS):
-            ids = upload(next_ids[start : start + LOGITS_ROWS].astype(np.int64), self.device)
-            logits = self.decoder.logits(hidden[start : start + len(ids)])
-            logprobs += logits.log_softmax(-1).gather(-1, ids[:, None])[:, 0].tolist()
-        return logprobs
+    def _select(self, tensor: Tensor, rows: list[int]) -> Tensor:
+        """Return `tensor[rows]`, with no copy in the usual case that these are all of its rows."""
+        if rows == list(range(len(tensor))):
+            return tensor
+        return tensor[upload(np.array(rows, np.int64), self.device)]
+
+    def _no_output(self) -> StepOutput:
+        """Reading it still waits for the device, so that a step with only vision work is timed in full."""
+        return StepOutput(SamplerOutput.blank(0, 0, self.device), [])

@@ -1,6 +1,5 @@
 """Lays a step's integers out on the host, so that they reach the device in one copy."""
 
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -9,83 +8,130 @@ from torch import Tensor
 from trifocal_kernels.operands import AttentionMetadata
 from trifocal_models.layers.decoder import ForwardBatch
 from trifocal_shard.cache.page_pool import PAGE_SIZE
-from trifocal_shard.rows import Chunk
-from trifocal_shard.scheduling.batch import VlmBatch
+from trifocal_shard.scheduling.plan import StepPlan
+from trifocal_shard.state.slots import SlotTable
 
 _ALIGNMENT = 4  # integers. Triton compiles anew for a pointer that is not on 16 bytes.
+_NO_TOKENS = np.empty(0, np.int32)
 
 
 class StepInputs(NamedTuple):
+    """The tokens of all the step's rows stand end to end."""
+
     input_ids: np.ndarray  # [tokens]
-    position_ids: np.ndarray  # [3, tokens]
-    slots: np.ndarray  # [tokens]
+    position_ids: np.ndarray  # M-RoPE: [3, tokens]
+    slot_mapping: np.ndarray  # [tokens]: where in the KV cache each token's key and value go
     query_starts: np.ndarray  # [rows + 1]
     key_counts: np.ndarray  # [rows]
     page_table: np.ndarray  # [rows, pages]
-    image_tokens: np.ndarray  # [image tokens]
+    image_tokens: np.ndarray  # [image tokens]: the tokens that take an image's embeddings
 
     @classmethod
-    def of(cls, batch: VlmBatch, chunks: list[Chunk]) -> "StepInputs":
-        """The batch's tokens come first, and then the chunks'."""
-        rows = batch.rows + [chunk.row for chunk in chunks]
-        query_counts = np.array([1] * len(batch) + [chunk.stop - chunk.start for chunk in chunks])
-        query_starts = np.concatenate([[0], query_counts.cumsum()])
-        computed = np.array([row.computed for row in rows])
-        page_table = np.zeros((len(rows), max(len(row.pages) for row in rows)), np.int32)
-        for index, row in enumerate(rows):
-            page_table[index, : len(row.pages)] = row.pages
-        owners = np.repeat(np.arange(len(rows)), query_counts)
-        token_indexes = np.arange(len(owners)) + (computed - query_starts[:-1])[owners]
-        image_tokens = [
-            span.token_indexes[part] - chunk.start + first
-            for chunk, first in zip(chunks, query_starts[len(batch) :], strict=False)
-            for span, part in chunk.image_parts()
-        ]
-        return cls(
-            np.concatenate([batch.input_ids, *(c.row.token_ids(c.start, c.stop) for c in chunks)]),
-            np.concatenate([batch.position_ids, *(c.row.position_ids(c.start, c.stop) for c in chunks)], axis=1),
-            page_table[owners, token_indexes // PAGE_SIZE] * PAGE_SIZE + token_indexes % PAGE_SIZE,
-            query_starts,
-            computed + query_counts,
-            page_table,
-            np.concatenate([np.empty(0, np.int32), *image_tokens]),
-        )
+    def gather(cls, plan: StepPlan, slots: SlotTable) -> "StepInputs":
+        chunks = plan.chunks
+        starts = np.array([chunk.start for chunk in chunks])
+        stops = np.array([chunk.stop for chunk in chunks])
+        query_starts = np.zeros(len(chunks) + 1, np.int32)
+        query_starts[1:] = (stops - starts).cumsum()
+        table_width = max(chunk.row.page_count for chunk in chunks)
+        page_table = slots.page_table[[chunk.row.slot for chunk in chunks], :table_width]
+
+        # For each token: its row in the step, its place in that row's chunk, and its place in that row's pages.
+        owners = np.arange(len(chunks)).repeat(stops - starts)
+        offsets = np.arange(len(owners)) - query_starts[owners]
+        page_indexes, places_in_page = np.divmod(starts[owners] + offsets, PAGE_SIZE)
+        slot_mapping = page_table[owners, page_indexes] * PAGE_SIZE + places_in_page
+
+        # Running rows go on from the tokens and positions in their batch.
+        input_ids = np.empty(len(owners), np.int32)
+        position_ids = np.empty((3, len(owners)), np.int32)
+        running = slice(0, query_starts[len(plan.decodes)])
+        input_ids[running] = plan.batch.input_ids[owners[running]]
+        position_ids[:, running] = plan.batch.position_ids[:, owners[running]] + offsets[running]
+        for index, chunk in enumerate(plan.decodes):
+            if chunk.draft:
+                input_ids[query_starts[index] + 1 : query_starts[index + 1]] = chunk.draft
+
+        # Waiting rows read theirs from the prompt.
+        image_tokens = [_NO_TOKENS]
+        for index, chunk in enumerate(plan.prefills, len(plan.decodes)):
+            own = slice(query_starts[index], query_starts[index + 1])
+            input_ids[own] = chunk.row.token_ids(chunk.start, chunk.stop)
+            position_ids[:, own] = chunk.row.position_ids(chunk.start, chunk.stop)
+            for part in chunk.image_parts():
+                image_tokens.append(part.span.token_indexes[part.tokens] - chunk.start + own.start)
+
+        return cls(input_ids, position_ids, slot_mapping, query_starts, stops, page_table, np.concatenate(image_tokens))
 
     @classmethod
-    def filler(cls, rows: int, table_width: int, spare_page: int) -> "StepInputs":
-        """A decode step whose rows read and write only a page that belongs to nobody."""
-        zeros, table = np.zeros((3, rows), np.int32), np.full((rows, table_width), spare_page, np.int32)
+    def padding(cls, tokens: int, table_width: int, spare_page: int) -> "StepInputs":
+        """Return a step of one-token rows that read and write only a page that belongs to nobody."""
         return cls(
-            zeros[0].copy(), zeros, table[:, 0] * PAGE_SIZE, np.arange(rows + 1), zeros[0] + 1, table, np.empty(0)
+            input_ids=np.zeros(tokens, np.int32),
+            position_ids=np.zeros((3, tokens), np.int32),
+            slot_mapping=np.full(tokens, spare_page * PAGE_SIZE, np.int32),
+            query_starts=np.arange(tokens + 1),
+            key_counts=np.ones(tokens, np.int32),
+            page_table=np.full((tokens, table_width), spare_page, np.int32),
+            image_tokens=_NO_TOKENS,
         )
 
-    def over(self, filler: "StepInputs") -> "StepInputs":
-        """This decode step, padded to the filler's shapes. The filler is overwritten."""
-        for own, padded in zip(self, filler, strict=True):
-            padded[tuple(map(slice, own.shape))] = own
-        return filler
+    def with_a_row_for_each_token(self) -> "StepInputs":
+        """Return the same step in shapes that depend only on its number of tokens.
 
-    @property
-    def page_table_start(self) -> int:
-        return self._starts()[self._fields.index("page_table")]
+        The result is the same, because a layer stores all of a step's keys before any token attends to them.
+        """
+        tokens = len(self.input_ids)
+        rows = len(self.key_counts)
+        if tokens == rows:
+            return self
+        owners = np.arange(rows).repeat(np.diff(self.query_starts))
+        later_in_row = self.query_starts[owners + 1] - 1 - np.arange(tokens)
+        return self._replace(
+            query_starts=np.arange(tokens + 1),
+            key_counts=self.key_counts[owners] - later_in_row,
+            page_table=self.page_table[owners],
+        )
+
+    def padded(self, tokens: int, spare_page: int) -> "StepInputs":
+        """Add padding rows to a step of one-token rows, until it has that many tokens."""
+        padded = StepInputs.padding(tokens, self.page_table.shape[1], spare_page)
+        for own, target in zip(self, padded, strict=True):
+            corner = tuple(slice(size) for size in own.shape)
+            target[corner] = own
+        return padded
+
+    def layout(self) -> dict[str, slice]:
+        """Return where each array stands in `packed()`."""
+        layout = {}
+        start = 0
+        for name, array in zip(self._fields, self, strict=True):
+            layout[name] = slice(start, start + array.size)
+            start += array.size + -array.size % _ALIGNMENT
+        return layout
 
     def packed(self) -> np.ndarray:
-        starts = self._starts()
-        flat = np.empty(starts[-1], np.int32)
-        for array, start in zip(self, starts, strict=False):
-            flat[start : start + array.size] = array.ravel()
+        places = list(self.layout().values())
+        flat = np.empty(places[-1].stop, np.int32)
+        for array, place in zip(self, places, strict=True):
+            flat[place] = array.ravel()
         return flat
 
-    def step_in(self, buffer: Tensor, image_embeddings: Tensor | None = None) -> ForwardBatch:
-        """Views into a device buffer that holds, or will hold, `packed()`."""
-        input_ids, position_ids, slots, query_starts, key_counts, page_table, image_tokens = (
-            buffer[start : start + array.size].view(array.shape)
-            for array, start in zip(self, self._starts(), strict=False)
+    def forward_batch(self, buffer: Tensor, image_embeddings: Tensor | None = None) -> ForwardBatch:
+        """Return views into a device buffer that holds, or will hold, `packed()`."""
+        layout = self.layout()
+        attention = AttentionMetadata(
+            query_starts=buffer[layout["query_starts"]],
+            key_counts=buffer[layout["key_counts"]],
+            page_table=buffer[layout["page_table"]].view(self.page_table.shape),
+            max_queries=int(np.diff(self.query_starts).max()),
+            causal=True,
         )
-        sequences = AttentionMetadata(
-            query_starts, key_counts, page_table, int(np.diff(self.query_starts).max()), causal=True
+        return ForwardBatch(
+            input_ids=buffer[layout["input_ids"]],
+            position_ids=buffer[layout["position_ids"]].view(self.position_ids.shape),
+            slot_mapping=buffer[layout["slot_mapping"]],
+            attention=attention,
+            image_tokens=buffer[layout["image_tokens"]],
+            image_embeddings=image_embeddings,
         )
-        return ForwardBatch(input_ids, position_ids, slots, sequences, image_tokens, image_embeddings)
-
-    def _starts(self) -> list[int]:
-        return [0, *accumulate(-(-array.size // _ALIGNMENT) * _ALIGNMENT for array in self)]

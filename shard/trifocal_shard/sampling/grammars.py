@@ -1,36 +1,42 @@
-"""Compiles the grammars that constrain answers."""
+"""Structured output: compiles grammars, and masks the tokens that they forbid."""
 
+import math
 import re
 import threading
 
+import numpy as np
 from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from torch import Tensor
 
 from trifocal_proto import generate_pb2 as pb
+from trifocal_shard.sampling.metadata import SamplingMetadata, beside
 
-_REMEMBERED = 128
+_CACHED_GRAMMARS = 128
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error would quote the answer
+_LISTING = re.compile(r"\n\s+\d+ \| ")  # where llguidance's error goes on to print the grammar
 
 
-class Grammars:
-    """Safe to call from several threads."""
+class GrammarCompiler:
+    """Compiles grammars for one vocabulary, and remembers the latest. It is safe to call from several threads."""
 
     def __init__(self, vocabulary: pb.Vocabulary, size: int) -> None:
         """This holds the GIL for up to seconds, so it is done at warm-up and not for the first grammar."""
         self._tokenizer = LLTokenizer(vocabulary.tokenizer_json, size, list(vocabulary.eos_token_ids))
-        self._compiled: LRUCache[str, LLMatcher] = LRUCache(_REMEMBERED)
+        self._compiled: LRUCache[str, LLMatcher] = LRUCache(_CACHED_GRAMMARS)
         self._lock = threading.Lock()
 
     def check(self, grammar: str) -> str:
-        """Empty if it is sound."""
+        """Return why the grammar cannot be compiled, or an empty string."""
         try:
             error = self.matcher(grammar).get_error()
-        except Exception as failure:  # the library promises not to raise
+        except Exception as failure:  # although the library promises not to raise
             error = repr(failure)
-        return " ".join(re.split(r"\n\s+\d+ \| ", error)[0].split())[-500:]  # without its listing of our grammar
+        reason, *_ = _LISTING.split(error)
+        return " ".join(reason.split())[-500:]
 
     def matcher(self, grammar: str) -> LLMatcher:
-        """One of the caller's own, at the grammar's start. A grammar that is wrong gives one in an error state."""
+        """Return a new matcher at the grammar's start. For a grammar that is wrong, it is in an error state."""
         with self._lock:
             compiled = self._compiled.get(grammar)
         if compiled is None:
@@ -39,3 +45,19 @@ class Grammars:
         with self._lock:
             self._compiled[grammar] = compiled
             return compiled.deep_copy()
+
+
+def apply_grammar_masks(logits: Tensor, metadata: SamplingMetadata) -> list[int]:
+    """Rule out, in place, the tokens that each sample's grammar forbids. Return the indexes of those with one."""
+    constrained = []
+    masks = []
+    for index, sample in enumerate(metadata.samples):
+        if sample.row.matcher:
+            constrained.append(index)
+            masks.append(sample.row.matcher.compute_bitmask())
+    if constrained:
+        allowed_bits = np.frombuffer(b"".join(masks), np.uint8).reshape(len(masks), -1)
+        forbidden = np.unpackbits(~allowed_bits, axis=1, count=logits.shape[1], bitorder="little").view(bool)
+        rows = beside(logits, constrained, np.int64)
+        logits[rows] = logits[rows].masked_fill_(beside(logits, forbidden, bool), -math.inf)
+    return constrained

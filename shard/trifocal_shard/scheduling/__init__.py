@@ -1,1 +1,1 @@
-"""Decides what each step computes. Nothing here touches a tensor or reads a clock."""
+"""Plans each step and commits its results. Nothing here computes on a tensor or decides by a clock."""

@@ -1,66 +1,112 @@
-"""The requests in the shard: where their rows are, and which of them goes when pages run out."""
+"""Plans each step: which tokens it computes, on which pages, and who is preempted when there are too few."""
 
-from collections.abc import Callable
-
-from llguidance import LLMatcher
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from trifocal_proto import generate_pb2 as pb
-from trifocal_shard.cache.page_pool import OutOfPagesError, PagePool, pages_for
-from trifocal_shard.rows import Request, Row
-from trifocal_shard.scheduling.batch import EMPTY_BATCH, VlmBatch
-from trifocal_shard.scheduling.prefill_queue import PromptQueue
+from trifocal_shard.cache.kv_cache import PageCopy
+from trifocal_shard.cache.page_pool import PAGE_SIZE, OutOfPagesError, pages_for
+from trifocal_shard.scheduling.plan import Chunk, StepPlan
+from trifocal_shard.scheduling.prefill import PrefillSlice
+from trifocal_shard.scheduling.running import RunningRequests
+from trifocal_shard.state.group import RowGroup
+from trifocal_shard.state.row import Row
+
+# Guesses a running row's next tokens. It must read no clock, since every rank has to make the same guess.
+Drafter = Callable[[Row], Sequence[int]]
 
 
-class Roster:
-    """A row is either waiting in `prompts` or running in one of `batches`."""
+class StepScheduler:
+    """Reserves the pages of every step that it plans.
 
-    def __init__(self, pool: PagePool, prompts: PromptQueue) -> None:
-        self.pool, self.prompts = pool, prompts
-        self.requests: dict[int, Request] = {}
-        self.batches: dict[int, VlmBatch] = {}
+    Requests get pages in the order of their order keys, and are preempted in the reverse order. So the first in
+    the order is never preempted, and always ends.
+    """
+
+    def __init__(self, running: RunningRequests, drafter: Drafter | None = None) -> None:
         self.preemptions = 0
+        self._running = running
+        self._kv_cache = running.kv_cache
+        self._drafter = drafter
 
-    def batch(self, batch_id: int) -> VlmBatch:
-        return self.batches.get(batch_id, EMPTY_BATCH)
+    def plan(self, batch_id: int, prefill: PrefillSlice, reply: pb.StepReply) -> StepPlan:
+        """Plan a step for a batch and a slice of prompt work. Preemptions are noted in `reply`."""
+        decodes = [_next_token_of(row, row.computed) for row in self._running.batch(batch_id).rows]
+        page_copies = self._reserve_or_preempt(decodes + prefill.chunks, reply)
+        decodes = [chunk for chunk in decodes if not chunk.row.is_released]
+        prefills = [chunk for chunk in prefill.chunks if not chunk.row.is_released]
+        if self._drafter:
+            decodes = [self._with_draft(chunk, self._drafter) for chunk in decodes]
+        batch = self._running.batch(batch_id)
+        return StepPlan(batch, decodes, prefills, page_copies, prefill.encoder_work, prefill.decoder_flops)
 
-    def admit(self, message: pb.NewRequest, matcher: LLMatcher | None) -> None:
-        request = self.requests[message.id] = Request(message, matcher)
-        self.prompts.rows += request.rows
+    def plan_ahead(self, batch_id: int, launched: StepPlan) -> StepPlan | None:
+        """Overlap scheduling: plan the decode step after one that is launched but not committed, if that is possible.
 
-    def reserve(self, needs: list[tuple[Row, int]], reply: pb.StepReply) -> list[tuple[int, int]]:
-        """Find pages for each row up to a token, oldest request first. Returns the pages to copy before the step."""
-        copies: dict[int, list[tuple[int, int]]] = {}
-        for row, stop in sorted(needs, key=lambda need: need[0].request.id):
-            while row.request.id in self.requests:
+        A row that turns out to have met a stop token has then had one step too many. Nobody is preempted for that.
+        """
+        if launched.prefills or any(chunk.draft for chunk in launched.decodes):
+            return None  # only the commit tells where these rows will stand
+        batch = self._running.batch(batch_id)
+        sample_by_row = {chunk.row: index for index, chunk in enumerate(launched.decodes)}
+        if any(row not in sample_by_row or _is_steered_by_host(row) for row in batch.rows):
+            return None
+
+        batch = batch.filter([index for index, row in enumerate(batch.rows) if row.tokens_left > 1])
+        decodes = [_next_token_of(row, row.computed + 1) for row in batch.rows]
+        new_pages = sum(pages_for(chunk.stop) - chunk.row.page_count for chunk in decodes)
+        if not decodes or new_pages > self._kv_cache.pool.free:
+            return None
+        for chunk in decodes:
+            self._kv_cache.reserve(chunk.row, chunk.stop, copies=[])  # the launched step has made its last page its own
+        return StepPlan(
+            replace(batch, position_ids=batch.position_ids + 1),
+            decodes,
+            pending_samples=[sample_by_row[row] for row in batch.rows],
+        )
+
+    def _reserve_or_preempt(self, chunks: list[Chunk], reply: pb.StepReply) -> list[PageCopy]:
+        """Return the pages to copy before the step."""
+        copies: dict[RowGroup, list[PageCopy]] = {}
+        for chunk in sorted(chunks, key=lambda chunk: chunk.row.group.order_key):
+            row = chunk.row
+            while not row.is_released:
                 try:
-                    self.pool.reserve(row, stop, copies.setdefault(row.request.id, []))
+                    self._kv_cache.reserve(row, chunk.stop, copies.setdefault(row.group, []))
                     break
                 except OutOfPagesError:
-                    copies.pop(self._hand_back_youngest(reply), None)
-        return [copy for of_request in copies.values() for copy in of_request]
+                    preempted = self._preempt_last(reply)
+                    copies.pop(preempted, None)
+        return [copy for of_group in copies.values() for copy in of_group]
 
-    def drop(self, doomed: Callable[[Row], bool]) -> None:
-        self.prompts.rows = [row for row in self.prompts.rows if not doomed(row)]
-        for batch_id, batch in self.batches.items():
-            self.batches[batch_id] = batch.filter([index for index, row in enumerate(batch.rows) if not doomed(row)])
-        for request in list(self.requests.values()):
-            for row in list(filter(doomed, request.rows)):
-                self.pool.release(row)
-            if not request.rows:
-                del self.requests[request.id]
-
-    def report(self, reply: pb.StepReply) -> pb.StepReply:
-        promised = sum(pages_for(len(row) + 1) - len(row.pages) for row in self.prompts.rows)
-        reply.free_pages = self.pool.free - promised - sum(map(len, self.batches.values()))
-        reply.waiting_rows = len(self.prompts.rows)
-        return reply
-
-    def _hand_back_youngest(self, reply: pb.StepReply) -> int:
-        youngest = max(self.requests)
-        if len(self.requests) == 1:
-            reply.failures.add(request_id=youngest, message="the request needs more pages than the cache has")
+    def _preempt_last(self, reply: pb.StepReply) -> RowGroup:
+        """Drop the request that is last in the order. The router queues it again with the tokens that it has."""
+        groups = self._running.groups
+        last = max(groups.values(), key=lambda group: group.order_key)
+        if len(groups) == 1:
+            reply.failures.add(request_id=last.id, message="the request needs more pages than the cache has")
         else:
-            reply.preempted.append(youngest)
+            reply.preempted.append(last.id)
             self.preemptions += 1
-        self.drop(lambda row: row.request.id == youngest)
-        return youngest
+        self._running.drop(lambda row: row.group is last)
+        return last
+
+    def _with_draft(self, chunk: Chunk, drafter: Drafter) -> Chunk:
+        """Add as much of a draft as the row could keep and the free pages hold. Nobody is preempted for it."""
+        row = chunk.row
+        if _is_steered_by_host(row):
+            return chunk
+        room = (row.page_count + self._kv_cache.pool.free) * PAGE_SIZE - chunk.stop
+        draft = drafter(row)[: min(room, row.tokens_left - 1)]
+        stop = chunk.stop + len(draft)
+        self._kv_cache.reserve(row, stop, copies=[])
+        return chunk._replace(stop=stop, draft=draft)
+
+
+def _next_token_of(row: Row, start: int) -> Chunk:
+    return Chunk(row, start, start + 1, choices=(row.choice,))
+
+
+def _is_steered_by_host(row: Row) -> bool:
+    """Beams and grammars need each token on the host before they know how to sample the next."""
+    return bool(row.group.beam_width or row.matcher)

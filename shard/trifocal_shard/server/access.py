@@ -1,13 +1,14 @@
-"""Who may call a shard over TCP."""
+"""Who may call a shard: anyone who can open its Unix socket, or over TCP whoever has the shared token."""
 
 import hmac
+import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
 import grpc
 
-from trifocal_proto import token_metadata
+from trifocal_proto import CHANNEL_OPTIONS, KEEPALIVE_OPTIONS, TOKEN_VARIABLE, token_metadata
 
 
 class TokenGuard(grpc.aio.ServerInterceptor):
@@ -25,6 +26,13 @@ class TokenGuard(grpc.aio.ServerInterceptor):
 
 async def _refuse(requests: Any, context: grpc.aio.ServicerContext) -> None:
     await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is wrong")
+
+
+def new_server(address: str) -> grpc.aio.Server:
+    if address.startswith("unix:"):
+        return grpc.aio.server(options=CHANNEL_OPTIONS)
+    options = [*CHANNEL_OPTIONS, *KEEPALIVE_OPTIONS, ("grpc.so_reuseport", 0)]
+    return grpc.aio.server(options=options, interceptors=[TokenGuard(os.environ[TOKEN_VARIABLE])])
 
 
 def listen(server: grpc.aio.Server, address: str, certificate: Path | None, key: Path | None) -> None:

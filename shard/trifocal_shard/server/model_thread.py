@@ -24,7 +24,7 @@ class ModelThread:
         threading.Thread(target=self._run, name="model", daemon=True).start()
 
     async def stream(self, number: int, job: Callable[[], Iterator[T]]) -> AsyncIterator[T]:
-        """What the job yields, as it yields it. The model does not wait for the reader."""
+        """Yield what the job yields, as it yields it. The model does not wait for the reader."""
         loop = asyncio.get_running_loop()
         results: asyncio.Queue[Any] = asyncio.Queue()
 
@@ -48,16 +48,20 @@ class ModelThread:
             yield result
 
     async def call(self, number: int, job: Callable[[], Iterator[T]]) -> T:
+        """Return the result of a job that yields exactly one."""
         (result,) = [result async for result in self.stream(number, job)]
         return result
 
     def _run(self) -> None:
         with torch.inference_mode():
             while True:
-                self._take_next()()
+                job = self._take_next()
+                job()
+                del job  # or it would keep its call, pixels included, until the next
 
     def _take_next(self) -> Callable[[], None]:
         with self._arrived:
             self._arrived.wait_for(lambda: self._next_number in self._jobs)
+            job = self._jobs.pop(self._next_number)
             self._next_number += 1
-            return self._jobs.pop(self._next_number - 1)
+            return job

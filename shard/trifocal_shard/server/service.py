@@ -13,32 +13,37 @@ from trifocal_models.loading.checkpoint import CheckpointError
 from trifocal_proto import generate_pb2 as pb
 from trifocal_proto.generate_pb2_grpc import ShardServicer
 from trifocal_shard.core import EngineCore
-from trifocal_shard.rows import Row
 from trifocal_shard.server.model_thread import ModelThread
-from trifocal_shard.server.tracing import Spans
-from trifocal_shard.startup.warmup import StartError
+from trifocal_shard.server.tracing import ShardTracer
+from trifocal_shard.startup.config import StartError
+from trifocal_shard.state.row import Row
 from trifocal_telemetry.tracing import flush_spans
 
 logger = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext
 Reply = TypeVar("Reply", pb.StepReply, pb.Done)
-_WARMUP = -1  # its place in the order of calls
+_WARMUP_NUMBER = -1  # its place in the order of calls
 
 
 class ShardService(ShardServicer):
+    """Serves one router for the life of the process. `generate.proto` says what each call does."""
+
     def __init__(
         self,
         info: pb.ShardInfo,
-        start: Callable[[pb.WarmupCall], tuple[EngineCore, pb.ShardInfo]],
-        leave: Callable[[int], None],
+        warm_up: Callable[[pb.WarmupCall], tuple[EngineCore, pb.ShardInfo]],
+        exit_process: Callable[[int], None],
     ) -> None:
-        self._info, self._start, self._leave = info, start, leave
-        self._thread = ModelThread(_WARMUP)
-        self._engine: EngineCore
-        self._spans = Spans()
-        self._compiler = ThreadPoolExecutor(2, "grammar")
-        self._is_attached, self._exit_status = False, 1
+        self._info = info
+        self._warm_up = warm_up
+        self._exit_process = exit_process
+        self._exit_status = 1
+        self._is_attached = False
+        self._core: EngineCore  # from the warm-up on
+        self._model_thread = ModelThread(_WARMUP_NUMBER)
+        self._grammar_threads = ThreadPoolExecutor(2, "grammar")
+        self._tracer = ShardTracer()
 
     async def Info(self, call: pb.InfoCall, context: Context) -> pb.ShardInfo:
         return self._info
@@ -47,7 +52,7 @@ class ShardService(ShardServicer):
         if self._is_attached:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it already serves another router")
         self._is_attached = True
-        context.add_done_callback(lambda _: self._leave(self._exit_status))  # type: ignore[arg-type]
+        context.add_done_callback(lambda _: self._exit_process(self._exit_status))  # type: ignore[arg-type]
         yield pb.Done()
         await asyncio.Future()
 
@@ -57,8 +62,11 @@ class ShardService(ShardServicer):
         return pb.Done()
 
     async def Warmup(self, call: pb.WarmupCall, context: Context) -> pb.ShardInfo:
+        def job() -> Iterator[tuple[EngineCore, pb.ShardInfo]]:
+            yield self._warm_up(call)
+
         try:
-            self._engine, self._info = await self._thread.call(_WARMUP, lambda: iter([self._start(call)]))
+            self._core, self._info = await self._model_thread.call(_WARMUP_NUMBER, job)
         except (CheckpointError, StartError) as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         return self._info
@@ -66,75 +74,77 @@ class ShardService(ShardServicer):
     async def Health(self, call: pb.HealthCall, context: Context) -> pb.ShardHealth:
         if not self._info.pages:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the shard is not warmed up")
-        return self._engine.health()
+        return self._core.health()
 
     async def Compile(self, call: pb.CompileCall, context: Context) -> pb.Compiled:
-        return pb.Compiled(error=await asyncio.get_running_loop().run_in_executor(self._compiler, self._check, call))
-
-    def _check(self, call: pb.CompileCall) -> str:
-        assert self._engine.grammars
-        return self._engine.grammars.check(call.grammar)
+        assert self._core.grammars
+        loop = asyncio.get_running_loop()
+        error = await loop.run_in_executor(self._grammar_threads, self._core.grammars.check, call.grammar)
+        return pb.Compiled(error=error)
 
     async def Prefill(self, call: pb.PrefillCall, context: Context) -> pb.StepReply:
-        return await self._thread.call(call.number, lambda: self._prefill(call))
+        return await self._model_thread.call(call.number, lambda: self._prefill(call))
 
     async def Decode(self, call: pb.DecodeCall, context: Context) -> AsyncIterator[pb.StepReply]:
-        async for reply in self._thread.stream(call.number, lambda: self._decode(call)):
+        async for reply in self._model_thread.stream(call.number, lambda: self._decode(call)):
             if self._info.rank == 0:
                 yield reply
 
     async def Concatenate(self, call: pb.ConcatenateCall, context: Context) -> pb.Done:
-        return await self._thread.call(call.number, lambda: self._concatenate(call))
+        return await self._model_thread.call(call.number, lambda: self._concatenate(call))
 
     async def Filter(self, call: pb.FilterCall, context: Context) -> pb.Done:
-        return await self._thread.call(call.number, lambda: self._filter(call))
+        return await self._model_thread.call(call.number, lambda: self._filter(call))
 
     # On the model thread.
 
     def _prefill(self, call: pb.PrefillCall) -> Iterator[pb.StepReply]:
         for message in call.requests:
-            self._spans.admit(message)
-        waiting = _ids(self._engine.prompts.rows) + [message.id for message in call.requests]
-        return self._steps("Prefill", waiting, self._engine.prefill(call))
+            self._tracer.admit(message)
+        request_ids = _request_ids(self._core.running.waiting) + [message.id for message in call.requests]
+        return self._run_steps("Prefill", request_ids, self._core.prefill(call))
 
     def _decode(self, call: pb.DecodeCall) -> Iterator[pb.StepReply]:
-        return self._steps("Decode", _ids(self._engine.roster.batch(call.batch_id).rows), self._engine.decode(call))
+        request_ids = _request_ids(self._core.running.batch(call.batch_id).rows)
+        return self._run_steps("Decode", request_ids, self._core.decode(call))
 
     def _concatenate(self, call: pb.ConcatenateCall) -> Iterator[pb.Done]:
-        (done,) = _timed(self._engine.concatenate(call))
+        (done,) = _timed(self._core.concatenate(call))
         if done.merged:
-            self._spans.note_step("Concatenate", _ids(self._engine.roster.batch(call.batch_ids[0]).rows), done.seconds)
+            merged = self._core.running.batch(call.batch_ids[0])
+            self._tracer.note_step("Concatenate", _request_ids(merged.rows), done.seconds)
         yield done
 
     def _filter(self, call: pb.FilterCall) -> Iterator[pb.Done]:
-        yield from _timed(self._engine.filter(call))
-        self._spans.end_departed(self._engine.roster)
+        yield from _timed(self._core.filter(call))
+        self._tracer.end_all_but(self._core.running.groups)
 
-    def _steps(self, name: str, request_ids: list[int], replies: Iterator[pb.StepReply]) -> Iterator[pb.StepReply]:
-        for reply in _timed(self._surviving(request_ids, replies)):
+    def _run_steps(self, name: str, request_ids: list[int], replies: Iterator[pb.StepReply]) -> Iterator[pb.StepReply]:
+        for reply in _timed(self._aborting_on_error(replies)):
             yield reply
-            self._spans.note_step(name, request_ids, reply.seconds)
-            self._spans.note_reply(reply)
-            self._spans.end_departed(self._engine.roster)
+            self._tracer.note_step(name, request_ids, reply.seconds)
+            self._tracer.note_reply(reply)
+            self._tracer.end_all_but(self._core.running.groups)
 
-    def _surviving(self, request_ids: list[int], replies: Iterator[pb.StepReply]) -> Iterator[pb.StepReply]:
-        involved = {*request_ids, *self._engine.roster.requests}  # now, as a step that fails may lose track of some
+    def _aborting_on_error(self, replies: Iterator[pb.StepReply]) -> Iterator[pb.StepReply]:
         try:
             yield from replies
         except Exception as error:
             logger.exception("A step failed")
             if self._info.ranks > 1:
-                self._leave(1)  # the other ranks are waiting for this one somewhere in the step
-            yield self._engine.hand_back_all(f"{type(error).__name__}: {error}", involved)
+                self._exit_process(1)  # the other ranks are waiting for this one somewhere in the step
+            yield self._core.abort_all(f"{type(error).__name__}: {error}")
 
 
 def _timed(replies: Iterator[Reply]) -> Iterator[Reply]:
+    """Write into each reply how long it took."""
     started = time.perf_counter()
     for reply in replies:
         now = time.perf_counter()
-        reply.seconds, started = now - started, now
+        reply.seconds = now - started
+        started = now
         yield reply
 
 
-def _ids(rows: list[Row]) -> list[int]:
-    return [row.request.id for row in rows]
+def _request_ids(rows: list[Row]) -> list[int]:
+    return [row.group.id for row in rows]

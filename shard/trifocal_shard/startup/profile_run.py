@@ -1,7 +1,8 @@
-"""Made-up work, to compile and time the model and to measure its memory before any user's request."""
+"""The profile run: made-up work that compiles and times the model, and finds its peak memory, before any request."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,50 +10,77 @@ import torch
 from trifocal_models.model import Model
 from trifocal_models.vision.budget import Budget
 from trifocal_models.vision.data_parallel import DataParallelEncoder
+from trifocal_models.vision.tower import VisionTower
 from trifocal_proto import generate_pb2 as pb
-from trifocal_shard.cache.page_pool import PagePool, pages_for
+from trifocal_shard.cache.page_pool import pages_for
 from trifocal_shard.core import EngineCore
-from trifocal_shard.execution.encoder import MAX_PAUSED, ImageStore
-from trifocal_shard.execution.model_runner import LOGITS_ROWS, Runner
+from trifocal_shard.execution.model_runner import LOGITS_ROWS, ModelRunner
+from trifocal_shard.scheduling.encoder_planner import MAX_PAUSED_JOBS
+
+_BATCH_ID = 1
+_TIMED_DECODE_STEPS = 3
+_UNLIMITED_FLOPS = 1e18
 
 
-def time_steps(model: Model, runner: Runner, info: pb.ShardInfo) -> None:
-    """Fill in the times in `info`, from the second of two runs."""
-    steps = 3
-    prompt_tokens = max(1, min(512 if runner.device.type == "cuda" else 64, info.max_total_tokens - 1 - steps))
-    engine = _engine(model, runner, info.pages, prompt_tokens)
-    for _ in range(2):
-        started = time.perf_counter()
-        (reply,) = engine.prefill(_prefill(prompt_tokens, choices=1, new_tokens=1 + steps))
-        prefilled = time.perf_counter()
-        decoded = list(engine.decode(pb.DecodeCall(batch_id=1, steps=steps)))
-        info.decode_step_seconds = (time.perf_counter() - prefilled) / len(decoded)
-        info.prompt_flops_per_second = reply.prompt_flops / (prefilled - started)
+class StepTimes(NamedTuple):
+    decode_step_seconds: float
+    prompt_flops_per_second: float
+
+
+def time_steps(model: Model, runner: ModelRunner, pages: int, max_request_tokens: int) -> StepTimes:
+    """Time a short prompt and a few decode steps, for the router to size its first calls by."""
+    usual_tokens = 512 if runner.device.type == "cuda" else 64
+    prompt_tokens = max(1, min(usual_tokens, max_request_tokens - 1 - _TIMED_DECODE_STEPS))
+    core = _scratch_core(model, runner, pages, prompt_tokens)
+    _time_request(core, prompt_tokens)  # which compiles what is left to compile
+    return _time_request(core, prompt_tokens)
 
 
 def run_largest_step(model: Model, prompt_tokens: int, image_shape: Sequence[int]) -> None:
-    """A full chunk, and sampling for as many rows as go at once, beside the largest images paused in the tower."""
-    tower, budget = model.tower, Budget()
-    paused = [tower.encode([torch.zeros(*image_shape, dtype=torch.uint8)], budget) for _ in range(MAX_PAUSED)]
-    patches = tower.config.patch_config.patch_count(*image_shape[1:3])
-    frames = max(1, min(image_shape[0], tower.kernels.best_rows // patches))  # that go through the tower together
-    for progress in paused:
-        budget.left = tower.flops([frames, *image_shape[1:]]) * 1.9 / len(tower.blocks)  # later blocks need no more
-        budget.left += frames * patches * tower.patch_embedding.flops_per_row
-        while budget.left > 0 and next(progress, False) is None:
-            pass
+    """Run a full chunk, and sample as many rows as go at once, while the largest images are paused in the tower."""
+    paused_jobs = [_pause_at_peak(model.tower, image_shape) for _ in range(MAX_PAUSED_JOBS)]
     pages = pages_for(prompt_tokens)
-    engine = _engine(model, Runner(model.decoder, pages), pages, prompt_tokens)
-    (reply,) = engine.prefill(_prefill(prompt_tokens, choices=LOGITS_ROWS, new_tokens=1))
+    core = _scratch_core(model, ModelRunner(model.decoder, pages), pages, prompt_tokens)
+    (reply,) = core.prefill(_prefill_call(prompt_tokens, choices=LOGITS_ROWS, new_tokens=1))
     assert len(reply.tokens) + len(reply.failures) == LOGITS_ROWS
+    for job in paused_jobs:
+        job.close()
 
 
-def _engine(model: Model, runner: Runner, pages: int, prompt_tokens: int) -> EngineCore:
-    images = ImageStore(DataParallelEncoder(model.tower, model.decoder.ranks), 0)
-    return EngineCore(runner, PagePool(pages, prefix_caching=False), images, prompt_tokens)
+def _time_request(core: EngineCore, prompt_tokens: int) -> StepTimes:
+    started = time.perf_counter()
+    (reply,) = core.prefill(_prefill_call(prompt_tokens, choices=1, new_tokens=1 + _TIMED_DECODE_STEPS))
+    prefilled = time.perf_counter()
+    decoded = list(core.decode(pb.DecodeCall(batch_id=_BATCH_ID, steps=_TIMED_DECODE_STEPS)))
+    return StepTimes(
+        decode_step_seconds=(time.perf_counter() - prefilled) / len(decoded),
+        prompt_flops_per_second=reply.prompt_flops / (prefilled - started),
+    )
 
 
-def _prefill(prompt_tokens: int, choices: int, new_tokens: int) -> pb.PrefillCall:
+def _pause_at_peak(tower: VisionTower, image_shape: Sequence[int]) -> Generator[None, None, list[torch.Tensor]]:
+    """Encode a blank image as far as the end of the second block. Later blocks need no more memory."""
+    frames, height, width, channels = image_shape
+    patches = tower.config.patch_config.patch_count(height, width)
+    frames_at_once = max(1, min(frames, tower.kernels.best_rows // patches))
+    block_flops = tower.flops([frames_at_once, height, width, channels]) / len(tower.blocks)
+    embedding_flops = frames_at_once * patches * tower.patch_embedding.flops_per_row
+
+    budget = Budget(embedding_flops + 1.9 * block_flops)
+    job = tower.encode([torch.zeros(*image_shape, dtype=torch.uint8)], budget)
+    for _ in job:
+        if budget.left <= 0:
+            break
+    return job
+
+
+def _scratch_core(model: Model, runner: ModelRunner, pages: int, prompt_tokens: int) -> EngineCore:
+    """Return a core with no caches, so that nothing of the made-up work is left for a user's request to find."""
+    encoder = DataParallelEncoder(model.tower, model.decoder.ranks)
+    return EngineCore(runner, encoder, pages, pb.WarmupCall(max_batch_prefill_tokens=prompt_tokens))
+
+
+def _prefill_call(prompt_tokens: int, choices: int, new_tokens: int) -> pb.PrefillCall:
     request = pb.NewRequest(
         prompt=np.zeros(prompt_tokens, np.int32).tobytes(),
         position_ids=np.zeros((3, prompt_tokens), np.int32).tobytes(),
@@ -60,4 +88,6 @@ def _prefill(prompt_tokens: int, choices: int, new_tokens: int) -> pb.PrefillCal
         max_new_tokens=new_tokens,
         choices=[pb.Choice(index=index) for index in range(choices)],
     )
-    return pb.PrefillCall(new_batch_id=1, requests=[request], flops=1e18, idle_flops=1e18)
+    return pb.PrefillCall(
+        new_batch_id=_BATCH_ID, requests=[request], flops=_UNLIMITED_FLOPS, idle_flops=_UNLIMITED_FLOPS
+    )

@@ -1,0 +1,98 @@
+"""Gives rows their pages of the KV cache, from the prefix cache where it can."""
+
+from typing import NamedTuple
+
+from trifocal_shard.cache.page_pool import PAGE_SIZE, PagePool, pages_for
+from trifocal_shard.cache.prefix_keys import prefix_key
+from trifocal_shard.state.row import Row
+from trifocal_shard.state.slots import SlotTable
+
+
+class PageCopy(NamedTuple):
+    source: int
+    destination: int
+
+
+class KvCacheManager:
+    """Owns the rows' page tables. It handles page numbers only: the keys and values are the `ModelRunner`'s.
+
+    A row writes only to pages that no other row uses, and only pages full of committed tokens enter the prefix cache.
+    """
+
+    def __init__(self, pool: PagePool, slots: SlotTable, prefix_caching: bool) -> None:
+        self.pool = pool
+        self._slots = slots
+        self._prefix_caching = prefix_caching
+
+    def pages(self, row: Row) -> list[int]:
+        return self._slots.page_table[row.slot, : row.page_count].tolist()
+
+    def reserve(self, row: Row, stop: int, copies: list[PageCopy]) -> None:
+        """Give the row pages of its own for its tokens up to `stop`. After `OutOfPagesError` it may be called again.
+
+        A partly filled page that other rows share is copied on write: the copy to make is added to `copies`.
+        """
+        current = row.computed // PAGE_SIZE
+        if current < row.page_count:
+            page = self._page(row, current)
+            if self.pool.ref_counts[page] > 1:
+                own = self.pool.allocate()
+                self._slots.set_page(row.slot, current, own)
+                self.pool.release(page)
+                copies.append(PageCopy(page, own))
+        while row.page_count * PAGE_SIZE < stop:
+            self._append_page(row, self.pool.allocate())
+
+    def commit(self, row: Row, stop: int) -> None:
+        """Note that the row is computed up to `stop`, and put the pages that this filled in the prefix cache."""
+        if self._prefix_caching:
+            for index in range(row.computed // PAGE_SIZE, stop // PAGE_SIZE):
+                self.pool.add_to_prefix_cache(self._page(row, index), prefix_key(row, index))
+        row.computed = stop
+
+    def next_prefix_key(self, row: Row) -> bytes | None:
+        """Return the key of the page that the row fills next, or None if no cached page could stand in for it.
+
+        The last token is always computed, because its logits are needed. So is a prompt whose logits are all needed.
+        """
+        index = row.computed // PAGE_SIZE
+        holds_last_token = (index + 1) * PAGE_SIZE >= len(row)
+        if not self._prefix_caching or holds_last_token or row.group.prompt_logprobs is not None:
+            return None
+        return prefix_key(row, index)
+
+    def match_prefix(self, row: Row) -> int:
+        """Move the row past the pages that the prefix cache has, and return how many tokens that saved."""
+        before = row.computed
+        while (key := self.next_prefix_key(row)) in self.pool.page_by_key:
+            page = self.pool.page_by_key[key]
+            self.pool.share(page)
+            self._truncate(row, row.computed // PAGE_SIZE)  # a page that the row had begun is of no more use
+            self._append_page(row, page)
+            row.computed = row.page_count * PAGE_SIZE
+        return row.computed - before
+
+    def fork(self, parent: Row) -> None:
+        """Count the references of a new row that has copied the parent's page table."""
+        for page in self.pages(parent):
+            self.pool.share(page)
+
+    def trim(self, row: Row) -> None:
+        """Release the pages that were reserved for tokens that the row did not keep."""
+        self._truncate(row, pages_for(row.computed))
+
+    def release(self, row: Row) -> None:
+        self._truncate(row, 0)
+
+    def _page(self, row: Row, index: int) -> int:
+        return self._slots.page_table.item(row.slot, index)
+
+    def _append_page(self, row: Row, page: int) -> None:
+        self._slots.set_page(row.slot, row.page_count, page)
+        row.page_count += 1
+
+    def _truncate(self, row: Row, page_count: int) -> None:
+        # Last page first: it will be evicted first, and is useless without those before it.
+        while row.page_count > page_count:
+            row.page_count -= 1
+            self.pool.release(self._page(row, row.page_count))

@@ -1,0 +1,82 @@
+"""Decides what the vision tower does in a step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from trifocal_models.vision.budget import Budget
+from trifocal_shard.cache.encoder_cache import EncoderCache, EncoderJob, NeededImage
+from trifocal_shard.scheduling.plan import EncoderWork
+from trifocal_shard.state.group import ImageSpan
+
+MAX_PAUSED_JOBS = 2  # each can hold a gigabyte of activations
+
+
+@dataclass(frozen=True)
+class EncoderPlanner:
+    """Shares a step's budget out between jobs. An image that fits is finished, and a larger one is paused."""
+
+    cache: EncoderCache
+    joint_flops: Callable[[Sequence[Sequence[int]]], float]  # of encoding images of these shapes together
+    rank_count: int
+
+    def flops_left(self, span: ImageSpan) -> float:
+        image = self.cache.needed[span.digest]
+        if image.embeddings is not None:
+            return 0
+        alone = self._flops([image])
+        return min(alone, image.job.flops_left) if image.job else alone
+
+    def plan(self, spans: list[ImageSpan], budget: Budget, work: list[EncoderWork]) -> bool:
+        """Add to `work` what the budget allows, and return whether the step will have all these images' embeddings."""
+        images = [self.cache.needed[span.digest] for span in spans]
+        # Paused images first: until they end, the others may not be allowed to start.
+        images.sort(key=lambda image: image.job is None)
+        return all(self._plan_image(image, budget, work) for image in images)
+
+    def _plan_image(self, image: NeededImage, budget: Budget, work: list[EncoderWork]) -> bool:
+        if image.embeddings is not None or (image.job and image.job.flops_left == 0):
+            return True
+        if image.pixels is None or budget.left <= 0:
+            return False
+        job = image.job or self._new_job(image, budget)
+        if job is None:
+            return False
+        flops = min(job.flops_left, budget.left)
+        job.flops_left -= flops
+        budget.left -= flops
+        ends_job = job.flops_left == 0
+        work.append(EncoderWork(job, flops, ends_job))
+        return ends_job
+
+    def _new_job(self, first: NeededImage, budget: Budget) -> EncoderJob | None:
+        """Return None if the job would pause, and too many have."""
+        first_flops = self._flops([first])
+        paused = {image.job for image in self.cache.needed.values() if image.job and image.job.flops_left > 0}
+        if first_flops > budget.left and len(paused) >= MAX_PAUSED_JOBS:
+            return None
+
+        # Small images join in while all fit in this step. So do others, while a rank would stand idle.
+        images = [first]
+        room = budget.left - first_flops
+        idle_ranks = self.rank_count - _frame_count(first)
+        for other in self.cache.needed.values():
+            if other is first or other.pixels is None or other.job:
+                continue
+            flops = self._flops([other])
+            if flops <= room or (idle_ranks > 0 and flops <= 2 * first_flops):
+                images.append(other)
+                room -= flops
+                idle_ranks -= _frame_count(other)
+
+        job = EncoderJob(images, self._flops(images))
+        for image in images:
+            image.job = job
+        return job
+
+    def _flops(self, images: list[NeededImage]) -> float:
+        return self.joint_flops([image.span.shape for image in images])
+
+
+def _frame_count(image: NeededImage) -> int:
+    frames, *_ = image.span.shape
+    return frames

@@ -1,0 +1,126 @@
+"""Chunked prefill: decides which prompts a step works on, and how far."""
+
+from dataclasses import dataclass, field
+
+from trifocal_models.vision.budget import Budget
+from trifocal_proto import generate_pb2 as pb
+from trifocal_shard.scheduling.encoder_planner import EncoderPlanner
+from trifocal_shard.scheduling.plan import Chunk, EncoderWork
+from trifocal_shard.scheduling.running import RunningRequests
+from trifocal_shard.state.row import Row
+
+_IN_ORDER_EVERY = 4  # slices
+
+
+@dataclass(frozen=True)
+class PrefillLimits:
+    max_tokens: int  # in one step
+    flops_per_token: int
+    flops_per_key: int  # for each key that a token attends to
+
+
+@dataclass
+class PrefillSlice:
+    """The prompt work of one step."""
+
+    chunks: list[Chunk] = field(default_factory=list)
+    encoder_work: list[EncoderWork] = field(default_factory=list)
+    decoder_flops: float = 0
+
+
+class PrefillPlanner:
+    """Shares a budget of floating-point operations out between the waiting rows, for their images and their tokens.
+
+    The row with the least work left goes first, so that a short prompt does not wait behind a long one. In every
+    fourth slice the row with the lowest order key does, so that a long one is not starved.
+    """
+
+    def __init__(self, running: RunningRequests, encoder: EncoderPlanner, limits: PrefillLimits) -> None:
+        self._running = running
+        self._encoder = encoder
+        self._limits = limits
+        self._slice_count = 0
+
+    def plan(self, call: pb.PrefillCall) -> PrefillSlice:
+        for row in self._running.waiting:
+            row.group.cached_tokens += self._running.kv_cache.match_prefix(row)
+        self.retain_images()
+        for pixels in call.pixels:
+            self._encoder.cache.receive_pixels(pixels.digest, pixels.data)
+
+        # The router's figure rests on earlier steps. Should the batch have grown since, prompts still get a third.
+        running_rows = len(self._running.batch(call.batch_id))
+        busy_flops = max(call.flops, running_rows * self._limits.flops_per_token / 2)
+        budget = Budget(busy_flops if running_rows else call.idle_flops)
+        planned = self._fill_slice(budget, busy_flops)
+        self._slice_count += 1
+        return planned
+
+    def retain_images(self) -> None:
+        """Keep the images that waiting rows need, and abandon the others."""
+        self._encoder.cache.retain(span for row in self._running.waiting for span in row.images_ahead())
+
+    def wanted_images(self) -> list[pb.StepReply.WantedImage]:
+        """Return the images whose pixels the router should send with the next slice."""
+        spans = []
+        request_ids = {}
+        for row in self._most_urgent_first():
+            for span in row.images_ahead():
+                spans.append(span)
+                request_ids[span.digest] = row.group.id
+        digests = self._encoder.cache.wanted_pixels(spans)
+        return [pb.StepReply.WantedImage(request_id=request_ids[digest], digest=digest) for digest in digests]
+
+    def _fill_slice(self, budget: Budget, busy_flops: float) -> PrefillSlice:
+        planned = PrefillSlice()
+        tokens_left = self._limits.max_tokens
+        keys_in_slice = set()
+        for row in self._most_urgent_first():
+            key = self._running.kv_cache.next_prefix_key(row)
+            if key is not None and key in keys_in_slice:
+                continue  # another row is computing this page, and it will be in the prefix cache
+            if not self._encoder.plan(row.images_ahead(), budget, planned.encoder_work):
+                continue
+            if budget.left <= 0 or tokens_left == 0:
+                break
+            keys_in_slice.add(key)
+
+            token_flops = self._token_flops(row)
+            count = next(budget.ranges(len(row) - row.computed, token_flops, tokens_left)).stop
+            stop = row.computed + count
+            planned.chunks.append(Chunk(row, row.computed, stop, _choices_to_sample(row, stop)))
+            planned.decoder_flops += count * token_flops
+            tokens_left -= count
+            if stop == len(row):
+                # A first token is due, and should no more wait for others' work than a running row's would.
+                budget.left = min(budget.left, busy_flops)
+        return planned
+
+    def _most_urgent_first(self) -> list[Row]:
+        rows = sorted(self._running.waiting, key=lambda row: (self._flops_left(row), row.group.order_key))
+        if rows and self._slice_count % _IN_ORDER_EVERY == 0:
+            first = min(rows, key=lambda row: row.group.order_key)
+            rows.remove(first)
+            rows.insert(0, first)
+        return rows
+
+    def _flops_left(self, row: Row) -> float:
+        for_tokens = (len(row) - row.computed) * self._limits.flops_per_token
+        for_images = sum(self._encoder.flops_left(span) for span in row.images_ahead())
+        return for_tokens + for_images
+
+    def _token_flops(self, row: Row) -> int:
+        """Return roughly what a token in the middle of the row's next chunk costs."""
+        keys = row.computed + min(len(row) - row.computed, 256) // 2
+        return self._limits.flops_per_token + self._limits.flops_per_key * keys
+
+
+def _choices_to_sample(row: Row, stop: int) -> list[int]:
+    """Return the choices that get a token once a waiting row is computed up to `stop`."""
+    group = row.group
+    if stop < len(row):
+        return []
+    if group.is_prompt_done or group.beam_width:
+        return [row.choice]
+    # A choice that is resumed first catches up on what it had generated.
+    return [index for index, choice in group.choices.items() if not choice.generated]

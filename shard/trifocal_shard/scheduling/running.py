@@ -1,0 +1,84 @@
+"""The running requests: every row in the shard, and where it is."""
+
+from collections.abc import Callable
+
+from llguidance import LLMatcher
+
+from trifocal_shard.cache.kv_cache import KvCacheManager
+from trifocal_shard.cache.page_pool import PagePool, pages_for
+from trifocal_shard.state.batch import EMPTY_BATCH, VlmBatch
+from trifocal_shard.state.group import RowGroup
+from trifocal_shard.state.row import Row
+from trifocal_shard.state.slots import SlotTable
+
+
+class RunningRequests:
+    """Makes and releases all rows, with their slots and pages.
+
+    Between steps, a row is either `waiting`, with tokens to prefill, or in one of the `batches`. A request is in
+    `groups` for as long as it has a row.
+    """
+
+    def __init__(self, pages: int, prefix_caching: bool) -> None:
+        self.slots = SlotTable()
+        self.kv_cache = KvCacheManager(PagePool(pages), self.slots, prefix_caching)
+        self.groups: dict[int, RowGroup] = {}  # by request id
+        self.waiting: list[Row] = []
+        self.batches: dict[int, VlmBatch] = {}  # by batch id
+        self.rows: dict[int, Row] = {}  # by slot
+
+    def batch(self, batch_id: int) -> VlmBatch:
+        return self.batches.get(batch_id, EMPTY_BATCH)
+
+    def admit(self, group: RowGroup, matcher: LLMatcher | None = None) -> Row:
+        """Queue the row that computes a new request's prompt."""
+        row = Row(group, self.slots.allocate(group), matcher=matcher)
+        self.groups[group.id] = group
+        self.waiting.append(row)
+        self._register(row)
+        return row
+
+    def fork(self, parent: Row) -> Row:
+        """Return a copy of a row, which shares its pages. The caller puts it in a batch or among the waiting."""
+        child = parent.copy_to(self.slots.fork(parent.slot))
+        self.kv_cache.fork(parent)
+        self._register(child)
+        return child
+
+    def append(self, row: Row, token_id: int) -> None:
+        """Give a row its next token, which its penalties and its grammar see from then on."""
+        row.generated.append(token_id)
+        if row.slot in self.slots.token_counts:
+            self.slots.token_counts[row.slot].add(token_id)
+        if row.matcher:
+            row.matcher.consume_token(token_id)
+
+    def release(self, row: Row) -> None:
+        """Free a row's pages and slot. The caller takes it out of its batch."""
+        self.kv_cache.release(row)
+        self.slots.free(row.slot)
+        del self.rows[row.slot]
+        row.is_released = True
+        row.group.row_count -= 1
+        if row.group.row_count == 0:
+            del self.groups[row.group.id]
+
+    def drop(self, is_dropped: Callable[[Row], bool]) -> None:
+        """Release some rows, wherever they are."""
+        for row in list(self.rows.values()):
+            if is_dropped(row):
+                self.release(row)
+        self.waiting = [row for row in self.waiting if not row.is_released]
+        for batch_id, batch in self.batches.items():
+            kept = [index for index, row in enumerate(batch.rows) if not row.is_released]
+            self.batches[batch_id] = batch.filter(kept)
+
+    def unpromised_pages(self) -> int:
+        """Return the free pages less those that the rows are about to take. The result may be negative."""
+        for_waiting = sum(pages_for(len(row) + 1) - row.page_count for row in self.waiting)
+        for_running = sum(len(batch) for batch in self.batches.values())
+        return self.kv_cache.pool.free - for_waiting - for_running
+
+    def _register(self, row: Row) -> None:
+        self.rows[row.slot] = row
+        row.group.row_count += 1

@@ -1,0 +1,1 @@
+"""What the shard keeps between steps: requests, their rows, the rows' slots, and batches."""

@@ -1,0 +1,91 @@
+"""A request as the shard holds it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from trifocal_proto import generate_pb2 as pb
+
+
+@dataclass(frozen=True)
+class ImageSpan:
+    """An image or a video of a prompt, and the tokens that take its embeddings."""
+
+    digest: bytes
+    shape: tuple[int, ...]  # of its pixels
+    token_indexes: np.ndarray  # [image tokens], ascending
+
+
+class EncodingTime(NamedTuple):
+    """When the vision tower worked on an image. Each field returns how many seconds ago that was."""
+
+    began: Callable[[], float]
+    ended: Callable[[], float]
+
+
+class OpenChoice(NamedTuple):
+    seed: int
+    generated: list[int]  # before a preemption or a crash
+
+
+class FinishedBeam(NamedTuple):
+    score: float
+    tokens: list[pb.Token]
+
+
+class RowGroup:
+    """What the rows of one request share: the prompt, the settings, and the request's place in the order.
+
+    A group is admitted and preempted whole. One row computes its prompt, and the others fork from that row.
+    """
+
+    def __init__(self, message: pb.NewRequest) -> None:
+        self.id = message.id
+        self.order_key = message.order_key
+
+        self.prompt = np.frombuffer(message.prompt, np.int32)
+        self.position_ids = np.frombuffer(message.position_ids, np.int32).reshape(3, -1)  # M-RoPE: [3, prompt]
+        # Generated tokens go on from the prompt's highest position, which after an image is not its length.
+        self.first_generated_position = int(self.position_ids.max()) + 1
+        self.images = [
+            ImageSpan(image.digest, tuple(image.shape), np.frombuffer(image.token_indexes, np.int32))
+            for image in message.images
+        ]
+
+        # A part of a message keeps the whole call in memory, pixels included, so this one is copied.
+        self.sampling = pb.Sampling()
+        self.sampling.CopyFrom(message.sampling)
+        biases = dict(message.sampling.logit_bias)
+        self.biased_token_ids = np.fromiter(biases.keys(), np.int64)
+        self.biases = np.fromiter(biases.values(), np.float32)
+        self.max_new_tokens = message.max_new_tokens
+        self.min_new_tokens = message.min_new_tokens
+        self.stop_token_ids = frozenset(message.stop_token_ids)
+        self.choices = {choice.index: OpenChoice(choice.seed, list(choice.generated)) for choice in message.choices}
+
+        self.beam_width = message.beam_search.width  # 0 without beam search
+        self.length_penalty = message.beam_search.length_penalty
+        self.finished_beams: list[FinishedBeam] = []  # best first
+
+        # What is reported when the prompt is done.
+        self.is_prompt_done = False
+        self.cached_tokens = 0
+        self.encoding_times: list[EncodingTime] = []  # of the images that were not cached
+        self.prompt_logprobs: list[float] | None = [] if message.prompt_logprobs else None
+
+        self.row_count = 0
+
+    @property
+    def beam_candidates(self) -> int:
+        """How many tokens each beam proposes: enough to go on, even if its likeliest ones are the stop tokens."""
+        return self.beam_width * max(2, 1 + len(self.stop_token_ids))
+
+    def finish_after(self, token_id: int, count: int) -> pb.Finish.ValueType:
+        """Return why, if at all, a row ends when this is its `count`-th generated token."""
+        if token_id in self.stop_token_ids:
+            return pb.FINISH_STOP_TOKEN
+        if count >= self.max_new_tokens:
+            return pb.FINISH_LENGTH
+        return pb.FINISH_NONE

@@ -1,0 +1,69 @@
+"""One sequence of tokens: a choice or a beam of a request."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from llguidance import LLMatcher
+
+from trifocal_proto import generate_pb2 as pb
+from trifocal_shard.state.group import ImageSpan, RowGroup
+
+
+@dataclass(eq=False, slots=True)
+class Row:
+    """A prompt and the tokens generated after it. Only committed steps change it.
+
+    A running row has computed all its tokens but the newest. Its pages, settings and penalty counts are in its slot
+    of the `SlotTable`.
+    """
+
+    group: RowGroup
+    slot: int
+    choice: int = 0
+    generated: list[int] = field(default_factory=list)
+    computed: int = 0  # tokens whose keys and values are in the KV cache
+    page_count: int = 0
+    prefix_keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as they have been needed
+    matcher: LLMatcher | None = None  # where in the request's grammar the generated tokens have led
+    beam_tokens: list[pb.Token] = field(default_factory=list)  # under beam search, `generated` in full
+    beam_logprob: float = 0.0
+    is_released: bool = False  # a step that was launched before may still name the row
+
+    def __len__(self) -> int:
+        return len(self.group.prompt) + len(self.generated)
+
+    @property
+    def tokens_left(self) -> int:
+        """How many more tokens the row may generate."""
+        return self.group.max_new_tokens - len(self.generated)
+
+    def token_ids(self, start: int, stop: int) -> np.ndarray:  # [stop - start]
+        prompt = self.group.prompt
+        generated = self.generated[max(0, start - len(prompt)) : max(0, stop - len(prompt))]
+        return np.concatenate([prompt[start:stop], np.array(generated, np.int32)])
+
+    def position_ids(self, start: int, stop: int) -> np.ndarray:  # [3, stop - start]
+        """Return the M-RoPE positions of these tokens. A generated token has the same on all three axes."""
+        group = self.group
+        prompt_length = len(group.prompt)
+        generated_indexes = np.arange(max(start, prompt_length), stop, dtype=np.int32) - prompt_length
+        generated = np.broadcast_to(group.first_generated_position + generated_indexes, (3, len(generated_indexes)))
+        return np.concatenate([group.position_ids[:, start:stop], generated], axis=1)
+
+    def images_ahead(self) -> list[ImageSpan]:
+        """Return the images that still have tokens to compute."""
+        return [span for span in self.group.images if span.token_indexes[-1] >= self.computed]
+
+    def copy_to(self, slot: int) -> "Row":
+        return Row(
+            group=self.group,
+            slot=slot,
+            choice=self.choice,
+            generated=self.generated.copy(),
+            computed=self.computed,
+            page_count=self.page_count,
+            prefix_keys=self.prefix_keys.copy(),
+            matcher=self.matcher.deep_copy() if self.matcher else None,
+            beam_tokens=self.beam_tokens.copy(),
+            beam_logprob=self.beam_logprob,
+        )
