@@ -19,6 +19,7 @@ from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.options import CPU_MODEL, Options
+from trifocal_router.scheduling.new_request import new_request
 from trifocal_shard.core import EngineCore
 from trifocal_shard.execution.model_runner import ModelRunner
 
@@ -92,7 +93,9 @@ def answer_with_logprobs(model, generation, forced=None):
     encoder = DataParallelEncoder(model.tower, ONE_RANK)
     core = EngineCore(ModelRunner(model.decoder, pages), encoder, pages, pb.WarmupCall(max_batch_prefill_tokens=4096))
     pixels = [pb.Pixels(digest=image.digest, data=image.pixels.tobytes()) for _, image in generation.prompt.images]
-    call = pb.PrefillCall(new_batch_id=1, requests=[generation.message(0)], pixels=pixels, flops=1e18, idle_flops=1e18)
+    call = pb.PrefillCall(
+        new_batch_id=1, requests=[new_request(generation, 0)], pixels=pixels, flops=1e18, idle_flops=1e18
+    )
     with patch.object(model.decoder, "logits", logits):
         replies = [*core.prefill(call), *core.decode(pb.DecodeCall(batch_id=1, steps=TOKENS))]
     return [token.id for reply in replies for token in reply.tokens], torch.cat(logprobs)

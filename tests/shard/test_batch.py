@@ -12,6 +12,7 @@ from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.params import Params
+from trifocal_router.scheduling.new_request import new_request
 from trifocal_shard.startup.config import ShardConfig
 from trifocal_shard.startup.warmup import warm_up
 from trifocal_shard.state.batch import VlmBatch
@@ -35,7 +36,7 @@ def test_rows_join_one_a_step_and_one_leaves(qwen, core, size):
         )
         image = generation.prompt.images[0][1]
         call = pb.PrefillCall(
-            batch_id=0, new_batch_id=1, requests=[generation.message(number)], flops=1e18, idle_flops=1e18
+            batch_id=0, new_batch_id=1, requests=[new_request(generation, number)], flops=1e18, idle_flops=1e18
         )
         call.pixels.add(digest=image.digest, data=image.pixels.tobytes())
         tokens += next(core.prefill(call)).tokens

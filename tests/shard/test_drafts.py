@@ -14,6 +14,7 @@ from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.params import Params
+from trifocal_router.scheduling.new_request import new_request
 from trifocal_shard.core import EngineCore
 from trifocal_shard.execution.model_runner import ModelRunner
 
@@ -37,7 +38,7 @@ def run(qwen):
     call.pixels.add(digest=image.digest, data=image.pixels.tobytes())
     for number, settings in enumerate(SETTINGS):
         generation = Generation(prompt, Params(max_tokens=TOKENS, **settings), builder.tokenizer, [])
-        call.requests.append(generation.message(number))
+        call.requests.append(new_request(generation, number))
 
     @torch.inference_mode()
     def run(drafter=None, graphs=False):

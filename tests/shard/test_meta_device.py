@@ -16,6 +16,7 @@ from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.params import Params
+from trifocal_router.scheduling.new_request import new_request
 from trifocal_shard.core import EngineCore
 from trifocal_shard.execution.model_runner import ModelRunner, StepOutput
 
@@ -53,7 +54,7 @@ def test_the_model_runs_on_the_meta_device(launches, family, request, monkeypatc
     core = EngineCore(runner, DataParallelEncoder(model.tower, ONE_RANK), 64, config)
     pixels = [pb.Pixels(digest=image.digest, data=image.pixels.tobytes())]
     for number in range(2):  # the second is a mixed step, in which the first request's rows copy their shared page
-        requests = [generation.message(number)]
+        requests = [new_request(generation, number)]
         next(
             core.prefill(pb.PrefillCall(new_batch_id=1, requests=requests, pixels=pixels, flops=1e18, idle_flops=1e18))
         )

@@ -12,6 +12,7 @@ from trifocal_kernels.select import tuned_kernels
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import join_pieces
 from trifocal_router.params import Params
+from trifocal_router.scheduling.new_request import new_request
 from trifocal_shard.sampling import sampler
 from trifocal_shard.sampling.metadata import SamplingMetadata
 from trifocal_shard.scheduling.plan import Sample
@@ -68,7 +69,7 @@ CASES = {
 
 def row_with(**settings):
     prompt = join_pieces([np.array(PROMPT, np.int32)])
-    return Generation(prompt, Params(max_tokens=9, **settings), TOKENIZER, [EOS]).message(0)
+    return new_request(Generation(prompt, Params(max_tokens=9, **settings), TOKENIZER, [EOS]), 0)
 
 
 def metadata_of(messages, generated=GENERATED, pending=None, draft=()):

@@ -5,6 +5,7 @@ import torch
 from tests.support.simulation import Simulation, text
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.params import Params
+from trifocal_router.scheduling.new_request import new_request
 from trifocal_shard.server.model_thread import ModelThread
 from trifocal_shard.server.service import ShardService
 
@@ -27,7 +28,7 @@ async def test_an_error_in_a_step_drops_its_requests_and_the_shard_goes_on(monke
     await service.Warmup(pb.WarmupCall(), None)
 
     def prefill(number):
-        request = simulation.submit([text(0, 40)], Params(max_tokens=1)).message(number)
+        request = new_request(simulation.submit([text(0, 40)], Params(max_tokens=1)), number)
         return service.Prefill(pb.PrefillCall(number=number, new_batch_id=1, requests=[request], idle_flops=1e9), None)
 
     with monkeypatch.context() as patch:

@@ -9,6 +9,7 @@ from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.limits import fit
 from trifocal_router.intake.prompt import join_pieces
 from trifocal_router.params import Params
+from trifocal_router.scheduling.new_request import new_request
 from trifocal_shard.cache.page_pool import PAGE_SIZE
 from trifocal_shard.scheduling.encoder_planner import MAX_PAUSED_JOBS
 
@@ -297,7 +298,7 @@ def test_a_launched_step_outlives_a_filter_and_a_merge():
     simulation = Simulation(pages=3, overlap_scheduling=True)
     shard, tokens = simulation.shard, []
     requests = [([text(seed, 10)], params(12)) for seed in range(3)]
-    messages = [simulation.submit(*request).message(number) for number, request in enumerate(requests)]
+    messages = [new_request(simulation.submit(*request), number) for number, request in enumerate(requests)]
     for method, call in [
         (shard.prefill, pb.PrefillCall(new_batch_id=1, requests=messages[:2], idle_flops=1e9, flops=1e9)),
         (shard.decode, pb.DecodeCall(batch_id=1, steps=2)),

@@ -8,6 +8,7 @@ from itertools import count
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.errors import GenerationError
 from trifocal_router.generation import Generation
+from trifocal_router.scheduling.new_request import new_request, pages_to_start
 from trifocal_router.scheduling.pace import Pace
 from trifocal_router.scheduling.quarantine import Quarantine
 from trifocal_router.scheduling.queue import WaitingQueue
@@ -69,7 +70,7 @@ class Scheduler:
         self.waiting.discard(request_id)
         self.quarantine.discard(request_id)
         generation = self.running.pop(request_id, None)
-        if generation and not all(choice.finish for choice in generation.choices):
+        if generation and generation.open_choices():
             self._rows_to_filter.append(pb.FilterCall.Rows(request_id=request_id))
 
     def suspect(self, request_ids: Iterable[int], cause: str) -> bool:
@@ -172,14 +173,14 @@ class Scheduler:
         admitted = []
         while (request_id := self._next_to_admit()) is not None:
             generation = self.waiting[request_id]
-            pages = generation.pages_to_start(self._page_size)
+            pages = pages_to_start(generation, self._page_size)
             if in_flight.pages + pages > free_pages and self.running:
                 break
             in_flight.pages += pages
             self.waiting.discard(request_id)
             self.running[request_id] = generation
             generation.timeline.enter("prefill")
-            admitted.append(generation.message(request_id))
+            admitted.append(new_request(generation, request_id))
         return admitted
 
     def _next_to_admit(self) -> int | None:

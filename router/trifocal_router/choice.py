@@ -1,0 +1,46 @@
+"""One answer of a request, and its tokens."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Finish = Literal["length", "stop_token", "stop_string"]
+
+
+def plain_finish(finish: Finish | None) -> str | None:
+    """Return the finish reason as OpenAI and vLLM report it."""
+    if finish is None:
+        return None
+    return "length" if finish == "length" else "stop"
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    choice: int
+    id: int
+    logprob: float
+    top: list[tuple[int, float]]  # the ids and log-probabilities of the likeliest tokens in its place
+    text: str  # what it adds to the answer
+    finish: Finish | None
+
+
+@dataclass
+class Choice:
+    index: int
+    seed: int  # alone, it gives this choice again
+    tokens: list[Token] = field(default_factory=list)
+
+    @property
+    def finish(self) -> Finish | None:
+        return self.tokens[-1].finish if self.tokens else None
+
+    @property
+    def text(self) -> str:
+        return "".join(token.text for token in self.tokens)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+    @property
+    def logprob(self) -> float:
+        return sum(token.logprob for token in self.tokens)

@@ -1,0 +1,41 @@
+"""A request as it is admitted: the message that the shard gets, and the pages that it needs at first."""
+
+import numpy as np
+
+from trifocal_proto import generate_pb2 as pb
+from trifocal_router.generation import Generation
+from trifocal_telemetry.tracing import traceparent_of
+
+
+def new_request(generation: Generation, request_id: int) -> pb.NewRequest:
+    """Return the request with what it has generated so far. Its pixels follow when the shard asks for them."""
+    params = generation.params
+    prompt = generation.prompt
+    message = pb.NewRequest(
+        id=request_id,
+        order_key=generation.order_key,
+        prompt=prompt.token_ids.tobytes(),
+        position_ids=prompt.position_ids.tobytes(),
+        sampling=params.sampling_message(),
+        max_new_tokens=params.max_tokens or 0,
+        min_new_tokens=params.min_tokens,
+        stop_token_ids=sorted(generation.stop_token_ids),
+        beam_search=pb.BeamSearch(width=params.beam_width or 0, length_penalty=params.length_penalty),
+        prompt_logprobs=params.prompt_logprobs and generation.cached_tokens is None,
+        grammar=generation.grammar,
+        traceparent=traceparent_of(generation.timeline.span),
+    )
+    for choice in generation.open_choices():
+        message.choices.add(index=choice.index, seed=choice.seed, generated=choice.token_ids)
+    for start, image in prompt.images:
+        token_indexes = (start + np.flatnonzero(image.embedded)).astype(np.int32)
+        message.images.add(digest=image.digest, shape=image.pixels.shape, token_indexes=token_indexes.tobytes())
+    return message
+
+
+def pages_to_start(generation: Generation, page_size: int) -> int:
+    """Return the full pages of the request's tokens so far, and one more for each of its rows."""
+    choices = generation.open_choices()
+    tokens = len(generation.prompt) + sum(len(choice.tokens) for choice in choices)
+    rows = generation.params.beam_width or len(choices)
+    return tokens // page_size + rows
