@@ -7,7 +7,7 @@ from random import Random
 from bench.figures import decode_rate
 from bench.sides import Side
 from bench.workload import TEMPLATE_TOKENS
-from trifocal.cli.load_generator import Answer, Client, new_question, seconds_for
+from trifocal.cli.load_generator import Answer, Client, elapsed_seconds, new_question
 from trifocal_kernels.cpu.target import FEATURES
 
 OURS = "Trifocal"
@@ -56,7 +56,7 @@ async def decode(client: Client, rng: Random, side: Side) -> Result:
 
 async def crowd(client: Client, rng: Random, side: Side) -> Result:
     answers = await client.ask_all([new_question(rng, 128 - TEMPLATE_TOKENS) for _ in range(16)], 128, 16)
-    return Result({CROWD: 16 * 128 / seconds_for(answers)}, answers)
+    return Result({CROWD: 16 * 128 / elapsed_seconds(answers)}, answers)
 
 
 async def photo(client: Client, rng: Random, side: Side) -> Result:
@@ -70,7 +70,7 @@ async def photo(client: Client, rng: Random, side: Side) -> Result:
 
 async def photos(client: Client, rng: Random, side: Side) -> Result:
     answers = await client.ask_all([new_question(rng, 8, PHOTO_SIZE) for _ in range(8)], 64, 8)
-    return Result({PHOTOS: 8 / seconds_for(answers)}, answers)
+    return Result({PHOTOS: 8 / elapsed_seconds(answers)}, answers)
 
 
 async def gap(client: Client, rng: Random, side: Side) -> Result:

@@ -7,7 +7,7 @@ from bench import limits
 from bench.figures import report
 from bench.workload import QWEN2_VL_2B, TEMPLATE_TOKENS, ask_at_once, smolvlm_server, twin_folder
 from tests.support.servers import Server, serving
-from trifocal.cli.load_generator import Answer, new_question, seconds_for
+from trifocal.cli.load_generator import Answer, elapsed_seconds, new_question
 
 
 def clients_and_prompts(rounds: int) -> None:
@@ -17,7 +17,7 @@ def clients_and_prompts(rounds: int) -> None:
         for _ in range(rounds):
             for clients, rates in rates_by_clients.items():
                 answers = _ask_new_questions(server, clients, words=32 - TEMPLATE_TOKENS, tokens=64)
-                rates.append(clients * 64 / seconds_for(answers))
+                rates.append(clients * 64 / elapsed_seconds(answers))
             for prompt_tokens, answers in answers_by_prompt.items():
                 answers += _ask_new_questions(server, 1, words=prompt_tokens - TEMPLATE_TOKENS, tokens=32)
 

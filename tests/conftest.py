@@ -136,5 +136,5 @@ def server(qwen):
 @pytest.fixture(scope="module")
 def forked_shards():
     """Until the end of the file, engines in this process, such as an `LLM`'s, fork their shards."""
-    with patch.object(processes, "_spawn", ForkedShard):
+    with patch.object(processes, "spawn_shard", ForkedShard):
         yield

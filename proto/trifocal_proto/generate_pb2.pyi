@@ -59,7 +59,7 @@ class WarmupCall(_message.Message):
     LARGEST_IMAGE_SHAPE_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
     INT8_FIELD_NUMBER: _builtins.int
-    MEETING_FIELD_NUMBER: _builtins.int
+    RENDEZVOUS_ID_FIELD_NUMBER: _builtins.int
     max_total_tokens: _builtins.int
     max_batch_total_tokens: _builtins.int
     max_batch_prefill_tokens: _builtins.int
@@ -72,7 +72,7 @@ class WarmupCall(_message.Message):
     cuda_memory_fraction: _builtins.float
     int8: _builtins.bool
     """quantise the decoder's weights"""
-    meeting: _builtins.str
+    rendezvous_id: _builtins.str
     """a name that no earlier ranks have met under"""
     @_builtins.property
     def largest_image_shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -96,11 +96,11 @@ class WarmupCall(_message.Message):
         largest_image_shape: _abc.Iterable[_builtins.int] | None = ...,
         vocabulary: Global___Vocabulary | None = ...,
         int8: _builtins.bool = ...,
-        meeting: _builtins.str = ...,
+        rendezvous_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "vocabulary", b"vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "embedding_cache_bytes", b"embedding_cache_bytes", "int8", b"int8", "largest_image_shape", b"largest_image_shape", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "meeting", b"meeting", "overlap_scheduling", b"overlap_scheduling", "prefix_caching", b"prefix_caching", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "embedding_cache_bytes", b"embedding_cache_bytes", "int8", b"int8", "largest_image_shape", b"largest_image_shape", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "prefix_caching", b"prefix_caching", "rendezvous_id", b"rendezvous_id", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_batch_total_tokens: _TypeAlias = _typing.Literal["max_batch_total_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_batch_total_tokens: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens"]  # noqa: Y015

@@ -26,7 +26,7 @@ class ImageItem:
 
 
 @dataclass(frozen=True)
-class Video:
+class VideoItem:
     """A video of a prompt as it was given: a file to sample frames from, or frames that are sampled already."""
 
     kind: ClassVar[str] = "video"
@@ -43,7 +43,7 @@ class Video:
             object.__setattr__(self, "max_frames", Range(1, 1e6).check("max_frames", self.max_frames, int))
 
 
-MediaItem = ImageItem | Video
+MediaItem = ImageItem | VideoItem
 
 
 @dataclass(frozen=True)

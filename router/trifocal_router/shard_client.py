@@ -102,16 +102,16 @@ class ShardClient:
         for connection in self._connections:
             await connection.channel.close()
 
-    async def attach(self, fingerprint: str, patience: float | None) -> pb.ShardInfo:
+    async def attach(self, fingerprint: str, timeout_seconds: float | None) -> pb.ShardInfo:
         """Check that these are all the ranks of the right model, and only then claim them.
 
-        `patience` is the seconds to wait for them to answer, or None for no limit.
+        `timeout_seconds` is the seconds to wait for them to answer, or None for no limit.
         """
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout_seconds):
                 infos = await asyncio.gather(*(connection.wait_for_info() for connection in self._connections))
         except TimeoutError:
-            raise UnavailableError(f"the shards did not come back in {patience} s (--shard-timeout)") from None
+            raise UnavailableError(f"the shards did not come back in {timeout_seconds} s (--shard-timeout)") from None
         self._check_ranks(infos, fingerprint)
         by_rank = {info.rank: connection for info, connection in zip(infos, self._connections, strict=True)}
         self._connections = [by_rank[rank] for rank in sorted(by_rank)]

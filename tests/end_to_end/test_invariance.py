@@ -10,9 +10,10 @@ from tests.support.engines import chat, finished, greedy, one_by_one, outcome, r
 from tests.support.pictures import picture
 from tests.support.twins import TWINS
 from trifocal_router.errors import InvalidRequestError
-from trifocal_router.generation import Generation
 from trifocal_router.params import Params
-from trifocal_router.request import ChatPrompt, RawPrompt, Request, Video
+from trifocal_router.request import ChatPrompt, RawPrompt, Request, VideoItem
+from trifocal_router.scheduling import scheduler
+from trifocal_router.scheduling.new_request import new_request
 from trifocal_router.scheduling.pace import Pace
 
 A, B = picture(1, 280, 230), picture(2, 100, 150)
@@ -130,7 +131,7 @@ async def test_preemption_in_the_middle_of_each_answer(setup, solo, prefix_cachi
             older = greedy(RawPrompt("<|endoftext|>" * 20), 16, ignore_eos=True, n=min(10, 19 - pages))
             before = await engine.health()
             sent = []
-            with patch.object(Generation, "message", autospec=True, side_effect=noting(sent)):
+            with patch.object(scheduler, "new_request", noting(sent)):
                 _, generation = await together(engine, [older, request])
             assert (await engine.health()).preemptions > before.preemptions
             assert max(sent) > 0 or request.params.beam_width  # which starts again from its prompt
@@ -138,10 +139,10 @@ async def test_preemption_in_the_middle_of_each_answer(setup, solo, prefix_cachi
         assert list(map(outcome, await together(engine, requests()))) == solo
 
 
-def noting(generated_counts, message=Generation.message):
+def noting(generated_counts):
     def note(generation, request_id):
         generated_counts.append(len(generation.choices[0].tokens))
-        return message(generation, request_id)
+        return new_request(generation, request_id)
 
     return note
 
@@ -164,7 +165,7 @@ async def test_each_image_gets_its_own_answer(setup):
 async def test_every_family_under_batching_chunking_cache_hits_and_preemption(family, request):
     folder, asked = request.getfixturevalue(family), requests()
     if family.startswith("qwen"):
-        asked.append(greedy(chat(Video([A, A.rotate(90), A]), B, "What happens?"), 20))
+        asked.append(greedy(chat(VideoItem([A, A.rotate(90), A]), B, "What happens?"), 20))
     async with running(folder, prefix_caching=False, image_cache_mb=0) as engine:
         alone = await one_by_one(engine, asked)
     tokens = max(len(generation.prompt) for generation in alone) + 6 * 32

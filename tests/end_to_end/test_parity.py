@@ -10,8 +10,9 @@ from tests.support.engines import chat, finished, greedy, one_by_one, running, s
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
 from tests.support.twins import TWINS
-from trifocal_router.generation import Generation
-from trifocal_router.request import RawPrompt, Video
+from trifocal_router.request import RawPrompt, VideoItem
+from trifocal_router.scheduling import scheduler
+from trifocal_router.scheduling.new_request import new_request
 
 TOLERANCE = 1e-3
 
@@ -94,8 +95,8 @@ async def test_prompt_logprobs(engine, oracle):
 async def test_video_images_and_text_in_one_batch(engine, oracle):
     if not oracle.is_qwen:
         pytest.skip("this family has no video")
-    slow = Video([picture(n, 150, 100) for n in range(7)], fps=0.3)
-    quick = Video([picture(9, 70, 130)] * 2, fps=4)
+    slow = VideoItem([picture(n, 150, 100) for n in range(7)], fps=0.3)
+    quick = VideoItem([picture(9, 70, 130)] * 2, fps=4)
     prompts = [chat(slow, "What happens?"), chat(picture(1), "Compare", quick, slow), chat("Hi"), chat(picture(2), "?")]
     for prompt, generation in zip(prompts, await together(engine, [greedy(p, 12) for p in prompts]), strict=True):
         assert_matches(generation, oracle.greedy(prompt, 12))
@@ -118,13 +119,11 @@ async def test_a_tied_head(tmp_path):
 
 @pytest.mark.parametrize("axes", [[0, 1, 1], [0, 2, 1], [1, 1, 2]], ids=["no width", "transposed", "no time"])
 async def test_the_twin_would_notice_wrong_positions(qwen, monkeypatch, axes):
-    correct = Generation.message
+    def with_wrong_positions(generation, request_id):
+        generation.prompt = replace(generation.prompt, position_ids=generation.prompt.position_ids[axes])
+        return new_request(generation, request_id)
 
-    def with_wrong_positions(self, request_id):
-        self.prompt = replace(self.prompt, position_ids=self.prompt.position_ids[axes])
-        return correct(self, request_id)
-
-    monkeypatch.setattr(Generation, "message", with_wrong_positions)
+    monkeypatch.setattr(scheduler, "new_request", with_wrong_positions)
     case = cases()[0]
     async with running(qwen, dtype="float32") as engine:
         generation = await finished(engine, case)

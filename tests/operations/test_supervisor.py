@@ -25,7 +25,7 @@ async def engine(qwen):
         return shards[-1]
 
     async with running(qwen, spawned=shards, shard_timeout=3) as engine:
-        with patch.object(processes, "_spawn", spawn):
+        with patch.object(processes, "spawn_shard", spawn):
             engine.shards = shards
             yield engine
 

@@ -16,7 +16,7 @@ from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.media.addresses import is_public
 from trifocal_router.intake.media.fetch import Fetcher
 from trifocal_router.options import Options
-from trifocal_router.request import ChatPrompt, RawPrompt, Video
+from trifocal_router.request import ChatPrompt, RawPrompt, VideoItem
 
 PNG, MP4 = encoded(picture(0)), video_file(8)
 
@@ -125,8 +125,8 @@ async def test_requests_go_on_beside_urls_that_hang(site, qwen):
     async with running(qwen, allowed_media_hosts="127.0.0.1", media_timeout=600) as engine:
         site.seen.clear()
         hanging = [asyncio.create_task(engine.start(by_url("/hang"))) for _ in range(15)]
-        fetched = await finished(engine, by_url("/a.png", Video(site.url("/a.mp4"))))
-        assert outcome(fetched) == outcome(await finished(engine, greedy(chat(PNG, Video(MP4)), 9)))
+        fetched = await finished(engine, by_url("/a.png", VideoItem(site.url("/a.mp4"))))
+        assert outcome(fetched) == outcome(await finished(engine, greedy(chat(PNG, VideoItem(MP4)), 9)))
         await finished(engine, greedy(chat(f"![]({site.url('/text')})"), 1))
         assert site.seen.count("/hang") == 15 and "/text" not in site.seen and not any(task.done() for task in hanging)
         assert "fetch" in [stage.name for stage in fetched.timeline.stages]

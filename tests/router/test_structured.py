@@ -71,7 +71,7 @@ async def test_schemas_hold_under_sampling_beams_ranks_and_a_crash(qwen):
         generations = [await engine.start(request) for request in requests()[::-1]][::-1]
         while len(generations[0].choices[0].tokens) < 10:  # noqa: ASYNC110
             await asyncio.sleep(0.001)
-        with patch.object(processes, "_spawn", ForkedShard):
+        with patch.object(processes, "spawn_shard", ForkedShard):
             shards[1].kill()
             late = await finished(engine, requests()[0])
         for generation in generations:

@@ -14,7 +14,7 @@ from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.media.video import open_clip
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.options import Options
-from trifocal_router.request import ImageItem, RawPrompt, Video
+from trifocal_router.request import ImageItem, RawPrompt, VideoItem
 
 
 def sampled(data, fps=2, max_frames=768):
@@ -81,7 +81,7 @@ def test_a_request_sets_the_rate_and_the_frames(server):
 def test_each_marker_takes_the_next_item_of_its_kind(qwen):
     builder = PromptBuilder(Checkpoint(qwen))
     text = "<|image_pad|><|video_pad|><|image_pad|>"
-    first, video, second = ImageItem(picture(1)), Video([picture(2)] * 4), ImageItem(picture(3))
+    first, video, second = ImageItem(picture(1)), VideoItem([picture(2)] * 4), ImageItem(picture(3))
 
     def digests(text, *media):
         return [placed.image.digest for placed in builder.build(RawPrompt(text, media), 4096).images]
@@ -95,19 +95,19 @@ def test_each_marker_takes_the_next_item_of_its_kind(qwen):
 def test_decoding_stops_when_the_client_has_left(qwen):
     abandoned = Mock(is_set=Mock(side_effect=[False] * 3 + [True]))
     with pytest.raises(InvalidRequestError, match="--decode-timeout"):
-        PromptBuilder(Checkpoint(qwen)).build(chat(Video(WHOLE)), 4096, abandoned=abandoned)
+        PromptBuilder(Checkpoint(qwen)).build(chat(VideoItem(WHOLE)), 4096, abandoned=abandoned)
 
 
 def test_a_family_without_video_says_so(idefics):
     with pytest.raises(InvalidRequestError, match="this model does not take video"):
-        PromptBuilder(Checkpoint(idefics)).build(chat(Video(WHOLE)), 4096)
+        PromptBuilder(Checkpoint(idefics)).build(chat(VideoItem(WHOLE)), 4096)
 
 
 @pytest.mark.parametrize("family", ["qwen", "qwen3"])
 @pytest.mark.parametrize("frames", [1, 7, 200])
 def test_the_token_budget_holds(family, frames, request):
     builder = PromptBuilder(Checkpoint(request.getfixturevalue(family)), Options(max_video_tokens=300))
-    ((_, video),) = builder.build(chat(Video([picture(0, 900, 600)] * frames)), 4096).images
+    ((_, video),) = builder.build(chat(VideoItem([picture(0, 900, 600)] * frames)), 4096).images
     assert 150 < len(video.token_ids) <= 300
 
 
@@ -116,7 +116,7 @@ def test_an_hour_takes_no_more_memory_than_a_minute(qwen, tmp_path):
     for seconds in 60, 3600:
         (file := tmp_path / f"{seconds}.mp4").write_bytes(video_file(seconds, fps=1))
         tracemalloc.start()
-        ((_, video),) = builder.build(chat(Video(file, max_frames=60)), 4096).images
+        ((_, video),) = builder.build(chat(VideoItem(file, max_frames=60)), 4096).images
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert len(video.pixels) == 30

@@ -23,7 +23,7 @@ def test_a_gpus_cache_gets_what_the_largest_step_leaves(qwen, monkeypatch):
         return linear(x, layer, *args, **keywords)
 
     monkeypatch.setattr(kernels, "linear", noting)
-    monkeypatch.setattr(type(kernels), "run_layers", Kernels.run_layers)  # in its parts, as on a GPU
+    monkeypatch.setattr(type(kernels), "fuse", Kernels.fuse)  # operation by operation, as on a GPU
     memory = {"mem_get_info": (7 * GIB, 10 * GIB), "max_memory_reserved": 5 * GIB, "memory_reserved": 3 * GIB}
     for name, answer in (memory | {"reset_peak_memory_stats": None}).items():
         monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
@@ -39,5 +39,9 @@ def test_a_gpus_cache_gets_what_the_largest_step_leaves(qwen, monkeypatch):
     assert pages(0.75) == 2 * GIB // page_bytes
     with pytest.raises(StartError, match="does not fit in memory"):
         pages(0.5)
-    largest = (300, model.decoder.layers[0].gate_up), (LOGITS_ROWS, model.decoder.head), (800, model.tower.blocks[0].up)
+    largest = (
+        (300, model.decoder.layers[0].mlp.gate_up),
+        (LOGITS_ROWS, model.decoder.head),
+        (800, model.tower.blocks[0].up),
+    )
     assert {(rows, id(layer)) for rows, layer in largest} <= shapes

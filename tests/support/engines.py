@@ -9,7 +9,7 @@ from trifocal.runtime import launcher, processes, supervisor
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.options import Options
 from trifocal_router.params import Params
-from trifocal_router.request import ChatPrompt, ImageItem, Request, Video
+from trifocal_router.request import ChatPrompt, ImageItem, Request, VideoItem
 
 
 @asynccontextmanager
@@ -20,7 +20,7 @@ async def running(folder, device="cpu", as_on_a_gpu=False, spawned=None, **optio
     """
     spawned = [] if spawned is None else spawned
 
-    def spawn(*args, usual=processes._spawn):
+    def spawn(*args, usual=processes.spawn_shard):
         spawned.append((ForkedShard if device == "cpu" else usual)(*args))
         return spawned[-1]
 
@@ -30,7 +30,7 @@ async def running(folder, device="cpu", as_on_a_gpu=False, spawned=None, **optio
         return call
 
     async with AsyncExitStack() as stack:
-        with patch.object(supervisor, "warmup_call", warmup_call), patch.object(processes, "_spawn", spawn):
+        with patch.object(supervisor, "warmup_call", warmup_call), patch.object(processes, "spawn_shard", spawn):
             settings = launcher.resolve(Options(model_id=str(folder), device=device, **{"num_shard": 1} | options))
             engine, _ = await stack.enter_async_context(launcher.launch(*settings))
         assert not engine.info.kernels.startswith("reference")
@@ -55,7 +55,7 @@ def chat(*parts):
         if isinstance(part, str):
             content.append({"type": "text", "text": part})
         else:
-            media.append(part if isinstance(part, Video) else ImageItem(part))
+            media.append(part if isinstance(part, VideoItem) else ImageItem(part))
             content.append({"type": media[-1].kind})
     return ChatPrompt([{"role": "user", "content": content}], media)
 

@@ -94,7 +94,7 @@ def run_as_python_would(command, environment, folder):
     from tests.support.forked_shards import ForkedShard
     from trifocal.runtime import processes
 
-    processes._spawn = ForkedShard
+    processes.spawn_shard = ForkedShard
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

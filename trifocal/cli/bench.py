@@ -68,7 +68,7 @@ def _summarize(clients: int, answers: "list[Answer]", seconds: float) -> _RunSum
 
 async def _sweep(arguments: argparse.Namespace, client_counts: list[int], image_size: tuple[int, int] | None) -> None:
     # Imported here, so that a server does not wait for an HTTP client's imports.
-    from trifocal.cli.load_generator import connect, new_question, seconds_for
+    from trifocal.cli.load_generator import connect, elapsed_seconds, new_question
 
     rng = random.Random()
     async with connect(arguments.url, arguments.model, arguments.api_key) as client:
@@ -79,7 +79,7 @@ async def _sweep(arguments: argparse.Namespace, client_counts: list[int], image_
             request_count = clients * arguments.requests
             questions = [new_question(rng, arguments.prompt_tokens, image_size) for _ in range(request_count)]
             answers = await client.ask_all(questions, arguments.output_tokens, clients)
-            summary = _summarize(clients, answers, seconds_for(answers))
+            summary = _summarize(clients, answers, elapsed_seconds(answers))
             print(summary.line(arguments.json_output), flush=True)
             if summary.output_tokens != arguments.output_tokens:
                 print("Answers ended early: this server does not honour `ignore_eos`.", file=sys.stderr)

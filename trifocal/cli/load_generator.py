@@ -74,7 +74,7 @@ class Answer:
         return True
 
 
-def seconds_for(answers: Sequence[Answer]) -> float:
+def elapsed_seconds(answers: Sequence[Answer]) -> float:
     """Return the time from the first request to the last token."""
     return max(answer.arrivals[-1] for answer in answers) - min(answer.sent for answer in answers)
 

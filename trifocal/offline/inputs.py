@@ -14,7 +14,7 @@ from trifocal_router.api.openai.messages import Message, chat_prompt
 from trifocal_router.errors import InvalidRequestError, describe
 from trifocal_router.intake.media.fetch import is_url
 from trifocal_router.intake.media.images import FORMATS
-from trifocal_router.request import ChatPrompt, FileSource, ImageItem, ImageSource, MediaItem, RawPrompt, Video
+from trifocal_router.request import ChatPrompt, FileSource, ImageItem, ImageSource, MediaItem, RawPrompt, VideoItem
 
 Input = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -116,22 +116,22 @@ def _file_source(file: str | bytes | os.PathLike) -> FileSource:
     return Path(file)
 
 
-def _read_video(video: Any) -> Video:
+def _read_video(video: Any) -> VideoItem:
     match video:
         case {"url": url}:
             return replace(_read_video(url), fps=video.get("fps"), max_frames=video.get("max_frames"))
         case tuple([frames, Mapping() as metadata]):
             return _with_metadata(_read_video(frames), metadata)
         case str() | bytes() | os.PathLike():
-            return Video(_file_source(video))
+            return VideoItem(_file_source(video))
         case np.ndarray() | list() | tuple() if all(_is_frame(item) for item in video):
-            return Video(_LazyFrames(video))
+            return VideoItem(_LazyFrames(video))
     raise InvalidRequestError(
         "a video must be a path, a URL, a file's bytes, PIL images or a uint8 array [frames, height, width, 3]"
     )
 
 
-def _with_metadata(video: Video, metadata: Mapping[str, Any]) -> Video:
+def _with_metadata(video: VideoItem, metadata: Mapping[str, Any]) -> VideoItem:
     """Apply vLLM's metadata: `fps`, and for frames sampled from a longer video, `frames_indices` and its length."""
     video = replace(video, fps=metadata.get("fps"), max_frames=metadata.get("max_frames"))
     indexes = metadata.get("frames_indices")

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from trifocal_router.generation import Choice, Generation, plain_finish
+from trifocal_router.choice import Choice, plain_finish
+from trifocal_router.generation import Generation
 from trifocal_router.text.tokenizer import Tokenizer
 
 

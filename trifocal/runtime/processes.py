@@ -75,7 +75,7 @@ async def local_shards(options: Options, checkpoint: Checkpoint) -> AsyncIterato
         for rank in range(world_size):
             address = f"unix:{scratch}/rank-{rank}"
             command = [*shard_command(options, checkpoint, address), f"--scratch={scratch}"]
-            processes[address] = _spawn(command, _environment(rank, world_size))
+            processes[address] = spawn_shard(command, _environment(rank, world_size))
         yield processes
     finally:
         for rank, process in enumerate(processes.values()):
@@ -94,7 +94,7 @@ async def watch_process(process: subprocess.Popen) -> None:
     raise UnavailableError(f"the shard {_describe_exit(process.returncode)}")
 
 
-def _spawn(command: list[str], environment: dict[str, str]) -> subprocess.Popen:
+def spawn_shard(command: list[str], environment: dict[str, str]) -> subprocess.Popen:
     """Start a shard in a session of its own, so that Ctrl-C reaches only this process, which then ends all in order."""
     return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
 

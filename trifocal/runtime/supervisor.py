@@ -178,7 +178,7 @@ def warmup_call(options: Options, prompts: PromptBuilder, on_cpu: bool) -> pb.Wa
         eos_token_ids = prompts.processor.checkpoint.eos_token_ids
         vocabulary = pb.Vocabulary(tokenizer_json=prompts.tokenizer.as_json(), eos_token_ids=eos_token_ids)
     return pb.WarmupCall(
-        meeting=secrets.token_hex(8),
+        rendezvous_id=secrets.token_hex(8),
         vocabulary=vocabulary,
         int8=options.quantize == "int8",
         max_total_tokens=options.max_total_tokens,

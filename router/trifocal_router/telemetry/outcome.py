@@ -4,8 +4,9 @@ import logging
 
 from opentelemetry import trace
 
+from trifocal_router.choice import plain_finish
 from trifocal_router.errors import GenerationError, UnavailableError
-from trifocal_router.generation import Generation, plain_finish
+from trifocal_router.generation import Generation
 from trifocal_router.params import Params
 from trifocal_router.request import ChatPrompt, Request
 from trifocal_router.telemetry import metrics

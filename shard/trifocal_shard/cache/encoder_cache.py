@@ -28,6 +28,7 @@ class NeededImage:
     """An image that a waiting row needs. It has its pixels first, then also a job, and at last only embeddings."""
 
     span: ImageSpan
+    flops: float | None = None  # of encoding it alone, once a plan has needed that
     pixels: Tensor | None = None
     job: EncoderJob | None = None
     embeddings: Tensor | None = None  # [image tokens, 1 + DeepStack layers, hidden]

@@ -23,7 +23,7 @@ class EncoderPlanner:
         image = self.cache.needed[span.digest]
         if image.embeddings is not None:
             return 0
-        alone = self._flops([image])
+        alone = self._flops_alone(image)
         return min(alone, image.job.flops_left) if image.job else alone
 
     def plan(self, spans: list[ImageSpan], budget: Budget, work: list[EncoderWork]) -> bool:
@@ -50,7 +50,7 @@ class EncoderPlanner:
 
     def _new_job(self, first: NeededImage, budget: Budget) -> EncoderJob | None:
         """Return None if the job would pause, and too many have."""
-        first_flops = self._flops([first])
+        first_flops = self._flops_alone(first)
         paused = {image.job for image in self.cache.needed.values() if image.job and image.job.flops_left > 0}
         if first_flops > budget.left and len(paused) >= MAX_PAUSED_JOBS:
             return None
@@ -62,19 +62,21 @@ class EncoderPlanner:
         for other in self.cache.needed.values():
             if other is first or other.pixels is None or other.job:
                 continue
-            flops = self._flops([other])
+            flops = self._flops_alone(other)
             if flops <= room or (idle_ranks > 0 and flops <= 2 * first_flops):
                 images.append(other)
                 room -= flops
                 idle_ranks -= _frame_count(other)
 
-        job = EncoderJob(images, self._flops(images))
+        job = EncoderJob(images, self.joint_flops([image.span.shape for image in images]))
         for image in images:
             image.job = job
         return job
 
-    def _flops(self, images: list[NeededImage]) -> float:
-        return self.joint_flops([image.span.shape for image in images])
+    def _flops_alone(self, image: NeededImage) -> float:
+        if image.flops is None:
+            image.flops = self.joint_flops([image.span.shape])
+        return image.flops
 
 
 def _frame_count(image: NeededImage) -> int:

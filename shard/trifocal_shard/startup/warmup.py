@@ -36,7 +36,7 @@ def warm_up(config: ShardConfig, call: pb.WarmupCall) -> tuple[EngineCore, pb.Sh
     dtype = model_config.stored_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
     device = _select_device(config)
     if ranks.count > 1:
-        _init_process_group(config, call.meeting)
+        _init_process_group(config, call.rendezvous_id)
 
     logger.info("Checking the kernels; the first start also compiles them")
     kernels = select_kernels(device, dtype, model_config.attention_shapes(PAGE_SIZE), call.int8)

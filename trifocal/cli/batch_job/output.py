@@ -6,7 +6,8 @@ from typing import Any, BinaryIO
 
 from trifocal.cli.batch_job.entries import EntryId
 from trifocal.cli.errors import CommandError
-from trifocal_router.generation import Choice, Generation, plain_finish
+from trifocal_router.choice import Choice, plain_finish
+from trifocal_router.generation import Generation
 
 Record = dict[str, Any]
 

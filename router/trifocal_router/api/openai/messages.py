@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from trifocal_router.api.fields import Items, Json
-from trifocal_router.request import ChatPrompt, ImageItem, MediaItem, Video
+from trifocal_router.request import ChatPrompt, ImageItem, MediaItem, VideoItem
 
 
 class TextPart(BaseModel):
@@ -40,10 +40,10 @@ class VideoPart(BaseModel):
     type: Literal["video_url"]
     video_url: VideoUrl | str
 
-    def to_item(self) -> Video:
+    def to_item(self) -> VideoItem:
         if isinstance(self.video_url, str):
-            return Video(self.video_url)
-        return Video(self.video_url.url, self.video_url.fps, self.video_url.max_frames)
+            return VideoItem(self.video_url)
+        return VideoItem(self.video_url.url, self.video_url.fps, self.video_url.max_frames)
 
 
 Part = TextPart | ImagePart | VideoPart

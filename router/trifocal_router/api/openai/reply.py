@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from trifocal_router.api.fields import Json
 from trifocal_router.api.openai.request import Body, ChatBody, CompletionBody
-from trifocal_router.generation import Generation, Token, plain_finish
+from trifocal_router.choice import Token, plain_finish
+from trifocal_router.generation import Generation
 from trifocal_router.structured.tool_parser import ToolCallParser
 
 _FINGERPRINT = f"trifocal-{metadata.version('trifocal')}"  # TGI's client refuses a null

@@ -15,9 +15,10 @@ from trifocal_router.api.openai.request import ChatBody, CompletionBody
 from trifocal_router.api.spec import body_spec
 from trifocal_router.api.tgi.headers import compute_headers, cost_headers
 from trifocal_router.api.transport import EventStream, engine_of, json_reply, read_body, unless_disconnected
+from trifocal_router.choice import Token
 from trifocal_router.engine import Engine
 from trifocal_router.errors import NoRouteError, RequestError
-from trifocal_router.generation import Generation, Token
+from trifocal_router.generation import Generation
 from trifocal_router.request import Request
 
 routes = APIRouter(prefix="/v1", tags=["OpenAI"])

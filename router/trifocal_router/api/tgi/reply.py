@@ -2,7 +2,8 @@
 
 from trifocal_router.api.fields import Json
 from trifocal_router.api.tgi.request import GenerateBody
-from trifocal_router.generation import Choice, Generation, Token
+from trifocal_router.choice import Choice, Token
+from trifocal_router.generation import Generation
 
 _FINISH_REASONS = {"length": "length", "stop_token": "eos_token", "stop_string": "stop_sequence"}
 

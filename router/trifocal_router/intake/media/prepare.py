@@ -16,7 +16,7 @@ from trifocal_models.processor import PreparedImage, Processor, UnusableMediaErr
 from trifocal_router.intake.media.images import open_image, upright_rgb
 from trifocal_router.intake.media.video import DEFAULT_FPS, clip_of_frames, open_clip
 from trifocal_router.options import Options
-from trifocal_router.request import FileSource, ImageItem, MediaItem, Video
+from trifocal_router.request import FileSource, ImageItem, MediaItem, VideoItem
 from trifocal_router.telemetry import metrics
 
 _LOW_DETAIL_PIXELS = 512**2
@@ -62,7 +62,7 @@ class MediaPreparer:
             return from_image(item.source)
         return self._through_cache(item.source, from_file, settings=(max_pixels,))
 
-    def _prepare_video(self, video: Video, max_pixels: int | None, check_time: Callable[[], None]) -> PreparedImage:
+    def _prepare_video(self, video: VideoItem, max_pixels: int | None, check_time: Callable[[], None]) -> PreparedImage:
         fps = video.fps or DEFAULT_FPS
         max_frames = min(video.max_frames or _MAX_FRAMES, self._max_video_tokens // _MIN_TOKENS_PER_FRAME)
 

@@ -1,16 +1,13 @@
-"""Compares this checkout with another commit, over HTTP: `python -m bench.versus_commit COMMIT answers speed`."""
+"""Compares this checkout with one of another commit, over HTTP: their answers, bit for bit, and their speed."""
 
 import argparse
 import base64
-import io
 import os
 import random
 import subprocess
 import sys
-import tarfile
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 
@@ -20,7 +17,7 @@ from tests.support import twins
 from tests.support.pictures import encoded, picture
 from tests.support.servers import serving
 from tests.support.videos import numbered_frame, video_file
-from trifocal.cli.load_generator import new_question, seconds_for
+from trifocal.cli.load_generator import elapsed_seconds, new_question
 from trifocal_router.options import CPU_MODEL
 
 HERE = Path(__file__).parent.parent
@@ -41,14 +38,6 @@ SETTINGS = [
     {"use_beam_search": True, "n": 3, "top_logprobs": 2, "ignore_eos": False},
     {"use_beam_search": True, "n": 2, "repetition_penalty": 1.2, "length_penalty": 2},
 ]
-
-
-@contextmanager
-def checkout_of(commit):
-    archive = subprocess.run(["git", "archive", commit], cwd=HERE, stdout=subprocess.PIPE, check=True).stdout
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
-        yield Path(folder)
 
 
 def server_from(checkout, model, *flags):
@@ -77,7 +66,10 @@ def answers(other):
                 ]
             ours, theirs = (side.result() for side in asked)
             tokens = sum(len(choice["token_ids"]) for answer in ours for choice in answer["choices"])
-            print(f"{name} {' '.join(flags)}: {tokens} tokens, {'identical' if ours == theirs else 'DIFFERENT'}")
+            print(
+                f"{name} {' '.join(flags)}: {tokens} tokens, {'identical' if ours == theirs else 'DIFFERENT'}",
+                flush=True,
+            )
             all_same = all_same and ours == theirs
     return all_same
 
@@ -112,7 +104,7 @@ def speed(other, rounds):
         return ask(server, [new_question(rng, 32)], 128).decode_rate
 
     def sixteen_clients(server):
-        return 16 * 128 / seconds_for(ask_at_once(server, [new_question(rng, 128) for _ in range(16)], 128))
+        return 16 * 128 / elapsed_seconds(ask_at_once(server, [new_question(rng, 128) for _ in range(16)], 128))
 
     def photo(server):
         return ask(server, [message(new_photo(), QUESTION)], 1).first_token_seconds
@@ -125,21 +117,23 @@ def speed(other, rounds):
                 for server in (ours, theirs) if number % 2 else (theirs, ours):
                     figures[server].append(work(server))
             report(f"{name}: this checkout", figures[ours])
-            report(f"{name}: the other commit", figures[theirs])
+            report(f"{name}: the other", figures[theirs])
             report_ratio(f"{name}: this over the other", figures[ours], figures[theirs])
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m bench.versus_commit", description=__doc__)
-    parser.add_argument("commit")
+    parser = argparse.ArgumentParser(prog="python -m bench.versus_checkout", description=__doc__)
+    parser.add_argument("other", type=Path, help="the folder of the other checkout")
     parser.add_argument("parts", nargs="+", choices=["answers", "speed"])
     parser.add_argument("--rounds", type=int, default=6)
     arguments = parser.parse_args()
-    with checkout_of(arguments.commit) as other:
-        if "speed" in arguments.parts:
-            speed(other, arguments.rounds)
-        if "answers" in arguments.parts and not answers(other):
-            sys.exit("Some answers differ.")
+    other = arguments.other.resolve()
+    if not (other / "trifocal").is_dir():  # or both sides would run the installed code, and always agree
+        parser.error(f"{other} is not a checkout of Trifocal")
+    if "speed" in arguments.parts:
+        speed(other, arguments.rounds)
+    if "answers" in arguments.parts and not answers(other):
+        sys.exit("Some answers differ.")
 
 
 if __name__ == "__main__":
