@@ -7,15 +7,17 @@ import random
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from itertools import product
 from pathlib import Path
 
 from bench.figures import report, report_ratio
-from bench.workload import QUESTION, ask, ask_at_once, message, new_photo
+from bench.workload import CHAT_ROUTE, QUESTION, Json, ask, ask_at_once, message, new_photo
 from tests.support import twins
 from tests.support.pictures import encoded, picture
-from tests.support.servers import serving
+from tests.support.servers import Server, serving
 from tests.support.videos import numbered_frame, video_file
 from trifocal.cli.load_generator import elapsed_seconds, new_question
 from trifocal_router.options import CPU_MODEL
@@ -40,16 +42,16 @@ SETTINGS = [
 ]
 
 
-def server_from(checkout, model, *flags):
+def server_from(checkout: Path, model: str | Path, *flags: str) -> AbstractContextManager[Server]:
     path = os.pathsep.join(str(checkout / folder) for folder in PACKAGE_FOLDERS)
     return serving(model, *flags, cwd=checkout, env=os.environ | {"PYTHONPATH": path}, stderr=subprocess.DEVNULL)
 
 
-def answers(other):
+def answers(other: Path) -> bool:
     """Return whether every token and log-probability is the same, to the last bit."""
     all_same = True
     with tempfile.TemporaryDirectory() as folder:
-        cases = [("SmolVLM-256M", CPU_MODEL, ["--max-pixels=262144"])]
+        cases: list[tuple[str, str | Path, list[str]]] = [("SmolVLM-256M", CPU_MODEL, ["--max-pixels=262144"])]
         for name, write in TWIN_WRITERS.items():
             Path(folder, name).mkdir()
             twin = write(Path(folder, name))
@@ -60,21 +62,18 @@ def answers(other):
 
         for (name, model, flags), ranks in product(cases, [1, 2]):
             flags = [*flags, f"--num-shard={ranks}"]
+            with_video = name.startswith("Qwen")
             with ThreadPoolExecutor(2) as sides:
-                asked = [
-                    sides.submit(_answers_of, side, model, flags, name.startswith("Qwen")) for side in (HERE, other)
-                ]
+                asked = [sides.submit(_answers_of, side, model, flags, with_video) for side in (HERE, other)]
             ours, theirs = (side.result() for side in asked)
             tokens = sum(len(choice["token_ids"]) for answer in ours for choice in answer["choices"])
-            print(
-                f"{name} {' '.join(flags)}: {tokens} tokens, {'identical' if ours == theirs else 'DIFFERENT'}",
-                flush=True,
-            )
+            verdict = "identical" if ours == theirs else "DIFFERENT"
+            print(f"{name} {' '.join(flags)}: {tokens} tokens, {verdict}", flush=True)
             all_same = all_same and ours == theirs
     return all_same
 
 
-def _answers_of(checkout, model, flags, with_video):
+def _answers_of(checkout: Path, model: str | Path, flags: Sequence[str], with_video: bool) -> list[Json]:
     photos = [encoded(picture(seed, 150 + 90 * seed, 210), "JPEG") for seed in range(2)]
     questions = [message("Tell a story."), message(photos[0], QUESTION), message(*photos, "Compare them.")]
     if with_video:
@@ -86,33 +85,34 @@ def _answers_of(checkout, model, flags, with_video):
 
     with server_from(checkout, model, *flags) as server, ThreadPoolExecutor(8) as clients:
 
-        def chat(body):
-            return {"choices": server.http.post("/v1/chat/completions", json=body).raise_for_status().json()["choices"]}
+        def chat(body: Json) -> Json:
+            reply = server.http.post(CHAT_ROUTE, json=body).raise_for_status().json()
+            return {"choices": reply["choices"]}
 
         results = list(clients.map(chat, bodies))
         # TGI's dialect adds typical-p, processed log-probabilities, and the prompt's own.
-        parameters = {"max_new_tokens": 20, "seed": 5, "typical_p": 0.8, "details": True, "decoder_input_details": True}
+        parameters = {"max_new_tokens": 20, "seed": 5, "typical_p": 0.8, "decoder_input_details": True}
         reply = server.http.post("/generate", json={"inputs": "Once upon a time " * 12, "parameters": parameters})
         return [*results, {"choices": [], "generated": reply.raise_for_status().json()}]
 
 
-def speed(other, rounds):
+def speed(other: Path, rounds: int) -> None:
     """Both servers stay up, and take turns at each piece of work. Which goes first alternates."""
     rng = random.Random(0)
 
-    def one_client(server):
+    def one_client(server: Server) -> float:
         return ask(server, [new_question(rng, 32)], 128).decode_rate
 
-    def sixteen_clients(server):
+    def sixteen_clients(server: Server) -> float:
         return 16 * 128 / elapsed_seconds(ask_at_once(server, [new_question(rng, 128) for _ in range(16)], 128))
 
-    def photo(server):
+    def photo(server: Server) -> float:
         return ask(server, [message(new_photo(), QUESTION)], 1).first_token_seconds
 
     works = {"One client, tokens/s": one_client, "16 clients, tokens/s": sixteen_clients, "New photo, s": photo}
     with server_from(HERE, CPU_MODEL) as ours, server_from(other, CPU_MODEL) as theirs:
         for name, work in works.items():
-            figures = {ours: [], theirs: []}
+            figures: dict[Server, list[float]] = {ours: [], theirs: []}
             for number in range(rounds):
                 for server in (ours, theirs) if number % 2 else (theirs, ours):
                     figures[server].append(work(server))
@@ -121,7 +121,7 @@ def speed(other, rounds):
             report_ratio(f"{name}: this over the other", figures[ours], figures[theirs])
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.versus_checkout", description=__doc__)
     parser.add_argument("other", type=Path, help="the folder of the other checkout")
     parser.add_argument("parts", nargs="+", choices=["answers", "speed"])

@@ -28,10 +28,6 @@ class DataParallelEncoder:
         self.ranks = ranks
         self.device = tower.kernels.device
 
-    def flops(self, shape: Sequence[int]) -> int:
-        """Return what `encode` charges for one image with pixels of this shape."""
-        return self.joint_flops([shape])
-
     def joint_flops(self, shapes: Sequence[Sequence[int]]) -> int:
         """Return exactly what `encode` charges for images with pixels of these shapes: the busiest rank's work."""
         if self.ranks.count == 1:

@@ -34,9 +34,6 @@ class PatchConfig:
     def patches_per_token(self) -> int:
         return self.merge_size**2
 
-    def patch_count(self, height: int, width: int) -> int:
-        return (height // self.patch_size) * (width // self.patch_size)
-
     def frame_counts(self, height: int, width: int) -> FrameCounts:
         """Count what `patchify` makes of one frame, without making it."""
         token_side = self.patch_size * self.merge_size

@@ -128,6 +128,14 @@ class VisionTower(ABC):
             frames += [self.config.patch_config.frame_counts(height, width)] * frame_count
         return sum(self._group_flops(frames[group]) for group in self._groups(frames))
 
+    def flops_until_peak(self, shape: Sequence[int]) -> float:
+        """Return what `encode` charges for one image until late in the second block. No later pause holds more."""
+        frame_count, height, width, *_ = shape
+        frames = [self.config.patch_config.frame_counts(height, width)] * frame_count
+        first_group = frames[next(self._groups(frames))]
+        block_flops = [self._block_flops(block, first_group) for block in self.blocks[:2]]
+        return self._embedding_flops(first_group) + sum(block_flops) - block_flops[-1] / 10
+
     def tokens(self, shape: Sequence[int]) -> int:
         """Return how many embeddings pixels of this shape give."""
         frame_count, height, width, *_ = shape
@@ -161,16 +169,19 @@ class VisionTower(ABC):
             yield slice(start, len(frames))
 
     def _group_flops(self, frames: list[FrameCounts]) -> int:
-        """Return what `_encode_frames` charges. Every patch pays for attention over the group's longest sequence."""
-        longest_frame = max(frame.patches for frame in frames)
-        longest_window = max(frame.longest_window for frame in frames)
-        per_patch = self.patch_embedding.flops_per_row
-        per_token = self.merger.flops_per_token
-        for block in self.blocks:
-            keys = longest_window if block.is_windowed else longest_frame
-            per_patch += block.qkv.flops_per_row + self._flops_after_qkv(block, keys)
-            if block.deepstack_merger:
-                per_token += block.deepstack_merger.flops_per_token
+        """Return what `_encode_frames` charges."""
+        for_blocks = sum(self._block_flops(block, frames) for block in self.blocks)
+        for_merger = sum(frame.tokens for frame in frames) * self.merger.flops_per_token
+        return self._embedding_flops(frames) + for_blocks + for_merger
+
+    def _embedding_flops(self, frames: list[FrameCounts]) -> int:
+        return sum(frame.patches for frame in frames) * self.patch_embedding.flops_per_row
+
+    def _block_flops(self, block: VisionBlock, frames: list[FrameCounts]) -> int:
+        """Return what one block charges. Every patch pays for attention over the group's longest sequence."""
+        keys = max(frame.longest_window if block.is_windowed else frame.patches for frame in frames)
+        per_patch = block.qkv.flops_per_row + self._flops_after_qkv(block, keys)
+        per_token = block.deepstack_merger.flops_per_token if block.deepstack_merger else 0
         return sum(frame.patches * per_patch + frame.tokens * per_token for frame in frames)
 
     def _encode_frames(self, frames: list[Tensor], budget: Budget) -> Generator[None, None, Tensor]:

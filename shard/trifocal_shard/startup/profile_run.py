@@ -59,14 +59,8 @@ def _time_request(core: EngineCore, prompt_tokens: int) -> StepTimes:
 
 
 def _pause_at_peak(tower: VisionTower, image_shape: Sequence[int]) -> Generator[None, None, list[torch.Tensor]]:
-    """Encode a blank image as far as the end of the second block. Later blocks need no more memory."""
-    frames, height, width, channels = image_shape
-    patches = tower.config.patch_config.patch_count(height, width)
-    frames_at_once = max(1, min(frames, tower.kernels.best_rows // patches))
-    block_flops = tower.flops([frames_at_once, height, width, channels]) / len(tower.blocks)
-    embedding_flops = frames_at_once * patches * tower.patch_embedding.flops_per_row
-
-    budget = Budget(embedding_flops + 1.9 * block_flops)
+    """Encode a blank image up to the pause at which it holds most memory."""
+    budget = Budget(tower.flops_until_peak(image_shape))
     job = tower.encode([torch.zeros(*image_shape, dtype=torch.uint8)], budget)
     for _ in job:
         if budget.left <= 0:
