@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from bench.workload import QUESTION, chat_body, message, new_photo, smolvlm_server
+from bench.workload import CHAT_ROUTE, QUESTION, chat_body, message, new_photo, smolvlm_server
 from tests.support.engines import chat, greedy
 from tests.support.oracle import Oracle
 from trifocal_kernels.select import tuned_kernels
@@ -27,27 +27,31 @@ TOKENS = 64
 
 
 def run(rounds):
-    folder, size = find_checkpoint(CPU_MODEL).folder, {"longest_edge": 512}
-    oracle, in_bfloat16, their_errors = Oracle(folder, size=size), Oracle(folder, torch.bfloat16, size=size), []
+    folder = find_checkpoint(CPU_MODEL).folder
+    size = {"longest_edge": 512}
+    oracle = Oracle(folder, size=size)
+    oracle_in_bfloat16 = Oracle(folder, torch.bfloat16, size=size)
     cases = [["Why is the sky blue?"], [new_photo(), QUESTION], [new_photo(300, 700), new_photo(), "Compare them."]]
+    their_errors = []
     for dtype in "float32", "auto":
-        differences, same = [], 0
+        our_errors = []
+        same_answers = 0
         with smolvlm_server(512, f"--dtype={dtype}") as server:
             for parts in cases:
                 body = chat_body([message(*parts)], TOKENS, logprobs=True, return_token_ids=True)
-                (choice,) = server.http.post("/v1/chat/completions", json=body).json()["choices"]
+                (choice,) = server.http.post(CHAT_ROUTE, json=body).json()["choices"]
                 prompt = chat(*(part if isinstance(part, str) else Image.open(io.BytesIO(part)) for part in parts))
                 expected = oracle.score(prompt, choice["token_ids"])[-TOKENS:]
-                differences += list(
-                    np.abs([entry["logprob"] for entry in choice["logprobs"]["content"]] - np.array(expected))
-                )
+                ours = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+                our_errors += list(np.abs(np.subtract(ours, expected)))
                 if dtype == "auto":
-                    theirs = in_bfloat16.score(prompt, choice["token_ids"])[-TOKENS:]
+                    theirs = oracle_in_bfloat16.score(prompt, choice["token_ids"])[-TOKENS:]
                     their_errors += list(np.abs(np.subtract(theirs, expected)))
-                same += choice["token_ids"] == oracle.greedy(prompt, TOKENS, eos_token_id=None)[1]
+                _, expected_ids, _ = oracle.greedy(prompt, TOKENS, eos_token_id=None)
+                same_answers += choice["token_ids"] == expected_ids
         print(
-            f"--dtype {dtype}: largest difference {max(differences):.1e}, mean {np.mean(differences):.1e}; "
-            f"{same} of {len(cases)} greedy answers of {TOKENS} tokens are identical"
+            f"--dtype {dtype}: largest difference {max(our_errors):.1e}, mean {np.mean(our_errors):.1e}; "
+            f"{same_answers} of {len(cases)} greedy answers of {TOKENS} tokens are identical"
         )
     print(f"transformers in bfloat16: largest difference {max(their_errors):.1e}, mean {np.mean(their_errors):.1e}")
 
@@ -59,7 +63,8 @@ def int8(rounds):
     kernels = tuned_kernels(torch.device("cpu"), torch.bfloat16)
     plain, rounded = (ModelConfig(checkpoint, int8=int8).load(kernels) for int8 in (False, True))
     questions = [QUESTION, "What colours and shapes are there, and where?", "Write a short story about it."]
-    divergences, agreements = [], []
+    divergences = []
+    agreements = []
     for number in range(12):
         request = greedy(chat(Image.open(io.BytesIO(new_photo())), questions[number % 3]), TOKENS)
         generation = Generation(

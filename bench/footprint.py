@@ -55,11 +55,11 @@ def _seconds_per_step(server: Server, waiting: int) -> float:
 
         tokens = (line for line in running.iter_lines() if line)
         next(tokens)
-        steps_before = server.shard_health().progress
+        steps_before = server.shard_health().steps
         cpu_before = cpu_seconds(server.router)
         for _ in range(1500):
             next(tokens)
         cpu = cpu_seconds(server.router) - cpu_before
-        steps = server.shard_health().progress - steps_before
+        steps = server.shard_health().steps - steps_before
     assert server.pages_in_use() == 0
     return cpu / steps

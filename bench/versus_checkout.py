@@ -7,11 +7,12 @@ import random
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 from bench.figures import report, report_ratio
 from bench.workload import CHAT_ROUTE, QUESTION, Json, ask, ask_at_once, message, new_photo
@@ -42,6 +43,13 @@ SETTINGS = [
 ]
 
 
+class Case(NamedTuple):
+    name: str
+    model: str | Path
+    flags: list[str]
+    takes_video: bool = False
+
+
 def server_from(checkout: Path, model: str | Path, *flags: str) -> AbstractContextManager[Server]:
     path = os.pathsep.join(str(checkout / folder) for folder in PACKAGE_FOLDERS)
     return serving(model, *flags, cwd=checkout, env=os.environ | {"PYTHONPATH": path}, stderr=subprocess.DEVNULL)
@@ -51,39 +59,41 @@ def answers(other: Path) -> bool:
     """Return whether every token and log-probability is the same, to the last bit."""
     all_same = True
     with tempfile.TemporaryDirectory() as folder:
-        cases: list[tuple[str, str | Path, list[str]]] = [("SmolVLM-256M", CPU_MODEL, ["--max-pixels=262144"])]
-        for name, write in TWIN_WRITERS.items():
-            Path(folder, name).mkdir()
-            twin = write(Path(folder, name))
-            cases.append((f"{name} twin", twin, ["--dtype=float32"]))
-            if name == "Qwen3-VL":
-                for flag in "--dtype=bfloat16", "--dtype=float16", "--quantize=int8":
-                    cases.append((f"{name} twin", twin, [flag]))
-
-        for (name, model, flags), ranks in product(cases, [1, 2]):
-            flags = [*flags, f"--num-shard={ranks}"]
-            with_video = name.startswith("Qwen")
+        for case in _cases(Path(folder)):
             with ThreadPoolExecutor(2) as sides:
-                asked = [sides.submit(_answers_of, side, model, flags, with_video) for side in (HERE, other)]
+                asked = [sides.submit(_answers_of, checkout, case) for checkout in (HERE, other)]
             ours, theirs = (side.result() for side in asked)
             tokens = sum(len(choice["token_ids"]) for answer in ours for choice in answer["choices"])
             verdict = "identical" if ours == theirs else "DIFFERENT"
-            print(f"{name} {' '.join(flags)}: {tokens} tokens, {verdict}", flush=True)
+            print(f"{case.name} {' '.join(case.flags)}: {tokens} tokens, {verdict}", flush=True)
             all_same = all_same and ours == theirs
     return all_same
 
 
-def _answers_of(checkout: Path, model: str | Path, flags: Sequence[str], with_video: bool) -> list[Json]:
+def _cases(folder: Path) -> Iterator[Case]:
+    for name, write in TWIN_WRITERS.items():
+        (folder / name).mkdir()
+        twin = write(folder / name)
+        precisions = ["--dtype=float32"]
+        if name == "Qwen3-VL":
+            precisions += ["--dtype=bfloat16", "--dtype=float16", "--quantize=int8"]
+        for precision, ranks in product(precisions, [1, 2]):
+            yield Case(f"{name} twin", twin, [precision, f"--num-shard={ranks}"], takes_video=name.startswith("Qwen"))
+    for ranks in 1, 3:  # two cannot share its nine heads
+        yield Case("SmolVLM-256M", CPU_MODEL, ["--max-pixels=262144", f"--num-shard={ranks}"])
+
+
+def _answers_of(checkout: Path, case: Case) -> list[Json]:
     photos = [encoded(picture(seed, 150 + 90 * seed, 210), "JPEG") for seed in range(2)]
     questions = [message("Tell a story."), message(photos[0], QUESTION), message(*photos, "Compare them.")]
-    if with_video:
+    if case.takes_video:
         video = base64.b64encode(video_file([numbered_frame(number) for number in range(20)])).decode()
         part = {"type": "video_url", "video_url": {"url": f"data:video/mp4;base64,{video}"}}
         questions.append({"role": "user", "content": [part, {"type": "text", "text": "What happens?"}]})
     common = {"max_tokens": 40, "ignore_eos": True, "logprobs": True, "return_token_ids": True}
     bodies = [{"messages": [question]} | common | settings for question, settings in product(questions, SETTINGS)]
 
-    with server_from(checkout, model, *flags) as server, ThreadPoolExecutor(8) as clients:
+    with server_from(checkout, case.model, *case.flags) as server, ThreadPoolExecutor(8) as clients:
 
         def chat(body: Json) -> Json:
             reply = server.http.post(CHAT_ROUTE, json=body).raise_for_status().json()

@@ -31,7 +31,7 @@ def download(tensor: Tensor) -> Callable[[], Tensor]:
     return wait
 
 
-def mark(device: torch.device) -> Callable[[], float]:
+def record_event(device: torch.device) -> Callable[[], float]:
     """Note when the device gets this far. The function returned waits for it, and says how many seconds ago it was."""
     if device.type != "cuda":
         then = time.perf_counter()

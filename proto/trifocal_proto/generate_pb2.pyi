@@ -52,7 +52,7 @@ class WarmupCall(_message.Message):
     MAX_BATCH_TOTAL_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_BATCH_PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
     PREFIX_CACHING_FIELD_NUMBER: _builtins.int
-    EMBEDDING_CACHE_BYTES_FIELD_NUMBER: _builtins.int
+    ENCODER_CACHE_BYTES_FIELD_NUMBER: _builtins.int
     DECODE_GRAPHS_FIELD_NUMBER: _builtins.int
     OVERLAP_SCHEDULING_FIELD_NUMBER: _builtins.int
     CUDA_MEMORY_FRACTION_FIELD_NUMBER: _builtins.int
@@ -64,7 +64,7 @@ class WarmupCall(_message.Message):
     max_batch_total_tokens: _builtins.int
     max_batch_prefill_tokens: _builtins.int
     prefix_caching: _builtins.bool
-    embedding_cache_bytes: _builtins.int
+    encoder_cache_bytes: _builtins.int
     decode_graphs: _builtins.bool
     """pad decode steps into static buffers; on a GPU, replay CUDA graphs on them"""
     overlap_scheduling: _builtins.bool
@@ -89,7 +89,7 @@ class WarmupCall(_message.Message):
         max_batch_total_tokens: _builtins.int | None = ...,
         max_batch_prefill_tokens: _builtins.int = ...,
         prefix_caching: _builtins.bool = ...,
-        embedding_cache_bytes: _builtins.int = ...,
+        encoder_cache_bytes: _builtins.int = ...,
         decode_graphs: _builtins.bool = ...,
         overlap_scheduling: _builtins.bool = ...,
         cuda_memory_fraction: _builtins.float = ...,
@@ -100,7 +100,7 @@ class WarmupCall(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "vocabulary", b"vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "embedding_cache_bytes", b"embedding_cache_bytes", "int8", b"int8", "largest_image_shape", b"largest_image_shape", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "prefix_caching", b"prefix_caching", "rendezvous_id", b"rendezvous_id", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "encoder_cache_bytes", b"encoder_cache_bytes", "int8", b"int8", "largest_image_shape", b"largest_image_shape", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "prefix_caching", b"prefix_caching", "rendezvous_id", b"rendezvous_id", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_batch_total_tokens: _TypeAlias = _typing.Literal["max_batch_total_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_batch_total_tokens: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens"]  # noqa: Y015
@@ -303,16 +303,14 @@ class ShardHealth(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     FREE_PAGES_FIELD_NUMBER: _builtins.int
-    PROGRESS_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
     MERGES_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     IMAGES_ENCODED_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_COMPUTED_FIELD_NUMBER: _builtins.int
     free_pages: _builtins.int
-    progress: _builtins.int
-    """Totals since the start.
-    steps
-    """
+    steps: _builtins.int
+    """Totals since the start."""
     merges: _builtins.int
     """Concatenate calls that joined rows of more than one batch"""
     preemptions: _builtins.int
@@ -322,7 +320,7 @@ class ShardHealth(_message.Message):
         self,
         *,
         free_pages: _builtins.int = ...,
-        progress: _builtins.int = ...,
+        steps: _builtins.int = ...,
         merges: _builtins.int = ...,
         preemptions: _builtins.int = ...,
         images_encoded: _builtins.int = ...,
@@ -330,7 +328,7 @@ class ShardHealth(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_pages", b"free_pages", "images_encoded", b"images_encoded", "merges", b"merges", "preemptions", b"preemptions", "progress", b"progress", "prompt_tokens_computed", b"prompt_tokens_computed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_pages", b"free_pages", "images_encoded", b"images_encoded", "merges", b"merges", "preemptions", b"preemptions", "prompt_tokens_computed", b"prompt_tokens_computed", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -624,7 +622,7 @@ class PrefillCall(_message.Message):
     idle_flops: _builtins.float
     @_builtins.property
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewRequest]:
-        """join those that are waiting"""
+        """join those that are prefilling"""
 
     @_builtins.property
     def pixels(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pixels]: ...
@@ -893,14 +891,14 @@ class StepReply(_message.Message):
     WANTED_IMAGES_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     SUSPECTS_FIELD_NUMBER: _builtins.int
-    WAITING_ROWS_FIELD_NUMBER: _builtins.int
+    PREFILLING_ROWS_FIELD_NUMBER: _builtins.int
     FREE_PAGES_FIELD_NUMBER: _builtins.int
     DECODED_ROWS_FIELD_NUMBER: _builtins.int
     PROMPT_FLOPS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     error: _builtins.str
     """After an error inside the step, the shard drops every request, since it cannot tell which is the cause."""
-    waiting_rows: _builtins.int
+    prefilling_rows: _builtins.int
     """The state after the step."""
     free_pages: _builtins.int
     """less those that the shard's rows are about to take"""
@@ -936,7 +934,7 @@ class StepReply(_message.Message):
         wanted_images: _abc.Iterable[Global___StepReply.WantedImage] | None = ...,
         error: _builtins.str = ...,
         suspects: _abc.Iterable[_builtins.int] | None = ...,
-        waiting_rows: _builtins.int = ...,
+        prefilling_rows: _builtins.int = ...,
         free_pages: _builtins.int = ...,
         decoded_rows: _builtins.int = ...,
         prompt_flops: _builtins.float = ...,
@@ -944,7 +942,7 @@ class StepReply(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoded_rows", b"decoded_rows", "error", b"error", "failures", b"failures", "free_pages", b"free_pages", "preempted", b"preempted", "prompt_flops", b"prompt_flops", "prompts_done", b"prompts_done", "seconds", b"seconds", "suspects", b"suspects", "tokens", b"tokens", "waiting_rows", b"waiting_rows", "wanted_images", b"wanted_images"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoded_rows", b"decoded_rows", "error", b"error", "failures", b"failures", "free_pages", b"free_pages", "preempted", b"preempted", "prefilling_rows", b"prefilling_rows", "prompt_flops", b"prompt_flops", "prompts_done", b"prompts_done", "seconds", b"seconds", "suspects", b"suspects", "tokens", b"tokens", "wanted_images", b"wanted_images"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,6 +1,6 @@
 """Takes requests, and carries the scheduler's calls to the shard and the shard's replies back.
 
-A request goes from `Engine.start` through intake (`intake/pipeline.py`), which makes it a `Generation`, to the
+A request goes from `Engine.start_all` through intake (`intake/pipeline.py`), which makes it a `Generation`, to the
 `Scheduler`, which decides what calls to make.
 """
 

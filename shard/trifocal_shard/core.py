@@ -47,18 +47,18 @@ class EngineCore:
     ) -> None:
         self.running = RunningRequests(pages, config.prefix_caching)
         self.grammars = grammars
-        self._images = EncoderCache(config.embedding_cache_bytes)
+        self._encoder_cache = EncoderCache(config.encoder_cache_bytes)
         self._prefill_planner = PrefillPlanner(
             self.running,
-            EncoderPlanner(self._images, encoder.joint_flops, encoder.ranks.count),
+            EncoderPlanner(self._encoder_cache, encoder.joint_flops, encoder.ranks.count),
             PrefillLimits(config.max_batch_prefill_tokens, runner.flops_per_token, runner.flops_per_key),
         )
         self._scheduler = StepScheduler(self.running, drafter)
-        self._encoder_runner = EncoderRunner(encoder, self._images)
+        self._encoder_runner = EncoderRunner(encoder, self._encoder_cache)
         self._runner = runner
         self._overlap_scheduling = config.overlap_scheduling
         self._launched: deque[_LaunchedStep] = deque()  # and not yet committed, oldest first
-        self._unreported: list[int] = []  # requests that the router believes to be here, until the next reply
+        self._suspects_on_error: list[int] = []  # the requests that the router believes to be here
         self._totals = pb.ShardHealth()
 
     # The calls.
@@ -66,13 +66,15 @@ class EngineCore:
     def prefill(self, call: pb.PrefillCall) -> Iterator[pb.StepReply]:
         """Run one step with a slice of prompt work. The rows whose prompts it finishes become a new batch."""
         reply = self._begin_reply()
-        self._unreported += [message.id for message in call.requests]
+        self._suspects_on_error += [message.id for message in call.requests]
         if self._launched:
             self._commit(reply)
         for message in call.requests:
             self._admit(message)
 
-        self._launch(self._scheduler.plan(call.batch_id, self._prefill_planner.plan(call), reply), reply)
+        prefill = self._prefill_planner.plan(call, holds_tokens=bool(reply.tokens))
+        plan = self._scheduler.plan(call.batch_id, prefill, reply)
+        self._launch(plan, reply)
         joining = self._commit(reply)
 
         self.running.batches[call.new_batch_id] = VlmBatch.from_rows(joining)
@@ -81,10 +83,12 @@ class EngineCore:
         yield self._end_reply(reply)
 
     def decode(self, call: pb.DecodeCall) -> Iterator[pb.StepReply]:
+        """Run up to `call.steps` decode steps, and yield a reply for each."""
         for _ in range(call.steps):
             reply = self._begin_reply()
             if not self._launched:
-                self._launch(self._scheduler.plan(call.batch_id, PrefillSlice(), reply), reply)
+                plan = self._scheduler.plan(call.batch_id, PrefillSlice(), reply)
+                self._launch(plan, reply)
             if self._overlap_scheduling:
                 next_plan = self._scheduler.plan_ahead(call.batch_id, self._launched[-1].plan)
                 if next_plan:
@@ -95,6 +99,7 @@ class EngineCore:
                 break
 
     def concatenate(self, call: pb.ConcatenateCall) -> Iterator[pb.Done]:
+        """Merge batches into the first of them."""
         batches = [self.running.batches.pop(batch_id, EMPTY_BATCH) for batch_id in call.batch_ids]
         self.running.batches[call.batch_ids[0]] = VlmBatch.concatenate(batches)
         merged = sum(len(batch) > 0 for batch in batches) > 1
@@ -102,6 +107,7 @@ class EngineCore:
         yield pb.Done(merged=merged)
 
     def filter(self, call: pb.FilterCall) -> Iterator[pb.Done]:
+        """Drop the named requests and choices, and free what they hold."""
         requests = {rows.request_id for rows in call.rows if not rows.HasField("choice")}
         choices = {(rows.request_id, rows.choice) for rows in call.rows if rows.HasField("choice")}
         self.running.drop(lambda row: row.group.id in requests or (row.group.id, row.choice) in choices)
@@ -114,13 +120,13 @@ class EngineCore:
         self._launched.clear()
         self.running.drop(lambda row: True)
         self._prefill_planner.retain_images()
-        return self._end_reply(pb.StepReply(error=error, suspects=self._unreported))
+        return self._end_reply(pb.StepReply(error=error, suspects=self._suspects_on_error))
 
     def health(self) -> pb.ShardHealth:
         """Return the shard's totals. Any thread may call this."""
         health = pb.ShardHealth(
             free_pages=self.running.kv_cache.pool.free,
-            images_encoded=self._images.images_encoded,
+            images_encoded=self._encoder_cache.images_encoded,
             preemptions=self._scheduler.preemptions,
         )
         health.MergeFrom(self._totals)
@@ -139,9 +145,9 @@ class EngineCore:
         for work in plan.encoder_work:
             reply.prompt_flops += self._encoder_runner.launch(work)
         for chunk in plan.prefills:
-            chunk.row.group.encoding_times += self._images.take_encoding_times(chunk.row.images_ahead())
+            chunk.row.group.encoding_times += self._encoder_cache.take_encoding_times(chunk.row.images_ahead())
         previous = self._launched[-1].output if self._launched else None
-        output = self._runner.launch(plan, self.running.slots, self._images, previous)
+        output = self._runner.launch(plan, self.running.slots, self._encoder_cache, previous)
         self._launched.append(_LaunchedStep(plan, output))
 
     def _commit(self, reply: pb.StepReply) -> list[Row]:
@@ -152,15 +158,15 @@ class EngineCore:
             assert group.prompt_logprobs is not None
             group.prompt_logprobs += logprobs
         reply.decoded_rows = sum(not row.is_released for row in plan.batch.rows)
-        self._totals.progress += 1
+        self._totals.steps += 1
         self._totals.prompt_tokens_computed += sum(chunk.stop - chunk.start for chunk in plan.prefills)
         return StepCommit(self.running, reply).run(plan, tokens)
 
     def _begin_reply(self) -> pb.StepReply:
-        self._unreported = list(self.running.groups)
+        self._suspects_on_error = list(self.running.groups)
         return pb.StepReply()
 
     def _end_reply(self, reply: pb.StepReply) -> pb.StepReply:
         reply.free_pages = self.running.unpromised_pages()
-        reply.waiting_rows = len(self.running.waiting)
+        reply.prefilling_rows = len(self.running.prefilling)
         return reply

@@ -227,11 +227,11 @@ def test_after_300_streams_dropped_midway_every_page_is_free(server):
 
 def test_a_client_that_gives_up_on_a_whole_reply_cancels_it(server):
     request = {"messages": [{"role": "user", "content": "Go"}], "max_tokens": 4000, "ignore_eos": True, "n": 32}
-    steps = server.shard_health().progress
+    steps = server.shard_health().steps
     with pytest.raises(httpx.ReadTimeout):
         server.http.post("/v1/chat/completions", json=request, timeout=0.3)
     assert server.pages_in_use() == 0
-    assert server.shard_health().progress - steps < 4000
+    assert server.shard_health().steps - steps < 4000
 
 
 def test_beyond_the_queue_the_answer_is_429(qwen):
@@ -270,4 +270,4 @@ def test_a_beam_stream_is_kept_alive_and_can_be_cancelled(qwen):
         ) as response:
             assert list(islice(response.iter_lines(), 4)) == [":", "", ":", ""]
         assert server.pages_in_use() == 0
-        assert 0 < server.shard_health().progress < 4000
+        assert 0 < server.shard_health().steps < 4000

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.simulation import POISON, VOCABULARY, Simulation, image, text
+from tests.support.simulation import POISON, TOKEN_FLOPS, VOCABULARY, Simulation, image, text
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.limits import fit
@@ -117,6 +117,16 @@ def test_a_step_keeps_a_draft_as_far_as_it_is_right_and_one_token_more():
     assert wrong not in simulation.runner.cache[cached_page, :, 0]
 
 
+def test_a_drafter_that_had_no_guess_is_asked_again_under_overlap_scheduling():
+    request = [text(0, 10)], params(30)
+    (expected,) = alone(*request)
+    drafts = {9: [token_id for token_id, _, _ in expected[9:]]}
+    simulation = Simulation(overlap_scheduling=True, drafter=lambda row: drafts.get(len(row.generated), []))
+    simulation.submit(*request)
+    simulation.run()
+    assert [len(step.tokens) for step in simulation.steps if step.tokens] == [1] * 9 + [21]
+
+
 def test_nobody_is_preempted_for_a_draft():
     simulation = Simulation(pages=4, drafter=lambda row: [1] * 99)
     generations = [simulation.submit([text(seed, 10)], params(50)) for seed in range(2)]
@@ -199,7 +209,7 @@ def test_a_long_prompt_is_not_starved():
         simulation.run(until=lambda: len(simulation.steps) >= seed)  # noqa: B023
         if slow.ended:
             break
-    assert slow.ended and simulation.shard.running.waiting
+    assert slow.ended and simulation.shard.running.prefilling
 
 
 def test_few_large_images_are_in_the_tower_at_once_and_a_small_one_still_passes():
@@ -219,7 +229,7 @@ def test_a_request_goes_on_with_the_paused_images_that_others_have_left():
         leavers.append(simulation.submit([image(seed, 900 - 150 * seed)], params(1)))
         simulation.run(until=lambda: len(simulation.tower.group_sizes) == len(leavers))
     heir = simulation.submit([image(9, 500), *(each.prompt.images[0][1] for each in leavers)], params(1))
-    simulation.run(until=lambda: len(simulation.shard.running.waiting) > MAX_PAUSED_JOBS)
+    simulation.run(until=lambda: len(simulation.shard.running.prefilling) > MAX_PAUSED_JOBS)
     for leaver in leavers:
         leaver.end()
     simulation.run(limit=2000)
@@ -243,7 +253,7 @@ def test_small_images_of_several_requests_are_encoded_together():
     assert simulation.tower.group_sizes == [4]
 
 
-@pytest.mark.parametrize("order_keys", [[None, None, None], [7, 3, 5], [2, 1, 0]], ids=str)
+@pytest.mark.parametrize("order_keys", [[None, None, None], [7, 3, 5], [2, 1, 0], [4, 4, 4]], ids=str)
 def test_admission_is_by_use_and_the_first_in_the_order_is_never_preempted(order_keys):
     simulation = Simulation(pages=8)
     generations = [
@@ -315,6 +325,18 @@ def test_a_launched_step_outlives_a_filter_and_a_merge():
         (expected,) = alone(*requests[number])
         assert [token.id for token in tokens if token.request_id == number] == [id_ for id_, _, _ in expected[:length]]
     assert simulation.is_shard_empty()
+
+
+def test_a_last_token_that_outlives_its_call_does_not_wait_for_an_idle_servers_slice():
+    simulation = Simulation(overlap_scheduling=True)
+    ending = new_request(simulation.submit([text(0, 10)], params(3)), 0)
+    long = new_request(simulation.submit([text(1, 2000)], params(1)), 1)
+    budgets = {"flops": 50 * TOKEN_FLOPS, "idle_flops": 1000 * TOKEN_FLOPS}
+    list(simulation.shard.prefill(pb.PrefillCall(new_batch_id=1, requests=[ending], **budgets)))
+    list(simulation.shard.decode(pb.DecodeCall(batch_id=1, steps=1)))
+    (reply,) = simulation.shard.prefill(pb.PrefillCall(batch_id=1, new_batch_id=2, requests=[long], **budgets))
+    assert [token.finish for token in reply.tokens] == [pb.FINISH_LENGTH]
+    assert 0 < reply.prompt_flops < 100 * TOKEN_FLOPS
 
 
 def test_beams_hold_the_prompt_once():

@@ -77,7 +77,8 @@ class HashingRunner:
     def sample(self, sample, by_token):
         if sample.seed == POISON and sample.generated == 4:
             raise PoisonError
-        history = self.cache[by_token.page_table[sample.after]].reshape(-1, 5)[: by_token.key_counts[sample.after]]
+        pages = by_token.page_table[sample.logits_index]
+        history = self.cache[pages].reshape(-1, 5)[: by_token.key_counts[sample.logits_index]]
         rng = random.Random(hashlib.sha256(history.tobytes() + f"{sample.seed} {sample.generated}".encode()).digest())
         group = sample.row.group
         ids = rng.sample(range(VOCABULARY), max(1, group.beam_candidates))
@@ -132,7 +133,7 @@ class Simulation:
         self.runner, self.tower = HashingRunner(pages), CopyingTower()
         config = pb.WarmupCall(
             prefix_caching=prefix_caching,
-            embedding_cache_bytes=embedding_bytes,
+            encoder_cache_bytes=embedding_bytes,
             max_batch_prefill_tokens=max_prefill_tokens,
             overlap_scheduling=overlap_scheduling,
         )
@@ -188,14 +189,14 @@ class Simulation:
 
     def is_shard_empty(self):
         running = self.shard.running
-        has_rows = running.groups or running.rows or running.waiting or any(running.batches.values())
+        has_rows = running.groups or running.rows or running.prefilling or any(running.batches.values())
         return not has_rows and running.slots.used == 0 and self.free_pages == self.info.pages
 
     def audit(self):
         """Every row, slot and page is accounted for, and the prefix cache holds only tokens that rows have kept."""
         running = self.shard.running
         pool = running.kv_cache.pool
-        rows = running.waiting + [row for batch in running.batches.values() for row in batch.rows]
+        rows = running.prefilling + [row for batch in running.batches.values() for row in batch.rows]
         assert sorted(row.slot for row in rows) == sorted(running.rows) and running.slots.used == len(rows)
         assert Counter(row.group for row in rows) == {group: group.row_count for group in running.groups.values()}
 

@@ -185,7 +185,7 @@ def warmup_call(options: Options, prompts: PromptBuilder, on_cpu: bool) -> pb.Wa
         max_batch_total_tokens=options.max_batch_total_tokens,
         max_batch_prefill_tokens=options.max_batch_prefill_tokens,
         prefix_caching=options.prefix_caching,
-        embedding_cache_bytes=options.image_cache_mb << 20,
+        encoder_cache_bytes=options.image_cache_mb << 20,
         decode_graphs=not on_cpu and not options.enforce_eager,
         overlap_scheduling=not on_cpu,
         cuda_memory_fraction=options.cuda_memory_fraction,

@@ -39,12 +39,19 @@ def new_workspace(rows: int, inputs: int) -> np.ndarray:
 
 
 @routine
+def _units_and_rows(workspace: np.ndarray, rows: int) -> tuple[Pointer, Pointer]:
+    """Return the two parts of a workspace."""
+    return at(workspace, 0), at(workspace, rows)
+
+
+@routine
 def _team_prepare(team: Team, workspace: np.ndarray, x: np.ndarray, panels: np.ndarray, norm: NormArrays) -> Team:
     """Normalise the rows, and round them if the product is in fixed point. A task is a row."""
     rows, inputs = x.shape
     depth = panels.shape[2]  # 32-bit words in a prepared row
     is_fixed_point = has_dtype(panels, PAIRS) or has_dtype(panels, int8)
     longest = longest_beside_int8(inputs) if has_dtype(panels, int8) else LONGEST
+    units, prepared_rows = _units_and_rows(workspace, rows)
     normed = np.empty(inputs, np.float32)
     done = 0
     while True:
@@ -52,15 +59,15 @@ def _team_prepare(team: Team, workspace: np.ndarray, x: np.ndarray, panels: np.n
         if row < 0:
             break
         source = at(x, row * inputs)
-        prepared = at(workspace, rows + row * depth)
+        prepared = at(prepared_rows, row * depth)
         if len(norm.vectors):
             out = at(normed, 0) if is_fixed_point else prepared
             normalize_row(out, source, inputs, at(norm.vectors, 0), len(norm.vectors) == 2, norm.epsilon)
             source = out
-        workspace[row] = 1
+        units[row] = 1
         if is_fixed_point:
             prepared[depth - 1] = 0  # an odd number of inputs leaves half a pair
-            workspace[row] = round_row(as_shorts(prepared), source, inputs, longest)
+            units[row] = round_row(as_shorts(prepared), source, inputs, longest)
         done += 1
     keep_alive(normed)
     return end_phase(team, done, rows)
@@ -102,7 +109,8 @@ def team_linear(
     rows, outputs = out.shape
     _, strips, depth, panel_width = panels.shape
     is_prepared = len(norm.vectors) > 0 or has_dtype(panels, PAIRS) or has_dtype(panels, int8)
-    source = at(workspace, rows) if is_prepared else at(x, 0)
+    units, prepared_rows = _units_and_rows(workspace, rows)
+    source = prepared_rows if is_prepared else at(x, 0)
     strip_outputs = PANEL if activation == Activation.GATED_SILU.value else STRIP
     blocks = ceil_div(rows, max(8 * ROWS, _BLOCK_BYTES // (4 * depth)))
     block_rows = ceil_div(rows, blocks * ROWS) * ROWS
@@ -126,7 +134,7 @@ def team_linear(
         columns = min(strip_outputs, outputs - column)
         for row in range(count):
             destination = at(out, (first + row) * outputs + column)
-            unit = workspace[first + row]
+            unit = units[first + row]
             _epilogue(destination, columns, at(sums, row * STRIP), unit, scales, activation, accumulate)
         done += 1
     keep_alive(sums)

@@ -161,13 +161,23 @@ def multiply_two(rows: int, out: Pointer, x: Pointer, panels: Pointer, depth: in
     The second panel begins `apart` elements after the first.
     """
     if rows <= _FEW_ROWS:  # one panel would give too few chains, and each multiply-add would wait for the last
-        ahead = bytes_after(panels, _PREFETCH_NEAR)
-        _wide_tile(rows, _TileOperands(out, 2 * PANEL, x, depth, panels, depth, False, ahead, apart))
+        operands = _TileOperands(
+            out=out,
+            out_stride=2 * PANEL,
+            x=x,
+            x_stride=depth,
+            panel=panels,
+            depth=depth,
+            accumulate=False,
+            ahead=bytes_after(panels, _PREFETCH_NEAR),
+            apart=apart,
+        )
+        _wide_tile(rows, operands)
         return
     for half in range(2):
         panel = at(panels, half * apart)
         ahead = bytes_after(panel, _PREFETCH_FAR)
-        multiply(rows, at(out, half * PANEL), 2 * PANEL, x, depth, panel, depth, False, ahead)
+        multiply(rows, at(out, half * PANEL), 2 * PANEL, x, depth, panel, depth, accumulate=False, ahead=ahead)
 
 
 @routine
@@ -186,7 +196,7 @@ def multiply(
     tiles = (rows + ROWS - 1) // ROWS
     while rows > 0:
         count = ROWS if rows >= 2 * ROWS else (rows + tiles - 1) // tiles  # a tile of one or two rows is slow
-        _tile(count, _TileOperands(out, out_stride, x, x_stride, panel, depth, accumulate, ahead, 0))
+        _tile(count, _TileOperands(out, out_stride, x, x_stride, panel, depth, accumulate, ahead, apart=0))
         out = at(out, count * out_stride)
         x = at(x, count * x_stride)
         rows -= count

@@ -13,7 +13,7 @@ from trifocal_models.loading.weights import Weights
 
 @dataclass(frozen=True)
 class GatedMlp:
-    """Under tensor parallelism a rank has a part of the width, padded with zeros to equal shares."""
+    """The decoder's SwiGLU MLP. A rank has a part of its width, padded with zeros to equal shares."""
 
     norm: Norm
     gate_up: Linear

@@ -45,9 +45,14 @@ def _axes(rope: Json, count: int) -> list[int]:
     sections = rope.get("mrope_section") or [count]  # how many frequencies follow each axis
     if sum(sections) != count:
         raise CheckpointError(f"mrope_section {sections} does not add up to half of the head size {2 * count}")
-    if rope.get("mrope_interleaved"):  # time, height and width take turns, and time has what is left
-        return [index % 3 if index // 3 < sections[index % 3] else 0 for index in range(count)]
-    return [axis for axis, length in enumerate(sections) for _ in range(length)]
+    if not rope.get("mrope_interleaved"):
+        return [axis for axis, length in enumerate(sections) for _ in range(length)]
+    # Time, height and width take turns. Time, which is axis 0, also gets the turns that the others have no use for.
+    axes = []
+    for index in range(count):
+        turn, axis = divmod(index, 3)
+        axes.append(axis if turn < sections[axis] else 0)
+    return axes
 
 
 def _scaled(frequencies: Tensor, rope: Json) -> Tensor:

@@ -101,7 +101,9 @@ class Adapter:
         if weight.ndim > 1 and {"lora_A.weight", "lora_B.weight"} <= roles.keys():
             return self._with_factors(roles, "lora_A.weight", "lora_B.weight", weight, *part)
         if weight.ndim == 2 and {"lora_embedding_A", "lora_embedding_B"} <= roles.keys():
-            rows, columns = (*part, _ALL, _ALL)[:2]  # a table is [inputs, outputs]
+            # A table is [inputs, outputs], the transpose of a linear layer's weight.
+            rows = part[0] if part else _ALL
+            columns = part[1] if len(part) > 1 else _ALL
             return self._with_factors(roles, "lora_embedding_A", "lora_embedding_B", weight.T, columns, rows).T
         return weight[part]
 

@@ -1,4 +1,4 @@
-"""The vision transformer (ViT) that the families share. It can pause between any two ranges of rows."""
+"""The vision transformer (ViT) that the families share. It can pause between any two ranges of patches."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
@@ -144,7 +144,7 @@ class VisionTower(ABC):
     def encode(self, images: list[Tensor], budget: Budget) -> Generator[None, None, list[Tensor]]:
         """Turn each image's [frames, height, width, channels] pixels into [tokens, *embedding_shape] embeddings.
 
-        Yields after each range of rows, having charged it to the budget.
+        Yields after each range of patches, having charged it to the budget.
         """
         frames = [frame for image in images for frame in image]
         outputs = []

@@ -41,4 +41,5 @@ class Quarantine:
 
     def on_trial(self) -> int | None:
         """Return the id of the one request that may run now, or None if there is no suspect and all may."""
-        return min(self._suspects, key=lambda request_id: self._suspects[request_id].generation.order_key, default=None)
+        by_arrival = sorted(self._suspects)  # which decides between equal order keys
+        return min(by_arrival, key=lambda request_id: self._suspects[request_id].generation.order_key, default=None)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from trifocal_router.generation import Generation
 
 
-class _Place(NamedTuple):
+class _QueueEntry(NamedTuple):
     order_key: int
     request_id: int
 
@@ -17,7 +17,7 @@ class WaitingQueue:
 
     def __init__(self) -> None:
         self._generations: dict[int, Generation] = {}  # by request id
-        self._heap: list[_Place] = []  # the place of a request that has left is dropped when it comes to the top
+        self._heap: list[_QueueEntry] = []  # that of a request that has left is dropped when it comes to the top
 
     def __len__(self) -> int:
         return len(self._generations)
@@ -30,7 +30,7 @@ class WaitingQueue:
 
     def add(self, request_id: int, generation: Generation) -> None:
         self._generations[request_id] = generation
-        heapq.heappush(self._heap, _Place(generation.order_key, request_id))
+        heapq.heappush(self._heap, _QueueEntry(generation.order_key, request_id))
 
     def discard(self, request_id: int) -> None:
         self._generations.pop(request_id, None)

@@ -122,7 +122,10 @@ class Scheduler:
         """Take one step's reply to the oldest call in flight."""
         self._last_reply = reply
         self._pace.observe(reply)
-        self._in_flight[0] = _CallInFlight(self._in_flight[0].steps_left - 1)
+        call = self._in_flight[0]
+        call.steps_left -= 1
+        call.pages = 0
+        call.pixel_digests.clear()
 
         for done in reply.prompts_done:
             if generation := self.running.get(done.request_id):
@@ -135,7 +138,7 @@ class Scheduler:
         for failure in reply.failures:
             if generation := self.running.get(failure.request_id):
                 generation.end(GenerationError(failure.message))
-        for request_id in reply.preempted:
+        for request_id in reply.preempted:  # which the shard chose, in `StepScheduler._preempt_last`
             if request_id in self.running:
                 self._enqueue(request_id, self.running.pop(request_id), "preemption")
         if reply.error:
@@ -189,10 +192,10 @@ class Scheduler:
         return None if self.running else self.quarantine.on_trial()
 
     def _has_prompt_work(self) -> bool:
-        return self._last_reply.waiting_rows > 0 or any(call.pages for call in self._in_flight)
+        return self._last_reply.prefilling_rows > 0 or any(call.pages for call in self._in_flight)
 
     def _prefill_calls(self, admitted: list[pb.NewRequest], in_flight: _CallInFlight) -> list[Call]:
-        """The Concatenate is sent before the router knows whether the Prefill leaves anything to merge."""
+        """Return a Prefill with the pixels that the shard asked for, and a Concatenate for the rows that may join."""
         prefill = pb.PrefillCall(
             batch_id=_RUNNING_BATCH,
             new_batch_id=_JOINING_BATCH,

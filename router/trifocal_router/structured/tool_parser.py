@@ -96,7 +96,7 @@ class ToolCallParser:
                 return
             character = self._take(1)
             call.arguments += character
-            scanner.advance(character)
+            scanner.feed(character)
             if scanner.depth == 0:
                 return
 
@@ -136,7 +136,7 @@ class _ObjectScanner:
         self.in_string = False
         self._is_escaped = False
 
-    def advance(self, character: str) -> None:
+    def feed(self, character: str) -> None:
         if self._is_escaped:
             self._is_escaped = False
         elif character == '"':

@@ -103,7 +103,7 @@ def count_step(method: str, reply: pb.StepReply, router_seconds: float) -> None:
 
 
 def count_prompt(tokens: int, images: int, done: pb.StepReply.PromptDone) -> None:
-    """Count a computed prompt, and its hits in the prefix cache and the embedding cache."""
+    """Count a computed prompt, and its hits in the prefix cache and the encoder cache."""
     _PROMPT_TOKENS.inc(tokens)
     _CACHED_TOKENS.inc(done.cached_tokens)
     _EMBEDDING_CACHE["hit"].inc(images - done.images_encoded)

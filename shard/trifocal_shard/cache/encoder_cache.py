@@ -1,4 +1,4 @@
-"""The images of waiting rows on their way from pixels to embeddings, and earlier embeddings by digest."""
+"""The encoder cache: the images of prefilling rows on their way from pixels to embeddings, and earlier ones."""
 
 import math
 from collections.abc import Callable, Generator, Iterable
@@ -18,14 +18,15 @@ class EncoderJob:
     """Images that go through the vision tower together. The work may pause and go on over many steps."""
 
     images: list["NeededImage"]
-    flops_left: float  # 0 once the step that ends the job is planned
+    flops_left: float
+    is_end_planned: bool = False
     progress: Generator[None, None, list[Tensor]] | None = None  # from its first launch on
-    began: Callable[[], float] | None = None
+    seconds_since_start: Callable[[], float] | None = None
 
 
 @dataclass(eq=False)
 class NeededImage:
-    """An image that a waiting row needs. It has its pixels first, then also a job, and at last only embeddings."""
+    """An image that a row needs. It has its pixels first, then also a job, and at last only embeddings."""
 
     span: ImageSpan
     flops: float | None = None  # of encoding it alone, once a plan has needed that
@@ -36,7 +37,7 @@ class NeededImage:
 
 
 class EncoderCache:
-    """Holds the images that waiting rows need apart from those that it only remembers, so its size fails no request."""
+    """Holds the images that rows need apart from those that it only remembers, so its size fails no request."""
 
     def __init__(self, max_bytes: int) -> None:
         self.needed: dict[bytes, NeededImage] = {}  # by digest

@@ -2,7 +2,7 @@
 
 import math
 
-from trifocal_kernels.transfer import mark
+from trifocal_kernels.transfer import record_event
 from trifocal_models.vision.budget import Budget
 from trifocal_models.vision.data_parallel import DataParallelEncoder
 from trifocal_shard.cache.encoder_cache import EncoderCache, EncoderJob
@@ -19,26 +19,26 @@ class EncoderRunner:
         self._budget = Budget()  # which every paused job goes on reading
 
     def launch(self, work: EncoderWork) -> float:
-        """Return the floating-point operations launched. The tower pauses after whole blocks of rows, so a few more."""
+        """Return the floating-point operations launched. The tower may overshoot the plan to reach a pause."""
         job = work.job
-        if work.ends_job:
+        if job.is_end_planned:
             self._run(job, math.inf)
             return work.flops
         self._run(job, work.flops)
-        excess = -self._budget.left
-        job.flops_left = max(1, job.flops_left - excess)  # not 0, which would say that its end is planned
-        return work.flops + excess
+        overdraft = -self._budget.left
+        job.flops_left = max(0, job.flops_left - overdraft)
+        return work.flops + overdraft
 
     def _run(self, job: EncoderJob, flops: float) -> None:
         self._budget.left = flops
-        if job.progress is None or job.began is None:
+        if job.progress is None or job.seconds_since_start is None:
             pixels = [image.pixels for image in job.images if image.pixels is not None]
             job.progress = self._encoder.encode(pixels, self._budget)
-            job.began = mark(self._encoder.device)
+            job.seconds_since_start = record_event(self._encoder.device)
         try:
             while self._budget.left > 0:
                 next(job.progress)
         except StopIteration as ended:
-            time = EncodingTime(job.began, mark(self._encoder.device))
+            time = EncodingTime(job.seconds_since_start, record_event(self._encoder.device))
             for image, embeddings in zip(job.images, ended.value, strict=True):
                 self._cache.store(image, embeddings, time)

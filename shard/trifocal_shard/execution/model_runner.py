@@ -1,4 +1,4 @@
-"""Launches a planned step's forward pass and sampling on the device, without waiting for either."""
+"""Launches a planned step's forward pass and sampling on the device. On a GPU, it waits for neither."""
 
 from dataclasses import replace
 
@@ -53,8 +53,10 @@ class ModelRunner:
     def capture_graphs(self, max_pages_per_row: int) -> None:
         self._graphs = DecodeGraphs(self.decoder, self._cache, max_pages_per_row, self._spare_page)
 
-    def launch(self, plan: StepPlan, slots: SlotTable, images: EncoderCache, previous: StepOutput | None) -> StepOutput:
-        """`previous` is the output of the step before, where the plan has pending tokens."""
+    def launch(
+        self, plan: StepPlan, slots: SlotTable, encoder_cache: EncoderCache, previous: StepOutput | None
+    ) -> StepOutput:
+        """Start a plan's forward pass and sampling. Its pending tokens, if any, come from the `previous` step."""
         if not plan.chunks:
             return self._no_output()
         if plan.page_copies:
@@ -68,7 +70,7 @@ class ModelRunner:
             pending_token_ids = self._select(previous.sampled.token_ids, plan.pending_samples)
 
         inputs = StepInputs.gather(plan, slots)
-        hidden = self._forward(plan, inputs, images, pending_token_ids)
+        hidden = self._forward(plan, inputs, encoder_cache, pending_token_ids)
         prompt_logprobs = self._score_prompts(plan, inputs, hidden)
         sampled = self._sample(plan.samples(), hidden, slots, pending_token_ids)
         return StepOutput(sampled, prompt_logprobs)
@@ -78,13 +80,13 @@ class ModelRunner:
         self._no_output().read_tokens()
 
     def _forward(
-        self, plan: StepPlan, inputs: StepInputs, images: EncoderCache, pending_token_ids: Tensor | None
+        self, plan: StepPlan, inputs: StepInputs, encoder_cache: EncoderCache, pending_token_ids: Tensor | None
     ) -> Tensor:  # [tokens, hidden]
         if self._graphs and not plan.prefills and len(inputs.input_ids) <= MAX_GRAPH_TOKENS:
             return self._graphs.forward(inputs, pending_token_ids)
 
         parts = [part for chunk in plan.prefills for part in chunk.image_parts()]
-        embeddings = [images.embeddings(part.span)[part.tokens] for part in parts]
+        embeddings = [encoder_cache.embeddings(part.span)[part.tokens] for part in parts]
         buffer = upload(inputs.packed(), self.device)
         batch = inputs.forward_batch(buffer, torch.cat(embeddings) if embeddings else None)
         if pending_token_ids is not None:
@@ -95,8 +97,8 @@ class ModelRunner:
         self, samples: list[Sample], hidden: Tensor, slots: SlotTable, pending_token_ids: Tensor | None
     ) -> SamplerOutput:
         if not samples:
-            return SamplerOutput.blank(0, 0, self.device)
-        hidden = self._select(hidden, [each.after for each in samples])
+            return SamplerOutput.empty(0, 0, self.device)
+        hidden = self._select(hidden, [each.logits_index for each in samples])
         outputs = []
         for start in range(0, len(samples), LOGITS_ROWS):
             part = slice(start, start + LOGITS_ROWS)
@@ -128,5 +130,5 @@ class ModelRunner:
         return tensor[upload(np.array(rows, np.int64), self.device)]
 
     def _no_output(self) -> StepOutput:
-        """Reading it still waits for the device, so that a step with only vision work is timed in full."""
-        return StepOutput(SamplerOutput.blank(0, 0, self.device), [])
+        """Return an output with no samples. Reading it still waits, so a step of vision work is timed in full."""
+        return StepOutput(SamplerOutput.empty(0, 0, self.device), [])

@@ -16,7 +16,7 @@ _NO_TOKENS = np.empty(0, np.int32)
 
 
 class StepInputs(NamedTuple):
-    """The tokens of all the step's rows stand end to end."""
+    """A step's integer inputs, on the host. The tokens of all its rows stand end to end."""
 
     input_ids: np.ndarray  # [tokens]
     position_ids: np.ndarray  # M-RoPE: [3, tokens]
@@ -52,7 +52,7 @@ class StepInputs(NamedTuple):
             if chunk.draft:
                 input_ids[query_starts[index] + 1 : query_starts[index + 1]] = chunk.draft
 
-        # Waiting rows read theirs from the prompt.
+        # Prefilling rows read theirs from the prompt.
         image_tokens = [_NO_TOKENS]
         for index, chunk in enumerate(plan.prefills, len(plan.decodes)):
             own = slice(query_starts[index], query_starts[index + 1])
@@ -61,7 +61,15 @@ class StepInputs(NamedTuple):
             for part in chunk.image_parts():
                 image_tokens.append(part.span.token_indexes[part.tokens] - chunk.start + own.start)
 
-        return cls(input_ids, position_ids, slot_mapping, query_starts, stops, page_table, np.concatenate(image_tokens))
+        return cls(
+            input_ids=input_ids,
+            position_ids=position_ids,
+            slot_mapping=slot_mapping,
+            query_starts=query_starts,
+            key_counts=stops,
+            page_table=page_table,
+            image_tokens=np.concatenate(image_tokens),
+        )
 
     @classmethod
     def padding(cls, tokens: int, table_width: int, spare_page: int) -> "StepInputs":

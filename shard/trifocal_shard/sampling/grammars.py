@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from torch import Tensor
 
 from trifocal_proto import generate_pb2 as pb
-from trifocal_shard.sampling.metadata import SamplingMetadata, beside
+from trifocal_shard.sampling.metadata import SamplingMetadata, upload_for
 
 _CACHED_GRAMMARS = 128
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error would quote the answer
@@ -21,7 +21,7 @@ class GrammarCompiler:
     """Compiles grammars for one vocabulary, and remembers the latest. It is safe to call from several threads."""
 
     def __init__(self, vocabulary: pb.Vocabulary, size: int) -> None:
-        """This holds the GIL for up to seconds, so it is done at warm-up and not for the first grammar."""
+        """Index the vocabulary. That holds the GIL for up to seconds, so it is done at warm-up."""
         self._tokenizer = LLTokenizer(vocabulary.tokenizer_json, size, list(vocabulary.eos_token_ids))
         self._compiled: LRUCache[str, LLMatcher] = LRUCache(_CACHED_GRAMMARS)
         self._lock = threading.Lock()
@@ -58,6 +58,6 @@ def apply_grammar_masks(logits: Tensor, metadata: SamplingMetadata) -> list[int]
     if constrained:
         allowed_bits = np.frombuffer(b"".join(masks), np.uint8).reshape(len(masks), -1)
         forbidden = np.unpackbits(~allowed_bits, axis=1, count=logits.shape[1], bitorder="little").view(bool)
-        rows = beside(logits, constrained, np.int64)
-        logits[rows] = logits[rows].masked_fill_(beside(logits, forbidden, bool), -math.inf)
+        rows = upload_for(logits, constrained, np.int64)
+        logits[rows] = logits[rows].masked_fill_(upload_for(logits, forbidden, bool), -math.inf)
     return constrained

@@ -33,7 +33,7 @@ class SamplingMetadata:
         return indexes
 
 
-def beside(logits: Tensor, values: list | np.ndarray, dtype: type = np.float32) -> Tensor:
+def upload_for(logits: Tensor, values: list | np.ndarray, dtype: type = np.float32) -> Tensor:
     """Return the values as a tensor on the logits' device, without waiting for the device."""
     return upload(np.ascontiguousarray(values, dtype), logits.device)
 

@@ -25,7 +25,7 @@ class SamplerOutput:
     packed: Tensor  # [samples, ids and log-probabilities, 1 + likeliest]
 
     @classmethod
-    def blank(cls, samples: int, likeliest: int, device: torch.device) -> "SamplerOutput":
+    def empty(cls, samples: int, likeliest: int, device: torch.device) -> "SamplerOutput":
         return cls(torch.full((samples, 2, 1 + likeliest), -math.inf, device=device))
 
     @classmethod

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trifocal_shard.sampling.metadata import SamplingMetadata, beside, within_float32
+from trifocal_shard.sampling.metadata import SamplingMetadata, upload_for, within_float32
 from trifocal_shard.scheduling.plan import Sample
 from trifocal_shard.state.token_counts import TokenCounts
 
@@ -19,7 +19,7 @@ def add_biases(logits: Tensor, metadata: SamplingMetadata) -> list[int]:
     if biased:
         groups = [metadata.samples[index].row.group for index in biased]
         owners, token_ids = _entries(logits, biased, [group.biased_token_ids for group in groups])
-        logits[owners, token_ids] += beside(logits, np.concatenate([group.biases for group in groups]))
+        logits[owners, token_ids] += upload_for(logits, np.concatenate([group.biases for group in groups]))
     return biased
 
 
@@ -44,12 +44,12 @@ def apply_penalties(logits: Tensor, metadata: SamplingMetadata) -> list[int]:
         return []
     tables = [_with_draft(metadata.token_counts[index], metadata.samples[index]) for index in penalized]
     owners, token_ids = _entries(logits, penalized, [table.token_ids for table in tables])
-    counts = beside(logits, np.concatenate([table.counts for table in tables]))
+    counts = upload_for(logits, np.concatenate([table.counts for table in tables]))
 
     pending = metadata.pending_token_ids
     if pending is not None:
         # Each pending token gets a new entry. If it has one already, both get the same count, and write the same.
-        new_owners = beside(logits, penalized, np.int64)
+        new_owners = upload_for(logits, penalized, np.int64)
         is_pending = token_ids == pending[owners]
         new_counts = counts.new_ones(len(logits)).index_add_(0, owners, counts * is_pending)[new_owners]
         owners = torch.cat([owners, new_owners])
@@ -58,7 +58,7 @@ def apply_penalties(logits: Tensor, metadata: SamplingMetadata) -> list[int]:
 
     settings = metadata.settings
     repetition = np.where(settings["repetition_penalty"] > 0, within_float32(settings["repetition_penalty"]), 1)
-    penalties = beside(logits, [repetition, settings["frequency_penalty"], settings["presence_penalty"]])
+    penalties = upload_for(logits, [repetition, settings["frequency_penalty"], settings["presence_penalty"]])
     repetition_penalty, frequency_penalty, presence_penalty = penalties[:, owners]
 
     values = logits[owners, token_ids]
@@ -80,4 +80,4 @@ def _with_draft(counts: TokenCounts, sample: Sample) -> TokenCounts:
 def _entries(logits: Tensor, samples: list[int], token_ids: list) -> tuple[Tensor, Tensor]:
     """Given some token ids for each of some samples, return the row and the column in `logits` of every one."""
     owners = np.repeat(samples, [len(ids) for ids in token_ids])
-    return beside(logits, owners, np.int64), beside(logits, np.concatenate(token_ids), np.int64)
+    return upload_for(logits, owners, np.int64), upload_for(logits, np.concatenate(token_ids), np.int64)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from trifocal_kernels.reference import Kernels
 from trifocal_shard.sampling.grammars import apply_grammar_masks
-from trifocal_shard.sampling.metadata import SamplingMetadata, beside
+from trifocal_shard.sampling.metadata import SamplingMetadata, upload_for
 from trifocal_shard.sampling.output import SamplerOutput
 from trifocal_shard.sampling.penalties import add_biases, apply_penalties, forbid_early_stops
 from trifocal_shard.sampling.warpers import apply_warpers
@@ -63,7 +63,7 @@ def _choose(logits: Tensor, metadata: SamplingMetadata, kernels: Kernels) -> Ten
         return token_ids
 
     drawn_samples = [metadata.samples[each] for each in drawn.tolist()]
-    points = beside(logits, [_uniform(each.seed, each.generated) for each in drawn_samples])
+    points = upload_for(logits, [_uniform(each.seed, each.generated) for each in drawn_samples])
     cumulative = logits[index].softmax(-1).cumsum(-1)
     found = torch.searchsorted(cumulative, points[:, None] * cumulative[:, -1:], right=True)[:, 0]
     found = found.clamp(max=logits.shape[1] - 1)
@@ -79,10 +79,10 @@ def _with_logprobs(token_ids: Tensor, logprobs: Tensor, metadata: SamplingMetada
     top_counts = np.maximum(settings["top_logprobs"], settings["beam_candidates"])
     distinct_counts = {int(count) for count in top_counts.tolist()} - {0}
 
-    output = SamplerOutput.blank(len(token_ids), max(distinct_counts, default=0), logprobs.device)
+    output = SamplerOutput.empty(len(token_ids), max(distinct_counts, default=0), logprobs.device)
     output.set_chosen(token_ids, logprobs.gather(-1, token_ids[:, None])[:, 0])
     for count in distinct_counts:  # apart, because how `topk` breaks a tie depends on its k
-        index = beside(logprobs, np.flatnonzero(top_counts == count), np.int64)
+        index = upload_for(logprobs, np.flatnonzero(top_counts == count), np.int64)
         top = logprobs[index].topk(min(count, logprobs.shape[1]))
         output.set_likeliest(index, top.indices, top.values)
     return output
@@ -90,4 +90,4 @@ def _with_logprobs(token_ids: Tensor, logprobs: Tensor, metadata: SamplingMetada
 
 def _index_of(logits: Tensor, samples: list[int] | np.ndarray) -> Tensor | None:
     """Return the samples as an index into the logits, or None if there are none."""
-    return beside(logits, samples, np.int64) if len(samples) else None
+    return upload_for(logits, samples, np.int64) if len(samples) else None

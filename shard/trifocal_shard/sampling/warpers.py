@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trifocal_kernels.reference import Kernels
-from trifocal_shard.sampling.metadata import SamplingMetadata, beside, within_float32
+from trifocal_shard.sampling.metadata import SamplingMetadata, upload_for, within_float32
 
 
 def _temperature(logits: Tensor, temperature: Tensor, kernels: Kernels) -> Tensor:
@@ -59,7 +59,7 @@ def apply_warpers(logits: Tensor, metadata: SamplingMetadata, kernels: Kernels) 
         settings = metadata.settings[name][drawn]
         is_on = settings != (1 if name == "temperature" else 0)
         if is_on.any():
-            index = beside(logits, drawn[is_on], np.int64)
-            logits[index] = warp(logits[index], beside(logits, within_float32(settings[is_on])), kernels)
+            index = upload_for(logits, drawn[is_on], np.int64)
+            logits[index] = warp(logits[index], upload_for(logits, within_float32(settings[is_on])), kernels)
             changed += drawn[is_on].tolist()
     return changed

@@ -22,7 +22,7 @@ class StepCommit:
         self._reply = reply
 
     def run(self, plan: StepPlan, sampled: list[pb.Token]) -> list[Row]:
-        """Take a token for each of the plan's samples. Return the waiting rows that can now join a batch."""
+        """Take a token for each of the plan's samples. Return the prefilling rows that can now join a batch."""
         tokens = iter(sampled)
         successors = self._commit_decodes(plan.decodes, tokens)
         for batch_id, batch in self._running.batches.items():
@@ -75,7 +75,7 @@ class StepCommit:
         self._kv_cache.commit(row, chunk.stop)
         if row.computed < len(row):
             return []
-        self._running.waiting.remove(row)
+        self._running.prefilling.remove(row)
 
         rows = [row]
         if not row.group.is_prompt_done:
@@ -95,8 +95,8 @@ class StepCommit:
         done.logprobs.extend(group.prompt_logprobs or [])
         if group.encoding_times:
             done.images_encoded = len(group.encoding_times)
-            done.vision_ended_ago = min(time.ended() for time in group.encoding_times)
-            done.vision_began_ago = max(time.began() for time in group.encoding_times)
+            done.vision_ended_ago = min(time.seconds_since_end() for time in group.encoding_times)
+            done.vision_began_ago = max(time.seconds_since_start() for time in group.encoding_times)
         group.is_prompt_done = True
         group.prompt_logprobs = None
 
@@ -108,7 +108,7 @@ class StepCommit:
             row.choice = index
             for token_id in choice.generated:
                 self._running.append(row, token_id)
-        self._running.waiting += [row for row in rows if row.generated]
+        self._running.prefilling += [row for row in rows if row.generated]
         return [row for row in rows if not row.generated]
 
     def _extend(self, row: Row, token: pb.Token) -> bool:

@@ -34,7 +34,7 @@ class EncoderPlanner:
         return all(self._plan_image(image, budget, work) for image in images)
 
     def _plan_image(self, image: NeededImage, budget: Budget, work: list[EncoderWork]) -> bool:
-        if image.embeddings is not None or (image.job and image.job.flops_left == 0):
+        if image.embeddings is not None or (image.job and image.job.is_end_planned):
             return True
         if image.pixels is None or budget.left <= 0:
             return False
@@ -44,14 +44,14 @@ class EncoderPlanner:
         flops = min(job.flops_left, budget.left)
         job.flops_left -= flops
         budget.left -= flops
-        ends_job = job.flops_left == 0
-        work.append(EncoderWork(job, flops, ends_job))
-        return ends_job
+        job.is_end_planned = job.flops_left == 0
+        work.append(EncoderWork(job, flops))
+        return job.is_end_planned
 
     def _new_job(self, first: NeededImage, budget: Budget) -> EncoderJob | None:
-        """Return None if the job would pause, and too many have."""
+        """Start a job for an image and any that fit beside it. Return None if it would pause, and too many have."""
         first_flops = self._flops_alone(first)
-        paused = {image.job for image in self.cache.needed.values() if image.job and image.job.flops_left > 0}
+        paused = {image.job for image in self.cache.needed.values() if image.job and not image.job.is_end_planned}
         if first_flops > budget.left and len(paused) >= MAX_PAUSED_JOBS:
             return None
 

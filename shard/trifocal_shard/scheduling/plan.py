@@ -11,7 +11,7 @@ from trifocal_shard.state.group import ImageSpan
 from trifocal_shard.state.row import Row
 
 
-class ImagePart(NamedTuple):
+class ImageTokens(NamedTuple):
     span: ImageSpan
     tokens: slice  # which of the image's own tokens
 
@@ -35,12 +35,12 @@ class Chunk(NamedTuple):
     def sample_count(self) -> int:
         return len(self.choices) * (1 + len(self.draft))
 
-    def image_parts(self) -> list[ImagePart]:
+    def image_parts(self) -> list[ImageTokens]:
         parts = []
         for span in self.row.group.images:
             first, end = span.token_indexes.searchsorted([self.start, self.stop]).tolist()
             if first < end:
-                parts.append(ImagePart(span, slice(first, end)))
+                parts.append(ImageTokens(span, slice(first, end)))
         return parts
 
 
@@ -48,7 +48,7 @@ class Sample(NamedTuple):
     """One token to choose."""
 
     row: Row
-    after: int  # the token whose logits it is chosen from, as an index among the step's tokens
+    logits_index: int  # among the step's tokens, of the one whose logits it is chosen from
     seed: int
     generated: int  # how many of the row's generated tokens come before it
     draft: Sequence[int]  # the last of those, if they are drafted and so not in the row
@@ -57,16 +57,15 @@ class Sample(NamedTuple):
 class EncoderWork(NamedTuple):
     job: EncoderJob
     flops: float
-    ends_job: bool
 
 
 @dataclass
 class StepPlan:
-    """The pages of all its chunks are reserved. The step's tokens and samples stand in the order of `chunks`."""
+    """What one step computes, with its pages reserved. Its tokens and samples stand in the order of `chunks`."""
 
     batch: VlmBatch
     decodes: list[Chunk]  # one for each row of the batch
-    prefills: list[Chunk] = field(default_factory=list)  # of waiting rows
+    prefills: list[Chunk] = field(default_factory=list)  # of prefilling rows
     page_copies: list[PageCopy] = field(default_factory=list)  # to make before the forward pass
     encoder_work: list[EncoderWork] = field(default_factory=list)  # likewise
     prefill_flops: float = 0  # of the decoder
@@ -80,13 +79,21 @@ class StepPlan:
 
     def samples(self) -> list[Sample]:
         samples = []
-        tokens = 0
-        for row, start, stop, choices, draft in self.chunks:
-            tokens += stop - start
-            first_index = stop - len(draft) - len(row.group.prompt)
-            first_after = tokens - len(draft) - 1
-            for choice in choices:
-                seed = row.group.choices[choice].seed
-                for offset in range(1 + len(draft)):
-                    samples.append(Sample(row, first_after + offset, seed, first_index + offset, draft[:offset]))
+        step_tokens = 0
+        for chunk in self.chunks:
+            group = chunk.row.group
+            step_tokens += chunk.stop - chunk.start
+            # The first sample follows the last token before the draft, and each drafted token adds one.
+            logits_index = step_tokens - len(chunk.draft) - 1
+            generated = chunk.stop - len(chunk.draft) - len(group.prompt)
+            for choice in chunk.choices:
+                for drafted in range(1 + len(chunk.draft)):
+                    sample = Sample(
+                        row=chunk.row,
+                        logits_index=logits_index + drafted,
+                        seed=group.choices[choice].seed,
+                        generated=generated + drafted,
+                        draft=chunk.draft[:drafted],
+                    )
+                    samples.append(sample)
         return samples

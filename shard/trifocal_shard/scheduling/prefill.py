@@ -10,6 +10,8 @@ from trifocal_shard.scheduling.running import RunningRequests
 from trifocal_shard.state.row import Row
 
 _IN_ORDER_EVERY = 4  # slices
+_LEAST_PROMPT_TOKENS_PER_RUNNING_ROW = 0.5  # which gives prompts a third of a step
+_USUAL_CHUNK_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class PrefillSlice:
 
 
 class PrefillPlanner:
-    """Shares a budget of floating-point operations out between the waiting rows, for their images and their tokens.
+    """Shares a budget of floating-point operations out between the prefilling rows, for their images and tokens.
 
     The row with the least work left goes first, so that a short prompt does not wait behind a long one. In every
     fourth slice the row with the lowest order key does, so that a long one is not starved.
@@ -41,24 +43,28 @@ class PrefillPlanner:
         self._limits = limits
         self._slice_count = 0
 
-    def plan(self, call: pb.PrefillCall) -> PrefillSlice:
-        for row in self._running.waiting:
+    def plan(self, call: pb.PrefillCall, holds_tokens: bool) -> PrefillSlice:
+        """Plan a call's slice. `holds_tokens` says that its reply has tokens already, which wait for the slice."""
+        # Look every prompt up in the prefix cache, where other rows may have added pages since the last slice.
+        for row in self._running.prefilling:
             row.group.cached_tokens += self._running.kv_cache.match_prefix(row)
         self.retain_images()
         for pixels in call.pixels:
             self._encoder.cache.receive_pixels(pixels.digest, pixels.data)
 
-        # The router's figure rests on earlier steps. Should the batch have grown since, prompts still get a third.
+        # The router's figure rests on earlier steps, and the batch may have grown since.
         running_rows = len(self._running.batch(call.batch_id))
-        busy_flops = max(call.flops, running_rows * self._limits.flops_per_token / 2)
-        budget = Budget(busy_flops if running_rows else call.idle_flops)
+        least_flops = running_rows * _LEAST_PROMPT_TOKENS_PER_RUNNING_ROW * self._limits.flops_per_token
+        busy_flops = max(call.flops, least_flops)
+        is_idle = running_rows == 0 and not holds_tokens
+        budget = Budget(call.idle_flops if is_idle else busy_flops)
         planned = self._fill_slice(budget, busy_flops)
         self._slice_count += 1
         return planned
 
     def retain_images(self) -> None:
-        """Keep the images that waiting rows need, and abandon the others."""
-        self._encoder.cache.retain(span for row in self._running.waiting for span in row.images_ahead())
+        """Keep the images that prefilling rows need, and abandon the others."""
+        self._encoder.cache.retain(span for row in self._running.prefilling for span in row.images_ahead())
 
     def wanted_images(self) -> list[pb.StepReply.WantedImage]:
         """Return the images whose pixels the router should send with the next slice."""
@@ -86,7 +92,7 @@ class PrefillPlanner:
             keys_in_slice.add(key)
 
             token_flops = self._token_flops(row)
-            count = next(budget.ranges(len(row) - row.computed, token_flops, tokens_left)).stop
+            count = budget.take(len(row) - row.computed, token_flops, max_rows=tokens_left)
             stop = row.computed + count
             planned.chunks.append(Chunk(row, row.computed, stop, _choices_to_sample(row, stop)))
             planned.decoder_flops += count * token_flops
@@ -97,7 +103,7 @@ class PrefillPlanner:
         return planned
 
     def _most_urgent_first(self) -> list[Row]:
-        rows = sorted(self._running.waiting, key=lambda row: (self._flops_left(row), row.group.order_key))
+        rows = sorted(self._running.prefilling, key=lambda row: (self._flops_left(row), row.group.order_key))
         if rows and self._slice_count % _IN_ORDER_EVERY == 0:
             first = min(rows, key=lambda row: row.group.order_key)
             rows.remove(first)
@@ -111,12 +117,12 @@ class PrefillPlanner:
 
     def _token_flops(self, row: Row) -> int:
         """Return roughly what a token in the middle of the row's next chunk costs."""
-        keys = row.computed + min(len(row) - row.computed, 256) // 2
+        keys = row.computed + min(len(row) - row.computed, _USUAL_CHUNK_TOKENS) // 2
         return self._limits.flops_per_token + self._limits.flops_per_key * keys
 
 
 def _choices_to_sample(row: Row, stop: int) -> list[int]:
-    """Return the choices that get a token once a waiting row is computed up to `stop`."""
+    """Return the choices that get a token once a prefilling row is computed up to `stop`."""
     group = row.group
     if stop < len(row):
         return []

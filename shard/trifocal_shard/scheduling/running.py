@@ -15,7 +15,7 @@ from trifocal_shard.state.slots import SlotTable
 class RunningRequests:
     """Makes and releases all rows, with their slots and pages.
 
-    Between steps, a row is either `waiting`, with tokens to prefill, or in one of the `batches`. A request is in
+    Between steps, a row is either `prefilling` or in one of the `batches`. A request is in
     `groups` for as long as it has a row.
     """
 
@@ -23,7 +23,7 @@ class RunningRequests:
         self.slots = SlotTable()
         self.kv_cache = KvCacheManager(PagePool(pages), self.slots, prefix_caching)
         self.groups: dict[int, RowGroup] = {}  # by request id
-        self.waiting: list[Row] = []
+        self.prefilling: list[Row] = []
         self.batches: dict[int, VlmBatch] = {}  # by batch id
         self.rows: dict[int, Row] = {}  # by slot
 
@@ -34,12 +34,12 @@ class RunningRequests:
         """Queue the row that computes a new request's prompt."""
         row = Row(group, self.slots.allocate(group), matcher=matcher)
         self.groups[group.id] = group
-        self.waiting.append(row)
+        self.prefilling.append(row)
         self._register(row)
         return row
 
     def fork(self, parent: Row) -> Row:
-        """Return a copy of a row, which shares its pages. The caller puts it in a batch or among the waiting."""
+        """Return a copy of a row, which shares its pages. The caller puts it in a batch or among the prefilling."""
         child = parent.copy_to(self.slots.fork(parent.slot))
         self.kv_cache.fork(parent)
         self._register(child)
@@ -68,16 +68,16 @@ class RunningRequests:
         for row in list(self.rows.values()):
             if is_dropped(row):
                 self.release(row)
-        self.waiting = [row for row in self.waiting if not row.is_released]
+        self.prefilling = [row for row in self.prefilling if not row.is_released]
         for batch_id, batch in self.batches.items():
             kept = [index for index, row in enumerate(batch.rows) if not row.is_released]
             self.batches[batch_id] = batch.filter(kept)
 
     def unpromised_pages(self) -> int:
         """Return the free pages less those that the rows are about to take. The result may be negative."""
-        for_waiting = sum(pages_for(len(row) + 1) - row.page_count for row in self.waiting)
+        for_prefilling = sum(pages_for(len(row) + 1) - row.page_count for row in self.prefilling)
         for_running = sum(len(batch) for batch in self.batches.values())
-        return self.kv_cache.pool.free - for_waiting - for_running
+        return self.kv_cache.pool.free - for_prefilling - for_running
 
     def _register(self, row: Row) -> None:
         self.rows[row.slot] = row

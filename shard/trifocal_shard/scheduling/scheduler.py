@@ -37,16 +37,24 @@ class StepScheduler:
         prefills = [chunk for chunk in prefill.chunks if not chunk.row.is_released]
         if self._drafter:
             decodes = [self._with_draft(chunk, self._drafter) for chunk in decodes]
-        batch = self._running.batch(batch_id)
-        return StepPlan(batch, decodes, prefills, page_copies, prefill.encoder_work, prefill.decoder_flops)
+        return StepPlan(
+            batch=self._running.batch(batch_id),
+            decodes=decodes,
+            prefills=prefills,
+            page_copies=page_copies,
+            encoder_work=prefill.encoder_work,
+            prefill_flops=prefill.decoder_flops,
+        )
 
     def plan_ahead(self, batch_id: int, launched: StepPlan) -> StepPlan | None:
         """Overlap scheduling: plan the decode step after one that is launched but not committed, if that is possible.
 
         A row that turns out to have met a stop token has then had one step too many. Nobody is preempted for that.
         """
-        if launched.prefills or any(chunk.draft for chunk in launched.decodes):
+        if launched.prefills:
             return None  # only the commit tells where these rows will stand
+        if self._drafter:
+            return None  # it guesses from the newest token, which the host does not have yet
         batch = self._running.batch(batch_id)
         sample_by_row = {chunk.row: index for index, chunk in enumerate(launched.decodes)}
         if any(row not in sample_by_row or _is_steered_by_host(row) for row in batch.rows):
@@ -66,7 +74,7 @@ class StepScheduler:
         )
 
     def _reserve_or_preempt(self, chunks: list[Chunk], reply: pb.StepReply) -> list[PageCopy]:
-        """Return the pages to copy before the step."""
+        """Reserve pages for the chunks, preempting when they run out. Return the pages to copy before the step."""
         copies: dict[RowGroup, list[PageCopy]] = {}
         for chunk in sorted(chunks, key=lambda chunk: chunk.row.group.order_key):
             row = chunk.row

@@ -101,7 +101,7 @@ class ShardService(ShardServicer):
     def _prefill(self, call: pb.PrefillCall) -> Iterator[pb.StepReply]:
         for message in call.requests:
             self._tracer.admit(message)
-        request_ids = _request_ids(self._core.running.waiting) + [message.id for message in call.requests]
+        request_ids = _request_ids(self._core.running.prefilling) + [message.id for message in call.requests]
         return self._run_steps("Prefill", request_ids, self._core.prefill(call))
 
     def _decode(self, call: pb.DecodeCall) -> Iterator[pb.StepReply]:

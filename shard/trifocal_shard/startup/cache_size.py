@@ -48,4 +48,4 @@ def _spare_gpu_bytes(model: Model, call: pb.WarmupCall) -> int:
     step_bytes = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
     free, total = torch.cuda.mem_get_info()
     withheld = int(total * (1 - call.cuda_memory_fraction))
-    return free - withheld - step_bytes - call.embedding_cache_bytes - _GRAPH_BYTES
+    return free - withheld - step_bytes - call.encoder_cache_bytes - _GRAPH_BYTES

@@ -19,10 +19,10 @@ class ImageSpan:
 
 
 class EncodingTime(NamedTuple):
-    """When the vision tower worked on an image. Each field returns how many seconds ago that was."""
+    """When the vision tower worked on an image. Calling a field waits until the device has got that far."""
 
-    began: Callable[[], float]
-    ended: Callable[[], float]
+    seconds_since_start: Callable[[], float]
+    seconds_since_end: Callable[[], float]
 
 
 class OpenChoice(NamedTuple):
@@ -43,7 +43,7 @@ class RowGroup:
 
     def __init__(self, message: pb.NewRequest) -> None:
         self.id = message.id
-        self.order_key = message.order_key
+        self.order_key = (message.order_key, message.id)  # equal keys go by arrival, as in the router
 
         self.prompt = np.frombuffer(message.prompt, np.int32)
         self.position_ids = np.frombuffer(message.position_ids, np.int32).reshape(3, -1)  # M-RoPE: [3, prompt]
