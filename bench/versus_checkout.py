@@ -19,7 +19,7 @@ from bench.workload import CHAT_ROUTE, QUESTION, Json, ask, ask_at_once, message
 from tests.support import twins
 from tests.support.pictures import encoded, picture
 from tests.support.servers import Server, serving
-from tests.support.videos import numbered_frame, video_file
+from tests.support.videos import video_file
 from trifocal.cli.load_generator import elapsed_seconds, new_question
 from trifocal_router.options import CPU_MODEL
 
@@ -87,7 +87,7 @@ def _answers_of(checkout: Path, case: Case) -> list[Json]:
     photos = [encoded(picture(seed, 150 + 90 * seed, 210), "JPEG") for seed in range(2)]
     questions = [message("Tell a story."), message(photos[0], QUESTION), message(*photos, "Compare them.")]
     if case.takes_video:
-        video = base64.b64encode(video_file([numbered_frame(number) for number in range(20)])).decode()
+        video = base64.b64encode(video_file(frames=20)).decode()
         part = {"type": "video_url", "video_url": {"url": f"data:video/mp4;base64,{video}"}}
         questions.append({"role": "user", "content": [part, {"type": "text", "text": "What happens?"}]})
     common = {"max_tokens": 40, "ignore_eos": True, "logprobs": True, "return_token_ids": True}
