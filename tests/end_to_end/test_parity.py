@@ -44,7 +44,7 @@ def assert_matches(generation, expected):
     )
 
 
-@pytest.fixture(scope="module", params=[*TWINS, "smolvlm"])
+@pytest.fixture(scope="module", params=[*TWINS, pytest.param("smolvlm", marks=pytest.mark.slow)])
 def folder(request):
     return request.getfixturevalue(request.param)
 
@@ -100,6 +100,12 @@ async def test_video_images_and_text_in_one_batch(engine, oracle):
     prompts = [chat(slow, "What happens?"), chat(picture(1), "Compare", quick, slow), chat("Hi"), chat(picture(2), "?")]
     for prompt, generation in zip(prompts, await together(engine, [greedy(p, 12) for p in prompts]), strict=True):
         assert_matches(generation, oracle.greedy(prompt, 12))
+
+
+async def test_a_photo_on_the_real_model(smolvlm):
+    case = greedy(cases()[0].prompt, 12)
+    async with running(smolvlm, dtype="float32") as engine:
+        assert_matches(await finished(engine, case), Oracle(smolvlm).greedy(case.prompt, 12))
 
 
 @pytest.mark.slow

@@ -85,7 +85,7 @@ def restarts(server):
     return server.metric("trifocal_shard_restarts_total")
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=["one rank", "two ranks"])
+@pytest.fixture(scope="module", params=[1, pytest.param(2, marks=pytest.mark.slow)], ids=["one rank", "two ranks"])
 def sabotaged(request, qwen, tmp_path_factory):
     (folder := tmp_path_factory.mktemp("sabotage")).joinpath("sitecustomize.py").write_text(SABOTAGE)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}

@@ -122,6 +122,7 @@ async def test_regular_expressions_and_their_limits(qwen):
     assert Scene.model_validate_json(loop.choices[0].text) and " " * 24 in loop.choices[0].text
 
 
+@pytest.mark.slow
 def test_parse_gives_an_object_for_a_photo_on_the_real_model(smolvlm):
     with serving(smolvlm, forked=True) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")

@@ -14,6 +14,12 @@ from trifocal_shard.cache.page_pool import PAGE_SIZE
 from trifocal_shard.scheduling.encoder_planner import MAX_PAUSED_JOBS
 
 
+def seeds(numbers):
+    """The first quarter run in `make test`, and the others with the slow tests."""
+    quick = len(numbers) // 4
+    return [*numbers[:quick], *(pytest.param(seed, marks=pytest.mark.slow) for seed in numbers[quick:])]
+
+
 def random_request(rng):
     """Drawn from few texts and images, so that prefixes are often shared."""
     pieces = [text(rng.randrange(2), rng.choice([1, 31, 32, 33, 70]))]
@@ -90,12 +96,12 @@ def run_at_random(seed, guesser=None):
     return simulation
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(range(60)))
 def test_every_request_ends_with_its_own_answer_and_every_page_comes_back(seed):
     run_at_random(seed)
 
 
-@pytest.mark.parametrize("seed", range(100, 120))
+@pytest.mark.parametrize("seed", seeds(range(100, 120)))
 def test_rows_that_bring_several_tokens_and_keep_some_get_the_same_answers(seed):
     guesser = Guesser(seed)
     run_at_random(seed, guesser)
@@ -135,7 +141,7 @@ def test_nobody_is_preempted_for_a_draft():
     assert not any(step.preempted for step in simulation.steps)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", seeds(range(30)))
 def test_crashes_and_errors_cost_only_the_culprit_its_answer(seed):
     rng = random.Random(seed)
     simulation = Simulation(
