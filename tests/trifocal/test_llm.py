@@ -23,6 +23,9 @@ PROMPT = "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>What is i
 GREEDY = SamplingParams(max_tokens=10, temperature=0)
 
 EXAMPLE = """
+import atexit  # first, so that this hook runs after the one that closes the LLM
+atexit.register(lambda: print(json.dumps([a, b, "torch" in sys.modules, psutil.pid_exists(shard.pid)])))
+import psutil
 import json, sys
 from PIL import Image
 from trifocal import LLM, SamplingParams, BeamSearchParams
@@ -31,8 +34,7 @@ llm = LLM(model=model, trust_remote_code=True, max_num_seqs=5, enforce_eager=Tru
 inputs = [{"prompt": prompt, "multi_modal_data": {"image": Image.open(f)}} for f in files]
 a = llm.generate(inputs, SamplingParams(max_tokens=128, temperature=0.0))[0].outputs[0].text
 b = llm.beam_search(inputs, BeamSearchParams(beam_width=3, max_tokens=128, temperature=0.0))[0].sequences[0].text
-import psutil
-print(json.dumps([a, b, "torch" in sys.modules, psutil.Process().children()[0].pid]))
+(shard,) = psutil.Process().children()
 """
 
 
@@ -61,10 +63,10 @@ def test_a_script_with_no_main_guard_and_no_close(qwen, tmp_path):
         picture(seed).save(file)
     (script := tmp_path / "script.py").write_text(EXAMPLE)
     result = subprocess.run([sys.executable, script, qwen, PROMPT, *files], capture_output=True, text=True, check=True)
-    greedy_text, beam_text, imported_torch, shard = json.loads(result.stdout)
+    greedy_text, beam_text, imported_torch, shard_is_left = json.loads(result.stdout)
     assert greedy_text and beam_text and not imported_torch
     assert "7/7" in result.stderr and "Traceback" not in result.stderr
-    assert not psutil.pid_exists(shard)
+    assert not shard_is_left
 
 
 async def test_results_come_in_input_order_inside_a_running_event_loop(llm, oracle):

@@ -21,6 +21,7 @@ from trifocal_router.options import Options
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
+_KILLED_POLL_SECONDS = 0.01
 
 
 def count_gpus() -> int:
@@ -84,19 +85,25 @@ async def local_shards(options: Options, checkpoint: Checkpoint) -> AsyncIterato
             process.kill()
         shutil.rmtree(scratch, ignore_errors=True)
         for process in processes.values():  # a GPU's memory is free only when the process is gone
-            await asyncio.to_thread(process.communicate)
+            await _wait_for_exit(process, _KILLED_POLL_SECONDS)
+            process.communicate()  # which closes its pipe
 
 
 async def watch_process(process: subprocess.Popen) -> None:
     """Raise when a shard's process ends, which may be before it has opened its socket."""
-    while process.poll() is None:  # noqa: ASYNC110 (a child of Popen has no event to wait for)
-        await asyncio.sleep(_POLL_SECONDS)
+    await _wait_for_exit(process, _POLL_SECONDS)
     raise UnavailableError(f"the shard {_describe_exit(process.returncode)}")
 
 
 def spawn_shard(command: list[str], environment: dict[str, str]) -> subprocess.Popen:
     """Start a shard in a session of its own, so that Ctrl-C reaches only this process, which then ends all in order."""
     return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
+
+
+async def _wait_for_exit(process: subprocess.Popen, poll_seconds: float) -> None:
+    """Wait without a thread: an `LLM` may be closed as the interpreter exits, when no thread can be given work."""
+    while process.poll() is None:  # noqa: ASYNC110 (a child of Popen has no event to wait for)
+        await asyncio.sleep(poll_seconds)
 
 
 def _environment(rank: int, world_size: int) -> dict[str, str]:
