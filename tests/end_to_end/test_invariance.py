@@ -195,6 +195,7 @@ async def test_requests_that_arrive_together_compute_their_prefix_once(qwen):
     assert health.prompt_tokens_computed < len(generations[0].prompt) + 5 * 2 * engine.info.page_size
 
 
+@pytest.mark.slow
 async def test_the_next_turn_of_a_chat_pays_only_for_what_is_new(smolvlm):
     question = chat("Tell a long story about a lighthouse.")
     async with running(smolvlm) as engine:

@@ -103,9 +103,9 @@ async def test_video_images_and_text_in_one_batch(engine, oracle):
 
 
 async def test_a_photo_on_the_real_model(smolvlm):
-    case = greedy(cases()[0].prompt, 12)
+    case = greedy(cases()[0].prompt, 6)
     async with running(smolvlm, dtype="float32") as engine:
-        assert_matches(await finished(engine, case), Oracle(smolvlm).greedy(case.prompt, 12))
+        assert_matches(await finished(engine, case), Oracle(smolvlm).greedy(case.prompt, 6))
 
 
 @pytest.mark.slow

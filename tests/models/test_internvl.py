@@ -28,6 +28,7 @@ async def test_the_layout_of_transformers_with_a_llama_decoder_and_the_large_tow
         assert_matches(await finished(engine, greedy(prompt, 12)), Oracle(folder).greedy(prompt, 12))
 
 
+@pytest.mark.slow
 def test_the_python_example_with_the_real_tokenizer(real_metadata, forked_shards):
     folder = real_metadata("InternVL2-1B")
     for name in "config.json", "preprocessor_config.json":

@@ -90,7 +90,7 @@ def sabotaged(request, qwen, tmp_path_factory):
     (folder := tmp_path_factory.mktemp("sabotage")).joinpath("sitecustomize.py").write_text(SABOTAGE)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
     flags = f"--num-shard={request.param}", "--shard-timeout=4"
-    with serving(qwen, *flags, env=environment, stderr=(folder / "log").open("w")) as server:
+    with serving(qwen, *flags, forked=True, env=environment, stderr=(folder / "log").open("w")) as server:
         server.folder, server.undisturbed = folder, answers(server, BODIES)
         yield server
 
@@ -139,7 +139,7 @@ def test_sigterm_stops_admission_and_lets_requests_finish(qwen):
         assert server.http.get("/health").status_code == 503
         shard.resume()
 
-    with serving(qwen, stderr=subprocess.PIPE) as server:
+    with serving(qwen, forked=True, stderr=subprocess.PIPE) as server:
         assert answers(server, BODIES[:2]) == answers(server, BODIES[:2], terminate)
         assert server.process.wait() == 0 and "Restarting" not in server.process.stderr.read()
 
@@ -148,7 +148,7 @@ def test_sigterm_stops_admission_and_lets_requests_finish(qwen):
 def test_a_client_that_stops_reading_is_dropped(qwen):
     hurried = "from trifocal.cli import serve; serve.UNREAD_SECONDS = 1; import trifocal.__main__"
     content = json.dumps(body("Hi", max_tokens=4000, n=16, top_logprobs=20)).encode()
-    with serving(qwen, command=[sys.executable, "-c", hurried]) as server, socket.socket() as client:
+    with serving(qwen, command=[sys.executable, "-c", hurried], forked=True) as server, socket.socket() as client:
         client.connect(("127.0.0.1", httpx.URL(server.url).port))
         client.sendall(f"POST {ROUTE} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(content)}\r\n\r\n".encode() + content)
         assert client.recv(12) == b"HTTP/1.1 200"

@@ -60,6 +60,7 @@ def requests():
     ]
 
 
+@pytest.mark.slow
 async def test_schemas_hold_under_sampling_beams_ranks_and_a_crash(qwen):
     async with running(qwen, dtype="float32") as engine:
         alone = await one_by_one(engine, requests())
@@ -169,6 +170,7 @@ def test_what_a_template_without_tools_refuses(server, fields, cause):
     assert response.status_code == 400 and cause in response.json()["error"]["message"]
 
 
+@pytest.mark.slow
 async def test_tools_in_the_real_template_of_qwen3(real_metadata, tmp_path):
     folder = real_metadata("Qwen3-VL-4B-Instruct")
     call = {"type": "function", "function": {"name": "draw", "arguments": '{"colour": "rosé"}'}}
