@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -30,12 +31,17 @@ LONGEST_FIRST = [
     "tests/kernels/test_triton.py",
     "tests/trifocal/test_ray_serve.py",
     "tests/playground/test_playground.py",
-    "tests/gpu/test_serving.py",
     "tests/operations/test_recovery.py",
+    "tests/shard/test_simulation.py",
+    "tests/gpu/test_serving.py",
     "tests/trifocal/test_remote_shards.py",
     "tests/trifocal/test_serve.py",
     "tests/trifocal/test_batch.py",
     "tests/router/test_structured.py",
+    "tests/router/test_tgi.py",
+    "tests/trifocal/test_llm.py",
+    "tests/models/test_fine_tunes.py",
+    "tests/models/test_processors.py",
 ]
 
 
@@ -46,6 +52,17 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("numprocesses", default=None):
         fork_server_address()  # before the workers start, so that they share one
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from walking all that torch and transformers import, again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(trylast=True)

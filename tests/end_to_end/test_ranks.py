@@ -38,15 +38,13 @@ def assert_close(generations, expected):
         np.testing.assert_allclose(generation.prompt_logprobs, other.prompt_logprobs, atol=1e-3, rtol=0)
 
 
-# Ranks that share two cores with other tests wait for each other at every layer, so most cases are slow.
-QUICK_SPLITS = [("qwen3", 2), ("internvl", 2)]
-SPLITS = [
-    split if split in QUICK_SPLITS else pytest.param(*split, marks=pytest.mark.slow)
-    for split in [("qwen", 4), *((family, 2) for family in TWINS)]
-]
+# Ranks that share two cores with other tests wait for each other at every layer, so only one case is quick.
+SLOW_SPLITS = [("qwen", 4), *((family, 2) for family in TWINS if family != "qwen3")]
 
 
-@pytest.mark.parametrize(("family", "ranks"), SPLITS)
+@pytest.mark.parametrize(
+    ("family", "ranks"), [("qwen3", 2), *(pytest.param(*split, marks=pytest.mark.slow) for split in SLOW_SPLITS)]
+)
 async def test_ranks_give_the_answers_of_one(family, ranks, request):
     folder = request.getfixturevalue(family)
     async with running(folder, dtype="float32") as engine:

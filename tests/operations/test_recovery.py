@@ -95,7 +95,10 @@ def sabotaged(request, qwen, tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)
+HANG = pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)  # which has to wait for the watchdog
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, HANG], ids=lambda how: how.name)
 def test_streams_go_on_exactly(sabotaged, how):
     before, shards = restarts(sabotaged), sabotaged.shards
     assert answers(sabotaged, BODIES, lambda: shards[-1].send_signal(how)) == sabotaged.undisturbed
