@@ -35,6 +35,10 @@ class UnauthorizedError(InvalidRequestError):
     """The API key is missing or wrong."""
 
 
+class ForbiddenOriginError(InvalidRequestError):
+    """The request comes from a web page whose origin --cors-allow-origin does not name."""
+
+
 class NoRouteError(InvalidRequestError):
     """The path names no route, or a model that is not served."""
 

@@ -6,12 +6,12 @@ from types import ModuleType
 
 from fastapi import Depends, FastAPI, Response
 from fastapi import Request as HttpRequest
-from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
-from trifocal_router.api import monitoring, playground, sagemaker, spec, tokenization
+from trifocal_router.api import monitoring, origins, playground, sagemaker, spec, tokenization
 from trifocal_router.api.openai import errors as openai_errors
 from trifocal_router.api.openai import routes as openai
 from trifocal_router.api.tgi import errors as tgi_errors
@@ -20,17 +20,27 @@ from trifocal_router.errors import NoRouteError, RequestError, UnauthorizedError
 from trifocal_router.options import Options
 
 
+class _App(FastAPI):
+    """An application with CORS as its outermost layer. `add_middleware` would put it inside the one that sends 500s."""
+
+    def build_middleware_stack(self) -> ASGIApp:
+        return origins.with_cors(super().build_middleware_stack(), self.state.allowed_origins)
+
+
 def create_app(options: Options) -> FastAPI:
     async def require_key(http_request: HttpRequest) -> None:
         if http_request.method == "POST" and not _has_key(http_request, str(options.api_key)):
             raise UnauthorizedError("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
 
-    app = FastAPI(
+    dependencies = [Depends(_require_allowed_origin)]
+    if options.api_key:
+        dependencies.append(Depends(require_key))
+    app = _App(
         title="Trifocal",
         version=metadata.version("trifocal"),
         openapi_url="/api-doc/openapi.json",
         redoc_url=None,
-        dependencies=[Depends(require_key)] if options.api_key else [],
+        dependencies=dependencies,
         # Our middleware makes the span. FastAPI's telemetry would record error messages, which may quote a request.
         telemetry={"tracing": False, "metrics": False, "logs": False},
         exception_handlers={
@@ -41,15 +51,8 @@ def create_app(options: Options) -> FastAPI:
         },
     )
     app.state.engine = None
+    app.state.allowed_origins = origins.parse_origins(options.cors_allow_origin)
     app.add_middleware(monitoring.MonitoringMiddleware)
-    if options.cors_allow_origin:
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=[origin.strip().rstrip("/") for origin in options.cors_allow_origin.split(",")],
-            allow_methods=["GET", "POST"],
-            allow_headers=["*"],
-            expose_headers=["*"],
-        )
     for module in openai, tgi, tokenization, sagemaker, monitoring:
         app.include_router(module.routes)
     app.include_router(playground.routes, include_in_schema=False)
@@ -60,6 +63,11 @@ def create_app(options: Options) -> FastAPI:
 def dialect_of(path: str) -> ModuleType:
     """Return the module whose `error_reply` words an error in the dialect of a path."""
     return openai_errors if path.startswith(openai.routes.prefix) else tgi_errors
+
+
+async def _require_allowed_origin(http_request: HttpRequest) -> None:
+    if http_request.method == "POST":
+        origins.check_origin(http_request.headers, http_request.app.state.allowed_origins)
 
 
 def _has_key(http_request: HttpRequest, api_key: str) -> bool:

@@ -16,6 +16,7 @@ class _ErrorKind(NamedTuple):
 _KINDS: dict[type[errors.RequestError], _ErrorKind] = {
     errors.TooLongError: _ErrorKind(400, "invalid_request_error", "context_length_exceeded"),
     errors.UnauthorizedError: _ErrorKind(401, "invalid_request_error", "invalid_api_key"),
+    errors.ForbiddenOriginError: _ErrorKind(403, "invalid_request_error", "origin_not_allowed"),
     errors.NoRouteError: _ErrorKind(404, "invalid_request_error"),
     errors.WrongMethodError: _ErrorKind(405, "invalid_request_error"),
     errors.BodyTooLargeError: _ErrorKind(413, "invalid_request_error"),

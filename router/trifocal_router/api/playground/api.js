@@ -30,7 +30,11 @@ export async function* streamChat(request, key, signal) {
   const body = { ...request, stream: true, stream_options: { include_usage: true }, return_stages: true };
   const response = await call("v1/chat/completions", {
     method: "POST",
-    headers: { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) },
+    headers: {
+      "Content-Type": "application/json",
+      "X-Trifocal-Playground": "1", // tells the server that this page is its own, even if a proxy rewrites Host
+      ...(key && { Authorization: `Bearer ${key}` }),
+    },
     body: JSON.stringify(body),
     signal,
   });

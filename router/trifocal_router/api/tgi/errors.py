@@ -8,6 +8,8 @@ def error_reply(error: errors.RequestError) -> ErrorReply:
     match error:
         case errors.UnauthorizedError():
             return _reply(401, "unauthorized", str(error))
+        case errors.ForbiddenOriginError():
+            return _reply(403, "forbidden", str(error))
         case errors.NoRouteError():
             return _reply(404, "not_found", str(error))
         case errors.WrongMethodError():
