@@ -25,6 +25,14 @@ def socket_of(shard):
     return flag.removeprefix("--listen=unix:")
 
 
+def is_shard(process):
+    """Return whether a process has a shard's command line. One that is just ending has none."""
+    try:
+        return "trifocal_shard" in process.cmdline()
+    except psutil.NoSuchProcess:
+        return False
+
+
 def shard_health(path):
     with grpc.insecure_channel(f"unix:{path}") as channel:
         return ShardStub(channel).Health(pb.HealthCall())
@@ -57,16 +65,21 @@ class Server:
     @property
     def shards(self):
         if isinstance(self.process, ForkedProcess):
-            return forked_children(self.router)
-        return self.router.children()
+            return forked_children(self.router)  # only shards are forked, so no other child has a stand-in
+        return self._shard_children
 
     @property
     def shard(self):
         return self.shards[0]
 
     @property
+    def _shard_children(self):
+        """Return the router's children that are shards, or the stand-ins of forked ones, which have their commands."""
+        return [child for child in self.router.children() if is_shard(child)]
+
+    @property
     def _shard_socket(self):
-        return socket_of(self.router.children()[0])  # a forked shard's stand-in has its command line
+        return socket_of(self._shard_children[0])
 
     def shard_health(self):
         return shard_health(self._shard_socket)
