@@ -1,9 +1,13 @@
 """`trifocal batch`. tests/release resumes the output of a release."""
 
 import json
+import os
+import shutil
 import time
+from contextlib import closing
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.support.engines import chat
 from tests.support.forks import ForkedProcess, run_forked
@@ -12,8 +16,12 @@ from tests.support.pictures import data_uri, picture
 from tests.support.servers import COMMAND
 from trifocal.cli.batch_job.command import run_job
 from trifocal.cli.batch_job.entries import read_entries
+from trifocal.cli.batch_job.output import OutputFile
 from trifocal.cli.errors import CommandError
 from trifocal_router.options import Options
+
+ANSWER = '{"id": "answered", "finish_reason": "stop"}\n'
+FAILURE = '{"id": "failed", "error": "it broke", "retryable": true}\n'
 
 
 def records(file):
@@ -102,3 +110,86 @@ def test_a_file_that_is_not_this_runs_is_left_alone(tmp_path, content, cause):
     with pytest.raises(CommandError, match=cause):
         run_job(Options(), tmp_path / "in", tmp_path / "out", {"prompt": "What?"})
     assert (tmp_path / "out").read_text() == content
+
+
+def test_a_rerun_tries_the_servers_failures_again_but_not_the_entrys_faults(qwen, tmp_path):
+    broken = shutil.copytree(qwen, tmp_path / "broken")
+    for file in broken.glob("*.safetensors"):
+        weights = load_file(qwen / file.name)
+        save_file({name: weight * float("nan") for name, weight in weights.items()}, file)
+    source = tmp_path / "in"
+    output = tmp_path / "out"
+    source.write_text('{"id": "answered"}\n{"id": "sound"}\n{"id": "faulty", "image": "late.png"}')
+    output.write_text('{"id": "answered", "finish_reason": "stop", "prompt": "What?"}\n')
+    flags = "--prompt=What?", "--max-tokens=2"
+
+    failed = run_forked(command(broken, source, output, *flags))
+    assert failed.returncode == 3
+    assert "1 of the errors are the server's" in failed.stderr
+    before = {record["id"]: record for record in records(output)}
+    assert before["sound"]["retryable"]
+    assert not before["faulty"]["retryable"]
+
+    picture(1).save(tmp_path / "late.png")
+    rerun = run_forked(command(qwen, source, output, *flags))
+    assert rerun.returncode == 3
+    assert f"2 answers and 1 errors are in {output}, 2 of them from earlier runs" in rerun.stderr
+    assert "the server's" not in rerun.stderr
+    *kept, retried = records(output)
+    assert kept == [before["answered"], before["faulty"]]
+    assert retried["id"] == "sound"
+    assert "text" in retried
+
+
+@pytest.mark.parametrize(
+    ("message", "is_retried"),
+    [
+        ("the request failed twice, the second time alone: RuntimeError", True),
+        ("the shard was lost twice while it compiled this grammar: it died", True),
+        ("the request needs more pages than the cache has", True),
+        ("the logits are not finite; try another --dtype", True),
+        ("beam search found no sequence", True),
+        ("the grammar gave up: too many items", False),
+        ("invalid image: image 1: cannot read the file: 'the logits are not finite'", False),
+    ],
+)
+def test_an_error_of_an_older_output_is_judged_by_its_message(tmp_path, message, is_retried):
+    path = tmp_path / "out"
+    error = {"id": 1, "error": message}
+    path.write_text(json.dumps(error))
+    with closing(OutputFile(path, None)) as output:
+        assert output.done_ids == (set() if is_retried else {1})
+        output.remove_failures({1})
+    assert records(path) == ([] if is_retried else [error])
+
+
+def test_removing_failures_keeps_the_other_lines_the_lock_the_link_and_the_mode(tmp_path):
+    not_in_the_input = FAILURE.replace("failed", "gone")
+    target = tmp_path / "target"
+    target.write_text(f"\n{FAILURE}{ANSWER}{not_in_the_input}{ANSWER[:12]}")
+    target.chmod(0o640)
+    link = tmp_path / "out"
+    link.symlink_to(target)
+    (tmp_path / ".target.rewrite").write_text("what a killed run left")
+    with closing(OutputFile(link, None)) as output:
+        output.remove_failures({"failed", "answered"})
+        with pytest.raises(CommandError, match="another run is writing"):
+            OutputFile(link, None)
+        output.append(json.loads(FAILURE))
+    assert target.read_text() == f"\n{ANSWER}{not_in_the_input}{FAILURE}"
+    assert target.stat().st_mode & 0o777 == 0o640
+    assert link.is_symlink()
+    assert sorted(os.listdir(tmp_path)) == ["out", "target"]
+
+
+def test_an_output_that_cannot_be_replaced_is_appended_to(tmp_path, caplog):
+    path = tmp_path / "out"
+    path.write_text(FAILURE + ANSWER)
+    (tmp_path / ".out.rewrite").mkdir()  # where the copy would go
+    with closing(OutputFile(path, None)) as output:
+        output.remove_failures({"failed"})
+        output.append({"id": "failed", "finish_reason": "stop"})
+    assert "take the last line of each id" in caplog.text
+    assert [record["id"] for record in records(path)] == ["failed", "answered", "failed"]
+    with closing(OutputFile(path, None)) as output:
+        assert output.answered_ids == {"failed", "answered"}

@@ -27,7 +27,7 @@ _SOME_ENTRIES_FAILED = 3  # an exit status
 
 
 def run_job(options: Options, source: Path, output: Path, defaults: dict[str, Any]) -> bool:
-    """Answer the entries that the output lacks, and return whether no entry has an error.
+    """Answer the entries that the output lacks or that the server failed, and return whether all have answers.
 
     `defaults` holds a prompt, and chat fields, for entries that have none of their own.
     """
@@ -35,24 +35,27 @@ def run_job(options: Options, source: Path, output: Path, defaults: dict[str, An
     prompt = defaults.get("prompt")
     ids = _entry_ids(source, prompt)
     generated_tokens = 0
-    with output.open("a+b") as file:
-        output_file = OutputFile(file, prompt)
+    with closing(OutputFile(output, prompt)) as output_file:
         earlier = len(ids & output_file.done_ids)
         if earlier < len(ids):
             with (
                 closing(BackgroundEngine(options)) as engine,
                 tqdm(total=len(ids), initial=earlier, disable=options.json_output) as progress,
             ):
+                output_file.remove_failures(ids)
                 for record in _answer_entries(engine, source, set(output_file.done_ids), defaults):
                     output_file.append(record)
                     generated_tokens += record.get("completion_tokens", 0)
                     progress.update()
-    errors = len(ids & output_file.failed_ids)
+    errors = len(ids - output_file.answered_ids)
     print(
         f"{len(ids) - errors} answers and {errors} errors are in {output}, {earlier} of them from earlier runs. "
         f"Generated {generated_tokens} tokens in {time.monotonic() - started:.1f} s.",
         file=sys.stderr,
     )
+    retryable = len(ids - output_file.done_ids)
+    if retryable:
+        print(f"{retryable} of the errors are the server's failures, which a rerun tries again.", file=sys.stderr)
     return not errors
 
 

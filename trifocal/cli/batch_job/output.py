@@ -2,16 +2,33 @@
 
 import fcntl
 import json
+import logging
+import os
+import shutil
+from collections.abc import Container
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from trifocal.cli.batch_job.entries import EntryId
 from trifocal.cli.errors import CommandError
 from trifocal_router.choice import Choice, plain_finish
+from trifocal_router.errors import GenerationError
 from trifocal_router.generation import Generation
+
+logger = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 
 _LINE_START = b'{"id": '  # of every line that `OutputFile.append` writes
+# Older outputs have no `retryable`. These are the starts of all the messages that they have for the server's failures.
+_UNMARKED_FAILURES = (
+    "the request failed twice, the second time alone: ",
+    "the shard was lost twice while it compiled this grammar: ",
+    "the request needs more pages than the cache has",
+    "the logits are not finite",
+    "beam search found no sequence",
+)
 
 
 def answer_record(entry_id: EntryId, generation: Generation) -> Record:
@@ -28,31 +45,58 @@ def answer_record(entry_id: EntryId, generation: Generation) -> Record:
 
 
 def error_record(entry_id: EntryId, error: Exception) -> Record:
-    return {"id": entry_id, "error": str(error)}
+    return {"id": entry_id, "error": str(error), "retryable": isinstance(error, GenerationError)}
 
 
 def _sequence(choice: Choice) -> Record:
     return {"text": choice.text, "finish_reason": plain_finish(choice.finish), "logprob": choice.logprob}
 
 
-class OutputFile:
-    """A job's output, locked against other runs until its file is closed.
+def _is_retryable(record: Record) -> bool:
+    """Return whether an error's record tells of the server's failure, rather than of the entry's own fault."""
+    if "retryable" in record:
+        return bool(record["retryable"])
+    return str(record["error"]).startswith(_UNMARKED_FAILURES)
 
-    Whole lines are never changed: a last line that a kill cut short is removed, and new lines are appended. A file that
-    is not this job's output is refused, and left as it is.
+
+def _open_locked(path: Path) -> BinaryIO:
+    """Open a file to read and to append, or raise if another run has it."""
+    while True:
+        with ExitStack() as on_failure:
+            file = on_failure.enter_context(path.open("a+b"))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise CommandError(f"another run is writing to {path}") from None
+            # Another run may have replaced the file between the opening and the locking.
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                on_failure.pop_all()
+                return file
+
+
+class OutputFile:
+    """A job's output, locked against other runs until it is closed.
+
+    New lines are appended. Only two kinds of line are ever removed: a last line that a kill cut short, and the server's
+    failures that are about to be tried again. A file that is not this job's output is refused, and left as it is.
     """
 
-    def __init__(self, file: BinaryIO, prompt: str | None) -> None:
-        """Take a file that is open to read and to append. `prompt` is the job's --prompt, which each line repeats."""
-        self.done_ids: set[EntryId] = set()
-        self.failed_ids: set[EntryId] = set()  # those of them whose line is an error
-        self._file = file
+    def __init__(self, path: Path, prompt: str | None) -> None:
+        """Open the file, or make it. `prompt` is the job's --prompt, which each line repeats."""
+        self.answered_ids: set[EntryId] = set()
+        self.done_ids: set[EntryId] = set()  # those with an answer, or with an error that is the entry's own fault
+        self._earlier_failures: dict[int, EntryId] = {}  # the ids of the retryable errors, by line number
+        self._path = path
         self._prompt = prompt
+        self._file = _open_locked(path)
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CommandError(f"another run is writing to {file.name}") from None
-        self._resume()
+            self._resume()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._file.close()
 
     def append(self, record: Record) -> None:
         if self._prompt is not None:
@@ -62,13 +106,46 @@ class OutputFile:
         self._file.flush()
         self._count(record)
 
+    def remove_failures(self, ids: Container[EntryId]) -> None:
+        """Remove the retryable errors that earlier runs wrote for these ids, so that each id ends with one line."""
+        numbers = {number for number, entry_id in self._earlier_failures.items() if entry_id in ids}
+        self._earlier_failures.clear()
+        if not numbers:
+            return
+        try:
+            self._replace_without(numbers)
+        except OSError as error:  # its folder may be read-only, or the file a container's mount
+            logger.warning("%s keeps its old errors, so take the last line of each id: %s", self._path, error)
+            self._file.seek(0, os.SEEK_END)
+
+    def _replace_without(self, numbers: Container[int]) -> None:
+        """Rename a copy without these lines over the file, so that a kill at any moment leaves one of them whole."""
+        target = self._path.resolve()  # a symbolic link stays one
+        copy_path = target.with_name(f".{target.name}.rewrite")
+        copy_path.unlink(missing_ok=True)  # which a killed run may have left
+        with ExitStack() as on_failure:
+            copy = on_failure.enter_context(copy_path.open("x+b"))
+            on_failure.callback(copy_path.unlink, missing_ok=True)
+            fcntl.flock(copy, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            status = target.stat()
+            os.fchown(copy.fileno(), status.st_uid, status.st_gid)
+            shutil.copymode(target, copy_path)
+            self._file.seek(0)
+            copy.writelines(line for number, line in enumerate(self._file, start=1) if number not in numbers)
+            copy.flush()
+            os.fsync(copy.fileno())
+            copy_path.replace(target)
+            on_failure.pop_all()
+        self._file.close()
+        self._file = copy
+
     def _count(self, record: Record) -> None:
         """Note a record's id. This raises a `KeyError` or a `TypeError` if it is neither an answer nor an error."""
-        self.done_ids.add(record["id"])
-        if "finish_reason" not in record and record["error"]:
-            self.failed_ids.add(record["id"])
-        else:
-            self.failed_ids.discard(record["id"])
+        if "finish_reason" in record or not record["error"]:
+            self.answered_ids.add(record["id"])
+            self.done_ids.add(record["id"])
+        elif not _is_retryable(record):
+            self.done_ids.add(record["id"])
 
     def _resume(self) -> None:
         """Read the lines of earlier runs, and leave the file ready for a new line."""
@@ -78,24 +155,24 @@ class OutputFile:
         for number, line in enumerate(self._file, start=1):
             ends_in_newline = line.endswith(b"\n")
             try:
-                self._read_line(line)
+                self._read_line(number, line)
             except (ValueError, KeyError, TypeError) as error:
                 begins_as_ours = _LINE_START.startswith(line[: len(_LINE_START)])
                 is_cut_short = isinstance(error, ValueError) and begins_as_ours and not ends_in_newline
                 if is_cut_short:
                     self._file.truncate(whole_bytes)
                     return
-                raise CommandError(
-                    f"line {number} of {self._file.name} is not an answer; choose another --output"
-                ) from None
+                raise CommandError(f"line {number} of {self._path} is not an answer; choose another --output") from None
             whole_bytes += len(line)
         if not ends_in_newline:
             self._file.write(b"\n")
 
-    def _read_line(self, line: bytes) -> None:
+    def _read_line(self, number: int, line: bytes) -> None:
         if not line.strip():
             return
         record = json.loads(line)
         self._count(record)
+        if record["id"] not in self.done_ids:
+            self._earlier_failures[number] = record["id"]
         if record.get("prompt") != self._prompt:
-            raise CommandError(f"{self._file.name} has answers to another --prompt; choose another --output")
+            raise CommandError(f"{self._path} has answers to another --prompt; choose another --output")
