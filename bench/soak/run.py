@@ -4,7 +4,7 @@ import asyncio
 import json
 import signal
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, cycle
@@ -14,13 +14,20 @@ import httpx
 import psutil
 
 from bench.soak.client import TIMEOUT_SECONDS, Answer, ask, send_and_disconnect
+from bench.soak.costly_cases import CASES
+from bench.soak.costly_client import CostlyClient, Outcome, RawRequest
+from bench.soak.memory import process_tree, resident_mib
 from bench.soak.traffic import Case, bad_cases, good_case
-from tests.support.servers import Server
+from tests.support.servers import Server, is_shard
 
 CLIENTS = 12
 # The longer of these two ends the run with no kill, so that memory can be judged.
-CALM_SHARE = 0.4
+CALM_SHARE = 0.5
 CALM_SECONDS = 30
+# Each costly case gets this share of the run, up to the limit, so that a run's second half has several rounds of them.
+COSTLY_SHARE = 1 / 300
+MOST_COSTLY_SECONDS = 2
+REST_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -28,15 +35,24 @@ class Sample:
     seconds: float
     requests: int
     kills: int
-    router_mib: float
+    router_mib: float  # with its workers
     shards_mib: float
 
     def __str__(self) -> str:
         return f"{self.seconds:7.0f}{self.requests:10}{self.kills:7}{self.router_mib:12.1f}{self.shards_mib:12.1f}"
 
 
+@dataclass(frozen=True)
+class Rest:
+    """The lowest memory in the pause after a round of the costly cases. Every round leaves the same traces."""
+
+    round_start: float  # in seconds from the start
+    router_mib: float
+    shards_mib: float
+
+
 class Soak:
-    """Owns a run's counts and samples. Each request that it sends is counted under exactly one verdict."""
+    """Owns a run's counts and samples. Each ordinary request is counted under exactly one verdict."""
 
     def __init__(self, server: Server, http: httpx.AsyncClient, seconds: float, seed: int) -> None:
         self.server = server
@@ -44,11 +60,13 @@ class Soak:
         self.expected: dict[Case, Answer] = {}
         self.verdicts: Counter[str] = Counter()
         self.kills: Counter[str] = Counter()  # by the signal's name
-        self.samples: list[Sample] = []
+        self.costly_requests: dict[str, list[RawRequest]] = {}  # by the case's name
+        self.costly_outcomes: defaultdict[str, list[Outcome]] = defaultdict(list)
+        self.rests: list[Rest] = []
         self.last_recovery = 0.0  # in seconds from the start
         self._http = http
         self._rng = Random(seed)
-        self._in_flight: set[asyncio.Task[str]] = set()
+        self._in_flight: set[asyncio.Task] = set()
         self._start = 0.0
 
     async def record_expected_answers(self) -> None:
@@ -70,17 +88,21 @@ class Soak:
         self._start = time.monotonic()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._kill_shards())
-            tasks.create_task(self._sample_memory())
+            tasks.create_task(self._print_progress())
+            tasks.create_task(self._send_costly_rounds())
             for _ in range(CLIENTS):
                 tasks.create_task(self._send_requests())
 
     def _elapsed(self) -> float:
         return time.monotonic() - self._start
 
+    def _is_running(self) -> bool:
+        return self._elapsed() < self.seconds and self.server.process.poll() is None
+
     async def _send_requests(self) -> None:
         good = [case for case in self.expected if not case.is_bad]
         bad = [case for case in self.expected if case.is_bad]
-        while self._elapsed() < self.seconds and self.server.process.poll() is None:
+        while self._is_running():
             draw = self._rng.random()
             if draw < 0.1:
                 with suppress(OSError):  # the other requests will tell if the server has gone
@@ -113,6 +135,33 @@ class Soak:
     def _print_failure(self, verdict: str, case: Case, detail: str) -> None:
         print(f"At {self._elapsed():.0f} s, {verdict}: {case.route} ...{case.body[-200:].decode('latin-1')}: {detail}")
 
+    async def _send_costly_rounds(self) -> None:
+        """Go round the costly cases, always in the same order, and read the memory in a rest after each round."""
+        while self._is_running():
+            round_start = self._elapsed()
+            for name in self.costly_requests:
+                case = asyncio.create_task(asyncio.to_thread(self._send_costly_case, name))
+                self._in_flight.add(case)
+                await case
+                self._in_flight.remove(case)
+                if not self._is_running():
+                    return
+            samples = []
+            for _ in range(10):
+                await asyncio.sleep(REST_SECONDS / 10)
+                samples.append(self._sample())
+            router_mib = min(sample.router_mib for sample in samples)
+            shards_mib = min(sample.shards_mib for sample in samples)
+            if self._is_running():  # or the ordinary clients were resting too
+                self.rests.append(Rest(round_start, router_mib, shards_mib))
+
+    def _send_costly_case(self, name: str) -> None:
+        with CostlyClient(self.server.url, self.costly_requests[name], CASES[name].is_repeated) as client:
+            client.wait(min(COSTLY_SHARE * self.seconds, MOST_COSTLY_SECONDS))
+        self.costly_outcomes[name] += client.outcomes
+        for error in {outcome.error for outcome in client.outcomes if outcome.is_server_error}:
+            print(f"At {self._elapsed():.0f} s, a server error for {name}: {error[:300]}")
+
     async def _kill_shards(self) -> None:
         for how in cycle([signal.SIGKILL, signal.SIGSTOP, signal.SIGKILL, signal.SIGKILL]):
             await asyncio.sleep(self._rng.uniform(1, 8))
@@ -134,24 +183,19 @@ class Soak:
             return False
         return (await self._http.get("/health")).is_success
 
-    async def _sample_memory(self) -> None:
+    async def _print_progress(self) -> None:
         print("Seconds  Requests  Kills  Router MiB  Shards MiB")
-        while self._elapsed() < self.seconds:
-            sample = Sample(
-                seconds=self._elapsed(),
-                requests=self.verdicts.total(),
-                kills=self.kills.total(),
-                router_mib=_resident_mib(self.server.router),
-                shards_mib=sum(map(_resident_mib, self.server.shards)),
-            )
-            if len(self.samples) % 20 == 0:
-                print(sample, flush=True)
-            self.samples.append(sample)
-            await asyncio.sleep(self.seconds / 400)
+        while self._is_running():
+            print(self._sample())
+            await asyncio.sleep(self.seconds / 20)
 
-
-def _resident_mib(process: psutil.Process) -> float:
-    try:
-        return process.memory_info().rss / 2**20
-    except psutil.NoSuchProcess:
-        return 0
+    def _sample(self) -> Sample:
+        processes = process_tree(self.server.router)
+        shards = list(filter(is_shard, processes))
+        return Sample(
+            seconds=self._elapsed(),
+            requests=self.verdicts.total(),
+            kills=self.kills.total(),
+            router_mib=resident_mib(process for process in processes if process not in shards),
+            shards_mib=resident_mib(shards),
+        )

@@ -10,6 +10,7 @@ from tests.support.pictures import data_uri, encoded, picture
 
 GENERATE_ROUTE = "/generate"
 STREAM_ROUTE = "/generate_stream"
+USERS = ["ada", "bo", "cy", "dee"]
 WORDS = ["what", "is", "in", "the", "picture", "describe", "a", "long", "story", "naïve", "目", "🙂", "42", "\n"]
 
 
@@ -29,10 +30,13 @@ def good_case(rng: Random) -> Case:
     penalties = sampling | {"repetition_penalty": 1.3, "frequency_penalty": 0.5}
     stop = {"stop": ["the", "?"]}
     width = rng.randint(2, 4)
+    grammar = _grammar(rng) if rng.random() < 0.15 else None
 
     if rng.random() < 0.4:
         settings = rng.choice([{}, stop, sampling | {"top_k": 40}, penalties, {"num_beams": width}])
         settings |= {"max_new_tokens": tokens // settings.get("num_beams", 1), "details": True}
+        if grammar:
+            settings["grammar"] = grammar
         inputs = "".join(f"![]({url})" for url in image_urls) + text
         route = STREAM_ROUTE if is_streamed else GENERATE_ROUTE
         return Case(route, json.dumps({"inputs": inputs, "parameters": settings}).encode())
@@ -47,6 +51,12 @@ def good_case(rng: Random) -> Case:
         ]
     )
     settings |= {"max_tokens": tokens // settings.get("n", 1), "ignore_eos": rng.random() < 0.7, "stream": is_streamed}
+    if grammar:
+        settings |= {"response_format": grammar, "ignore_eos": False}
+    if rng.random() < 0.7:
+        settings["user"] = rng.choice(USERS)
+    if rng.random() < 0.5:
+        settings["priority"] = rng.randint(-3, 3)
     body = _chat_body(text, image_urls, logprobs=True, return_token_ids=True, **settings)
     return Case(CHAT_ROUTE, json.dumps(body).encode())
 
@@ -80,6 +90,15 @@ def _question(rng: Random) -> tuple[str, list[str]]:
         seed = rng.choice([rng.randrange(4), rng.getrandbits(32)])
         image_urls.append(data_uri(picture(seed, 80 + seed % 7 * 40, 60 + seed % 5 * 50), "JPEG"))
     return text, image_urls
+
+
+def _grammar(rng: Random) -> Json:
+    """Return a regex or a schema, in the form that both dialects take. There are more of them than a cache keeps."""
+    length = rng.randint(5, 300)
+    if rng.random() < 0.5:
+        return {"type": "regex", "value": f"[a-z ]{{{length}}}[.?]"}
+    properties = {"title": {"type": "string", "maxLength": length}, "count": {"type": "integer"}}
+    return {"type": "json", "value": {"type": "object", "properties": properties, "required": list(properties)}}
 
 
 def _chat_body(text: str, image_urls: list[str], **settings: Any) -> Json:
