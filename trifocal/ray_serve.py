@@ -15,7 +15,7 @@ from typing import Any
 
 import ray
 from fastapi import Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError
@@ -23,9 +23,12 @@ from starlette.types import Message, Scope
 
 from trifocal.runtime.launcher import launch, resolve
 from trifocal.runtime.processes import count_gpus
-from trifocal_router.api.app import create_app, dialect_of
-from trifocal_router.api.transport import event_text, read_bytes
+from trifocal_router.api.app import create_app, dialect_of, error_response
+from trifocal_router.api.bodies import read_body
+from trifocal_router.api.transport import event_bytes
 from trifocal_router.errors import OverloadedError, RequestError, UnavailableError
+from trifocal_router.fairness.budget import Budget
+from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.options import Options
 
 __all__ = ["build_app"]
@@ -47,10 +50,11 @@ def build_app(arguments: Mapping[str, Any]) -> serve.Application:
     on_gpu = options.device == "cuda" or (options.device == "auto" and _sees_gpus())
     options = replace(options, device="cuda" if on_gpu else "cpu")
     gpus_per_replica = options.num_shard or 1
+    requests_per_replica = options.max_concurrent_requests or options.row_limit(options.device)
     autoscaling_config = None
     if replicas == "auto":
         # Ray's own target is two requests a replica, which would leave no batch to speak of.
-        autoscaling_config = {"target_ongoing_requests": options.max_concurrent_requests / 2}
+        autoscaling_config = {"target_ongoing_requests": requests_per_replica / 2}
     else:
         replicas = int(replicas)
 
@@ -59,12 +63,12 @@ def build_app(arguments: Mapping[str, Any]) -> serve.Application:
         name="engine",
         num_replicas=replicas,
         autoscaling_config=autoscaling_config,
-        max_ongoing_requests=options.max_concurrent_requests,
-        max_queued_requests=options.max_concurrent_requests,
+        max_ongoing_requests=requests_per_replica,
+        max_queued_requests=options.queue_limit,
         ray_actor_options={"num_gpus": gpus_per_replica if on_gpu else 0},
     )
     gateway = serve.deployment(Gateway, name="gateway", max_ongoing_requests=100_000, ray_actor_options={"num_cpus": 0})
-    return gateway.bind(engine.bind(options), options.payload_limit)
+    return gateway.bind(engine.bind(options), options)
 
 
 def _sees_gpus() -> bool:
@@ -115,19 +119,20 @@ class Replica:
 class Gateway:
     """Picks a replica by the request's first image, and relays its answer."""
 
-    def __init__(self, engine: Any, payload_limit: int) -> None:
+    def __init__(self, engine: Any, options: Options) -> None:
         self._engine = engine  # Ray's handle on the replicas
-        self._payload_limit = payload_limit
+        self._options = options
+        self._arriving_bodies = Budget(options.intake_memory_mb << 20)
 
     async def __call__(self, request: Request) -> Response:
         path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
         scope = {key: request.scope[key] for key in _SCOPE_KEYS} | {"path": path}
         try:
-            body = bytes(await read_bytes(request, self._payload_limit))
+            with self._arriving_bodies.account(Ticket()) as memory:
+                body, _ = await read_body(request, self._options, memory)
             start, messages = await self._send_to_replica(scope, body)
         except RequestError as error:
-            status, reply = dialect_of(path).error_reply(error)
-            return JSONResponse(reply, status)
+            return error_response(path, error)
         headers = {name.decode(): value.decode() for name, value in start["headers"]}
         return StreamingResponse(self._relay(messages, path), start["status"], headers)
 
@@ -159,7 +164,7 @@ class Gateway:
                 yield message["body"]
         except RayActorError:
             _, reply = dialect_of(path).error_reply(UnavailableError("the replica died"))
-            yield event_text(reply).encode()
+            yield event_bytes(reply)
         finally:
             messages.cancel()
 

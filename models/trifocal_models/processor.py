@@ -76,6 +76,10 @@ class Processor(ABC):
         `max_pixels` is a request's, and can only lower the limit.
         """
 
+    @abstractmethod
+    def prepared_bytes(self, width: int, height: int, max_pixels: int | None = None) -> int:
+        """Return about how many bytes the pixels have that `prepare` makes of an image, without the work."""
+
     def prepare_video(self, clip: Clip, max_tokens: int, max_pixels: int | None = None) -> PreparedImage:
         raise UnusableMediaError("this model does not take video")
 

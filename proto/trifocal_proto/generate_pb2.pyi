@@ -141,16 +141,20 @@ class CompileCall(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    GRAMMAR_ID_FIELD_NUMBER: _builtins.int
     grammar: _builtins.str
-    """in llguidance's dialect of Lark"""
+    """in llguidance's dialect of Lark. The router has tried it in a process of its own."""
+    grammar_id: _builtins.int
+    """from 1, and never used twice"""
     def __init__(
         self,
         *,
         grammar: _builtins.str = ...,
+        grammar_id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "grammar_id", b"grammar_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -335,30 +339,33 @@ class ShardHealth(_message.Message):
 Global___ShardHealth: _TypeAlias = ShardHealth  # noqa: Y015
 
 @_typing.final
+class LogitBias(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    BIASES_FIELD_NUMBER: _builtins.int
+    token_ids: _builtins.bytes
+    biases: _builtins.bytes
+    """float32"""
+    def __init__(
+        self,
+        *,
+        token_ids: _builtins.bytes = ...,
+        biases: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["biases", b"biases", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LogitBias: _TypeAlias = LogitBias  # noqa: Y015
+
+@_typing.final
 class Sampling(_message.Message):
     """The shard reads each number and flag by its name here. For all but the flags, 0 or unset is off."""
 
     DESCRIPTOR: _descriptor.Descriptor
-
-    @_typing.final
-    class LogitBiasEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.int
-        value: _builtins.float
-        def __init__(
-            self,
-            *,
-            key: _builtins.int = ...,
-            value: _builtins.float = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     TOP_K_FIELD_NUMBER: _builtins.int
@@ -388,7 +395,7 @@ class Sampling(_message.Message):
     """
     frequency_counts_prompt: _builtins.bool
     @_builtins.property
-    def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
+    def logit_bias(self) -> Global___LogitBias: ...
     def __init__(
         self,
         *,
@@ -400,12 +407,12 @@ class Sampling(_message.Message):
         repetition_penalty: _builtins.float | None = ...,
         frequency_penalty: _builtins.float = ...,
         presence_penalty: _builtins.float = ...,
-        logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        logit_bias: Global___LogitBias | None = ...,
         top_logprobs: _builtins.int = ...,
         processed_logprobs: _builtins.bool = ...,
         frequency_counts_prompt: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "repetition_penalty", b"repetition_penalty", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "logit_bias", b"logit_bias", "repetition_penalty", b"repetition_penalty", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "frequency_counts_prompt", b"frequency_counts_prompt", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "processed_logprobs", b"processed_logprobs", "repetition_penalty", b"repetition_penalty", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
@@ -511,6 +518,7 @@ class NewRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     ORDER_KEY_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     POSITION_IDS_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
@@ -522,12 +530,14 @@ class NewRequest(_message.Message):
     BEAM_SEARCH_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
-    GRAMMAR_FIELD_NUMBER: _builtins.int
+    GRAMMAR_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     order_key: _builtins.int
     """The lower key comes first: it gets pages before the other, and is preempted after it. A request keeps its key for
     life, so one that is preempted comes first in the end.
     """
+    caller: _builtins.int
+    """prompt work is shared out between callers"""
     prompt: _builtins.bytes
     position_ids: _builtins.bytes
     """M-RoPE: [3, prompt tokens]"""
@@ -536,8 +546,8 @@ class NewRequest(_message.Message):
     prompt_logprobs: _builtins.bool
     traceparent: _builtins.str
     """if the request is traced. The spans of calls come from the requests that they work on."""
-    grammar: _builtins.str
-    """as in CompileCall"""
+    grammar_id: _builtins.int
+    """0 for none"""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]: ...
     @_builtins.property
@@ -557,6 +567,7 @@ class NewRequest(_message.Message):
         *,
         id: _builtins.int = ...,
         order_key: _builtins.int = ...,
+        caller: _builtins.int = ...,
         prompt: _builtins.bytes = ...,
         position_ids: _builtins.bytes = ...,
         images: _abc.Iterable[Global___Image] | None = ...,
@@ -568,11 +579,11 @@ class NewRequest(_message.Message):
         beam_search: Global___BeamSearch | None = ...,
         prompt_logprobs: _builtins.bool = ...,
         traceparent: _builtins.str = ...,
-        grammar: _builtins.str = ...,
+        grammar_id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["beam_search", b"beam_search", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beam_search", b"beam_search", "choices", b"choices", "grammar", b"grammar", "id", b"id", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "order_key", b"order_key", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beam_search", b"beam_search", "caller", b"caller", "choices", b"choices", "grammar_id", b"grammar_id", "id", b"id", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "order_key", b"order_key", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -612,6 +623,9 @@ class PrefillCall(_message.Message):
     PIXELS_FIELD_NUMBER: _builtins.int
     FLOPS_FIELD_NUMBER: _builtins.int
     IDLE_FLOPS_FIELD_NUMBER: _builtins.int
+    PREEMPT_FIELD_NUMBER: _builtins.int
+    ONLY_REQUEST_FIELD_NUMBER: _builtins.int
+    EXCEPT_REQUEST_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     batch_id: _builtins.int
     """of the running batch"""
@@ -620,12 +634,20 @@ class PrefillCall(_message.Message):
     flops: _builtins.float
     """The prompt work to do, in floating-point operations: while rows are running, and while none is."""
     idle_flops: _builtins.float
+    only_request: _builtins.int
+    """work on no other's prompt"""
+    except_request: _builtins.int
+    """do not work on its prompt"""
     @_builtins.property
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewRequest]:
         """join those that are prefilling"""
 
     @_builtins.property
     def pixels(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pixels]: ...
+    @_builtins.property
+    def preempt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """requests to preempt before the new ones are admitted"""
+
     def __init__(
         self,
         *,
@@ -636,12 +658,17 @@ class PrefillCall(_message.Message):
         pixels: _abc.Iterable[Global___Pixels] | None = ...,
         flops: _builtins.float = ...,
         idle_flops: _builtins.float = ...,
+        preempt: _abc.Iterable[_builtins.int] | None = ...,
+        only_request: _builtins.int = ...,
+        except_request: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["except_request", b"except_request", "only_request", b"only_request", "trial", b"trial"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "flops", b"flops", "idle_flops", b"idle_flops", "new_batch_id", b"new_batch_id", "number", b"number", "pixels", b"pixels", "requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "except_request", b"except_request", "flops", b"flops", "idle_flops", b"idle_flops", "new_batch_id", b"new_batch_id", "number", b"number", "only_request", b"only_request", "pixels", b"pixels", "preempt", b"preempt", "requests", b"requests", "trial", b"trial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType_trial: _TypeAlias = _typing.Literal["only_request", "except_request"]  # noqa: Y015
+    _WhichOneofArgType_trial: _TypeAlias = _typing.Literal["trial", b"trial"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_trial) -> _WhichOneofReturnType_trial | None: ...
 
 Global___PrefillCall: _TypeAlias = PrefillCall  # noqa: Y015
 
@@ -724,18 +751,22 @@ class FilterCall(_message.Message):
 
     NUMBER_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
+    GRAMMAR_IDS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     @_builtins.property
     def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___FilterCall.Rows]: ...
+    @_builtins.property
+    def grammar_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         number: _builtins.int = ...,
         rows: _abc.Iterable[Global___FilterCall.Rows] | None = ...,
+        grammar_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "rows", b"rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar_ids", b"grammar_ids", "number", b"number", "rows", b"rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -850,17 +881,21 @@ class StepReply(_message.Message):
 
         REQUEST_ID_FIELD_NUMBER: _builtins.int
         MESSAGE_FIELD_NUMBER: _builtins.int
+        IS_OWN_FAULT_FIELD_NUMBER: _builtins.int
         request_id: _builtins.int
         message: _builtins.str
+        is_own_fault: _builtins.bool
+        """the request would fail so on any server"""
         def __init__(
             self,
             *,
             request_id: _builtins.int = ...,
             message: _builtins.str = ...,
+            is_own_fault: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "request_id", b"request_id"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["is_own_fault", b"is_own_fault", "message", b"message", "request_id", b"request_id"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -914,7 +949,7 @@ class StepReply(_message.Message):
 
     @_builtins.property
     def preempted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """dropped for lack of pages, for the router to queue again"""
+        """for lack of pages, or as the router asked; it queues them again"""
 
     @_builtins.property
     def failures(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepReply.Failure]: ...

@@ -124,7 +124,8 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Compile(self, request, context):
-        """Prepares a grammar beside the model's work, so that the request that names it holds up no step.
+        """Compiles a grammar beside the model's work, and keeps it until a Filter drops it. A request may name only a grammar
+        whose Compile has returned, so none is ever compiled on the model thread.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -151,7 +152,7 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Filter(self, request, context):
-        """Drop rows, and free what they hold.
+        """Drop rows and grammars, and free what they hold.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 _LIMITS = LLParserLimits(
     max_items_in_row=4500,  # an object needs about four for each optional property
     step_max_items=200_000,  # bounds the time of one mask
-    max_lexer_states=80_000,  # bounds a matcher's memory, which grows along a string that has a `maxLength`
+    max_lexer_states=250_000,  # about 1 KB each. A string with a `maxLength` adds some for each of its tokens.
     verbose_errors=False,  # a verbose error would quote the answer
 )
 _LISTING = re.compile(r"\n\s+\d+ \| ")  # where llguidance's error goes on to print the grammar

@@ -6,6 +6,7 @@ A request goes from `Engine.start_all` through intake (`intake/pipeline.py`), wh
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,17 +14,22 @@ from typing import NamedTuple
 
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_proto import generate_pb2 as pb
-from trifocal_router.errors import GenerationError, InvalidRequestError, OverloadedError, UnavailableError
+from trifocal_router.errors import InvalidRequestError, OverloadedError, UnavailableError
+from trifocal_router.fairness.ticket import Ticket
+from trifocal_router.fairness.workers import Workers
 from trifocal_router.generation import Generation
+from trifocal_router.intake.pieces import Prompt
 from trifocal_router.intake.pipeline import Intake
-from trifocal_router.intake.prompt import Prompt, PromptBuilder
+from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.options import Options
 from trifocal_router.request import InputPrompt, Request
 from trifocal_router.scheduling.scheduler import Call, Scheduler
 from trifocal_router.shard_client import ShardClient
+from trifocal_router.structured.grammar import Grammar
+from trifocal_router.structured.grammar_cache import GrammarCache
+from trifocal_router.structured.trial import GrammarTrials
 from trifocal_router.telemetry import metrics, outcome
 
-_SHARD_POLL_SECONDS = 0.25  # how often a grammar that waits for new shards looks for them
 _SCRAPE_TIMEOUT_SECONDS = 1.0  # how long a scrape of the metrics waits for the shard
 
 
@@ -45,27 +51,35 @@ class Engine:
         self.info = info
         self.options = options
         self.model_id = str(options.model_id)
-        self.max_concurrent_requests = options.max_concurrent_requests
-        self.intake = Intake(prompts, options, checkpoint.eos_token_ids, lambda: self.info, self._compile_grammar)
-        self.scheduler = Scheduler(info, options.max_stall_ms / 1000)
-        # How many of each have ever come from a shard. The supervisor reads progress from them.
+        self.max_rows = options.row_limit(info.device)
+        self.workers = Workers()
+        self.scheduler = Scheduler(info, options.max_stall_ms / 1000, self.max_rows)
+        self.grammars = GrammarCache(
+            GrammarTrials(prompts.tokenizer.as_json, info.vocab_size, checkpoint.eos_token_ids),
+            options.grammar_timeout,
+            drop_from_shard=self.scheduler.drop_grammar,
+            on_ready=self._schedule_send,
+            on_failure=self._fail_users_of,
+        )
+        self.intake = Intake(prompts, options, self.workers, self.grammars, lambda: self.info)
+        # How many of each there have ever been. The supervisor reads progress from them.
+        self.calls = 0
         self.replies = 0
-        self.tokens = 0
         self._shard: ShardClient | None = None
         self._sent_calls: asyncio.Queue[_SentCall] = asyncio.Queue()
         self._is_send_scheduled = False
         self._requests_in_intake = 0
-        self._grammars_compiling = 0
+        self._requests_by_caller: Counter[int] = Counter()  # in intake, waiting or running
         self._refusal_reason = ""  # once set, new requests are refused
         self._stop_reason = ""  # once set, those in progress fail too
 
     # The clients' side.
 
-    def check_room(self, prompts: int = 1) -> None:
-        """Raise if the engine cannot take this many more prompts now."""
+    def check_room(self, caller: int, prompts: int = 1) -> None:
+        """Raise if the engine cannot take this many more prompts from a caller now."""
         if self._refusal_reason:
             raise UnavailableError(self._refusal_reason)
-        limit = self.max_concurrent_requests
+        limit = self.options.queue_limit
         if prompts > limit:
             raise InvalidRequestError(
                 f"`prompt` has {prompts} prompts, and at most {limit} run at once (--max-concurrent-requests)"
@@ -73,6 +87,13 @@ class Engine:
         busy = self._requests_in_intake + len(self.scheduler.waiting) + len(self.scheduler.running)
         if busy + prompts > limit:
             raise OverloadedError(f"{busy} of at most {limit} requests are in progress (--max-concurrent-requests)")
+        # As with a budget, the last places are left to callers that have few. A limit that is given is only a count.
+        own = self._requests_by_caller[caller] + prompts
+        if self.options.max_concurrent_requests is None and own > limit - busy - prompts + 1:
+            raise OverloadedError(
+                f"{busy} of at most {limit} requests are in progress (--max-concurrent-requests), and this caller has "
+                "its share of them"
+            )
 
     async def start(self, request: Request) -> Generation:
         """Check and queue a request. Whoever stops reading its generation early must call its `end`."""
@@ -80,27 +101,28 @@ class Engine:
         return generation
 
     async def start_all(self, requests: Sequence[Request]) -> list[Generation]:
-        """Check and queue the prompts of one body. All start or none does, and they share the limits on media."""
-        with self._room_in_intake(len(requests)):
+        """Check and queue the prompts of one body. All start or none does, and they share a ticket and the limits."""
+        with self._room_in_intake(requests[0].ticket.caller, len(requests)):
             timelines = [outcome.begin(request, self.model_id) for request in requests]
             try:
                 generations = await self.intake.process(requests, timelines)
-                if self._stop_reason:
-                    raise UnavailableError(self._stop_reason)
             except BaseException as error:
                 for timeline in timelines:
                     outcome.abort(timeline, error)
                 raise
         for generation in generations:
             request_id = self.scheduler.submit(generation)
+            self._count(generation.ticket.caller, 1)
             generation.on_end = partial(self._on_generation_end, request_id, generation)
+            if self._stop_reason:
+                generation.end(UnavailableError(self._stop_reason))
         self._schedule_send()
         return generations
 
-    async def tokenize(self, prompt: InputPrompt) -> Prompt:
+    async def tokenize(self, prompt: InputPrompt, ticket: Ticket) -> Prompt:
         """Return a prompt's tokens without generating. It counts as a request in progress meanwhile."""
-        with self._room_in_intake(1):
-            return await self.intake.tokenize(prompt)
+        with self._room_in_intake(ticket.caller, 1):
+            return await self.intake.tokenize(prompt, ticket)
 
     async def health(self) -> pb.ShardHealth:
         """Return the shard's state, or raise `UnavailableError` if requests cannot be served now."""
@@ -126,6 +148,7 @@ class Engine:
         self.info = info
         self._sent_calls = asyncio.Queue()
         self.scheduler.reset(info)
+        self.grammars.set_shard(shard)
         try:
             while True:
                 self._send_calls()
@@ -136,11 +159,7 @@ class Engine:
                     self.scheduler.end_call()
         finally:
             self._shard = None
-
-    @property
-    def awaits_reply(self) -> bool:
-        """Whether the shard has work, so that a long silence means that it hangs."""
-        return self.scheduler.awaits_reply or self._grammars_compiling > 0
+            self.grammars.set_shard(None)
 
     def refuse_newcomers(self) -> None:
         """Refuse new requests, and let those in progress finish."""
@@ -152,20 +171,35 @@ class Engine:
         self._refusal_reason = self._stop_reason
         for generation in [*self.scheduler.waiting.values(), *self.scheduler.running.values()]:
             generation.end(UnavailableError(self._stop_reason))
-        self.intake.stop(self._stop_reason)
+        self.workers.stop(self._stop_reason)
+        self.grammars.stop(self._stop_reason)
 
     @contextmanager
-    def _room_in_intake(self, prompts: int) -> Iterator[None]:
+    def _room_in_intake(self, caller: int, prompts: int) -> Iterator[None]:
         """Count the prompts as in progress while they are in intake, or raise if there is no room for them."""
-        self.check_room(prompts)
+        self.check_room(caller, prompts)
         self._requests_in_intake += prompts
+        self._count(caller, prompts)
         try:
             yield
         finally:
             self._requests_in_intake -= prompts
+            self._count(caller, -prompts)
+
+    def _count(self, caller: int, requests: int) -> None:
+        self._requests_by_caller[caller] += requests
+        if not self._requests_by_caller[caller]:
+            del self._requests_by_caller[caller]
+
+    def _fail_users_of(self, grammar: Grammar, error: Exception) -> None:
+        """End the requests that wait for a grammar which new shards could not compile."""
+        for generation in list(self.scheduler.waiting.values()):
+            if generation.grammar is grammar:
+                generation.end(error)
 
     def _on_generation_end(self, request_id: int, generation: Generation) -> None:
         self.scheduler.forget(request_id)
+        self._count(generation.ticket.caller, -1)
         self._schedule_send()
         outcome.end(generation)
 
@@ -186,6 +220,7 @@ class Engine:
         if not self._shard:
             return
         for call in self.scheduler.next_calls():
+            self.calls += 1
             self._sent_calls.put_nowait(_SentCall(call, self._shard.send(call)))
             if isinstance(call, pb.PrefillCall) and call.requests:
                 metrics.NEXT_SIZE.observe(len(call.requests))
@@ -193,7 +228,6 @@ class Engine:
     def _handle_reply(self, call: Call, reply: pb.StepReply | pb.Done) -> None:
         self.replies += 1
         if isinstance(reply, pb.StepReply):
-            self.tokens += len(reply.tokens)
             started = time.perf_counter()
             self.scheduler.handle_reply(reply)
             method = "prefill" if isinstance(call, pb.PrefillCall) else "decode"
@@ -204,29 +238,3 @@ class Engine:
         elif reply.merged:
             metrics.MERGES.inc()
             metrics.CONCAT.observe(reply.seconds)
-
-    async def _compile_grammar(self, grammar: str) -> None:
-        """Have every rank compile a grammar, and refuse one that is not valid.
-
-        If the shards are lost meanwhile, the next ones are asked, but only once: the grammar may have been the cause.
-        """
-        lost_shard: ShardClient | None = None
-        while not self._stop_reason:
-            shard = self._shard
-            if shard is None or shard is lost_shard:
-                await asyncio.sleep(_SHARD_POLL_SECONDS)
-                continue
-            self._grammars_compiling += 1
-            try:
-                complaint = await shard.compile(grammar)
-            except UnavailableError as loss:
-                if lost_shard:
-                    raise GenerationError(f"the shard was lost twice while it compiled this grammar: {loss}") from loss
-                lost_shard = shard
-                continue
-            finally:
-                self._grammars_compiling -= 1
-            self.replies += 1
-            if complaint:
-                raise InvalidRequestError(f"grammar is not valid: {complaint}")
-            return

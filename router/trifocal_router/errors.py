@@ -14,13 +14,24 @@ class InvalidRequestError(RequestError, ValueError):
 class TooLongError(InvalidRequestError):
     """The prompt and `new_tokens` exceed the limit. If `new_tokens` is None, the limit is that of the prompt alone."""
 
-    def __init__(self, prompt_tokens: int, new_tokens: int | None, limit: int) -> None:
+    def __init__(self, prompt_tokens: int | str, new_tokens: int | None, limit: int) -> None:
         self.prompt_tokens = prompt_tokens
         self.new_tokens = new_tokens
         self.limit = limit
         self.flags = "--max-input-tokens, --max-total-tokens" if new_tokens is None else "--max-total-tokens"
         answer = "" if new_tokens is None else f" and the answer's {new_tokens}"
         super().__init__(f"the prompt's {prompt_tokens} tokens{answer} exceed the limit of {limit} ({self.flags})")
+
+
+class FarTooLongError(TooLongError):
+    """The prompt is so far over the limit that its tokens were not counted to the end."""
+
+    def __init__(self, counted_tokens: int, limit: int) -> None:
+        super().__init__(f"more than {counted_tokens}", None, limit)
+
+
+class BodyTimeoutError(InvalidRequestError):
+    """The HTTP body stopped arriving."""
 
 
 class BodyTooLargeError(InvalidRequestError):

@@ -4,12 +4,15 @@ import asyncio
 import secrets
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack
 from itertools import zip_longest
 
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.choice import Choice, Finish, Token
-from trifocal_router.intake.prompt import Prompt
+from trifocal_router.fairness.ticket import Ticket
+from trifocal_router.intake.pieces import Prompt
 from trifocal_router.params import Params
+from trifocal_router.structured.grammar import Grammar
 from trifocal_router.telemetry import metrics
 from trifocal_router.telemetry.timeline import Timeline
 from trifocal_router.text.detokenizer import Detokenizer, spelled_stop_ids
@@ -31,14 +34,18 @@ class Generation:
         tokenizer: Tokenizer,
         eos_token_ids: Sequence[int],
         timeline: Timeline | None = None,
-        grammar: str = "",
+        grammar: Grammar | None = None,
+        ticket: Ticket | None = None,
     ) -> None:
         self.prompt = prompt
         self.params = params
         self.tokenizer = tokenizer
         self.timeline = timeline or Timeline()
         self.grammar = grammar
-        self.order_key = 0  # given by the scheduler, once
+        self.ticket = ticket or Ticket()
+        self.sampling = params.sampling_message()
+        self.order_key: int | None = None  # given at its first admission, for life
+        self.trials = 0  # how often it has been a suspect
         self.stop_token_ids = {*params.stop_token_ids, *spelled_stop_ids(params, tokenizer)}
         if not params.ignore_eos:
             self.stop_token_ids.update(eos_token_ids)
@@ -56,11 +63,19 @@ class Generation:
 
         self.ended = False
         self.error: Exception | None = None
+        # What it holds of the server's budgets: until its prompt is done, and until its end.
+        self.until_started = ExitStack()
+        self.until_ended = ExitStack()
         self.on_end: Callable[[], None] = lambda: None
         self._undelivered: deque[Token] = deque()
         self._changed = asyncio.Event()
 
     # The scheduler's side.
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it can be admitted. After a crash, its grammar has to be compiled again first."""
+        return self.grammar is None or self.grammar.is_compiled
 
     def open_choices(self) -> list[Choice]:
         return [choice for choice in self.choices if not choice.finish]
@@ -74,6 +89,7 @@ class Generation:
             self.prompt_logprobs = list(done.logprobs)
             self.images_encoded = done.images_encoded
             metrics.count_prompt(len(self.prompt), len(self.prompt.images), done)
+            self.until_started.close()
 
     def add(self, message: pb.Token) -> Finish | None:
         """Take a token from the shard, and return how it ends its choice, if it does."""
@@ -100,6 +116,8 @@ class Generation:
         self._changed.set()
         self.on_end()
         self.on_end = lambda: None  # drop the cycle through the engine, so that the pixels are freed at once
+        self.until_started.close()
+        self.until_ended.close()
 
     # The client's side.
 

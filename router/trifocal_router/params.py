@@ -7,6 +7,7 @@ Each field is declared here with its type, range and default. The HTTP bodies de
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
+import numpy as np
 from pydantic import BaseModel, BeforeValidator, FailFast, PlainValidator, ValidationError, model_validator
 
 from trifocal_proto import generate_pb2 as pb
@@ -124,6 +125,7 @@ class Params(BaseModel, frozen=True, extra="forbid"):
     def sampling_message(self) -> pb.Sampling:
         """Return the settings for the shard's sampler. Each field of the message takes the one here of its name."""
         fields = {name: getattr(self, name) for name in pb.Sampling.DESCRIPTOR.fields_by_name}
+        fields["logit_bias"] = _bias_message(self.logit_bias) if self.logit_bias else None
         # Qwen2-VL's default is to draw from the one likeliest token, which needs no search for a cutoff.
         if self.is_sampled and (self.top_k != 1 or self.processed_logprobs):
             fields["temperature"] = self.temperature or 1.0
@@ -134,6 +136,13 @@ class Params(BaseModel, frozen=True, extra="forbid"):
             if fields[name] == 1:  # which has no effect, so the sampler can skip it
                 fields[name] = None
         return pb.Sampling(**fields)
+
+
+def _bias_message(biases: Mapping[int, float]) -> pb.LogitBias:
+    return pb.LogitBias(
+        token_ids=np.fromiter(biases.keys(), np.int32).tobytes(),
+        biases=np.fromiter(biases.values(), np.float32).tobytes(),
+    )
 
 
 def wants_prompt_logprobs(prompt_logprobs: int | None) -> bool:

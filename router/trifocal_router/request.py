@@ -1,12 +1,13 @@
 """The one request type, into which every dialect and the Python API translate."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 from PIL import Image
 
+from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.params import Params
 from trifocal_router.ranges import Range
 from trifocal_router.structured.tools import Tools
@@ -89,6 +90,7 @@ class Request:
 
     prompt: InputPrompt
     params: Params
+    ticket: Ticket = field(default_factory=Ticket, compare=False)
 
 
 def map_sources(prompt: InputPrompt, convert: Callable[[Any], Any]) -> InputPrompt:

@@ -137,9 +137,9 @@ class ShardClient:
     async def health(self, timeout_seconds: float = _TIMEOUT_SECONDS) -> pb.ShardHealth:
         return await self._ask_all(pb.HealthCall(), timeout=timeout_seconds)
 
-    async def compile(self, grammar: str) -> str:
+    async def compile(self, grammar: str, grammar_id: int) -> str:
         """Return why the grammar cannot be compiled, or an empty string."""
-        reply = await self._ask_all(pb.CompileCall(grammar=grammar))
+        reply = await self._ask_all(pb.CompileCall(grammar=grammar, grammar_id=grammar_id))
         return reply.error
 
     def send(self, call: Call) -> AsyncIterator[pb.StepReply | pb.Done]:

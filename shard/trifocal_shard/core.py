@@ -9,7 +9,7 @@ from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.cache.encoder_cache import EncoderCache
 from trifocal_shard.execution.encoder_runner import EncoderRunner
 from trifocal_shard.execution.model_runner import ModelRunner, StepOutput
-from trifocal_shard.sampling.grammars import GrammarCompiler
+from trifocal_shard.sampling.grammars import CompiledGrammars
 from trifocal_shard.scheduling.commit import StepCommit
 from trifocal_shard.scheduling.encoder_planner import EncoderPlanner
 from trifocal_shard.scheduling.plan import StepPlan
@@ -42,7 +42,7 @@ class EngineCore:
         encoder: DataParallelEncoder,
         pages: int,
         config: pb.WarmupCall,
-        grammars: GrammarCompiler | None = None,
+        grammars: CompiledGrammars | None = None,
         drafter: Drafter | None = None,
     ) -> None:
         self.running = RunningRequests(pages, config.prefix_caching)
@@ -69,6 +69,7 @@ class EngineCore:
         self._suspects_on_error += [message.id for message in call.requests]
         if self._launched:
             self._commit(reply)
+        self._scheduler.preempt(call.preempt, reply)
         for message in call.requests:
             self._admit(message)
 
@@ -107,11 +108,13 @@ class EngineCore:
         yield pb.Done(merged=merged)
 
     def filter(self, call: pb.FilterCall) -> Iterator[pb.Done]:
-        """Drop the named requests and choices, and free what they hold."""
+        """Drop the named requests, choices and grammars, and free what they hold."""
         requests = {rows.request_id for rows in call.rows if not rows.HasField("choice")}
         choices = {(rows.request_id, rows.choice) for rows in call.rows if rows.HasField("choice")}
         self.running.drop(lambda row: row.group.id in requests or (row.group.id, row.choice) in choices)
         self._prefill_planner.retain_images()
+        if self.grammars:
+            self.grammars.drop(call.grammar_ids)
         yield pb.Done()
 
     def abort_all(self, error: str) -> pb.StepReply:
@@ -136,8 +139,8 @@ class EngineCore:
 
     def _admit(self, message: pb.NewRequest) -> None:
         matcher = None
-        if message.grammar and self.grammars:
-            matcher = self.grammars.matcher(message.grammar)  # compiled already, unless this shard replaces another
+        if message.grammar_id and self.grammars:
+            matcher = self.grammars.matcher(message.grammar_id)
         self.running.admit(RowGroup(message), matcher)
 
     def _launch(self, plan: StepPlan, reply: pb.StepReply) -> None:

@@ -13,6 +13,8 @@ from tests.support.engines import chat, finished, greedy, outcome, running
 from tests.support.pictures import encoded, picture
 from tests.support.videos import video_file
 from trifocal_router.errors import InvalidRequestError
+from trifocal_router.fairness.budget import Budget
+from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.intake.media.addresses import is_public
 from trifocal_router.intake.media.fetch import Fetcher
 from trifocal_router.options import Options
@@ -53,7 +55,7 @@ def every_name_is_loopback(monkeypatch):
 
 
 async def fetch(*urls, **options):
-    (prompt,) = await Fetcher(Options(**options)).fetch_all([RawPrompt("", urls)])
+    (prompt,) = await Fetcher(Options(**options), Budget(1 << 30).account(Ticket())).fetch_all([RawPrompt("", urls)])
     return [item.source for item in prompt.media]
 
 

@@ -1,5 +1,7 @@
 """The sampling fields, from each dialect to the shard's message."""
 
+import struct
+
 import numpy as np
 import pytest
 
@@ -15,7 +17,8 @@ SHAPING = {"temperature": 0.5, "top_k": 7, "top_p": 0.9, "typical_p": 0.8, "repe
 
 def test_openais_fields_reach_the_shard_under_their_names():
     given = SHAPING | {"min_p": 0.1, "frequency_penalty": 0.2, "presence_penalty": 0.3, "logit_bias": {5: 1.5}}
-    (request,) = CompletionBody(prompt="a", logprobs=2, **given).to_requests({}, "<image>", 1)
+    (request,) = CompletionBody(prompt="a", logprobs=2, **given).to_requests({}, "<image>", Options())
+    given["logit_bias"] = pb.LogitBias(token_ids=struct.pack("<i", 5), biases=struct.pack("<f", 1.5))
     assert request.params.sampling_message() == pb.Sampling(top_logprobs=2, **given)
 
 
@@ -28,7 +31,7 @@ def test_tgis_fields_reach_the_shard_with_its_two_flags():
 
 def test_a_body_cannot_set_what_its_dialect_does_not_offer():
     body = CompletionBody(prompt="a", beam_width=3, keep_stop_text=True, format={"regex": "a"})
-    assert body.to_requests({}, "<image>", 1)[0].params == Params(max_tokens=16)
+    assert body.to_requests({}, "<image>", Options())[0].params == Params(max_tokens=16)
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,12 @@ from tests.support.simulation import TOKENIZER
 from trifocal_kernels.reference import Kernels
 from trifocal_kernels.select import tuned_kernels
 from trifocal_router.generation import Generation
-from trifocal_router.intake.prompt import join_pieces
+from trifocal_router.intake.pieces import join_pieces
 from trifocal_router.params import Params
 from trifocal_router.scheduling.new_request import new_request
 from trifocal_shard.sampling import sampler
 from trifocal_shard.sampling.metadata import SamplingMetadata
+from trifocal_shard.sampling.penalties import add_biases
 from trifocal_shard.scheduling.plan import Sample
 from trifocal_shard.scheduling.running import RunningRequests
 from trifocal_shard.state.group import RowGroup
@@ -86,6 +87,17 @@ def metadata_of(messages, generated=GENERATED, pending=None, draft=()):
 def sample(logits, rows, kernels, **history):
     output = sampler.sample(logits, metadata_of(rows, **history), kernels)
     return output.packed if logits.is_meta else output.as_tokens()
+
+
+def test_many_biases_are_added_as_one_vector_with_the_same_result():
+    biases = [{token_id: token_id % 7 - 3.5 for token_id in range(count)} for count in (3000, 5, 2000)]
+    metadata = metadata_of([row_with(logit_bias=each) for each in biases])
+    logits = torch.cat([random_logits(4000, seed) for seed in range(3)])
+    expected = logits.clone()
+    for row, each in enumerate(biases):
+        expected[row, list(each)] += torch.tensor(list(each.values()))
+    assert add_biases(logits, metadata) == [0, 1, 2] and torch.equal(logits, expected)
+    assert [each.row.group.dense_biases is not None for each in metadata.samples] == [True, False, True]
 
 
 def random_logits(vocabulary, seed=0):

@@ -6,8 +6,10 @@ import pytest
 from tests.support.simulation import POISON, TOKEN_FLOPS, VOCABULARY, Simulation, image, text
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.errors import InvalidRequestError
+from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.intake.limits import fit
-from trifocal_router.intake.prompt import join_pieces
+from trifocal_router.intake.pieces import join_pieces
+from trifocal_router.options import Options
 from trifocal_router.params import Params
 from trifocal_router.scheduling.new_request import new_request
 from trifocal_shard.cache.page_pool import PAGE_SIZE
@@ -30,6 +32,10 @@ def random_request(rng):
     return pieces, Params(
         max_tokens=rng.randint(1, 70), seed=rng.randrange(2), ignore_eos=rng.random() < 0.7, stop=stop, **fork
     )
+
+
+def random_ticket(rng):
+    return rng.choice([Ticket(), Ticket(rng.randrange(3), rng.choice([0, 0, -1, 5]))])
 
 
 def answer(generation):
@@ -61,18 +67,20 @@ class Guesser:
 
 
 def run_at_random(seed, guesser=None):
-    """Arrivals in any order of keys, cancels and evictions, with the router and the shard moving at random."""
+    """Random callers, priorities, cancels and evictions, with the router and the shard moving at random."""
     rng = random.Random(seed)
     pages, chunk = rng.choice([6, 9, 14, 60]), rng.choice([7, 32, 4096])
-    simulation = Simulation(pages, rng.random() < 0.8, rng.choice([0, 400, 1 << 20]), chunk, seed % 2, guesser)
-    order_keys = rng.sample(range(600), 600) if seed % 3 == 0 else range(600)
+    simulation = Simulation(
+        pages, rng.random() < 0.8, rng.choice([0, 400, 1 << 20]), chunk, seed % 2, guesser, [3, 7, 128][seed % 3]
+    )
     expected, cancelled = {}, set()
-    for order_key in order_keys:
+    for _ in range(600):
         event = rng.random()
         if event < 0.05:
             pieces, params = random_request(rng)
             try:
-                generation = simulation.submit(pieces, fit(join_pieces(pieces), params, simulation.info), order_key)
+                fitted = fit(join_pieces(pieces), params, simulation.info, Options())
+                generation = simulation.submit(pieces, fitted, random_ticket(rng))
             except InvalidRequestError:
                 assert pages < 60
                 continue
@@ -145,14 +153,20 @@ def test_nobody_is_preempted_for_a_draft():
 def test_crashes_and_errors_cost_only_the_culprit_its_answer(seed):
     rng = random.Random(seed)
     simulation = Simulation(
-        rng.choice([20, 60]), max_prefill_tokens=rng.choice([32, 4096]), overlap_scheduling=seed % 2
+        rng.choice([20, 60]),
+        max_prefill_tokens=rng.choice([32, 4096]),
+        overlap_scheduling=seed % 2,
+        max_rows=[4, 8, 128][seed % 3],
     )
+    # Errors that are nobody's fault. Like a crash, one in a trial would be blamed on its suspect.
+    errors = random.Random(seed)
+    simulation.runner.should_fail = lambda: not simulation.scheduler.quarantine and errors.random() < 0.01
     asked, poisoned = {}, []
     for _ in range(800):
         event = rng.random()
         if event < 0.03:
             request = random_request(rng)
-            asked[simulation.submit(*request)] = request
+            asked[simulation.submit(*request, random_ticket(rng))] = request
         elif event < 0.035:
             poisoned.append(simulation.submit([text(0, 9)], Params(max_tokens=9, seed=POISON, ignore_eos=True)))
         elif event < 0.045 and not simulation.scheduler.quarantine:  # a crash during a trial would be blamed on it
@@ -259,28 +273,18 @@ def test_small_images_of_several_requests_are_encoded_together():
     assert simulation.tower.group_sizes == [4]
 
 
-@pytest.mark.parametrize("order_keys", [[None, None, None], [7, 3, 5], [2, 1, 0], [4, 4, 4]], ids=str)
-def test_admission_is_by_use_and_the_first_in_the_order_is_never_preempted(order_keys):
+@pytest.mark.parametrize(("priorities", "in_order"), [([0, 0, 0], [0, 1, 2]), ([7, 3, 5], [1, 2, 0])], ids=str)
+def test_admission_is_by_use_and_the_first_in_the_order_is_never_preempted(priorities, in_order):
     simulation = Simulation(pages=8)
     generations = [
-        simulation.submit([text(seed, 10)], params(7 * PAGE_SIZE), key) for seed, key in enumerate(order_keys)
+        simulation.submit([text(seed, 10)], params(7 * PAGE_SIZE), Ticket(0, priority))
+        for seed, priority in enumerate(priorities)
     ]
     simulation.run()
-    in_order = sorted(range(3), key=lambda request_id: order_keys[request_id] or 0)
     assert max(step.decoded_rows for step in simulation.steps) == 3
     assert {request_id for step in simulation.steps for request_id in step.preempted} == set(in_order[1:])
     assert [token.request_id for step in simulation.steps for token in step.tokens if token.finish] == in_order
     assert all(len(generation.choices[0].tokens) == 7 * PAGE_SIZE for generation in generations)
-
-
-def test_suspects_are_tried_in_the_order_of_their_keys():
-    simulation = Simulation()
-    generations = [simulation.submit([text(seed, 10)], params(99), key) for seed, key in enumerate([7, 3, 5])]
-    simulation.run(until=lambda: all(has_begun(generation)() for generation in generations))
-    simulation.crash()
-    simulation.steps.clear()
-    simulation.run()
-    assert [done.request_id for step in simulation.steps for done in step.prompts_done][:3] == [1, 2, 0]
 
 
 def test_an_error_is_not_blamed_on_a_request_that_an_earlier_step_of_the_call_preempted():
@@ -296,9 +300,9 @@ def test_an_error_is_not_blamed_on_a_request_that_an_earlier_step_of_the_call_pr
 
 def test_a_request_that_can_never_fit_is_refused():
     info, prompt = Simulation(pages=8).info, join_pieces([text(0, 70)])
-    assert fit(prompt, Params(n=3), info).max_tokens == 58
+    assert fit(prompt, Params(n=3), info, Options()).max_tokens == 58
     with pytest.raises(InvalidRequestError, match="3 sequences of 59 tokens"):
-        fit(prompt, Params(n=3, max_tokens=59), info)
+        fit(prompt, Params(n=3, max_tokens=59), info, Options())
 
 
 def test_steps_are_launched_ahead_across_calls():

@@ -47,6 +47,13 @@ async def settled(engine):
     return health
 
 
+async def until(condition):
+    """Wait for a condition that has no event. It is an error if it does not come within two minutes."""
+    async with asyncio.timeout(120):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
 def chat(*parts):
     """One user message of strings, images and videos."""
     content = []

@@ -18,7 +18,7 @@ from trifocal_models.processor import PreparedImage
 from trifocal_models.ranks import ONE_RANK
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
-from trifocal_router.intake.prompt import join_pieces
+from trifocal_router.intake.pieces import join_pieces
 from trifocal_router.scheduling.scheduler import Scheduler
 from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
 from trifocal_shard.core import EngineCore
@@ -53,8 +53,11 @@ class HashingRunner:
     def __init__(self, pages):
         self.cache = np.zeros((pages, PAGE_SIZE, 5), np.int64)
         self.most_prompt_tokens = self.steps_ahead = 0
+        self.should_fail = lambda: False  # asked at every launch
 
     def launch(self, plan, slots, images, previous):
+        if self.should_fail():
+            raise PoisonError
         if not plan.chunks:
             return ListedOutput([])
         for copy in plan.page_copies:
@@ -129,6 +132,7 @@ class Simulation:
         max_prefill_tokens=4096,
         overlap_scheduling=False,
         drafter=None,
+        max_rows=128,
     ):
         self.runner, self.tower = HashingRunner(pages), CopyingTower()
         config = pb.WarmupCall(
@@ -148,13 +152,14 @@ class Simulation:
             decode_step_seconds=0.01,
             prompt_flops_per_second=FLOPS_PER_SECOND / 10,  # a poor first guess, for the router to correct
         )
-        self.scheduler = Scheduler(self.info, 0.15)
+        self.scheduler = Scheduler(self.info, 0.15, max_rows)
+        self.max_rows = max_rows
         self.calls, self.replies = deque(), deque()
         self.steps = []  # every step's reply
 
-    def submit(self, pieces, params, order_key=None):
-        generation = Generation(join_pieces(pieces), params, TOKENIZER, [EOS])
-        generation.on_end = partial(self.scheduler.forget, self.scheduler.submit(generation, order_key))
+    def submit(self, pieces, params, ticket=None):
+        generation = Generation(join_pieces(pieces), params, TOKENIZER, [EOS], ticket=ticket)
+        generation.on_end = partial(self.scheduler.forget, self.scheduler.submit(generation))
         return generation
 
     def crash(self):
@@ -198,6 +203,7 @@ class Simulation:
         pool = running.kv_cache.pool
         rows = running.prefilling + [row for batch in running.batches.values() for row in batch.rows]
         assert sorted(row.slot for row in rows) == sorted(running.rows) and running.slots.used == len(rows)
+        assert len(rows) <= self.max_rows
         assert Counter(row.group for row in rows) == {group: group.row_count for group in running.groups.values()}
 
         references = Counter(page for row in rows for page in running.kv_cache.pages(row))

@@ -56,7 +56,17 @@ def _option_flag(name: str, spec: OptionSpec) -> Flag:
             help_text += f" From {spec.minimum} to {spec.maximum}."
         elif spec.minimum > 1:
             help_text += f" At least {spec.minimum}."
-    return Flag(name, help_text, spec.kind, spec.default, spec.default_help, spec.group, spec.choices, metavar)
+    return Flag(
+        name,
+        help_text,
+        spec.kind,
+        spec.default,
+        spec.default_help,
+        spec.group,
+        spec.choices,
+        metavar,
+        is_repeated=spec.is_repeated,
+    )
 
 
 OPTION_FLAGS = [_option_flag(name, spec) for name, spec in specs_of(Options).items()]

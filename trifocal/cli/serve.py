@@ -6,8 +6,10 @@ import contextlib
 import json
 import logging
 import os
+import resource
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
 
@@ -17,6 +19,7 @@ from fastapi import FastAPI
 
 from trifocal.cli.errors import CommandError
 from trifocal.cli.flags import LOG_LEVEL, OPTION_FLAGS, Command, Flag
+from trifocal.cli.http_protocol import bounded_protocol
 from trifocal.runtime.launcher import Launched, launch, resolve
 from trifocal.runtime.supervisor import RemoteShards
 from trifocal_router.api.app import create_app
@@ -27,6 +30,9 @@ from trifocal_router.options.spec import Group
 logger = logging.getLogger(__name__)
 
 UNREAD_SECONDS = 60  # after which a client that reads nothing is dropped
+# After which a worker thread must let the event loop have the GIL. The loop needs it many times for each request.
+_SWITCH_SECONDS = 0.0005
+_OPEN_FILES = 1 << 16  # each queued request has a socket, and the usual limit is 1024
 
 HOSTNAME = Flag("hostname", "The address to listen on.", default="127.0.0.1", group=Group.HTTP)
 SERVER_FLAGS = [
@@ -56,16 +62,26 @@ def serve(options: Options, hostname: str, port: int, grace_seconds: float, remo
         checkpoint = find_checkpoint(str(options.model_id), options.revision, ranks=None)
     else:
         options, checkpoint = resolve(options)
+    _raise_open_file_limit()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     app = create_app(options)
     launching = launch(options, checkpoint, remote)
     listener = _listen(hostname, port)
     with contextlib.suppress(asyncio.CancelledError):
-        uvloop.run(_serve_until_stopped(app, launching, listener, grace_seconds))
+        uvloop.run(_serve_until_stopped(app, launching, listener, grace_seconds, options.body_timeout))
 
 
 def host_and_port(host: str, port: int) -> str:
     """Join them as in a URL, where an IPv6 address stands in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _raise_open_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # macOS allows fewer than it says
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _listen(hostname: str, port: int) -> socket.socket:
@@ -84,7 +100,11 @@ def _listen(hostname: str, port: int) -> socket.socket:
 
 
 async def _serve_until_stopped(
-    app: FastAPI, launching: AbstractAsyncContextManager[Launched], listener: socket.socket, grace_seconds: float
+    app: FastAPI,
+    launching: AbstractAsyncContextManager[Launched],
+    listener: socket.socket,
+    grace_seconds: float,
+    head_seconds: float,
 ) -> None:
     """Answer 503 while the engine starts, and then serve.
 
@@ -101,7 +121,14 @@ async def _serve_until_stopped(
         loop.add_signal_handler(signal.SIGTERM, this_task.cancel)
         drain_requested.set_result(None)
 
-    config = uvicorn.Config(app, log_config=None, log_level="warning", lifespan="off", timeout_graceful_shutdown=2)
+    config = uvicorn.Config(
+        app,
+        http=bounded_protocol(head_seconds),
+        log_config=None,
+        log_level="warning",
+        lifespan="off",
+        timeout_graceful_shutdown=2,
+    )
     server = _HttpServer(config)
     serving = asyncio.create_task(server.serve([listener]))
     try:

@@ -10,6 +10,7 @@ from trifocal.cli.serve import SERVE
 # Where TGI's default is not that of `trifocal serve`.
 DEFAULTS = {
     "hostname": "0.0.0.0",
+    "max_concurrent_requests": 128,
     "max_best_of": 2,
     "max_stop_sequences": 4,
     "max_top_n_tokens": 5,
@@ -23,7 +24,7 @@ IGNORED = {
     "validation_workers": "their number follows from the cores",
     "waiting_served_ratio": "prompts are computed between tokens, within --max-stall-ms",
     "max_waiting_tokens": "prompts are computed between tokens, within --max-stall-ms",
-    "max_batch_size": "a batch is bounded by --max-concurrent-requests and by the cache",
+    "max_batch_size": "a batch is bounded by --max-batch-rows and by the cache",
     "speculate": "there is no speculative decoding",
     "trust_remote_code": "a checkpoint's code is never run",
     "disable_custom_kernels": "the kernels follow from the device",

@@ -6,12 +6,14 @@ import threading
 from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar
 
 from trifocal.runtime.launcher import launch, resolve
 from trifocal_router.engine import Engine
 from trifocal_router.errors import UnavailableError
+from trifocal_router.fairness.ticket import new_caller
 from trifocal_router.generation import Generation
 from trifocal_router.options import Options
 from trifocal_router.request import Request
@@ -35,13 +37,13 @@ def _run_in_background(work: Coroutine[Any, Any, T]) -> Future[T]:
 class BackgroundEngine:
     """Owns an engine and its shards, from when it is made until `close`. Any thread may call its methods.
 
-    At most `max_concurrent_requests` are in the engine at once. Further ones wait, where HTTP would answer 429.
+    Requests that the engine has no room for wait, where HTTP would answer 429.
     """
 
     def __init__(self, options: Options) -> None:
         self._stack = AsyncExitStack()
-        self._max_concurrent_requests = options.max_concurrent_requests
-        self._admission = asyncio.Semaphore(options.max_concurrent_requests)
+        # The engine lets one caller have half of its own limit, or all of a given one.
+        self._admission = asyncio.Semaphore(options.max_concurrent_requests or options.queue_limit // 2)
         self._closed = False
         options, checkpoint = resolve(options)
         self.generation_config: Mapping[str, Any] = checkpoint.generation_config
@@ -62,15 +64,19 @@ class BackgroundEngine:
     ) -> Generator[tuple[T, Future[Generation]], None, None]:
         """Run labelled requests, and yield each label with its future as it finishes.
 
-        Only as many are taken from `requests` as can run. Closing the iterator cancels those that are running.
+        Only as many are taken from `requests` as can run. Closing the iterator cancels those that are running. All are
+        of one caller, so other calls get their turns beside them.
         """
+        caller = new_caller()
+        window = self.engine.options.max_concurrent_requests or self.engine.max_rows
         requests = iter(requests)
         labels: dict[Future[Generation], T] = {}  # of the requests that are running
         try:
             while True:
-                room = self._max_concurrent_requests - len(labels)
+                room = window - len(labels)
                 for label, request in itertools.islice(requests, room):
-                    labels[self.submit(request)] = label
+                    ticket = replace(request.ticket, caller=caller)
+                    labels[self.submit(replace(request, ticket=ticket))] = label
                 if not labels:
                     return
                 for future in wait(labels, return_when=FIRST_COMPLETED).done:

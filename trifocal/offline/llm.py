@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
 from tqdm.auto import tqdm
@@ -17,8 +17,10 @@ from trifocal.offline.inputs import Conversation, Input, conversation_prompt, ra
 from trifocal.offline.outputs import BeamSearchOutput, OutputBuilder, RequestOutput, beam_search_output
 from trifocal.offline.params import BeamSearchParams, SamplingParams, translate
 from trifocal_router.errors import InvalidRequestError
+from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.generation import Generation
 from trifocal_router.options import Options
+from trifocal_router.ranges import Range
 from trifocal_router.request import RawPrompt, Request
 
 T = TypeVar("T")
@@ -47,8 +49,8 @@ class _CallItem:
 class LLM:
     """A model, ready to answer. It stops at `close()`, at the end of a `with`, or when Python exits.
 
-    `options` are the server's flags with underscores, such as `dtype` and `max_pixels`. `max_num_seqs` is how many
-    requests run at once, however many beams each has. `trust_remote_code` is accepted, but no such code is ever run.
+    `options` are the server's flags with underscores, such as `dtype` and `max_pixels`. `max_num_seqs` is the most
+    requests that run at once. `trust_remote_code` is accepted, but no such code is ever run.
     """
 
     def __init__(
@@ -67,9 +69,13 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """Answer raw prompts, in their order. An iterable is read only as fast as it is answered."""
-        return self._run(prompts, sampling_params or SamplingParams(), _request_output, use_tqdm)
+        """Answer raw prompts, in their order. An iterable is read only as fast as it is answered.
+
+        `priority` has a number for each prompt. Of those that have been read, the lowest is answered first.
+        """
+        return self._run(prompts, sampling_params or SamplingParams(), _request_output, use_tqdm, priorities=priority)
 
     def chat(
         self,
@@ -135,11 +141,14 @@ class LLM:
         build_output: Callable[[Generation, _CallItem], T],
         use_tqdm: bool,
         chats_only: bool = False,
+        priorities: Sequence[int] | None = None,
     ) -> list[T]:
         """Answer one prompt or many, with one set of parameters or one for each, and keep their order."""
         if isinstance(prompts, str | Mapping) or _is_conversation(prompts):
             prompts = [prompts]
         pairs = _pair_up(prompts, params)
+        if priorities is not None and operator.length_hint(prompts, len(priorities)) != len(priorities):
+            raise InvalidRequestError(f"`priority` has {len(priorities)} numbers, and must have one for each prompt")
 
         def requests() -> Iterator[tuple[_CallItem, Request]]:
             for index, (prompt, own_params) in enumerate(pairs):
@@ -149,6 +158,8 @@ class LLM:
                             "a conversation is a list of messages, each with a 'role' and 'content'"
                         )
                     request = self._request(prompt, own_params)
+                    if priorities is not None:
+                        request = replace(request, ticket=Ticket(priority=_priority_of(index, priorities)))
                 yield _CallItem(index, own_params, request), request
 
         outputs: dict[int, T] = {}
@@ -187,6 +198,12 @@ def _pair_up(prompts: Iterable[Any], params: Any) -> Iterator[tuple[Any, Any]]:
     if count != len(params):
         raise InvalidRequestError(f"there are {count} prompts but {len(params)} sets of parameters")
     return zip(prompts, params, strict=True)
+
+
+def _priority_of(index: int, priorities: Sequence[int]) -> int:
+    if index >= len(priorities):
+        raise InvalidRequestError(f"`priority` has only {len(priorities)} numbers")
+    return Range(-(2**63), 2**63 - 1).check("priority", priorities[index], int)
 
 
 def _output_builder(request: Request, params: SamplingParams) -> OutputBuilder:

@@ -22,7 +22,7 @@ from trifocal_router.telemetry import metrics
 
 logger = logging.getLogger(__name__)
 
-_CRASH_LOOP_LIMIT = 5  # shards in a row that gave no token
+_CRASH_LOOP_LIMIT = 5  # shards in a row that were lost before they had any work
 _STEADY_SECONDS = 300  # an idle shard that lasts so long is no part of a crash loop
 _BACKOFF_SECONDS = 0.5  # before a restart, for each crash of the loop so far
 _TICKS_PER_SECOND = 4  # of the watchdog
@@ -64,30 +64,28 @@ class Supervisor:
                 self._engine.stop(reason)
 
     async def _restart_loop(self) -> None:
-        crashes = 0  # in a row, with no token between them
-        tokens_at_last_crash = 0
+        """Only a loss that no request can have caused counts towards a crash loop, so no client can end the server.
+
+        A shard that gets ready has generated tokens in its profile run. What fails after that is the quarantine's.
+        """
+        crashes = 0  # in a row
+        work_at_last_crash = 0
         while True:
             error = await self._run_shards()
             engine = self._engine
             if engine is None:
                 raise error
 
-            found_culprit = engine.scheduler.suspect(list(engine.scheduler.running), str(error))
-            gave_tokens = engine.tokens > tokens_at_last_crash
+            engine.scheduler.suspect(list(engine.scheduler.running), str(error))
+            work = engine.calls + engine.grammars.shard_calls
             was_steady = self._up_since is not None and time.monotonic() - self._up_since > _STEADY_SECONDS
-            if gave_tokens or was_steady:
-                crashes = 0
-            elif found_culprit:
-                # A request caused this crash, and also the one that made it a suspect, which was counted.
-                crashes = max(0, crashes - 1)
-            else:
-                crashes += 1
+            crashes = 0 if work > work_at_last_crash or was_steady else crashes + 1
             if crashes == _CRASH_LOOP_LIMIT:
                 raise UnavailableError(f"giving up after {crashes} shards in a row that gave no token; {error}")
 
             logger.error("%s, because %s", "Waiting for new shards" if self._remote else "Restarting", error)
             metrics.RESTARTS.inc()
-            tokens_at_last_crash = engine.tokens
+            work_at_last_crash = work
             self._up_since = None
             await asyncio.sleep(crashes * _BACKOFF_SECONDS)
 
@@ -110,6 +108,7 @@ class Supervisor:
                         watchers.create_task(watch_process(process))
                     engine, info = await self._start(shard, watchers)
                     watchers.create_task(self._watch_progress(engine))
+                    watchers.create_task(self._watch_compiles(engine, shard))
                     await engine.run(shard, info)
         except ExceptionGroup as group:
             first = group.exceptions[0]
@@ -156,7 +155,7 @@ class Supervisor:
         raise UnavailableError(f"the shard was not ready after {limit:.0f} s")
 
     async def _watch_progress(self, engine: Engine) -> None:
-        """The watchdog: raise if the shards have work and give no reply for --shard-timeout.
+        """The watchdog: raise if the model thread has work and gives no reply for --shard-timeout.
 
         It counts its own ticks and not the clock's, so that a machine that was suspended does not look hung.
         """
@@ -164,11 +163,18 @@ class Supervisor:
         while silent_ticks < _TICKS_PER_SECOND * self._options.shard_timeout:
             replies_before = engine.replies
             await asyncio.sleep(1 / _TICKS_PER_SECOND)
-            if engine.awaits_reply and engine.replies == replies_before:
+            if engine.scheduler.awaits_reply and engine.replies == replies_before:
                 silent_ticks += 1
             else:
                 silent_ticks = 0
         raise UnavailableError(f"the shard made no progress for {self._options.shard_timeout} s (--shard-timeout)")
+
+    async def _watch_compiles(self, engine: Engine, shard: ShardClient) -> None:
+        """Raise if the shards have a grammar to compile and do not answer at all. A slow compile is no fault."""
+        while True:
+            await asyncio.sleep(1)
+            if engine.grammars.awaits_shard:
+                await shard.health(self._options.shard_timeout)
 
 
 def warmup_call(options: Options, prompts: PromptBuilder, on_cpu: bool) -> pb.WarmupCall:

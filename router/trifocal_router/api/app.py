@@ -12,12 +12,15 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from trifocal_router.api import monitoring, origins, playground, sagemaker, spec, tokenization
+from trifocal_router.api.exchange import KEY_NUMBER, CleanupMiddleware
 from trifocal_router.api.openai import errors as openai_errors
 from trifocal_router.api.openai import routes as openai
 from trifocal_router.api.tgi import errors as tgi_errors
 from trifocal_router.api.tgi import routes as tgi
 from trifocal_router.errors import NoRouteError, RequestError, UnauthorizedError, WrongMethodError, internal_error
 from trifocal_router.options import Options
+
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
 
 
 class _App(FastAPI):
@@ -29,8 +32,10 @@ class _App(FastAPI):
 
 def create_app(options: Options) -> FastAPI:
     async def require_key(http_request: HttpRequest) -> None:
-        if http_request.method == "POST" and not _has_key(http_request, str(options.api_key)):
-            raise UnauthorizedError("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
+        if http_request.method == "POST":
+            number = _key_number(http_request, options.api_keys)
+            if len(options.api_keys) > 1:
+                http_request.scope[KEY_NUMBER] = number
 
     dependencies = [Depends(_require_allowed_origin)]
     if options.api_key:
@@ -52,6 +57,7 @@ def create_app(options: Options) -> FastAPI:
     )
     app.state.engine = None
     app.state.allowed_origins = origins.parse_origins(options.cors_allow_origin)
+    app.add_middleware(CleanupMiddleware)
     app.add_middleware(monitoring.MonitoringMiddleware)
     for module in openai, tgi, tokenization, sagemaker, monitoring:
         app.include_router(module.routes)
@@ -65,22 +71,28 @@ def dialect_of(path: str) -> ModuleType:
     return openai_errors if path.startswith(openai.routes.prefix) else tgi_errors
 
 
+def error_response(path: str, error: RequestError) -> Response:
+    reply = dialect_of(path).error_reply(error)
+    return JSONResponse(reply.body, reply.status, _ERROR_HEADERS.get(reply.status))
+
+
 async def _require_allowed_origin(http_request: HttpRequest) -> None:
     if http_request.method == "POST":
         origins.check_origin(http_request.headers, http_request.app.state.allowed_origins)
 
 
-def _has_key(http_request: HttpRequest, api_key: str) -> bool:
+def _key_number(http_request: HttpRequest, api_keys: tuple[str, ...]) -> int:
+    """Return which of the keys a request has, or refuse it."""
     scheme, _, given = http_request.headers.get("authorization", "").partition(" ")
-    is_right = hmac.compare_digest(given.strip().encode("latin-1"), api_key.encode())
-    return scheme.lower() == "bearer" and is_right
+    matches = [hmac.compare_digest(given.strip().encode("latin-1"), key.encode()) for key in api_keys]
+    if scheme.lower() != "bearer" or not any(matches):
+        raise UnauthorizedError("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
+    return matches.index(True)
 
 
 async def _handle_request_error(http_request: HttpRequest, error: RequestError) -> Response:
     monitoring.note_error(error)
-    reply = dialect_of(http_request.scope["path"]).error_reply(error)
-    headers = {"www-authenticate": "Bearer"} if reply.status == 401 else None
-    return JSONResponse(reply.body, reply.status, headers)
+    return error_response(http_request.scope["path"], error)
 
 
 async def _handle_unknown_route(http_request: HttpRequest, error: HTTPException) -> Response:

@@ -1,10 +1,12 @@
 """What the bodies of both dialects are made of."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
-from pydantic import Field, create_model
+from pydantic import BaseModel, Field, create_model
 
+from trifocal_router.errors import InvalidRequestError
 from trifocal_router.params import Params
 
 T = TypeVar("T")
@@ -14,6 +16,28 @@ Json = dict[str, Any]
 # Containers that stop at their first bad item. Listing an error for each would take seconds.
 Items = Annotated[list[T], Field(fail_fast=True)]
 Biases = Annotated[dict[int, float], Field(fail_fast=True)]
+
+_CHARACTERS_PER_TOKEN = 4
+
+
+class CallerFields(BaseModel, ABC):
+    """What the body of every route says of whose turn it takes."""
+
+    user: Any = None
+    priority: int | None = None
+
+    @abstractmethod
+    def drop_prompt(self) -> bool:
+        """Free the prompt, which may hold large files, unless the reply repeats it. Return whether it was freed."""
+
+
+def check_repeats(field: str, characters: int, copies: int, max_answer_tokens: int) -> None:
+    """Refuse a request whose reply would repeat its prompts, once in each choice, beyond the limit on its answers."""
+    if (copies - 1) * characters > _CHARACTERS_PER_TOKEN * max_answer_tokens:
+        raise InvalidRequestError(
+            f"`{field}` would repeat the prompt in {copies} choices, which is more than the limit of "
+            f"{max_answer_tokens} tokens (--max-answer-tokens)"
+        )
 
 
 def sampling_fields(names: Mapping[str, str]) -> Any:

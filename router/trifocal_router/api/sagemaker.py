@@ -6,12 +6,12 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from pydantic import BaseModel
 
+from trifocal_router.api.exchange import Exchange
 from trifocal_router.api.openai import routes as openai
 from trifocal_router.api.openai.request import ChatBody, CompletionBody
 from trifocal_router.api.spec import body_spec
 from trifocal_router.api.tgi import routes as tgi
 from trifocal_router.api.tgi.request import CompatibleBody
-from trifocal_router.api.transport import engine_of, parse_body, read_bytes
 
 routes = APIRouter(tags=["TGI"])
 
@@ -23,14 +23,26 @@ class _PromptKeys(BaseModel):
     prompt: Any = None
     inputs: Any = None
 
+    @property
+    def body_type(self) -> type[ChatBody | CompletionBody | CompatibleBody]:
+        if self.inputs is None and self.messages:
+            return ChatBody
+        if self.inputs is None and self.prompt:
+            return CompletionBody
+        return CompatibleBody
+
 
 @routes.post("/invocations", openapi_extra=body_spec(CompatibleBody, ChatBody, CompletionBody))
 async def invocations(http_request: HttpRequest) -> Response:
     """Answer as `/` does, or as a chat or a completion, according to the body's keys. This is SageMaker's route."""
-    data = await read_bytes(http_request, engine_of(http_request).options.payload_limit)
-    keys = await parse_body(data, _PromptKeys)
-    if keys.inputs is None and keys.messages:
-        return await openai.answer(http_request, await parse_body(data, ChatBody))
-    if keys.inputs is None and keys.prompt:
-        return await openai.answer(http_request, await parse_body(data, CompletionBody))
-    return await tgi.answer_whole_or_streamed(http_request, await parse_body(data, CompatibleBody))
+    exchange = Exchange(http_request)
+    body = await _read_any(exchange)
+    if isinstance(body, CompatibleBody):
+        return await tgi.answer_whole_or_streamed(exchange, body)
+    return await openai.answer(exchange, body)
+
+
+async def _read_any(exchange: Exchange) -> ChatBody | CompletionBody | CompatibleBody:
+    raw = await exchange.read_raw()
+    body_type = (await exchange.parse(raw, _PromptKeys)).body_type
+    return await exchange.parse(raw, body_type)

@@ -1,15 +1,19 @@
 """Checks a request against the shard that is to run it, so that one that can never fit is refused at once."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.errors import InvalidRequestError, TooLongError
-from trifocal_router.intake.prompt import Prompt
+from trifocal_router.intake.pieces import Prompt
 from trifocal_router.options import Options
 from trifocal_router.params import Params
 from trifocal_router.request import RawPrompt, Request
+from trifocal_router.structured.grammar import Grammar
 
 MAX_STOP_TOKEN_IDS = 64
+_MAX_BEAM_STOPS = 256  # beams times stop tokens: each beam proposes so many tokens at every step
+_BEAM_TOKEN_WEIGHT = 16  # in --max-answer-tokens, since all of a search's tokens reach the router in one reply
+_MAX_MASK_SECONDS = 0.5  # for all of a request's rows, in one step
 
 
 def check_counts(requests: Sequence[Request], options: Options, vocab_size: int) -> None:
@@ -19,10 +23,11 @@ def check_counts(requests: Sequence[Request], options: Options, vocab_size: int)
         raise InvalidRequestError(
             f"the request has {media_count} images, and the limit is {options.max_images} (--max-images)"
         )
+    for params in {id(request.params): request.params for request in requests}.values():
+        _check_stop_counts(params, options.max_stop_sequences)
+        _check_token_ids("logit_bias", params.logit_bias, vocab_size)
+        _check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
     for request in requests:
-        _check_stop_counts(request.params, options.max_stop_sequences)
-        _check_token_ids("logit_bias", request.params.logit_bias, vocab_size)
-        _check_token_ids("stop_token_ids", request.params.stop_token_ids, vocab_size)
         if isinstance(request.prompt, RawPrompt):
             _check_token_ids("prompt", request.prompt.token_ids or (), vocab_size)
 
@@ -39,10 +44,50 @@ def _check_stop_counts(params: Params, max_stop_sequences: int) -> None:
         )
 
 
-def _check_token_ids(name: str, token_ids: Iterable[int], vocab_size: int) -> None:
-    for token_id in token_ids:
+def _check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
+    for token_id in min(token_ids, default=0), max(token_ids, default=0):
         if not 0 <= token_id < vocab_size:
             raise InvalidRequestError(f"`{name}` has the token id {token_id!r}, outside the vocabulary of {vocab_size}")
+
+
+def check_rows(params: Params, max_rows: int) -> None:
+    if params.rows > max_rows:
+        raise InvalidRequestError(
+            f"the request has {params.rows} choices or beams, and at most {max_rows} run at once (--max-batch-rows)"
+        )
+    stop_count = len(params.stop_token_ids)
+    if (params.beam_width or 0) * stop_count > _MAX_BEAM_STOPS:
+        raise InvalidRequestError(
+            f"`stop_token_ids` takes up to {_MAX_BEAM_STOPS // params.rows} with {params.rows} beams. "
+            f"Given: {stop_count}"
+        )
+
+
+def check_masks(grammar: Grammar, params: Params) -> None:
+    """Refuse a grammar whose masks, for all the request's rows, would hold up every step."""
+    if params.rows * grammar.mask_seconds > _MAX_MASK_SECONDS:
+        raise InvalidRequestError(
+            f"the grammar takes {1000 * grammar.mask_seconds:.0f} ms for each token of {params.rows} choices or beams, "
+            f"and the limit is {1000 * _MAX_MASK_SECONDS:.0f} ms for all; ask for fewer, or simplify the grammar"
+        )
+
+
+def answer_room(prompt_tokens: int, params: Params, prompt_count: int, max_answer_tokens: int) -> int:
+    """Return the most tokens that each choice may have, or refuse a request that asks for more.
+
+    The router holds every token of a request's answers until its end, so all that multiplies them counts together.
+    """
+    listed_prompt = prompt_tokens if params.prompt_logprobs else 0
+    per_token = (1 + params.top_logprobs) * (_BEAM_TOKEN_WEIGHT if params.beam_width else 1)
+    choices = prompt_count * (params.n if params.beam_width else params.rows)
+    asked_tokens = params.max_tokens or params.min_tokens or 1
+    total = choices * (listed_prompt + asked_tokens * per_token)
+    if total > max_answer_tokens:
+        raise InvalidRequestError(
+            f"{choices} answers of {asked_tokens} tokens count as {total}, with what log-probabilities and beams add, "
+            f"and the limit is {max_answer_tokens} (--max-answer-tokens)"
+        )
+    return (max_answer_tokens // choices - listed_prompt) // per_token
 
 
 def longest_prompt(shard: pb.ShardInfo, max_input_tokens: int | None) -> int:
@@ -50,7 +95,7 @@ def longest_prompt(shard: pb.ShardInfo, max_input_tokens: int | None) -> int:
     return min(shard.max_total_tokens - 1, max_input_tokens or shard.max_total_tokens)
 
 
-def fit(prompt: Prompt, params: Params, shard: pb.ShardInfo, max_input_tokens: int | None = None) -> Params:
+def fit(prompt: Prompt, params: Params, shard: pb.ShardInfo, options: Options, prompt_count: int = 1) -> Params:
     """Return the parameters with `max_tokens` set, or refuse a request that would not fit even in an empty shard."""
     highest_id = int(prompt.token_ids.max())
     if highest_id >= shard.vocab_size:
@@ -60,7 +105,7 @@ def fit(prompt: Prompt, params: Params, shard: pb.ShardInfo, max_input_tokens: i
     asked_tokens = params.max_tokens or params.min_tokens
     if asked_tokens and len(prompt) + asked_tokens > shard.max_total_tokens:
         raise TooLongError(len(prompt), asked_tokens, shard.max_total_tokens)
-    prompt_limit = longest_prompt(shard, max_input_tokens)
+    prompt_limit = longest_prompt(shard, options.max_input_tokens)
     if len(prompt) > prompt_limit:
         raise TooLongError(len(prompt), None, prompt_limit)
 
@@ -75,4 +120,6 @@ def fit(prompt: Prompt, params: Params, shard: pb.ShardInfo, max_input_tokens: i
             f"cache of {shard.pages * shard.page_size} tokens (--max-batch-total-tokens)"
         )
     room_in_context = shard.max_total_tokens - len(prompt)
-    return params.model_copy(update={"max_tokens": params.max_tokens or min(room_in_cache, room_in_context)})
+    room_in_answer = answer_room(len(prompt), params, prompt_count, options.max_answer_tokens)
+    max_tokens = params.max_tokens or min(room_in_cache, room_in_context, room_in_answer)
+    return params.model_copy(update={"max_tokens": max_tokens})

@@ -1,135 +1,202 @@
 """The stages that turn a `Request` into a `Generation` that the scheduler can run.
 
 1. Check: refuse what is over a limit, before any work is done (`limits.py`).
-2. Grammar: write the grammar of its format or tools (`structured/`), and have the shards compile it.
+2. Grammar: write the grammar of its format or tools, try it, and have the shards compile it (`structured/`).
 3. Fetch: replace each URL among its media with the file's bytes (`media/fetch.py`).
-4. Build: render the chat template, tokenize, and decode and resize the media, on a thread (`prompt.py`).
+4. Build: render the chat template and tokenize (`prompt.py`), and decode and resize the media (`media/prepare.py`).
 5. Fit: refuse what can never fit in the shard, and set `max_tokens` (`limits.py`).
 
 Until the fourth stage a prompt is still an `InputPrompt`, so a stage before it may rewrite messages and media freely.
 """
 
-import asyncio
-import os
 import threading
-from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
+from functools import partial
 
+from trifocal_models.processor import PreparedImage
 from trifocal_proto import generate_pb2 as pb
-from trifocal_router.errors import InvalidRequestError, UnavailableError
+from trifocal_router.errors import InvalidRequestError
+from trifocal_router.fairness.budget import Account, Budget
+from trifocal_router.fairness.ticket import Ticket
+from trifocal_router.fairness.workers import Workers
 from trifocal_router.generation import Generation
-from trifocal_router.intake.limits import check_counts, fit
+from trifocal_router.intake.costs import inspect_seconds, prompt_seconds, text_seconds
+from trifocal_router.intake.limits import answer_room, check_counts, check_masks, check_rows, fit
 from trifocal_router.intake.media.fetch import Fetcher, urls_in
-from trifocal_router.intake.prompt import Prompt, PromptBuilder
+from trifocal_router.intake.media.prepare import DecodeClock, InspectedMedia
+from trifocal_router.intake.pieces import Marker, Prompt
+from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.options import Options
 from trifocal_router.params import Params
 from trifocal_router.request import InputPrompt, Request
 from trifocal_router.structured.constraint import grammar_of, tools_of
+from trifocal_router.structured.grammar import Grammar
+from trifocal_router.structured.grammar_cache import GrammarCache
 from trifocal_router.telemetry.timeline import Timeline
 
-T = TypeVar("T")
-
-_TEXT_WORKERS = 2
 _MAX_LISTED_TOKENS = 1 << 18  # by `tokenize`, unless the model's context is longer
+_BYTES_PER_TOKEN = 16  # its id and its three positions
+_BYTES_PER_BIAS = 12
+_MAX_BUDGETS_PER_REQUEST = 2  # of --intake-memory-mb, for the prompts of one body
 
 
 class Intake:
-    """Runs the stages, and owns the threads for the slow ones, so that none of them blocks the event loop.
+    """Runs the stages. Each takes from a budget of the whole server before it starts, and none blocks the event loop.
 
-    `shard_info` returns the limits of the current shards, which a restart may change. `compile_grammar` raises if the
-    shards refuse the grammar.
+    `shard_info` returns the limits of the current shards, which a restart may change.
     """
 
     def __init__(
         self,
         prompts: PromptBuilder,
         options: Options,
-        eos_token_ids: Sequence[int],
+        workers: Workers,
+        grammars: GrammarCache,
         shard_info: Callable[[], pb.ShardInfo],
-        compile_grammar: Callable[[str], Awaitable[None]],
     ) -> None:
-        self.media_workers = max(1, min(8, (os.cpu_count() or 1) // 2))
+        # In bytes. A request takes from them in this order, so that none can wait for another in a circle.
+        self.bodies = Budget(options.intake_memory_mb << 20)  # until the end of intake
+        self.fetched = Budget(options.intake_memory_mb << 20)  # likewise
+        self.prepared = Budget(options.intake_memory_mb << 20)  # pixels and tokens, until the prompt is computed
         self._prompts = prompts
         self._options = options
-        self._eos_token_ids = eos_token_ids
+        self._workers = workers
+        self._grammars = grammars
         self._shard_info = shard_info
-        self._compile_grammar = compile_grammar
-        self._stop_reason = ""
-        # Three pools, so that a line of text never waits behind a burst of photos, nor a photo behind a video.
-        self._text_pool = ThreadPoolExecutor(_TEXT_WORKERS, "text-intake")
-        self._image_pool = ThreadPoolExecutor(self.media_workers, "image-intake")
-        self._video_pool = ThreadPoolExecutor(self.media_workers, "video-intake")
 
     async def process(self, requests: Sequence[Request], timelines: Sequence[Timeline]) -> list[Generation]:
         """Return a generation for each of the requests of one body, or raise for the first that is refused."""
-        check_counts(requests, self._options, self._shard_info().vocab_size)
+        options = self._options
+        ticket = requests[0].ticket
+        check_counts(requests, options, self._shard_info().vocab_size)
+        for request in requests:
+            check_rows(request.params, options.row_limit(self._shard_info().device))
+            if (request.params.max_tokens or request.params.min_tokens) < self._shard_info().max_total_tokens:
+                answer_room(0, request.params, len(requests), options.max_answer_tokens)  # else `fit` says more
 
-        grammars = []
-        for request, timeline in zip(requests, timelines, strict=True):
-            grammars.append(await self._prepare_grammar(request, timeline))
+        with ExitStack() as unless_all_pass, self.fetched.account(ticket) as files:
+            grammar_uses = [unless_all_pass.enter_context(ExitStack()) for _ in requests]
+            grammars = []
+            for request, timeline, use in zip(requests, timelines, grammar_uses, strict=True):
+                grammars.append(await self._prepare_grammar(request, timeline, use))
 
-        fetched = await self._fetch([request.prompt for request in requests], timelines)
+            fetched = await self._fetch([request.prompt for request in requests], timelines, files)
 
-        generations = []
-        for request, given, timeline, grammar in zip(requests, fetched, timelines, grammars, strict=True):
-            prompt = await self._build(given, self._shard_info().max_total_tokens, timeline)
-            params = fit(prompt, request.params, self._shard_info(), self._options.max_input_tokens)
-            generation = Generation(prompt, params, self._prompts.tokenizer, self._eos_token_ids, timeline, grammar)
-            generations.append(generation)
+            memory = unless_all_pass.enter_context(self.prepared.account(ticket))
+            generations = []
+            for index, request in enumerate(requests):
+                self._check_memory(memory, index, len(requests))
+                held_before = memory.held
+                await memory.take(_BYTES_PER_BIAS * len(request.params.logit_bias))
+                prompt = await self._build(
+                    fetched[index], self._shard_info().max_total_tokens, memory, timelines[index]
+                )
+                generation = self._generation(request, prompt, len(requests), timelines[index], grammars[index])
+                generation.until_started.callback(_give_back, memory, memory.held - held_before)
+                generation.until_ended.push(grammar_uses[index])
+                generations.append(generation)
+            unless_all_pass.pop_all()
         return generations
 
-    async def tokenize(self, given: InputPrompt) -> Prompt:
+    async def tokenize(self, given: InputPrompt, ticket: Ticket) -> Prompt:
         """Check, fetch and build a prompt. It may be longer than the model takes, since callers want to find out."""
         info = self._shard_info()
         limit = max(_MAX_LISTED_TOKENS, info.max_total_tokens)
         check_counts([Request(given, Params())], self._options, info.vocab_size)
-        (fetched,) = await self._fetch([given], timelines=())
-        prompt = await self._build(fetched, limit, timeline=None)
+        with self.fetched.account(ticket) as files, self.prepared.account(ticket) as memory:
+            (fetched,) = await self._fetch([given], (), files)
+            prompt = await self._build(fetched, limit, memory, timeline=None)
         if len(prompt) > limit:
             raise InvalidRequestError(f"the prompt has {len(prompt)} tokens, and at most {limit} are listed")
         return prompt
 
-    def stop(self, reason: str) -> None:
-        """Let the threads end. A request that still needs one fails with this reason."""
-        self._stop_reason = reason
-        for pool in self._text_pool, self._image_pool, self._video_pool:
-            pool.shutdown(wait=False)
-
-    async def _prepare_grammar(self, request: Request, timeline: Timeline) -> str:
-        """Return the request's grammar once the shards have compiled it, or an empty string if it has none."""
-        if not (request.params.format or tools_of(request)):
-            return ""
-        grammar = await self._run_in(self._text_pool, grammar_of, request, self._options, self._prompts.tokenizer)
-        if grammar:
-            with timeline.inside("grammar compiling"):
-                await self._compile_grammar(grammar)
+    async def _prepare_grammar(self, request: Request, timeline: Timeline, until: ExitStack) -> Grammar | None:
+        """Return the request's grammar once the shards have compiled it, or None if it has none."""
+        tools = tools_of(request)
+        answer_format = request.params.format
+        if not (answer_format or tools):
+            return None
+        parts = [answer_format and [answer_format.schema, answer_format.regex], tools and tools.offered]
+        write = partial(grammar_of, request, self._options, self._prompts.tokenizer)
+        text = await self._workers.run(request.ticket, text_seconds(parts), write)
+        if not text:
+            return None
+        with timeline.inside("grammar compiling"):
+            grammar = await self._grammars.acquire(text, request.ticket, until)
+        check_masks(grammar, request.params)
         return grammar
 
-    async def _fetch(self, prompts: list[InputPrompt], timelines: Sequence[Timeline]) -> list[InputPrompt]:
+    async def _fetch(
+        self, prompts: list[InputPrompt], timelines: Sequence[Timeline], files: Account
+    ) -> list[InputPrompt]:
         if not any(urls_in(prompt) for prompt in prompts):
             return prompts
         with ExitStack() as stages:
             for timeline in timelines:
                 stages.enter_context(timeline.inside("fetch"))
-            return await Fetcher(self._options).fetch_all(prompts)
+            return await Fetcher(self._options, files).fetch_all(prompts)
 
-    async def _build(self, given: InputPrompt, max_tokens: int, timeline: Timeline | None) -> Prompt:
-        abandoned = threading.Event()  # a thread cannot be cancelled, so it is told when nobody waits for it
-        try:
-            return await self._run_in(
-                self._pool_for(given), self._prompts.build, given, max_tokens, timeline, abandoned
+    def _check_memory(self, memory: Account, built_count: int, prompt_count: int) -> None:
+        """Refuse a body whose prompts, which all start together, would not fit in memory together."""
+        limit = _MAX_BUDGETS_PER_REQUEST * self._options.intake_memory_mb
+        if memory.held > limit << 20:
+            raise InvalidRequestError(
+                f"the resized images of {built_count} of the {prompt_count} prompts already take more than {limit} "
+                "MiB, twice --intake-memory-mb; send fewer prompts at once, or lower `max_pixels`"
             )
+
+    async def _build(self, given: InputPrompt, max_tokens: int, memory: Account, timeline: Timeline | None) -> Prompt:
+        """Build a prompt in several jobs, so that other callers have their turns between its images."""
+        begin = partial(self._prompts.begin, given, max_tokens)
+        partial_prompt = await self._workers.run(memory.ticket, prompt_seconds(given), begin)
+        abandoned = threading.Event()
+        clock = DecodeClock(self._options.decode_timeout, abandoned)
+        try:
+            while marker := partial_prompt.next_marker():
+                partial_prompt.add(await self._prepare_media(marker, given.max_pixels, clock, memory, timeline))
         finally:
             abandoned.set()
+        prompt = partial_prompt.finish()
+        await memory.take(_BYTES_PER_TOKEN * len(prompt))
+        return prompt
 
-    def _pool_for(self, prompt: InputPrompt) -> ThreadPoolExecutor:
-        if any(item.kind == "video" for item in prompt.media):
-            return self._video_pool
-        return self._image_pool if prompt.media else self._text_pool
+    async def _prepare_media(
+        self, marker: Marker, max_pixels: int | None, clock: DecodeClock, memory: Account, timeline: Timeline | None
+    ) -> PreparedImage:
+        """Read an image's or a video's header, take the memory that it shows to be needed, and decode it."""
+        kind = marker.item.kind
 
-    async def _run_in(self, pool: ThreadPoolExecutor, work: Callable[..., T], *arguments: Any) -> T:
-        if self._stop_reason:
-            raise UnavailableError(self._stop_reason)
-        return await asyncio.get_running_loop().run_in_executor(pool, work, *arguments)
+        def inspect() -> InspectedMedia:
+            with clock.running(marker):
+                return self._prompts.media.inspect(marker.item, max_pixels, clock.check)
+
+        def prepare() -> PreparedImage:
+            with clock.running(marker):
+                return inspected.prepare()
+
+        with timeline.inside(f"{kind} decoding") if timeline else nullcontext():
+            inspected = await self._workers.run(memory.ticket, inspect_seconds(marker.item), inspect)
+            # A huge image takes more while it waits to be decoded, so that few such can stand in the way of others.
+            reserved = max(inspected.prepared_bytes, inspected.source_pixels)
+            await memory.take(reserved)
+            if inspected.source_pixels:
+                image = await self._workers.decode(memory.ticket, kind, inspected.source_pixels, prepare)
+            else:
+                image = inspected.prepare()
+        memory.give_back(reserved - image.pixels.nbytes)
+        return image
+
+    def _generation(
+        self, request: Request, prompt: Prompt, prompt_count: int, timeline: Timeline, grammar: Grammar | None
+    ) -> Generation:
+        params = fit(prompt, request.params, self._shard_info(), self._options, prompt_count)
+        eos_token_ids = self._prompts.processor.checkpoint.eos_token_ids
+        return Generation(prompt, params, self._prompts.tokenizer, eos_token_ids, timeline, grammar, request.ticket)
+
+
+def _give_back(memory: Account, amount: float) -> None:
+    """Return one prompt's part of a body's account, and close that with the last."""
+    memory.give_back(amount)
+    if not memory.held:
+        memory.close()

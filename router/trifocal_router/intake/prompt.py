@@ -1,54 +1,24 @@
-"""Builds the tokens and M-RoPE positions of a prompt, with its images and videos in place."""
+"""Renders and tokenizes a prompt, and finds the places of its images and videos."""
 
+import re
 import threading
-import time
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from trifocal_models.families import family_module
 from trifocal_models.loading.checkpoint import Checkpoint
-from trifocal_models.processor import PreparedImage, Processor, UnusableMediaError, text_positions
-from trifocal_router.errors import InvalidRequestError
+from trifocal_models.processor import Processor
+from trifocal_router.errors import FarTooLongError, InvalidRequestError
 from trifocal_router.intake.chat_template import ChatTemplate, require_unicode
-from trifocal_router.intake.media.prepare import MediaPreparer
+from trifocal_router.intake.media.prepare import DecodeClock, MediaPreparer
+from trifocal_router.intake.pieces import Marker, PartialPrompt, Prompt
 from trifocal_router.options import Options
-from trifocal_router.request import ChatPrompt, InputPrompt, MediaItem, RawPrompt
-from trifocal_router.telemetry.timeline import Timeline
+from trifocal_router.request import ChatPrompt, InputPrompt, RawPrompt
 from trifocal_router.text.tokenizer import Tokenizer
 
-Piece = np.ndarray | PreparedImage  # a run of token ids, or an image
-
-_MAX_CHARACTERS_TO_TRUNCATE = 8_000_000  # a few seconds of tokenizing
-
-
-class PlacedImage(NamedTuple):
-    start: int  # the index in the prompt of the image's first token
-    image: PreparedImage
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """A prompt as the shard needs it. From here on, a video is an image of several frames."""
-
-    token_ids: np.ndarray  # [tokens], int32
-    position_ids: np.ndarray  # [3, tokens], int32: M-RoPE's time, height and width
-    images: list[PlacedImage]
-    supplies_space: bool = False  # a space that begins the answer is the chat template's
-
-    def __len__(self) -> int:
-        return len(self.token_ids)
-
-
-class _Marker(NamedTuple):
-    """The one token that stands for an image or a video until that is prepared."""
-
-    token_index: int
-    item: MediaItem
-    number: int  # of the item among those of its kind, counted from 1, as error messages give it
+_MAX_CHARACTERS_TO_TRUNCATE = 8_000_000
+_SLICE_CHARACTERS = 1 << 16  # in which a longer text's tokens are counted, before it is tokenized whole
 
 
 class PromptBuilder:
@@ -65,44 +35,31 @@ class PromptBuilder:
         self.processor = processor_class(checkpoint, self.tokenizer.encode, max_pixels)
         template_source = self.processor.chat_template
         self._template = ChatTemplate(template_source, self.tokenizer) if template_source else None
-        self._preparer = MediaPreparer(self.processor, options, on_cpu)
+        self.media = MediaPreparer(self.processor, options, on_cpu)
         self._decode_timeout = options.decode_timeout
 
-    def build(
-        self,
-        given: InputPrompt,
-        max_tokens: int,
-        timeline: Timeline | None = None,
-        abandoned: threading.Event | None = None,
-    ) -> Prompt:
-        """Render and tokenize a prompt whose URLs are fetched, and put its prepared media in place of their markers.
+    def build(self, given: InputPrompt, max_tokens: int, abandoned: threading.Event | None = None) -> Prompt:
+        """Do on this thread what `Intake` does in several jobs: `begin`, and then prepare each image or video."""
+        clock = DecodeClock(self._decode_timeout, abandoned or threading.Event())
+        partial = self.begin(given, max_tokens)
+        while marker := partial.next_marker():
+            with clock.running(marker):
+                partial.add(self.media.inspect(marker.item, given.max_pixels, clock.check).prepare())
+        return partial.finish()
 
-        This gives up early on a prompt that is far over `max_tokens`; the exact check is the caller's. It stops
-        decoding once `abandoned` is set.
+    def begin(self, given: InputPrompt, max_tokens: int) -> PartialPrompt:
+        """Render and tokenize a prompt whose URLs are fetched.
+
+        This gives up early on a prompt that is far over `max_tokens`; the exact check is the caller's.
         """
         if not self.processor.video_marker and any(item.kind == "video" for item in given.media):
             raise InvalidRequestError("this model does not take video; send some of its frames as images")
-        deadline = time.monotonic() + self._decode_timeout
-
-        def check_time() -> None:
-            if time.monotonic() > deadline or (abandoned and abandoned.is_set()):
-                raise UnusableMediaError(f"decoding took more than {self._decode_timeout} s (--decode-timeout)")
-
-        def prepare(marker: _Marker) -> PreparedImage:
-            return self._prepare(marker, given.max_pixels, timeline, check_time)
-
-        token_ids = self._tokenize(given, max_tokens)
-        markers = self._find_markers(token_ids, given)
         keep_last = given.keep_last if isinstance(given, RawPrompt) else None
-        pieces = _expand_markers(token_ids, markers, prepare, max_tokens, keep_last)
-        if keep_last:
-            pieces = _truncate(pieces, keep_last)
-        prompt = join_pieces(pieces)
-        if not len(prompt):
-            raise InvalidRequestError("the prompt has no tokens")
-        if self._template and isinstance(given, ChatPrompt) and not given.continue_final_message:
-            return replace(prompt, supplies_space=self._template.supplies_space)
-        return prompt
+        token_ids = self._tokenize(given, max_tokens, keep_last)
+        markers = self._find_markers(token_ids, given)
+        starts_answer = isinstance(given, ChatPrompt) and not given.continue_final_message
+        supplies_space = bool(starts_answer and self._template and self._template.supplies_space)
+        return PartialPrompt(token_ids, markers, max_tokens, keep_last, supplies_space)
 
     def text(self, given: InputPrompt) -> str:
         """Return the prompt's text for `Tokenizer.encode`: a raw prompt's own, or a chat's after the template."""
@@ -112,7 +69,7 @@ class PromptBuilder:
             raise InvalidRequestError("this checkpoint has no chat template; use a route that takes a raw prompt")
         return self._template.apply(given)
 
-    def _tokenize(self, given: InputPrompt, max_tokens: int) -> np.ndarray:
+    def _tokenize(self, given: InputPrompt, max_tokens: int, keep_last: int | None) -> np.ndarray:
         """Return the prompt's token ids, in which each image or video is still one marker."""
         if isinstance(given, RawPrompt) and given.token_ids is not None:
             return np.array(given.token_ids, np.int32)
@@ -120,8 +77,37 @@ class PromptBuilder:
         text = self.text(given)
         for spelling, marker in self.processor.respellings.items():
             text = text.replace(spelling, marker)
+        if len(text) > _SLICE_CHARACTERS:
+            text = self._bounded(text, max_tokens, keep_last)
         opening_ids = self.tokenizer.opening_ids if isinstance(given, RawPrompt) else []
         return np.array(opening_ids + self.tokenizer.encode(text), np.int32)
+
+    def _bounded(self, text: str, max_tokens: int, keep_last: int | None) -> str:
+        """Refuse a text that has far too many tokens, or if it is to be truncated, return only its end.
+
+        Tokenizing takes hundreds of bytes a token and cannot be stopped, so slices are counted from the end until the
+        answer is clear. A cut changes only the tokens beside it, and half of those that are counted are to spare.
+        """
+        enough = 2 * (keep_last or max_tokens)
+        tokens = 0
+        start = len(text)
+        while tokens <= enough:
+            if start == 0:
+                return text
+            stop = start
+            start = max(0, stop - _SLICE_CHARACTERS)
+            tokens += len(self.tokenizer.encode(text[start:stop]))
+        if start == 0:
+            return text
+        if not keep_last:
+            raise FarTooLongError(enough, max_tokens)
+
+        # The markers before the cut stay, since each must find its image.
+        spellings = [marker for marker in (self.processor.marker, self.processor.video_marker) if marker]
+        markers = [each for each in re.finditer("|".join(map(re.escape, spellings)), text) if each.start() < start]
+        if markers:
+            start = max(start, markers[-1].end())
+        return "".join(marker[0] for marker in markers) + text[start:]
 
     def _check_characters(self, given: InputPrompt, max_tokens: int) -> None:
         """Refuse text that cannot fit whatever its tokens are, before the template holds the GIL to render it."""
@@ -137,7 +123,7 @@ class PromptBuilder:
                 f"the prompt's {characters} characters cannot fit in {max_tokens} tokens (--max-total-tokens)"
             )
 
-    def _find_markers(self, token_ids: np.ndarray, given: InputPrompt) -> list[_Marker]:
+    def _find_markers(self, token_ids: np.ndarray, given: InputPrompt) -> list[Marker]:
         """Return the markers in the prompt's order. Each takes the next item of its kind."""
         markers = []
         for kind, marker_id in ("image", self.processor.marker_id), ("video", self.processor.video_marker_id):
@@ -149,7 +135,7 @@ class PromptBuilder:
                     f"the prompt has {len(indexes)} {kind} markers ({spelling}) but {len(items)} {kind}s"
                 )
             for number, (index, item) in enumerate(zip(indexes, items, strict=True), start=1):
-                markers.append(_Marker(index, item, number))
+                markers.append(Marker(index, item, number))
         return sorted(markers, key=lambda marker: marker.token_index)
 
     def _spelling_of(self, marker_id: int) -> str:
@@ -159,18 +145,6 @@ class PromptBuilder:
             if marker == token_text:
                 return spelling
         return token_text
-
-    def _prepare(
-        self, marker: _Marker, max_pixels: int | None, timeline: Timeline | None, check_time: Callable[[], None]
-    ) -> PreparedImage:
-        """Decode and resize a marker's image or video. A refusal says which one it was."""
-        kind = marker.item.kind
-        try:
-            check_time()
-            with timeline.inside(f"{kind} decoding") if timeline else nullcontext():
-                return self._preparer.prepare(marker.item, max_pixels, check_time)
-        except UnusableMediaError as error:
-            raise InvalidRequestError(f"invalid {kind}: {kind} {marker.number}: {error}") from error
 
 
 def _count_characters(value: Any) -> int:
@@ -187,71 +161,3 @@ def _count_characters(value: Any) -> int:
             stack += item.keys()
             stack += item.values()
     return count
-
-
-def _expand_markers(
-    token_ids: np.ndarray,
-    markers: list[_Marker],
-    prepare: Callable[[_Marker], PreparedImage],
-    max_tokens: int,
-    keep_last: int | None,
-) -> list[Piece]:
-    """Return the runs of text between the markers, and the prepared image of each marker between those.
-
-    It works from the end, which is what truncation keeps, so that media before the cut are never decoded.
-    """
-    reversed_pieces: list[Piece] = []
-    image_tokens = 0
-    text_end = len(token_ids)
-    for prepared_count, marker in enumerate(reversed(markers)):
-        if keep_last and image_tokens >= keep_last:
-            return reversed_pieces[::-1]
-        if image_tokens > max_tokens:
-            raise InvalidRequestError(
-                f"{prepared_count} of the {len(markers)} images already take {image_tokens} tokens, and the limit "
-                f"is {max_tokens} (--max-total-tokens); send fewer, or lower --max-pixels"
-            )
-        image = prepare(marker)
-        reversed_pieces.append(token_ids[marker.token_index + 1 : text_end])
-        reversed_pieces.append(image)
-        image_tokens += len(image.token_ids)
-        text_end = marker.token_index
-    reversed_pieces.append(token_ids[:text_end])
-    return reversed_pieces[::-1]
-
-
-def _truncate(pieces: list[Piece], keep_last: int) -> list[Piece]:
-    """Return the pieces that hold the last `keep_last` tokens. An image that the cut falls in is dropped whole."""
-    reversed_pieces: list[Piece] = []
-    room = keep_last
-    for piece in reversed(pieces):
-        length = len(piece.token_ids) if isinstance(piece, PreparedImage) else len(piece)
-        if length > room:
-            if not isinstance(piece, PreparedImage):
-                reversed_pieces.append(piece[length - room :])
-            break
-        reversed_pieces.append(piece)
-        room -= length
-    return reversed_pieces[::-1]
-
-
-def join_pieces(pieces: list[Piece]) -> Prompt:
-    """Join runs of text and images. The M-RoPE positions of each start after the highest of the one before."""
-    token_ids = []
-    position_ids = []
-    images = []
-    length = 0
-    next_position = 0
-    for piece in pieces:
-        if isinstance(piece, PreparedImage):
-            images.append(PlacedImage(length, piece))
-            piece_ids = piece.token_ids
-            relative_positions = piece.positions  # [3, piece's tokens]
-        else:
-            piece_ids = piece
-            relative_positions = text_positions(len(piece))
-        token_ids.append(piece_ids)
-        position_ids.append(relative_positions + next_position)
-        length += len(piece_ids)
-        next_position += int(relative_positions.max(initial=-1)) + 1
-    return Prompt(np.concatenate(token_ids), np.concatenate(position_ids, axis=1), images)

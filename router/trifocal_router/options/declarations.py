@@ -1,7 +1,7 @@
 """Every option of the engine, with its default and its help. After a change here, run `make docs`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,9 @@ DEFAULT_CPU_MAX_PIXELS = 1024**2  # for the default model, so that a first try i
 KEY_VARIABLE = "TRIFOCAL_API_KEY"
 MAX_CHOICES = 64
 MAX_TOP_LOGPROBS = 20
+_DEFAULT_QUEUE_REQUESTS = 4096
+_DEFAULT_CPU_ROWS = 128
+_DEFAULT_GPU_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,22 @@ class Options:
         Group.DEVICES, float, 0.95, "The share of each GPU's memory that may be in use, other programs' included."
     )
 
-    max_concurrent_requests: int = option(
-        Group.SCHEDULING, int, 128, "Requests queued or running. Beyond it, HTTP answers 429."
+    max_concurrent_requests: int | None = option(
+        Group.SCHEDULING,
+        int,
+        None,
+        "Requests queued or running. Beyond it, HTTP answers 429.",
+        default_help=f"{_DEFAULT_QUEUE_REQUESTS}, of which one caller gets at most half",
+    )
+    max_batch_rows: int | None = option(
+        Group.SCHEDULING,
+        int,
+        None,
+        "The most sequences that run at once: one for each choice or beam of a request.",
+        default_help=(
+            f"{_DEFAULT_GPU_ROWS} on a GPU, {_DEFAULT_CPU_ROWS} on a CPU, "
+            "or a given `--max-concurrent-requests` if larger"
+        ),
     )
     max_batch_total_tokens: int | None = option(
         Group.SCHEDULING,
@@ -89,6 +106,13 @@ class Options:
         128,
         "The size in MiB of each image cache: the router's pixels, and the shard's embeddings. 0 turns them off.",
         minimum=0,
+    )
+    intake_memory_mb: int = option(
+        Group.SCHEDULING,
+        int,
+        256,
+        "The size in MiB of each budget for requests that have not started: their bodies, their fetched files, and "
+        "their resized images. A request that finds no room waits.",
     )
 
     max_pixels: int | None = option(
@@ -137,20 +161,35 @@ class Options:
     max_input_tokens: int | None = option(
         Group.LIMITS, int, None, "The most tokens in a prompt.", default_help="one less than `--max-total-tokens`"
     )
+    max_answer_tokens: int = option(
+        Group.LIMITS,
+        int,
+        1 << 21,
+        "The most tokens in all of a request's answers together, with the tokens that log-probabilities list.",
+    )
     max_stop_sequences: int = option(Group.LIMITS, int, 64, "The most stop strings in a request.", minimum=0)
     max_json_depth: int = option(Group.LIMITS, int, 64, "How deeply a schema may nest.", maximum=100)
+    grammar_timeout: int = option(Group.LIMITS, int, 5, "The seconds of CPU time that compiling a grammar may take.")
     disable_grammar_support: bool = option(
         Group.LIMITS, bool, False, "Refuse structured output, and start a little sooner."
     )
 
-    api_key: str | None = option(
-        Group.HTTP, str, None, "The bearer token that every POST needs.", default_help=f"`{KEY_VARIABLE}`, or none"
+    api_key: str | tuple[str, ...] | None = option(
+        Group.HTTP,
+        str,
+        None,
+        "The bearer token that every POST needs. Repeat it to give each caller a key, and a fair share, of its own.",
+        default_help=f"the lines of `{KEY_VARIABLE}`, or none",
+        is_repeated=True,
     )
     cors_allow_origin: str | None = option(
         Group.HTTP, str, None, "The origins whose pages may call the server, with commas, or `*`."
     )
     payload_limit: int = option(
         Group.HTTP, int, 256 << 20, "The most bytes in a request's body.", maximum=1 << 40, is_bytes=True
+    )
+    body_timeout: int = option(
+        Group.HTTP, int, 30, "The seconds in which a request's head, or the next 256 KiB of its body, must arrive."
     )
     max_client_batch_size: int = option(Group.HTTP, int, 32, "The most prompts in a request for completions.")
     max_best_of: int = option(
@@ -200,6 +239,20 @@ class Options:
         if self.max_batch_total_tokens and (self.max_total_tokens or 0) > self.max_batch_total_tokens:
             raise OptionError("--max-total-tokens must not exceed --max-batch-total-tokens")
 
+    @property
+    def api_keys(self) -> tuple[str, ...]:
+        return (self.api_key,) if isinstance(self.api_key, str) else self.api_key or ()
+
+    @property
+    def queue_limit(self) -> int:
+        """The most requests that are queued or running."""
+        return self.max_concurrent_requests or _DEFAULT_QUEUE_REQUESTS
+
+    def row_limit(self, device: str) -> int:
+        """Return the most rows that run at once on a kind of device."""
+        default = _DEFAULT_CPU_ROWS if device == "cpu" else _DEFAULT_GPU_ROWS
+        return self.max_batch_rows or max(default, self.max_concurrent_requests or 0)
+
     @classmethod
     def from_text(cls, settings: Mapping[str, Any]) -> "Options":
         """Make options from values that may be strings, as on another program's command line."""
@@ -209,11 +262,14 @@ class Options:
         return TypeAdapter(cls).validate_python(settings)
 
 
-def _api_key(given: str | None) -> str | None:
-    """Return the key that was given, or else the environment's, or None if there is neither."""
-    key = os.environ.get(KEY_VARIABLE) if given is None else given
-    if key:
-        key = key.strip()  # one from a file ends in a line break
-    if key == "":
+def _api_key(given: str | Sequence[str] | None) -> str | tuple[str, ...] | None:
+    """Return the key or keys that were given, or else the environment's, or None if there are neither."""
+    if given is None:
+        given = os.environ.get(KEY_VARIABLE)
+    if given is None:
+        return None
+    lines = given.strip().split("\n") if isinstance(given, str) else given
+    keys = tuple(dict.fromkeys(line.strip() for line in lines))
+    if not keys or "" in keys:
         raise OptionError(f"--api-key or {KEY_VARIABLE} is empty, which would let everybody in")
-    return key
+    return keys[0] if len(keys) == 1 else keys

@@ -34,6 +34,7 @@ class OptionSpec:
     minimum: int = 1  # of an integer
     maximum: int = MAX_INT32
     is_bytes: bool = False
+    is_repeated: bool = False  # its flag may be given several times
 
     def check(self, name: str, value: Any) -> None:
         """Raise an `OptionError` if the value is outside the choices or the range."""

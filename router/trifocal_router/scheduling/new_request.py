@@ -1,4 +1,4 @@
-"""A request as it is admitted: the message that the shard gets, and the pages that it needs at first."""
+"""A request as it is admitted: the message that the shard gets."""
 
 import numpy as np
 
@@ -13,16 +13,17 @@ def new_request(generation: Generation, request_id: int) -> pb.NewRequest:
     prompt = generation.prompt
     message = pb.NewRequest(
         id=request_id,
-        order_key=generation.order_key,
+        order_key=generation.order_key or 0,
+        caller=generation.ticket.caller,
         prompt=prompt.token_ids.tobytes(),
         position_ids=prompt.position_ids.tobytes(),
-        sampling=params.sampling_message(),
+        sampling=generation.sampling,
         max_new_tokens=params.max_tokens or 0,
         min_new_tokens=params.min_tokens,
         stop_token_ids=sorted(generation.stop_token_ids),
         beam_search=pb.BeamSearch(width=params.beam_width or 0, length_penalty=params.length_penalty),
         prompt_logprobs=params.prompt_logprobs and generation.cached_tokens is None,
-        grammar=generation.grammar,
+        grammar_id=generation.grammar.id if generation.grammar else 0,
         traceparent=traceparent_of(generation.timeline.span),
     )
     for choice in generation.open_choices():
@@ -31,11 +32,3 @@ def new_request(generation: Generation, request_id: int) -> pb.NewRequest:
         token_indexes = (start + np.flatnonzero(image.embedded)).astype(np.int32)
         message.images.add(digest=image.digest, shape=image.pixels.shape, token_indexes=token_indexes.tobytes())
     return message
-
-
-def pages_to_start(generation: Generation, page_size: int) -> int:
-    """Return the full pages of the request's tokens so far, and one more for each of its rows."""
-    choices = generation.open_choices()
-    tokens = len(generation.prompt) + sum(len(choice.tokens) for choice in choices)
-    rows = generation.params.beam_width or len(choices)
-    return tokens // page_size + rows

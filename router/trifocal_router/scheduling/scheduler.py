@@ -6,17 +6,20 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from trifocal_proto import generate_pb2 as pb
-from trifocal_router.errors import GenerationError
+from trifocal_router.errors import GenerationError, InvalidRequestError
 from trifocal_router.generation import Generation
-from trifocal_router.scheduling.new_request import new_request, pages_to_start
+from trifocal_router.scheduling.admission import Admission
+from trifocal_router.scheduling.new_request import new_request
 from trifocal_router.scheduling.pace import Pace
 from trifocal_router.scheduling.quarantine import Quarantine
 from trifocal_router.scheduling.queue import WaitingQueue
+from trifocal_router.scheduling.usage import Capacity
 
 Call = pb.FilterCall | pb.PrefillCall | pb.ConcatenateCall | pb.DecodeCall
 
 _RUNNING_BATCH = 0
 _JOINING_BATCH = 1
+_TRIAL_BATCH = 2
 
 
 @dataclass
@@ -24,7 +27,9 @@ class _CallInFlight:
     """A Prefill or Decode that has been sent and has not ended."""
 
     steps_left: int = 1
+    suspect: int | None = None  # the id of the request that it works on alone
     # What it brings to the shard, until a reply accounts for that.
+    has_new_requests: bool = False
     pages: int = 0
     pixel_digests: set[bytes] = field(default_factory=set)
 
@@ -36,57 +41,66 @@ class Scheduler:
     does no I/O: the `Engine` sends its calls and brings the replies.
     """
 
-    def __init__(self, shard: pb.ShardInfo, max_stall_seconds: float) -> None:
-        self.waiting = WaitingQueue()
-        self.running: dict[int, Generation] = {}  # by request id: those that the shard has, or is being sent
+    def __init__(self, shard: pb.ShardInfo, max_stall_seconds: float, max_rows: int) -> None:
+        # By request id. One that waits is in the queue, unless it is a suspect or its grammar is not compiled.
+        self.waiting: dict[int, Generation] = {}
+        self.running: dict[int, Generation] = {}  # those that the shard has, or is being sent
         self.quarantine = Quarantine()
         self._max_stall_seconds = max_stall_seconds
+        self._max_rows = max_rows
         self._request_ids = count()
         self.reset(shard)
 
     def reset(self, shard: pb.ShardInfo) -> None:
         """Start with a new shard, which knows nothing of earlier calls."""
-        self._rows_to_filter: list[pb.FilterCall.Rows] = []
+        self._filter = pb.FilterCall()  # what the shard is yet to hear of
+        self._filtered_pages = 0
+        self._leaving: set[int] = set()  # running requests that the shard has been told to preempt
         self._in_flight: deque[_CallInFlight] = deque()
         self._last_reply = pb.StepReply(free_pages=shard.pages)
-        self._page_size = shard.page_size
+        self._capacity = Capacity(self._max_rows, shard.pages, shard.page_size)
         self._pace = Pace(shard, self._max_stall_seconds)
         self._call_numbers = count()
+        self._queue = WaitingQueue(self._capacity)
+        self._unqueued = [request_id for request_id in self.waiting if request_id not in self.quarantine]
 
     # Requests.
 
-    def submit(self, generation: Generation, order_key: int | None = None) -> int:
-        """Queue a request, and return its id. Without an order key, it comes after those that came before it.
-
-        The key alone decides who is admitted first and preempted last, here and in the shard.
-        """
+    def submit(self, generation: Generation) -> int:
+        """Queue a request, and return its id."""
         request_id = next(self._request_ids)
-        generation.order_key = request_id if order_key is None else order_key
         self._enqueue(request_id, generation)
         return request_id
 
     def forget(self, request_id: int) -> None:
         """Remove a request that has ended, for whatever reason."""
-        self.waiting.discard(request_id)
         self.quarantine.discard(request_id)
+        if generation := self.waiting.pop(request_id, None):
+            self._queue.discard(request_id, generation)
         generation = self.running.pop(request_id, None)
         if generation and generation.open_choices():
-            self._rows_to_filter.append(pb.FilterCall.Rows(request_id=request_id))
+            self._filter.rows.add(request_id=request_id)
+            if request_id not in self._leaving:
+                self._filtered_pages += self._capacity.usage_of(generation).pages
+        self._leaving.discard(request_id)
 
-    def suspect(self, request_ids: Iterable[int], cause: str) -> bool:
-        """Quarantine the requests that a shard lost to an error or a crash. Return whether the culprit is now known."""
-        is_culprit_known = False
+    def drop_grammar(self, grammar_id: int) -> None:
+        """Have the shard drop a grammar that no request names any more, after the calls that may have named it."""
+        self._filter.grammar_ids.append(grammar_id)
+
+    def suspect(self, request_ids: Iterable[int], cause: str) -> None:
+        """Queue the requests that a shard lost to an error or a crash. Those that it was working on are suspects."""
+        tried = self._in_flight[0].suspect if self._in_flight else None
         for request_id in request_ids:
-            generation = self.running.pop(request_id, None)
-            if generation is None:
+            if request_id not in self.running:
                 continue
-            if request_id in self.quarantine:
-                is_culprit_known = True
-                generation.end(GenerationError(f"the request failed twice, the second time alone: {cause}"))
-            else:
-                self.quarantine.add(request_id, generation)
-                self._enqueue(request_id, generation, "crash")
-        return is_culprit_known
+            if request_id == tried:
+                error = GenerationError(f"the request failed twice, the second time alone: {cause}")
+                self.running[request_id].end(error)
+                continue
+            if tried is None and request_id not in self.quarantine:
+                self.quarantine.add(request_id, self.running[request_id])
+            self._requeue(request_id, "crash")
 
     # Calls and replies.
 
@@ -98,22 +112,17 @@ class Scheduler:
         """Return the calls to make now, in order, if any. Ask again whenever something has happened."""
         if not self._is_call_due():
             return []
-        if self.quarantine:
-            self._clear_shard_for_trial()
-
+        self._queue_the_ready()
         calls: list[Call] = []
-        if self._rows_to_filter:
-            calls.append(pb.FilterCall(rows=self._rows_to_filter))
-            self._rows_to_filter = []
-        in_flight = _CallInFlight()
-        admitted = self._admit(in_flight)
-        if self.running:
-            if admitted or self._has_prompt_work():
-                calls += self._prefill_calls(admitted, in_flight)
-            else:
-                in_flight.steps_left = self._pace.decode_steps
-                calls.append(pb.DecodeCall(batch_id=_RUNNING_BATCH, steps=in_flight.steps_left))
-            self._in_flight.append(in_flight)
+        if self._filter.rows or self._filter.grammar_ids:
+            calls.append(self._filter)
+            self._filter = pb.FilterCall()
+        if self.quarantine.clear_if_passed():
+            calls.append(pb.ConcatenateCall(batch_ids=[_RUNNING_BATCH, _TRIAL_BATCH]))
+        if self.quarantine.is_trials_turn:
+            calls += self._trial_calls() or self._usual_calls()
+        else:
+            calls += self._usual_calls() or self._trial_calls()
         for call in calls:
             call.number = next(self._call_numbers)
         return calls
@@ -124,8 +133,11 @@ class Scheduler:
         self._pace.observe(reply)
         call = self._in_flight[0]
         call.steps_left -= 1
+        call.has_new_requests = False
         call.pages = 0
         call.pixel_digests.clear()
+        if self.quarantine:
+            self.quarantine.note_step(reply, is_trial=call.suspect is not None)
 
         for done in reply.prompts_done:
             if generation := self.running.get(done.request_id):
@@ -134,13 +146,14 @@ class Scheduler:
             if generation := self.running.get(token.request_id):
                 finish = generation.add(token)
                 if finish == "stop_string":
-                    self._rows_to_filter.append(pb.FilterCall.Rows(request_id=token.request_id, choice=token.choice))
+                    self._filter.rows.add(request_id=token.request_id, choice=token.choice)
         for failure in reply.failures:
             if generation := self.running.get(failure.request_id):
-                generation.end(GenerationError(failure.message))
-        for request_id in reply.preempted:  # which the shard chose, in `StepScheduler._preempt_last`
+                error_type = InvalidRequestError if failure.is_own_fault else GenerationError
+                generation.end(error_type(failure.message))
+        for request_id in reply.preempted:
             if request_id in self.running:
-                self._enqueue(request_id, self.running.pop(request_id), "preemption")
+                self._requeue(request_id, "preemption")
         if reply.error:
             self.suspect(reply.suspects, reply.error)
 
@@ -152,62 +165,110 @@ class Scheduler:
         if not self._in_flight:
             return True
         if self.quarantine:
-            return False  # a request can be sent back to the queue only when none of its tokens is on its way
+            return False  # a failure can be blamed on a call only if it is the only one
         return len(self._in_flight) == 1 and self._in_flight[0].steps_left <= self._pace.lead_steps
 
+    # The queue.
+
     def _enqueue(self, request_id: int, generation: Generation, cause: str | None = None) -> None:
-        self.waiting.add(request_id, generation)
+        self.waiting[request_id] = generation
+        if request_id not in self.quarantine:
+            self._unqueued.append(request_id)
         generation.timeline.enter("queue", cause)
 
-    def _clear_shard_for_trial(self) -> None:
-        """While any suspect is left, take all but the one on trial out of the shard."""
-        for request_id in self.running:
-            self.quarantine.clear_if_passed(request_id)
-        on_trial = self.quarantine.on_trial()
-        if on_trial is None:
-            return
-        for request_id in self.running.keys() - {on_trial}:
-            self._rows_to_filter.append(pb.FilterCall.Rows(request_id=request_id))
-            self._enqueue(request_id, self.running.pop(request_id), "crash")
+    def _requeue(self, request_id: int, cause: str) -> None:
+        self._leaving.discard(request_id)
+        self.quarantine.interrupt(request_id)
+        self._enqueue(request_id, self.running.pop(request_id), cause)
 
-    def _admit(self, in_flight: _CallInFlight) -> list[pb.NewRequest]:
-        """Admit requests in order, while there are pages for what they need now. Later needs are met by preemption."""
-        free_pages = self._last_reply.free_pages - sum(call.pages for call in self._in_flight)
-        admitted = []
-        while (request_id := self._next_to_admit()) is not None:
-            generation = self.waiting[request_id]
-            pages = pages_to_start(generation, self._page_size)
-            if in_flight.pages + pages > free_pages and self.running:
-                break
-            in_flight.pages += pages
-            self.waiting.discard(request_id)
-            self.running[request_id] = generation
-            generation.timeline.enter("prefill")
-            admitted.append(new_request(generation, request_id))
-        return admitted
+    def _queue_the_ready(self) -> None:
+        """Put the requests that have come or come back in the queue, but for those whose grammar is not compiled."""
+        request_ids = [request_id for request_id in self._unqueued if request_id in self.waiting]
+        self._unqueued = []
+        for request_id in request_ids:
+            if self.waiting[request_id].is_ready:
+                self._queue.add(request_id, self.waiting[request_id], self.running.values())
+            else:
+                self._unqueued.append(request_id)
 
-    def _next_to_admit(self) -> int | None:
-        if not self.quarantine:
-            return self.waiting.first()
-        return None if self.running else self.quarantine.on_trial()
+    def _new_admission(self) -> Admission:
+        """Requests are admitted by what they need now. Later needs are met by preemption."""
+        staying = {key: generation for key, generation in self.running.items() if key not in self._leaving}
+        promised_pages = sum(call.pages for call in self._in_flight) - self._filtered_pages
+        return Admission(staying, self._last_reply.free_pages - promised_pages, self._capacity)
+
+    # The steps.
+
+    def _usual_calls(self) -> list[Call]:
+        """Return the calls for the next steps of all but a suspect, or none if they have nothing to do."""
+        on_trial = self.quarantine.on_trial
+        admission = None
+        if self._queue.callers:
+            admission = self._new_admission()
+            admission.admit_waiting(self._queue, on_trial)
+        has_admitted = bool(admission and admission.admitted)
+        if not has_admitted and all(request_id == on_trial for request_id in self.running):
+            return []
+        # A Decode may leave a step on the device, whose failure would be blamed on the suspect's next.
+        if has_admitted or self.quarantine or self._has_prompt_work():
+            prefill = pb.PrefillCall(batch_id=_RUNNING_BATCH)
+            if on_trial is not None:
+                prefill.except_request = on_trial
+            return self._prefill_calls(prefill, admission, _CallInFlight())
+        steps = self._pace.decode_steps
+        self._begin_call(_CallInFlight(steps))
+        return [pb.DecodeCall(batch_id=_RUNNING_BATCH, steps=steps)]
+
+    def _trial_calls(self) -> list[Call]:
+        """Return the calls for a suspect's next step, or none if there is no suspect that can run."""
+        admission = None
+        if self.quarantine.on_trial is None:
+            request_id = self.quarantine.next_suspect()
+            if request_id is None:
+                return []
+            admission = self._new_admission()
+            if not admission.admit_suspect(request_id, self.waiting[request_id]):
+                return []
+            self.quarantine.on_trial = request_id
+        suspect = self.quarantine.on_trial
+        prefill = pb.PrefillCall(batch_id=_TRIAL_BATCH, only_request=suspect)
+        return self._prefill_calls(prefill, admission, _CallInFlight(suspect=suspect))
 
     def _has_prompt_work(self) -> bool:
-        return self._last_reply.prefilling_rows > 0 or any(call.pages for call in self._in_flight)
+        return self._last_reply.prefilling_rows > 0 or any(call.has_new_requests for call in self._in_flight)
 
-    def _prefill_calls(self, admitted: list[pb.NewRequest], in_flight: _CallInFlight) -> list[Call]:
-        """Return a Prefill with the pixels that the shard asked for, and a Concatenate for the rows that may join."""
-        prefill = pb.PrefillCall(
-            batch_id=_RUNNING_BATCH,
-            new_batch_id=_JOINING_BATCH,
-            requests=admitted,
-            flops=self._pace.flops,
-            idle_flops=self._pace.idle_flops,
-        )
+    def _prefill_calls(self, prefill: pb.PrefillCall, admission: Admission | None, call: _CallInFlight) -> list[Call]:
+        """Fill in a Prefill, and return it with a Concatenate for the rows that may join its batch."""
+        if admission:
+            for request_id in admission.admitted:
+                generation = self.waiting.pop(request_id)
+                self.running[request_id] = generation
+                generation.timeline.enter("prefill")
+                prefill.requests.append(new_request(generation, request_id))
+            prefill.preempt.extend(admission.preempted)
+            self._leaving.update(admission.preempted)
+            call.has_new_requests = bool(admission.admitted)
+            call.pages = admission.pages
+
+        prefill.new_batch_id = _JOINING_BATCH
+        prefill.flops = self._pace.flops
+        is_shared = self.quarantine.on_trial is not None and len(self.running) > 1  # so the other batch waits
+        prefill.idle_flops = self._pace.flops if is_shared else self._pace.idle_flops
+        self._add_pixels(prefill, call)
+        self._begin_call(call)
+        return [prefill, pb.ConcatenateCall(batch_ids=[prefill.batch_id, _JOINING_BATCH])]
+
+    def _add_pixels(self, prefill: pb.PrefillCall, call: _CallInFlight) -> None:
+        """Add the pixels that the shard has asked for."""
         for wanted in self._last_reply.wanted_images:
             generation = self.running.get(wanted.request_id)
-            is_on_its_way = any(wanted.digest in call.pixel_digests for call in self._in_flight)
+            is_on_its_way = any(wanted.digest in earlier.pixel_digests for earlier in self._in_flight)
             if generation and not is_on_its_way:
                 image = next(image for _, image in generation.prompt.images if image.digest == wanted.digest)
                 prefill.pixels.add(digest=image.digest, data=image.pixels.tobytes())
-                in_flight.pixel_digests.add(image.digest)
-        return [prefill, pb.ConcatenateCall(batch_ids=[_RUNNING_BATCH, _JOINING_BATCH])]
+                call.pixel_digests.add(image.digest)
+
+    def _begin_call(self, call: _CallInFlight) -> None:
+        call.pages -= self._filtered_pages
+        self._filtered_pages = 0
+        self._in_flight.append(call)

@@ -1,50 +1,40 @@
 """Structured output: compiles grammars, and masks the tokens that they forbid."""
 
 import math
-import re
-import threading
+from collections.abc import Iterable
 
 import numpy as np
-from cachetools import LRUCache
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
 from trifocal_proto import generate_pb2 as pb
+from trifocal_proto.grammars import compile_grammar, grammar_error
 from trifocal_shard.sampling.metadata import SamplingMetadata, upload_for
 
-_CACHED_GRAMMARS = 128
-_LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error would quote the answer
-_LISTING = re.compile(r"\n\s+\d+ \| ")  # where llguidance's error goes on to print the grammar
 
-
-class GrammarCompiler:
-    """Compiles grammars for one vocabulary, and remembers the latest. It is safe to call from several threads."""
+class CompiledGrammars:
+    """The grammars that requests may name. The router decides which are kept, and for how long."""
 
     def __init__(self, vocabulary: pb.Vocabulary, size: int) -> None:
         """Index the vocabulary. That holds the GIL for up to seconds, so it is done at warm-up."""
         self._tokenizer = LLTokenizer(vocabulary.tokenizer_json, size, list(vocabulary.eos_token_ids))
-        self._compiled: LRUCache[str, LLMatcher] = LRUCache(_CACHED_GRAMMARS)
-        self._lock = threading.Lock()
+        self._matchers: dict[int, LLMatcher] = {}  # by grammar id, each at its grammar's start
 
-    def check(self, grammar: str) -> str:
-        """Return why the grammar cannot be compiled, or an empty string."""
-        try:
-            error = self.matcher(grammar).get_error()
-        except Exception as failure:  # although the library promises not to raise
-            error = repr(failure)
-        reason, *_ = _LISTING.split(error)
-        return " ".join(reason.split())[-500:]
+    def compile(self, call: pb.CompileCall) -> str:
+        """Return why the grammar cannot be compiled, or an empty string. This is for threads other than the model's."""
+        matcher = compile_grammar(self._tokenizer, call.grammar)
+        error = grammar_error(matcher)
+        if not error:
+            self._matchers[call.grammar_id] = matcher
+        return error
 
-    def matcher(self, grammar: str) -> LLMatcher:
-        """Return a new matcher at the grammar's start. For a grammar that is wrong, it is in an error state."""
-        with self._lock:
-            compiled = self._compiled.get(grammar)
-        if compiled is None:
-            compiled = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)  # which releases the GIL
-            compiled.compute_bitmask()  # the first is the slowest, and shows a grammar that nothing can satisfy
-        with self._lock:
-            self._compiled[grammar] = compiled
-            return compiled.deep_copy()
+    def matcher(self, grammar_id: int) -> LLMatcher:
+        """Return a new matcher at the grammar's start."""
+        return self._matchers[grammar_id].deep_copy()
+
+    def drop(self, grammar_ids: Iterable[int]) -> None:
+        for grammar_id in grammar_ids:
+            self._matchers.pop(grammar_id, None)
 
 
 def apply_grammar_masks(logits: Tensor, metadata: SamplingMetadata) -> list[int]:

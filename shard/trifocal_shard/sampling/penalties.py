@@ -11,16 +11,34 @@ from torch import Tensor
 
 from trifocal_shard.sampling.metadata import SamplingMetadata, upload_for, within_float32
 from trifocal_shard.scheduling.plan import Sample
+from trifocal_shard.state.group import RowGroup
 from trifocal_shard.state.token_counts import TokenCounts
+
+_MAX_SCATTERED_BIASES = 1024  # of a request. More are added as one vector, whose cost does not grow with their number.
 
 
 def add_biases(logits: Tensor, metadata: SamplingMetadata) -> list[int]:
     biased = metadata.having("bias_count").tolist()
-    if biased:
-        groups = [metadata.samples[index].row.group for index in biased]
-        owners, token_ids = _entries(logits, biased, [group.biased_token_ids for group in groups])
+    scattered = []
+    for index in biased:
+        group = metadata.samples[index].row.group
+        if len(group.biases) > _MAX_SCATTERED_BIASES:
+            logits[index].add_(_dense_biases(group, logits))
+        else:
+            scattered.append(index)
+    if scattered:
+        groups = [metadata.samples[index].row.group for index in scattered]
+        owners, token_ids = _entries(logits, scattered, [group.biased_token_ids for group in groups])
         logits[owners, token_ids] += upload_for(logits, np.concatenate([group.biases for group in groups]))
     return biased
+
+
+def _dense_biases(group: RowGroup, logits: Tensor) -> Tensor:  # [vocabulary]
+    if group.dense_biases is None:
+        biases = np.zeros(logits.shape[1], np.float32)
+        biases[group.biased_token_ids] = group.biases
+        group.dense_biases = upload_for(logits, biases)
+    return group.dense_biases
 
 
 def forbid_early_stops(logits: Tensor, metadata: SamplingMetadata) -> list[int]:

@@ -113,11 +113,11 @@ class StepCommit:
 
     def _extend(self, row: Row, token: pb.Token) -> bool:
         """Give a row a token, and return whether it goes on. A row that does not is released."""
-        failure = _grammar_failure(row)
-        if not failure and math.isnan(token.logprob):
-            failure = "the logits are not finite; try another --dtype"
-        if failure:
-            self._fail([row], failure)
+        if failure := _grammar_failure(row):
+            self._fail([row], failure, is_own_fault=True)
+            return False
+        if math.isnan(token.logprob):
+            self._fail([row], "the logits are not finite; try another --dtype", is_own_fault=False)
             return False
 
         self._running.append(row, token.id)
@@ -133,15 +133,15 @@ class StepCommit:
         """Return the beams that replace these. When there are none, the search has ended and is reported."""
         for row in rows:
             if failure := _grammar_failure(row):
-                self._fail(rows, failure)
+                self._fail(rows, failure, is_own_fault=True)
                 return []
         beams = step_beams(rows, tokens, self._running)
         if not beams:
             report_beams(rows[0].group, self._reply)
         return beams
 
-    def _fail(self, rows: list[Row], message: str) -> None:
-        self._reply.failures.add(request_id=rows[0].group.id, message=message)
+    def _fail(self, rows: list[Row], message: str, is_own_fault: bool) -> None:
+        self._reply.failures.add(request_id=rows[0].group.id, message=message, is_own_fault=is_own_fault)
         for row in rows:
             self._running.release(row)
 
@@ -149,5 +149,5 @@ class StepCommit:
 def _grammar_failure(row: Row) -> str:
     """Return why the row's grammar cannot go on, or an empty string."""
     if row.matcher and row.matcher.is_error():
-        return f"the grammar gave up: {row.matcher.get_error()[:200]}"
+        return f"the grammar gave up, as it is too complex: {row.matcher.get_error()[:200]}"
     return ""

@@ -1,7 +1,7 @@
 """Decides what the vision tower does in a step."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trifocal_models.vision.budget import Budget
 from trifocal_shard.cache.encoder_cache import EncoderCache, EncoderJob, NeededImage
@@ -9,6 +9,17 @@ from trifocal_shard.scheduling.plan import EncoderWork
 from trifocal_shard.state.group import ImageSpan
 
 MAX_PAUSED_JOBS = 2  # each can hold a gigabyte of activations
+
+
+@dataclass
+class EncoderSlice:
+    """The tower's work in one step, while it is being planned for one row after another, the most urgent first."""
+
+    budget: Budget
+    digests: set[bytes]  # of the images that the step may work on
+    work: list[EncoderWork] = field(default_factory=list)
+    # A row could not start an image, as too many are paused. The place of the next that ends is kept for it.
+    is_pause_awaited: bool = False
 
 
 @dataclass(frozen=True)
@@ -26,41 +37,43 @@ class EncoderPlanner:
         alone = self._flops_alone(image)
         return min(alone, image.job.flops_left) if image.job else alone
 
-    def plan(self, spans: list[ImageSpan], budget: Budget, work: list[EncoderWork]) -> bool:
-        """Add to `work` what the budget allows, and return whether the step will have all these images' embeddings."""
+    def plan(self, spans: list[ImageSpan], step: EncoderSlice) -> bool:
+        """Add to the step what its budget allows, and return whether it will have all these images' embeddings."""
         images = [self.cache.needed[span.digest] for span in spans]
         # Paused images first: until they end, the others may not be allowed to start.
         images.sort(key=lambda image: image.job is None)
-        return all(self._plan_image(image, budget, work) for image in images)
+        return all(self._plan_image(image, step) for image in images)
 
-    def _plan_image(self, image: NeededImage, budget: Budget, work: list[EncoderWork]) -> bool:
+    def _plan_image(self, image: NeededImage, step: EncoderSlice) -> bool:
+        budget = step.budget
         if image.embeddings is not None or (image.job and image.job.is_end_planned):
             return True
         if image.pixels is None or budget.left <= 0:
             return False
-        job = image.job or self._new_job(image, budget)
+        job = image.job or self._new_job(image, step)
         if job is None:
             return False
         flops = min(job.flops_left, budget.left)
         job.flops_left -= flops
         budget.left -= flops
         job.is_end_planned = job.flops_left == 0
-        work.append(EncoderWork(job, flops))
+        step.work.append(EncoderWork(job, flops))
         return job.is_end_planned
 
-    def _new_job(self, first: NeededImage, budget: Budget) -> EncoderJob | None:
+    def _new_job(self, first: NeededImage, step: EncoderSlice) -> EncoderJob | None:
         """Start a job for an image and any that fit beside it. Return None if it would pause, and too many have."""
         first_flops = self._flops_alone(first)
         paused = {image.job for image in self.cache.needed.values() if image.job and not image.job.is_end_planned}
-        if first_flops > budget.left and len(paused) >= MAX_PAUSED_JOBS:
+        if first_flops > step.budget.left and (len(paused) >= MAX_PAUSED_JOBS or step.is_pause_awaited):
+            step.is_pause_awaited = True
             return None
 
         # Small images join in while all fit in this step. So do others, while a rank would stand idle.
         images = [first]
-        room = budget.left - first_flops
+        room = step.budget.left - first_flops
         idle_ranks = self.rank_count - _frame_count(first)
         for other in self.cache.needed.values():
-            if other is first or other.pixels is None or other.job:
+            if other is first or other.pixels is None or other.job or other.span.digest not in step.digests:
                 continue
             flops = self._flops_alone(other)
             if flops <= room or (idle_ranks > 0 and flops <= 2 * first_flops):

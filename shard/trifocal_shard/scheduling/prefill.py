@@ -1,10 +1,11 @@
 """Chunked prefill: decides which prompts a step works on, and how far."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from trifocal_models.vision.budget import Budget
 from trifocal_proto import generate_pb2 as pb
-from trifocal_shard.scheduling.encoder_planner import EncoderPlanner
+from trifocal_shard.scheduling.encoder_planner import EncoderPlanner, EncoderSlice
 from trifocal_shard.scheduling.plan import Chunk, EncoderWork
 from trifocal_shard.scheduling.running import RunningRequests
 from trifocal_shard.state.row import Row
@@ -33,8 +34,9 @@ class PrefillSlice:
 class PrefillPlanner:
     """Shares a budget of floating-point operations out between the prefilling rows, for their images and tokens.
 
-    The row with the least work left goes first, so that a short prompt does not wait behind a long one. In every
-    fourth slice the row with the lowest order key does, so that a long one is not starved.
+    The caller with the least work left goes first, and of its rows the one with the least, so that a short prompt waits
+    neither behind a long one nor behind many. In every fourth slice the row with the lowest order key goes first, so
+    that a long one is not starved.
     """
 
     def __init__(self, running: RunningRequests, encoder: EncoderPlanner, limits: PrefillLimits) -> None:
@@ -58,7 +60,8 @@ class PrefillPlanner:
         busy_flops = max(call.flops, least_flops)
         is_idle = running_rows == 0 and not holds_tokens
         budget = Budget(call.idle_flops if is_idle else busy_flops)
-        planned = self._fill_slice(budget, busy_flops)
+        rows = [row for row in self._most_urgent_first() if _is_worked_on(row, call)]
+        planned = self._fill_slice(rows, budget, busy_flops)
         self._slice_count += 1
         return planned
 
@@ -77,15 +80,16 @@ class PrefillPlanner:
         digests = self._encoder.cache.wanted_pixels(spans)
         return [pb.StepReply.WantedImage(request_id=request_ids[digest], digest=digest) for digest in digests]
 
-    def _fill_slice(self, budget: Budget, busy_flops: float) -> PrefillSlice:
-        planned = PrefillSlice()
+    def _fill_slice(self, rows: list[Row], budget: Budget, busy_flops: float) -> PrefillSlice:
+        images = EncoderSlice(budget, {span.digest for row in rows for span in row.images_ahead()})
+        planned = PrefillSlice(encoder_work=images.work)
         tokens_left = self._limits.max_tokens
         keys_in_slice = set()
-        for row in self._most_urgent_first():
+        for row in rows:
             key = self._running.kv_cache.next_prefix_key(row)
             if key is not None and key in keys_in_slice:
                 continue  # another row is computing this page, and it will be in the prefix cache
-            if not self._encoder.plan(row.images_ahead(), budget, planned.encoder_work):
+            if not self._encoder.plan(row.images_ahead(), images):
                 continue
             if budget.left <= 0 or tokens_left == 0:
                 break
@@ -103,7 +107,11 @@ class PrefillPlanner:
         return planned
 
     def _most_urgent_first(self) -> list[Row]:
-        rows = sorted(self._running.prefilling, key=lambda row: (self._flops_left(row), row.group.order_key))
+        of_row = {row: self._flops_left(row) for row in self._running.prefilling}
+        of_caller: defaultdict[int, float] = defaultdict(float)
+        for row, flops in of_row.items():
+            of_caller[row.group.caller] += flops
+        rows = sorted(of_row, key=lambda row: (of_caller[row.group.caller], of_row[row], row.group.order_key))
         if rows and self._slice_count % _IN_ORDER_EVERY == 0:
             first = min(rows, key=lambda row: row.group.order_key)
             rows.remove(first)
@@ -119,6 +127,13 @@ class PrefillPlanner:
         """Return roughly what a token in the middle of the row's next chunk costs."""
         keys = row.computed + min(len(row) - row.computed, _USUAL_CHUNK_TOKENS) // 2
         return self._limits.flops_per_token + self._limits.flops_per_key * keys
+
+
+def _is_worked_on(row: Row, call: pb.PrefillCall) -> bool:
+    """Return whether a call may work on a prefilling row. A suspect on trial shares no step with the others."""
+    if call.HasField("only_request"):
+        return row.group.id == call.only_request
+    return not call.HasField("except_request") or row.group.id != call.except_request
 
 
 def _choices_to_sample(row: Row, stop: int) -> list[int]:

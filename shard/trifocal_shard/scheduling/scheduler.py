@@ -1,6 +1,6 @@
 """Plans each step: which tokens it computes, on which pages, and who is preempted when there are too few."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from trifocal_proto import generate_pb2 as pb
@@ -73,6 +73,14 @@ class StepScheduler:
             pending_samples=[sample_by_row[row] for row in batch.rows],
         )
 
+    def preempt(self, request_ids: Iterable[int], reply: pb.StepReply) -> None:
+        """Drop these requests, unless they have ended. The router queues them again with the tokens that they have."""
+        groups = {self._running.groups[each] for each in request_ids if each in self._running.groups}
+        if groups:
+            reply.preempted.extend(sorted(group.id for group in groups))
+            self.preemptions += len(groups)
+            self._running.drop(lambda row: row.group in groups)
+
     def _reserve_or_preempt(self, chunks: list[Chunk], reply: pb.StepReply) -> list[PageCopy]:
         """Reserve pages for the chunks, preempting when they run out. Return the pages to copy before the step."""
         copies: dict[RowGroup, list[PageCopy]] = {}
@@ -88,15 +96,14 @@ class StepScheduler:
         return [copy for of_group in copies.values() for copy in of_group]
 
     def _preempt_last(self, reply: pb.StepReply) -> RowGroup:
-        """Drop the request that is last in the order. The router queues it again with the tokens that it has."""
+        """Preempt the request that is last in the order, and return it."""
         groups = self._running.groups
         last = max(groups.values(), key=lambda group: group.order_key)
         if len(groups) == 1:
             reply.failures.add(request_id=last.id, message="the request needs more pages than the cache has")
+            self._running.drop(lambda row: True)
         else:
-            reply.preempted.append(last.id)
-            self.preemptions += 1
-        self._running.drop(lambda row: row.group is last)
+            self.preempt([last.id], reply)
         return last
 
     def _with_draft(self, chunk: Chunk, drafter: Drafter) -> Chunk:

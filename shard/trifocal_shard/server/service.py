@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,8 @@ logger = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext
 Reply = TypeVar("Reply", pb.StepReply, pb.Done)
 _WARMUP_NUMBER = -1  # its place in the order of calls
+_GRAMMAR_THREADS = 8  # more than the router has compiling at once, so that a quick one never waits for a slow one
+_THREAD_STACK_BYTES = 16 << 20  # several times that of the thread on which the router tries a grammar
 
 
 class ShardService(ShardServicer):
@@ -41,8 +44,9 @@ class ShardService(ShardServicer):
         self._exit_status = 1
         self._is_attached = False
         self._core: EngineCore  # from the warm-up on
+        threading.stack_size(_THREAD_STACK_BYTES)
         self._model_thread = ModelThread(_WARMUP_NUMBER)
-        self._grammar_threads = ThreadPoolExecutor(2, "grammar")
+        self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         self._tracer = ShardTracer()
 
     async def Info(self, call: pb.InfoCall, context: Context) -> pb.ShardInfo:
@@ -79,7 +83,7 @@ class ShardService(ShardServicer):
     async def Compile(self, call: pb.CompileCall, context: Context) -> pb.Compiled:
         assert self._core.grammars
         loop = asyncio.get_running_loop()
-        error = await loop.run_in_executor(self._grammar_threads, self._core.grammars.check, call.grammar)
+        error = await loop.run_in_executor(self._grammar_threads, self._core.grammars.compile, call)
         return pb.Compiled(error=error)
 
     async def Prefill(self, call: pb.PrefillCall, context: Context) -> pb.StepReply:

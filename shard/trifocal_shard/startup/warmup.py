@@ -16,7 +16,7 @@ from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
 from trifocal_shard.core import EngineCore
 from trifocal_shard.execution.model_runner import ModelRunner
-from trifocal_shard.sampling.grammars import GrammarCompiler
+from trifocal_shard.sampling.grammars import CompiledGrammars
 from trifocal_shard.startup.cache_size import count_pages
 from trifocal_shard.startup.config import ShardConfig, StartError
 from trifocal_shard.startup.profile_run import time_steps
@@ -96,10 +96,10 @@ def _init_process_group(config: ShardConfig, rendezvous_id: str) -> None:
     )
 
 
-def _grammar_compiler(call: pb.WarmupCall, vocab_size: int) -> GrammarCompiler | None:
+def _grammar_compiler(call: pb.WarmupCall, vocab_size: int) -> CompiledGrammars | None:
     if not call.HasField("vocabulary"):
         return None
     try:
-        return GrammarCompiler(call.vocabulary, vocab_size)
+        return CompiledGrammars(call.vocabulary, vocab_size)
     except ValueError as error:
         raise StartError(f"grammars cannot use this tokenizer ({error}); try --disable-grammar-support") from error

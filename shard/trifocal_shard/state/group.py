@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from trifocal_proto import generate_pb2 as pb
 
@@ -44,6 +45,7 @@ class RowGroup:
     def __init__(self, message: pb.NewRequest) -> None:
         self.id = message.id
         self.order_key = (message.order_key, message.id)  # equal keys go by arrival, as in the router
+        self.caller = message.caller
 
         self.prompt = np.frombuffer(message.prompt, np.int32)
         self.position_ids = np.frombuffer(message.position_ids, np.int32).reshape(3, -1)  # M-RoPE: [3, prompt]
@@ -57,9 +59,9 @@ class RowGroup:
         # A part of a message keeps the whole call in memory, pixels included, so this one is copied.
         self.sampling = pb.Sampling()
         self.sampling.CopyFrom(message.sampling)
-        biases = dict(message.sampling.logit_bias)
-        self.biased_token_ids = np.fromiter(biases.keys(), np.int64)
-        self.biases = np.fromiter(biases.values(), np.float32)
+        self.biased_token_ids = np.frombuffer(message.sampling.logit_bias.token_ids, np.int32)
+        self.biases = np.frombuffer(message.sampling.logit_bias.biases, np.float32)
+        self.dense_biases: Tensor | None = None  # [vocabulary], which the sampler makes of many biases
         self.max_new_tokens = message.max_new_tokens
         self.min_new_tokens = message.min_new_tokens
         self.stop_token_ids = frozenset(message.stop_token_ids)

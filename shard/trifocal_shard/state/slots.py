@@ -7,7 +7,7 @@ from trifocal_shard.state.group import RowGroup
 from trifocal_shard.state.token_counts import TokenCounts
 
 # A number or a flag that is added to the message becomes a column here. A field that is unset reads as 0.
-_SAMPLING_FIELDS = [field.name for field in pb.Sampling.DESCRIPTOR.fields if not field.is_repeated]
+_SAMPLING_FIELDS = [field.name for field in pb.Sampling.DESCRIPTOR.fields if field.message_type is None]
 _GROUP_FIELDS = ["min_new_tokens", "beam_candidates"]
 _SETTINGS = np.dtype([(name, np.float64) for name in [*_SAMPLING_FIELDS, *_GROUP_FIELDS, "bias_count"]])
 

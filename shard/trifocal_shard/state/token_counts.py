@@ -1,5 +1,6 @@
 """How often each token has occurred in a row, for the penalties."""
 
+import copy
 from array import array
 
 import numpy as np
@@ -31,4 +32,9 @@ class TokenCounts:
             self.counts.append(1)
 
     def copy(self) -> "TokenCounts":
-        return TokenCounts(np.array(self.token_ids), np.array(self.counts))
+        """Return a copy. Beams make one at every step, so nothing is built anew."""
+        other = copy.copy(self)
+        other.token_ids = self.token_ids[:]
+        other.counts = self.counts[:]
+        other._entries = self._entries.copy()
+        return other

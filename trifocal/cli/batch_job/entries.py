@@ -49,6 +49,7 @@ class Entry:
         if self.error:
             raise InvalidRequestError(self.error)
         fields = defaults | self.fields
+        fields.pop("priority", None)  # a line's own note: a job is one caller, whose lines are read in their order
         shorthand = self.fields.keys() & _SHORTHAND_KEYS
         if "messages" not in fields:
             fields["messages"] = [self._user_message(fields.get("prompt"))]

@@ -55,6 +55,10 @@ class Processor(processor.Processor):
         pixels = np.stack([np.asarray(frame) for frame in frames])
         return self._prepared(pixels, token_ids, text_positions(len(token_ids)))
 
+    def prepared_bytes(self, width: int, height: int, max_pixels: int | None = None) -> int:
+        _, tiled = self._resizes(Size(width, height), self._pixel_limit(math.inf, max_pixels))
+        return 3 * (tiled.width * tiled.height + self.tile**2)
+
     def _resizes(self, size: Size, max_pixels: float) -> list[Size]:
         """Return the two sizes that an image takes in turn: one with a longest edge, and then one of whole tiles."""
         tile = self.tile

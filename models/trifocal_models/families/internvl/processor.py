@@ -85,8 +85,7 @@ class Processor(processor.Processor):
 
     def prepare(self, image: Image.Image, max_pixels: int | None = None) -> PreparedImage:
         tile = self.tile
-        most = max(1, min(self.most_tiles, self._pixel_limit(math.inf, max_pixels) / tile**2))
-        columns, rows = self._grid(image.width, image.height, int(most))
+        columns, rows = self._grid(image.width, image.height, max_pixels)
         whole = np.asarray(image.resize((columns * tile, rows * tile), Image.Resampling.BICUBIC))
         frames = list(whole.reshape(rows, tile, columns, tile, 3).swapaxes(1, 2).reshape(-1, tile, tile, 3))
         if len(frames) > 1 and self.has_thumbnail:
@@ -94,8 +93,13 @@ class Processor(processor.Processor):
         ids = [*self.encode("<img>"), *self.tile_ids * len(frames), *self.encode("</img>")]
         return self._prepared(np.stack(frames), ids, text_positions(len(ids)))
 
-    def _grid(self, width: int, height: int, most: int) -> tuple[int, int]:
+    def prepared_bytes(self, width: int, height: int, max_pixels: int | None = None) -> int:
+        columns, rows = self._grid(width, height, max_pixels)
+        return 3 * (columns * rows + 1) * self.tile**2
+
+    def _grid(self, width: int, height: int, max_pixels: int | None) -> tuple[int, int]:
         """Return the columns and rows nearest to the image's shape; of equals, the most that it over half fills."""
+        most = int(max(1, min(self.most_tiles, self._pixel_limit(math.inf, max_pixels) / self.tile**2)))
         best = 1, 1
         least_error = math.inf
         for count in range(min(self.fewest_tiles, most), most + 1):

@@ -57,9 +57,11 @@ class Processor(processor.Processor):
         return self.config.get("temporal_patch_size", 2)
 
     def prepare(self, image: Image.Image, max_pixels: int | None = None) -> PreparedImage:
-        least, most = pixel_range(self.config)
-        grid = self._smart_resize(image.height, image.width, least, self._pixel_limit(most, max_pixels))
+        grid = self._image_grid(image.width, image.height, max_pixels)
         return self._prepared(self._resized(image, grid)[None], [self.marker_id] * grid.tokens, grid.positions())
+
+    def prepared_bytes(self, width: int, height: int, max_pixels: int | None = None) -> int:
+        return 3 * self._image_grid(width, height, max_pixels).tokens * self.token_side**2
 
     def prepare_video(self, clip: Clip, max_tokens: int, max_pixels: int | None = None) -> PreparedImage:
         side = self.token_side
@@ -86,6 +88,10 @@ class Processor(processor.Processor):
     def video_tokens(self, clip: Clip, steps: int, grid: Grid) -> VideoTokens:
         """Return what stands in the prompt for a video. A token's time is the index of its step."""
         return VideoTokens([self.video_marker_id] * (steps * grid.tokens), grid.positions(steps))
+
+    def _image_grid(self, width: int, height: int, max_pixels: int | None) -> Grid:
+        least, most = pixel_range(self.config)
+        return self._smart_resize(height, width, least, self._pixel_limit(most, max_pixels))
 
     def _smart_resize(self, height: int, width: int, least: float, most: float) -> Grid:
         """Return a grid near the image's own size, with from `least` to `most` pixels."""

@@ -19,6 +19,7 @@ _KINDS: dict[type[errors.RequestError], _ErrorKind] = {
     errors.ForbiddenOriginError: _ErrorKind(403, "invalid_request_error", "origin_not_allowed"),
     errors.NoRouteError: _ErrorKind(404, "invalid_request_error"),
     errors.WrongMethodError: _ErrorKind(405, "invalid_request_error"),
+    errors.BodyTimeoutError: _ErrorKind(408, "invalid_request_error"),
     errors.BodyTooLargeError: _ErrorKind(413, "invalid_request_error"),
     errors.InvalidRequestError: _ErrorKind(400, "invalid_request_error"),
     errors.OverloadedError: _ErrorKind(429, "rate_limit_error", "rate_limit_exceeded"),

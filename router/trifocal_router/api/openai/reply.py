@@ -4,7 +4,9 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from importlib import metadata
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ from trifocal_router.api.openai.request import Body, ChatBody, CompletionBody
 from trifocal_router.choice import Token, plain_finish
 from trifocal_router.generation import Generation
 from trifocal_router.structured.tool_parser import ToolCallParser
+from trifocal_router.structured.tools import Tools
 
 _FINGERPRINT = f"trifocal-{metadata.version('trifocal')}"  # TGI's client refuses a null
 
@@ -42,15 +45,25 @@ class Reply(ABC):
         }
 
     def whole(self) -> Json:
-        """Return the reply that is not streamed. The generations must have ended."""
-        choices: list[Json] = []
+        """Return the reply that is not streamed. The generations must have ended.
+
+        Its choices are functions, which `encode_json` calls one at a time.
+        """
+        choices: list[Callable[[], Json]] = []
         for generation in self.generations:
             for choice in generation.ranked()[: self._choices_per_prompt]:
-                choices.append(self._choice(len(choices), generation, choice.tokens))
+                choices.append(partial(self._choice, len(choices), generation, choice.tokens))
         reply = {**self._header, "object": self.whole_object, "choices": choices, **self._usage_and_stages()}
         if len(self.generations) == 1:
             reply |= self._prompt_fields(self.generations[0])
         return reply
+
+    def prompt_tokens_in_chunk(self, prompt_index: int, token: Token) -> int:
+        """Return how many of the prompt's tokens the chunk for a token may list: only a choice's first does."""
+        lists_prompt = self.body.return_token_ids or self.generations[prompt_index].params.prompt_logprobs
+        if not lists_prompt or prompt_index * self._choices_per_prompt + token.choice in self._begun_choices:
+            return 0
+        return len(self.generations[prompt_index].prompt)
 
     def chunk(self, prompt_index: int, token: Token) -> Json:
         """Return the chunk for the next token of a prompt's generation."""
@@ -122,9 +135,9 @@ class ChatReply(Reply):
     chunk_object = "chat.completion.chunk"
     body: ChatBody
 
-    def __init__(self, body: ChatBody, generations: list[Generation], model_id: str) -> None:
+    def __init__(self, body: ChatBody, generations: list[Generation], model_id: str, tools: Tools | None) -> None:
         super().__init__(body, generations, model_id)
-        self._tools = body.offered_tools()
+        self._tools = tools
         self._tool_parsers: dict[int, ToolCallParser] = {}  # by choice
 
     def _text_fields(self, index: int, generation: Generation, tokens: list[Token], is_first: bool) -> Json:

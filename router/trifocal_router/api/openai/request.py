@@ -6,17 +6,18 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, StrictInt
 
-from trifocal_router.api.fields import Biases, Items, sampling_fields
+from trifocal_router.api.fields import Biases, CallerFields, Items, check_repeats, sampling_fields
 from trifocal_router.api.openai.messages import Message, TextPart, chat_prompt
 from trifocal_router.api.tgi.request import markdown_prompt
 from trifocal_router.errors import InvalidRequestError
-from trifocal_router.options import MAX_TOP_LOGPROBS
+from trifocal_router.options import MAX_TOP_LOGPROBS, Options
 from trifocal_router.params import MAX_BEAM_WIDTH, Params, wants_prompt_logprobs
 from trifocal_router.request import RawPrompt, Request
 from trifocal_router.structured.formats import Format
 from trifocal_router.structured.tools import Tools
 
 _DEFAULT_COMPLETION_TOKENS = 16
+_CHARACTERS_PER_ID = 4
 
 # A body takes every field of `Params` under its own name, except these.
 _ASKED_FOR_OTHERWISE = {"beam_width", "format", "top_logprobs"}
@@ -33,7 +34,7 @@ class ProcessorOptions(BaseModel):
     max_pixels: int | None = Field(default=None, ge=1)
 
 
-class Body(_SamplingFields, ProcessorOptions):
+class Body(_SamplingFields, ProcessorOptions, CallerFields):
     """What chats and completions share. A null is the same as a field left out."""
 
     # The sampling fields whose form here is not that of `Params`.
@@ -124,6 +125,10 @@ class ChatBody(Body):
         )
         return Request(prompt, params)
 
+    def drop_prompt(self) -> bool:
+        self.messages = []
+        return True
+
     def offered_tools(self) -> Tools | None:
         """Return the tools as `tool_choice` offers them, or None if the model is to see none."""
         offered = [tool.model_dump(exclude_none=True) for tool in self.tools or ()]
@@ -159,10 +164,11 @@ class CompletionBody(Body):
         """The length of the prompts that are text, for the header `x-compute-characters`."""
         return sum(len(prompt) for prompt in self.prompts if isinstance(prompt, str))
 
-    def to_requests(self, generation_config: Mapping[str, Any], image_marker: str, max_prompts: int) -> list[Request]:
+    def to_requests(self, generation_config: Mapping[str, Any], image_marker: str, options: Options) -> list[Request]:
         """Return a request for each prompt. As in TGI, text may have images in Markdown."""
         if self.suffix:
             raise InvalidRequestError("`suffix` is not supported")
+        max_prompts = options.max_client_batch_size
         if len(self.prompts) > max_prompts:
             raise InvalidRequestError(
                 f"`prompt` has {len(self.prompts)} prompts, and the limit is {max_prompts} (--max-client-batch-size)"
@@ -173,9 +179,22 @@ class CompletionBody(Body):
         if self.echo and self.logprobs is not None:
             overrides["prompt_logprobs"] = True
         params = self._to_params(generation_config, **overrides)
+        if self.echo or (self.return_token_ids and len(self.prompts) > 1):
+            characters = sum(
+                len(given) if isinstance(given, str) else _CHARACTERS_PER_ID * len(given) for given in self.prompts
+            )
+            check_repeats("echo" if self.echo else "return_token_ids", characters, params.n, options.max_answer_tokens)
 
         requests = []
         for given in self.prompts:
-            prompt = markdown_prompt(given, image_marker) if isinstance(given, str) else RawPrompt("", token_ids=given)
+            if isinstance(given, str):
+                prompt = markdown_prompt(given, image_marker, options.max_images)
+            else:
+                prompt = RawPrompt("", token_ids=given)
             requests.append(Request(replace(prompt, max_pixels=self.pixel_limit), params))
         return requests
+
+    def drop_prompt(self) -> bool:
+        if not self.echo:
+            self.prompt = ""
+        return not self.echo

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import ExitStack, aclosing
+from contextlib import aclosing
+from functools import partial
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
+from trifocal_router.api.exchange import Exchange, listed_tokens
 from trifocal_router.api.fields import Json
 from trifocal_router.api.monitoring import note_error
 from trifocal_router.api.openai.errors import error_reply
@@ -14,12 +16,13 @@ from trifocal_router.api.openai.reply import ChatReply, CompletionReply, Reply
 from trifocal_router.api.openai.request import ChatBody, CompletionBody
 from trifocal_router.api.spec import body_spec
 from trifocal_router.api.tgi.headers import compute_headers, cost_headers
-from trifocal_router.api.transport import EventStream, engine_of, json_reply, read_body, unless_disconnected
+from trifocal_router.api.transport import EventStream, engine_of
 from trifocal_router.choice import Token
 from trifocal_router.engine import Engine
 from trifocal_router.errors import NoRouteError, RequestError
 from trifocal_router.generation import Generation
 from trifocal_router.request import Request
+from trifocal_router.structured.constraint import tools_of
 
 routes = APIRouter(prefix="/v1", tags=["OpenAI"])
 
@@ -39,69 +42,70 @@ async def model(http_request: HttpRequest, name: str) -> Json:
 
 @routes.post("/chat/completions", openapi_extra=body_spec(ChatBody))
 async def chat_completions(http_request: HttpRequest) -> Response:
-    engine_of(http_request).check_room()  # before a large body is read
-    return await answer(http_request, await read_body(http_request, ChatBody))
+    exchange = Exchange(http_request)
+    exchange.check_room()
+    return await answer(exchange, await exchange.read(ChatBody))
 
 
 @routes.post("/completions", openapi_extra=body_spec(CompletionBody))
 async def completions(http_request: HttpRequest) -> Response:
-    engine_of(http_request).check_room()  # before a large body is read
-    return await answer(http_request, await read_body(http_request, CompletionBody))
+    exchange = Exchange(http_request)
+    exchange.check_room()
+    return await answer(exchange, await exchange.read(CompletionBody))
 
 
-async def answer(http_request: HttpRequest, body: ChatBody | CompletionBody) -> Response:
+async def answer(exchange: Exchange, body: ChatBody | CompletionBody) -> Response:
     """Answer a body, whole or as a stream. A stream begins only after intake, so that a refusal has its status."""
-    engine = engine_of(http_request)
-    with ExitStack() as cleanup:
-        if not body.stream:
-            return await unless_disconnected(http_request.receive, _answer_whole(engine, body, cleanup))
-        reply = await unless_disconnected(http_request.receive, _start(engine, body, cleanup))
-        headers = compute_headers(engine, body.characters)
-        return EventStream(_chunks(reply), on_close=cleanup.pop_all().close, headers=headers)
+    return await exchange.unless_disconnected(_answer(exchange, body))
 
 
 def _model_card(model_id: str) -> Json:
     return {"id": model_id, "object": "model", "created": 0, "owned_by": model_id}
 
 
-async def _start(engine: Engine, body: ChatBody | CompletionBody, cleanup: ExitStack) -> Reply:
-    """Start a generation for each of the body's prompts. Closing `cleanup` cancels those that still run."""
-    requests = await asyncio.to_thread(_translate, engine, body)
-    generations = await engine.start_all(requests)
-    for generation in generations:
-        cleanup.callback(generation.end)
+async def _answer(exchange: Exchange, body: ChatBody | CompletionBody) -> Response:
+    reply, characters = await _start(exchange, body)
+    headers = compute_headers(exchange.engine, characters)
+    if body.stream:
+        return EventStream(_chunks(exchange, reply), headers)
+    for generation in reply.generations:
+        await generation.result()
+    return await exchange.reply(
+        listed_tokens(reply.generations), reply.whole, headers | cost_headers(reply.generations)
+    )
+
+
+async def _start(exchange: Exchange, body: ChatBody | CompletionBody) -> tuple[Reply, int]:
+    """Start a generation for each of the body's prompts. Return their reply, and the prompts' characters."""
+    engine = exchange.engine
+    requests, characters = await exchange.translate(lambda: (_translate(engine, body), body.characters))
+    generations = await exchange.start(requests, body)
     if isinstance(body, ChatBody):
-        return ChatReply(body, generations, engine.model_id)
-    return CompletionReply(body, generations, engine.model_id)
+        return ChatReply(body, generations, engine.model_id, tools_of(requests[0])), characters
+    return CompletionReply(body, generations, engine.model_id), characters
 
 
 def _translate(engine: Engine, body: ChatBody | CompletionBody) -> list[Request]:
     generation_config = engine.checkpoint.generation_config
     if isinstance(body, ChatBody):
         return [body.to_request(generation_config)]
-    image_marker = engine.prompts.processor.inline_marker
-    return body.to_requests(generation_config, image_marker, engine.options.max_client_batch_size)
+    return body.to_requests(generation_config, engine.prompts.processor.inline_marker, engine.options)
 
 
-async def _answer_whole(engine: Engine, body: ChatBody | CompletionBody, cleanup: ExitStack) -> Response:
-    reply = await _start(engine, body, cleanup)
-    for generation in reply.generations:
-        await generation.result()
-    headers = compute_headers(engine, body.characters) | cost_headers(reply.generations)
-    return await json_reply(reply.whole, headers)
-
-
-async def _chunks(reply: Reply) -> AsyncGenerator[Json | str, None]:
+async def _chunks(exchange: Exchange, reply: Reply) -> AsyncGenerator[Json | bytes, None]:
     try:
         async with aclosing(_interleave(reply.generations)) as tokens:
             async for prompt_index, token in tokens:
-                yield reply.chunk(prompt_index, token)
+                if listed := reply.prompt_tokens_in_chunk(prompt_index, token):
+                    yield await exchange.encode(listed, partial(reply.chunk, prompt_index, token), is_event=True)
+                else:
+                    yield reply.chunk(prompt_index, token)
         if reply.body.stream_options and reply.body.stream_options.include_usage:
             yield reply.usage_chunk()
     except RequestError as error:
         note_error(error)
         yield error_reply(error).body
-    yield "[DONE]"
+    yield b"[DONE]"
 
 
 async def _interleave(generations: list[Generation]) -> AsyncGenerator[tuple[int, Token], None]:

@@ -16,6 +16,8 @@ def error_reply(error: errors.RequestError) -> ErrorReply:
             return _reply(405, "not_found", str(error))
         case errors.NotJsonError():
             return _validation_reply(400, str(error))
+        case errors.BodyTimeoutError():
+            return _validation_reply(408, str(error))
         case errors.BodyTooLargeError():
             return _validation_reply(413, str(error))
         case errors.TooLongError():

@@ -1,5 +1,7 @@
 """TGI's replies, whole and as events."""
 
+from functools import partial
+
 from trifocal_router.api.fields import Json
 from trifocal_router.api.tgi.request import GenerateBody
 from trifocal_router.choice import Choice, Token
@@ -59,7 +61,11 @@ def _details(generation: Generation, choice: Choice) -> Json:
 
 def _other_sequences(body: GenerateBody, generation: Generation, others: list[Choice]) -> Json:
     """Return the field `best_of_sequences`, which has the choices or beams that were not the best, if there are any."""
-    sequences = [{"generated_text": _generated_text(body, choice)} | _details(generation, choice) for choice in others]
+
+    def sequence(choice: Choice) -> Json:
+        return {"generated_text": _generated_text(body, choice)} | _details(generation, choice)
+
+    sequences = [partial(sequence, choice) for choice in others]  # which `encode_json` calls one at a time
     return {"best_of_sequences": sequences} if sequences else {}
 
 

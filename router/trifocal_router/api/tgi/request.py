@@ -4,16 +4,16 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from trifocal_router.api.fields import Items, sampling_fields
+from trifocal_router.api.fields import CallerFields, Items, check_repeats, sampling_fields
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.options import Options
 from trifocal_router.params import MAX_BEAM_WIDTH, Params
 from trifocal_router.request import ImageItem, RawPrompt, Request
 from trifocal_router.structured.formats import Format
 
-_MARKDOWN_IMAGE = re.compile(r"!\[\]\(((?:data|https?):[^)]*)(?:\)|$)")
+_MARKDOWN_IMAGE = re.compile(r"!\[\]\((?=(?:data|https?):)")  # up to its URL
 
 # The fields of `Params` that TGI has, by its names for them.
 _SAME_NAMES = [
@@ -113,7 +113,7 @@ class Parameters(_SamplingFields):
         _require(self.seed is None, "`seed` must not be set when `best_of` > 1")
 
 
-class GenerateBody(BaseModel):
+class GenerateBody(CallerFields):
     inputs: str
     # As in TGI, a body with no `parameters` samples, while `{}` is greedy.
     parameters: Parameters = Field(default_factory=lambda: Parameters(do_sample=True))
@@ -122,12 +122,19 @@ class GenerateBody(BaseModel):
         self.parameters.check(options, streamed)
         _require(bool(self.inputs), "`inputs` cannot be empty")
         params = self.parameters.to_params(options)
+        if self.parameters.return_full_text:
+            check_repeats("return_full_text", len(self.inputs), params.rows, options.max_answer_tokens)
         prompt = replace(
-            markdown_prompt(self.inputs, image_marker),
+            markdown_prompt(self.inputs, image_marker, options.max_images),
             keep_last=self.parameters.truncate,
             max_pixels=self.parameters.max_pixels,
         )
         return Request(prompt, params)
+
+    def drop_prompt(self) -> bool:
+        if not self.parameters.return_full_text:
+            self.inputs = ""
+        return not self.inputs
 
 
 class CompatibleBody(GenerateBody):
@@ -136,11 +143,21 @@ class CompatibleBody(GenerateBody):
     stream: bool = False
 
 
-def markdown_prompt(text: str, image_marker: str) -> RawPrompt:
+def markdown_prompt(text: str, image_marker: str, max_images: int) -> RawPrompt:
     """Return a raw prompt in which each `![](URL)` of the text is the model's marker, and its URL an image."""
-    pieces = _MARKDOWN_IMAGE.split(text)  # text, URL, text, ...
-    images = [ImageItem(url) for url in pieces[1::2]]
-    return RawPrompt(image_marker.join(pieces[::2]), images)
+    pieces = []
+    images: list[ImageItem] = []
+    position = 0
+    while opening := _MARKDOWN_IMAGE.search(text, position):
+        _require(len(images) < max_images, f"the request has more images than the limit of {max_images} (--max-images)")
+        end = text.find(")", opening.end())  # which is far quicker than a pattern, on a large data URI
+        if end < 0:
+            end = len(text)
+        pieces.append(text[position : opening.start()])
+        images.append(ImageItem(text[opening.end() : end]))
+        position = end + 1
+    pieces.append(text[position:])
+    return RawPrompt(image_marker.join(pieces), images)
 
 
 def _require(condition: bool, message: str) -> None:

@@ -1,12 +1,13 @@
 """TGI's routes for health, information and generation."""
 
-import asyncio
 from collections.abc import AsyncGenerator
+from functools import partial
 from importlib import metadata
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
+from trifocal_router.api.exchange import Exchange, listed_tokens
 from trifocal_router.api.fields import Json
 from trifocal_router.api.monitoring import note_error
 from trifocal_router.api.spec import body_spec
@@ -14,8 +15,7 @@ from trifocal_router.api.tgi.errors import error_reply
 from trifocal_router.api.tgi.headers import compute_headers, cost_headers
 from trifocal_router.api.tgi.reply import token_event, whole_reply
 from trifocal_router.api.tgi.request import CompatibleBody, GenerateBody
-from trifocal_router.api.transport import EventStream, engine_of, json_reply, read_body, unless_disconnected
-from trifocal_router.engine import Engine
+from trifocal_router.api.transport import EventStream, engine_of
 from trifocal_router.errors import InvalidRequestError, RequestError
 from trifocal_router.generation import Generation
 from trifocal_router.intake.limits import longest_prompt
@@ -39,18 +39,19 @@ async def info(http_request: HttpRequest) -> Json:
         "model_id": engine.model_id,
         "model_sha": engine.checkpoint.sha,
         "model_pipeline_tag": "image-text-to-text",
-        "max_concurrent_requests": engine.max_concurrent_requests,
+        "max_concurrent_requests": engine.options.queue_limit,
         "max_best_of": engine.options.max_best_of,
         "max_stop_sequences": engine.options.max_stop_sequences,
         "max_input_tokens": longest_prompt(engine.info, engine.options.max_input_tokens),
         "max_total_tokens": engine.info.max_total_tokens,
-        "validation_workers": engine.intake.media_workers,
+        "validation_workers": engine.workers.media_workers,
         "max_client_batch_size": engine.options.max_client_batch_size,
         "router": "trifocal",
         "version": metadata.version("trifocal"),
         "sha": None,
         "docker_label": None,
         "max_batch_total_tokens": engine.info.pages * engine.info.page_size,
+        "max_batch_rows": engine.max_rows,
         "max_pixels": engine.prompts.processor.max_pixels,
         "num_shard": engine.info.ranks,
         "device": engine.info.device,
@@ -62,71 +63,74 @@ async def info(http_request: HttpRequest) -> Json:
 
 @routes.post("/generate", openapi_extra=body_spec(GenerateBody))
 async def generate(http_request: HttpRequest) -> Response:
-    engine = engine_of(http_request)
-    engine.check_room()  # before a large body is read
-    body = await read_body(http_request, GenerateBody)
-    return await unless_disconnected(http_request.receive, _answer_whole(engine, body, in_a_list=False))
+    exchange = Exchange(http_request)
+    exchange.check_room()
+    body = await exchange.read(GenerateBody)
+    return await exchange.unless_disconnected(_answer_whole(exchange, body, in_a_list=False))
 
 
 @routes.post("/generate_stream", openapi_extra=body_spec(GenerateBody))
 async def generate_stream(http_request: HttpRequest) -> Response:
     """As in TGI, a request that is well formed gets a 200, and any error comes as an event."""
-    engine = engine_of(http_request)
-    return _answer_streamed(engine, await read_body(http_request, GenerateBody))
+    exchange = Exchange(http_request)
+    return _answer_streamed(exchange, await exchange.read(GenerateBody))
 
 
 @routes.post("/", openapi_extra=body_spec(CompatibleBody))
 async def generate_or_stream(http_request: HttpRequest) -> Response:
     """Answer with a stream if `stream` is true, and otherwise with the reply of `/generate` in a list."""
-    return await answer_whole_or_streamed(http_request, await read_body(http_request, CompatibleBody))
+    exchange = Exchange(http_request)
+    return await answer_whole_or_streamed(exchange, await exchange.read(CompatibleBody))
 
 
-async def answer_whole_or_streamed(http_request: HttpRequest, body: CompatibleBody) -> Response:
-    engine = engine_of(http_request)
+async def answer_whole_or_streamed(exchange: Exchange, body: CompatibleBody) -> Response:
     if body.stream:
-        return _answer_streamed(engine, body)
-    return await unless_disconnected(http_request.receive, _answer_whole(engine, body, in_a_list=True))
+        return _answer_streamed(exchange, body)
+    return await exchange.unless_disconnected(_answer_whole(exchange, body, in_a_list=True))
 
 
-async def _answer_whole(engine: Engine, body: GenerateBody, in_a_list: bool) -> Response:
-    generation = await _start(engine, body, streamed=False)
+async def _answer_whole(exchange: Exchange, body: GenerateBody, in_a_list: bool) -> Response:
+    headers = compute_headers(exchange.engine, len(body.inputs))
+    generation = await _start(exchange, body, streamed=False)
     await generation.result()
 
     def build() -> Json | list[Json]:
         reply = whole_reply(body, generation)
         return [reply] if in_a_list else reply
 
-    headers = compute_headers(engine, len(body.inputs)) | cost_headers([generation])
-    return await json_reply(build, headers)
+    return await exchange.reply(listed_tokens([generation]), build, headers | cost_headers([generation]))
 
 
-def _answer_streamed(engine: Engine, body: GenerateBody) -> Response:
-    return EventStream(_events(engine, body), headers=compute_headers(engine, len(body.inputs)))
+def _answer_streamed(exchange: Exchange, body: GenerateBody) -> Response:
+    return EventStream(_events(exchange, body), compute_headers(exchange.engine, len(body.inputs)))
 
 
-async def _events(engine: Engine, body: GenerateBody) -> AsyncGenerator[Json, None]:
-    generation = None
+async def _events(exchange: Exchange, body: GenerateBody) -> AsyncGenerator[Json | bytes, None]:
     try:
-        generation = await _start(engine, body, streamed=True)
+        generation = await _start(exchange, body, streamed=True)
         index = 0
         async for token in generation:
-            if token.choice == 0:  # other beams are only in the last event's details
-                index += 1
-                yield token_event(body, generation, token, index)
+            if token.choice != 0:
+                continue  # other beams are only in the last event's details
+            index += 1
+            event = partial(token_event, body, generation, token, index)
+            if token.finish and (len(generation.choices) > 1 or body.parameters.return_full_text):
+                yield await exchange.encode(listed_tokens([generation]), event, is_event=True)
+            else:
+                yield event()
     except RequestError as error:
         note_error(error)
         yield error_reply(error).body
-    finally:
-        if generation:
-            generation.end()
 
 
-async def _start(engine: Engine, body: GenerateBody, streamed: bool) -> Generation:
-    engine.check_room()
+async def _start(exchange: Exchange, body: GenerateBody, streamed: bool) -> Generation:
+    engine = exchange.engine
+    exchange.check_room()
     truncate = body.parameters.truncate
     limit = longest_prompt(engine.info, engine.options.max_input_tokens)
     if truncate and truncate > limit:
         raise InvalidRequestError(f"`truncate` must be strictly positive and less than {limit}. Given: {truncate}")
     image_marker = engine.prompts.processor.inline_marker
-    request = await asyncio.to_thread(body.to_request, image_marker, engine.options, streamed)
-    return await engine.start(request)
+    request = await exchange.translate(partial(body.to_request, image_marker, engine.options, streamed))
+    (generation,) = await exchange.start([request], body)
+    return generation

@@ -1,13 +1,16 @@
 """Fetches the images and videos that a request names by URL."""
 
 import asyncio
+import io
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, NamedTuple, TypeGuard
 from urllib.parse import urljoin, urlsplit
 
 from trifocal_router.errors import InvalidRequestError
+from trifocal_router.fairness.budget import Account
 from trifocal_router.intake.media.addresses import is_allowed, is_public
 from trifocal_router.options import Options
 from trifocal_router.request import InputPrompt, map_sources
@@ -39,9 +42,17 @@ def urls_in(prompt: InputPrompt) -> list[str]:
 
 
 class Fetcher:
-    """Fetches for one request. Its limits on time and bytes are for all the request's URLs together."""
+    """Fetches for one request. Its limits on time and bytes are for all the request's URLs together.
 
-    def __init__(self, options: Options) -> None:
+    The files' bytes are taken from `memory` as they come, and the time spent waiting for that does not count.
+    """
+
+    def __init__(self, options: Options, memory: Account) -> None:
+        self._memory = memory
+        self._memory_waiters = 0
+        self._timeout: asyncio.Timeout  # while it fetches
+        self._seconds_left = 0.0  # while the timeout is stopped
+        self._is_fetching = False
         self._options = options
         self._bytes_left = options.max_media_bytes
         self._slots = asyncio.Semaphore(_MAX_CONCURRENT_FETCHES)
@@ -54,10 +65,13 @@ class Fetcher:
         urls = dict.fromkeys(url for prompt in prompts for url in urls_in(prompt))
         tasks = {url: asyncio.create_task(self._fetch(url)) for url in urls}
         try:
-            await asyncio.wait_for(asyncio.gather(*tasks.values()), seconds)
+            async with asyncio.timeout(seconds) as self._timeout:
+                self._is_fetching = True
+                await asyncio.gather(*tasks.values())
         except TimeoutError:
             raise FetchError(f"it took more than {seconds} s (--media-timeout)") from None
         finally:
+            self._is_fetching = False
             for task in tasks.values():
                 task.cancel()
 
@@ -121,12 +135,29 @@ class Fetcher:
     async def _read(self, response: Any) -> bytes:
         """Return a response's body. Bytes are counted as they are decompressed, whatever length it declares."""
         self._check_size(response.content_length or 0)
-        chunks = []
+        file = io.BytesIO()
         async for chunk in response.content.iter_chunked(_CHUNK_BYTES):
             self._check_size(len(chunk))
             self._bytes_left -= len(chunk)
-            chunks.append(chunk)
-        return b"".join(chunks)
+            with self._timeout_stopped():
+                await self._memory.take(len(chunk))
+            file.write(chunk)
+        return file.getvalue()
+
+    @contextmanager
+    def _timeout_stopped(self) -> Iterator[None]:
+        now = asyncio.get_running_loop().time
+        deadline = self._timeout.when()
+        if deadline is not None and not self._timeout.expired():
+            self._seconds_left = deadline - now()
+            self._timeout.reschedule(None)
+        self._memory_waiters += 1
+        try:
+            yield
+        finally:
+            self._memory_waiters -= 1
+            if self._is_fetching and not self._memory_waiters and not self._timeout.expired():
+                self._timeout.reschedule(now() + self._seconds_left)
 
     def _check_size(self, size: int) -> None:
         if size > self._bytes_left:

@@ -1,8 +1,9 @@
 """Decodes images as a viewer would show them."""
 
 import io
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import BinaryIO
 
 import numpy as np
@@ -13,6 +14,7 @@ from trifocal_models.processor import UnusableMediaError
 # Pillow knows many more, some of which it reads by running other programs.
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF"]
 _HEIC_BRANDS = b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx"
+_STRIP_PIXELS = 1 << 21  # converted at a time, so that only the source and the result are ever whole in memory
 _EXIF_ORIENTATION_TAG = 0x0112
 _TRANSPOSE_BY_ORIENTATION: dict[object, Image.Transpose] = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -44,40 +46,64 @@ def open_image(file: BinaryIO, max_pixels: int) -> Image.Image:
         raise UnusableMediaError(f"it cannot be decoded: {error}") from error
 
 
-def upright_rgb(image: Image.Image, max_pixels: int) -> Image.Image:
-    """Decode an image to RGB: apply the EXIF rotation, bring deep grey to 8 bits, and flatten transparency on white."""
+def check_size(image: Image.Image, max_pixels: int) -> None:
     if not 0 < image.width * image.height <= max_pixels:
         raise UnusableMediaError(
             f"it is {image.width}x{image.height}, and must have 1 to {max_pixels:,} pixels (--max-source-pixels)"
         )
+
+
+def upright_rgb(image: Image.Image, max_pixels: int) -> Image.Image:
+    """Decode an image to RGB: bring deep grey to 8 bits, flatten transparency on white, and apply the EXIF rotation."""
+    check_size(image, max_pixels)
     try:
         image.load()
-        image = _apply_orientation(image)
-        if image.mode.startswith(("I", "F")):
-            image = _to_eight_bit_grey(image)
-        elif image.mode == "CMYK" and image.info.get("icc_profile"):
-            image = _apply_colour_profile(image)
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image if image.mode == "RGB" else image.convert("RGB")
+        transpose = _orientation(image)
+        if image.mode != "RGB" or image.has_transparency_data:
+            image = _to_rgb(image)  # which frees the source, unless the caller holds it
+        return image if transpose is None else image.transpose(transpose)
     except Exception as error:  # a damaged file can make a decoder raise anything
         raise UnusableMediaError(f"it cannot be decoded: {error}") from error
 
 
-def _apply_orientation(image: Image.Image) -> Image.Image:
-    """Turn an image as its EXIF data says.
+def _orientation(image: Image.Image) -> Image.Transpose | None:
+    """Return how an image's EXIF data says to turn it.
 
     Pillow's `exif_transpose` also rewrites the other tags, and gives up if one of them is malformed.
     """
-    transpose = None
     with suppress(Exception):  # damaged EXIF data is no reason to refuse the picture
-        transpose = _TRANSPOSE_BY_ORIENTATION.get(image.getexif().get(_EXIF_ORIENTATION_TAG))
-    return image if transpose is None else image.transpose(transpose)
+        return _TRANSPOSE_BY_ORIENTATION.get(image.getexif().get(_EXIF_ORIENTATION_TAG))
+    return None
 
 
-def _to_eight_bit_grey(image: Image.Image) -> Image.Image:
+def _to_rgb(image: Image.Image) -> Image.Image:
+    convert: Callable[[Image.Image], Image.Image] = _flattened
+    if image.mode.startswith(("I", "F")):
+        brightest = max(np.nan_to_num(np.asarray(strip)).max() for _, strip in _strips(image))
+        convert = partial(_to_eight_bit_grey, white=_white_level(image.mode, brightest))
+    elif image.mode == "CMYK" and image.info.get("icc_profile"):
+        convert = _colour_transform(image.info["icc_profile"])
+    result = Image.new("RGB", image.size, None)
+    for top, strip in _strips(image):
+        result.paste(convert(strip).convert("RGB"), (0, top))
+    return result
+
+
+def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Yield an image's horizontal strips, each with its first row."""
+    rows = max(1, _STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
+def _flattened(image: Image.Image) -> Image.Image:
+    if not image.has_transparency_data:
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+
+
+def _to_eight_bit_grey(image: Image.Image, white: float) -> Image.Image:
     values = np.nan_to_num(np.asarray(image))  # [height, width]
-    white = _white_level(image.mode, values.max())
     grey = (values.clip(0).astype(np.float32) * np.float32(255 / white)).round().astype(np.uint8)
     transparent_value = image.info.get("transparency")
     if isinstance(transparent_value, int):
@@ -96,14 +122,14 @@ def _white_level(mode: str, brightest: float) -> float:
     return next((level for level in usual_levels if brightest <= level), brightest)
 
 
-def _apply_colour_profile(image: Image.Image) -> Image.Image:
-    """Convert a CMYK image to sRGB through its ICC profile. With a profile that is unusable, it stays as it is."""
+def _colour_transform(icc_profile: bytes) -> Callable[[Image.Image], Image.Image]:
+    """Return what converts CMYK to sRGB through an ICC profile. With one that is unusable, it changes nothing."""
     from PIL import ImageCms
 
     with suppress(ImageCms.PyCMSError, OSError):
-        profile = ImageCms.ImageCmsProfile(io.BytesIO(image.info["icc_profile"]))
-        return ImageCms.profileToProfile(image, profile, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
-    return image
+        profile = ImageCms.ImageCmsProfile(io.BytesIO(icc_profile))
+        return ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), "CMYK", "RGB").apply
+    return _flattened
 
 
 @cache

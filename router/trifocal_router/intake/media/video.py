@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -55,6 +55,20 @@ def open_clip(
         raise UnusableMediaError(f"it cannot be decoded: {error.strerror}") from error
 
 
+def frame_pixels(file: BinaryIO) -> int:
+    """Return the pixels in a frame of a video file, or 0 if it is damaged: `open_clip` will then say how."""
+    import av
+
+    with (
+        suppress(av.FFmpegError, OSError),
+        av.open(file, "r", _container_format(file), metadata_errors="ignore") as media,
+    ):
+        stream: Any = media.streams.best("video")
+        if stream is not None and stream.codec_context is not None:
+            return stream.width * stream.height
+    return 0
+
+
 def _container_format(file: BinaryIO) -> str:
     """Return FFmpeg's name for the file's format.
 
@@ -77,7 +91,7 @@ def _limit_frame_size(stream: Any, max_source_pixels: int) -> None:
 
 
 def _sample_clip(container: Any, stream: Any, fps: float, max_frames: int, check_time: Callable[[], None]) -> Clip:
-    timestamps = _read_timestamps(container, stream)
+    timestamps = _read_timestamps(container, stream, check_time)
     total = len(timestamps.frames)
     first = int(timestamps.frames[0])
     last = int(timestamps.frames[-1])
@@ -97,11 +111,12 @@ def _sample_clip(container: Any, stream: Any, fps: float, max_frames: int, check
     return Clip(images, [seconds_at(timestamp) for timestamp in wanted], count / duration)
 
 
-def _read_timestamps(container: Any, stream: Any) -> _Timestamps:
+def _read_timestamps(container: Any, stream: Any, check_time: Callable[[], None]) -> _Timestamps:
     """Read from the packets when the frames are. Headers often do not say: a browser's recording has no duration."""
     frames = array("q")
     keyframes = array("q")
     for packet in container.demux(stream):
+        check_time()
         if packet.pts is None:
             continue
         if not packet.is_discard:

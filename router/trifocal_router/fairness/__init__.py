@@ -1,0 +1,1 @@
+"""Shares the router's memory and threads between callers. `scheduling/` shares the shard."""

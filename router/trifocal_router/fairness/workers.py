@@ -1,0 +1,75 @@
+"""The threads for whatever is too long for the event loop."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+from trifocal_router.errors import UnavailableError
+from trifocal_router.fairness.budget import Budget
+from trifocal_router.fairness.ticket import Ticket
+
+T = TypeVar("T")
+
+_TEXT_SECONDS = 0.4  # of work that runs at once, beside one job of any length
+_PIXELS_PER_WORKER = 32_000_000  # that are decoded at once, beside one image of any size
+_JOBS_PER_BUDGET = 8  # and for each media worker; a smaller job takes this part of the budget all the same
+
+
+class Workers:
+    """Runs jobs on threads, each once a budget has room for its size. A small job thus never waits for a large one.
+
+    There are three budgets, so that text does not wait behind a burst of photos, nor a photo behind a video.
+    """
+
+    def __init__(self) -> None:
+        self.media_workers = max(1, min(8, (os.cpu_count() or 1) // 2))
+        self.text = Budget(_TEXT_SECONDS)
+        self.images = Budget(_PIXELS_PER_WORKER * self.media_workers)
+        self.videos = Budget(_PIXELS_PER_WORKER * self.media_workers)
+        self._threads = ThreadPoolExecutor(_JOBS_PER_BUDGET * (1 + 2 * self.media_workers), "worker")
+        self._stop_reason = ""
+
+    async def run(self, ticket: Ticket, seconds: float, job: Callable[[], T], holds_gil: bool = False) -> T:
+        """Run a job on text or bytes, which will take roughly so long.
+
+        A job that `holds_gil` stops the event loop too. If it is large, the next large one waits for as long again.
+        """
+        amount = max(seconds, _TEXT_SECONDS / _JOBS_PER_BUDGET)
+        return await self._run(self.text, ticket, amount, job, rests=holds_gil and amount == seconds)
+
+    async def decode(self, ticket: Ticket, kind: str, pixels: int, job: Callable[[], T]) -> T:
+        """Run a job that decodes an image or a video, and holds so many pixels at a time."""
+        budget = self.videos if kind == "video" else self.images
+        return await self._run(budget, ticket, max(pixels, _PIXELS_PER_WORKER / _JOBS_PER_BUDGET), job, rests=False)
+
+    def stop(self, reason: str) -> None:
+        """Refuse further jobs with this reason. The threads end when this object does."""
+        self._stop_reason = reason
+
+    async def _run(self, budget: Budget, ticket: Ticket, amount: float, job: Callable[[], T], rests: bool) -> T:
+        """A thread cannot be cancelled, so the job holds its part of the budget until it has really ended."""
+        loop = asyncio.get_running_loop()
+        account = budget.account(ticket)
+        try:
+            await account.take(amount)
+            if self._stop_reason:
+                raise UnavailableError(self._stop_reason)
+            started = time.monotonic()
+            future = self._threads.submit(job)
+        except BaseException:
+            account.close()
+            raise
+
+        def close_account(_: Future[T]) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                if rests:
+                    loop.call_soon_threadsafe(loop.call_later, time.monotonic() - started, account.close)
+                else:
+                    loop.call_soon_threadsafe(account.close)
+
+        future.add_done_callback(close_account)
+        return await asyncio.wrap_future(future)

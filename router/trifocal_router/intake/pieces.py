@@ -1,0 +1,123 @@
+"""Joins a prompt's text and images into the tokens and M-RoPE positions that the shard needs."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from trifocal_models.processor import PreparedImage, text_positions
+from trifocal_router.errors import InvalidRequestError
+from trifocal_router.request import MediaItem
+
+Piece = np.ndarray | PreparedImage  # a run of token ids, or an image
+
+
+class PlacedImage(NamedTuple):
+    start: int  # the index in the prompt of the image's first token
+    image: PreparedImage
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt as the shard needs it. From here on, a video is an image of several frames."""
+
+    token_ids: np.ndarray  # [tokens], int32
+    position_ids: np.ndarray  # [3, tokens], int32: M-RoPE's time, height and width
+    images: list[PlacedImage]
+    supplies_space: bool = False  # a space that begins the answer is the chat template's
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+
+class Marker(NamedTuple):
+    """The one token that stands for an image or a video until that is prepared."""
+
+    token_index: int
+    item: MediaItem
+    number: int  # of the item among those of its kind, counted from 1, as error messages give it
+
+
+class PartialPrompt:
+    """A tokenized prompt whose markers are replaced by their images, one by one.
+
+    It works from the end, which is what truncation keeps, so that media before the cut are never decoded.
+    """
+
+    def __init__(
+        self, token_ids: np.ndarray, markers: list[Marker], max_tokens: int, keep_last: int | None, supplies_space: bool
+    ) -> None:
+        self._token_ids = token_ids  # up to the last marker that has been replaced
+        self._markers = list(markers)  # that are left
+        self._marker_count = len(markers)
+        self._max_tokens = max_tokens
+        self._keep_last = keep_last
+        self._supplies_space = supplies_space
+        self._reversed_pieces: list[Piece] = []
+        self._image_tokens = 0
+
+    def next_marker(self) -> Marker | None:
+        """Return the marker whose image `add` needs next, if any. Give up on a prompt that is too long already."""
+        if not self._markers or (self._keep_last and self._image_tokens >= self._keep_last):
+            return None
+        if self._image_tokens > self._max_tokens:
+            raise InvalidRequestError(
+                f"{self._marker_count - len(self._markers)} of the {self._marker_count} images already take "
+                f"{self._image_tokens} tokens, and the limit is {self._max_tokens} (--max-total-tokens); send fewer, "
+                "or lower --max-pixels"
+            )
+        return self._markers[-1]
+
+    def add(self, image: PreparedImage) -> None:
+        marker = self._markers.pop()
+        self._reversed_pieces += [self._token_ids[marker.token_index + 1 :], image]
+        self._token_ids = self._token_ids[: marker.token_index]
+        self._image_tokens += len(image.token_ids)
+
+    def finish(self) -> Prompt:
+        pieces = self._reversed_pieces[::-1]
+        if not self._markers:
+            pieces.insert(0, self._token_ids)
+        if self._keep_last:
+            pieces = _truncate(pieces, self._keep_last)
+        prompt = join_pieces(pieces)
+        if not len(prompt):
+            raise InvalidRequestError("the prompt has no tokens")
+        return replace(prompt, supplies_space=self._supplies_space)
+
+
+def _truncate(pieces: list[Piece], keep_last: int) -> list[Piece]:
+    """Return the pieces that hold the last `keep_last` tokens. An image that the cut falls in is dropped whole."""
+    reversed_pieces: list[Piece] = []
+    room = keep_last
+    for piece in reversed(pieces):
+        length = len(piece.token_ids) if isinstance(piece, PreparedImage) else len(piece)
+        if length > room:
+            if not isinstance(piece, PreparedImage):
+                reversed_pieces.append(piece[length - room :])
+            break
+        reversed_pieces.append(piece)
+        room -= length
+    return reversed_pieces[::-1]
+
+
+def join_pieces(pieces: list[Piece]) -> Prompt:
+    """Join runs of text and images. The M-RoPE positions of each start after the highest of the one before."""
+    token_ids = []
+    position_ids = []
+    images = []
+    length = 0
+    next_position = 0
+    for piece in pieces:
+        if isinstance(piece, PreparedImage):
+            images.append(PlacedImage(length, piece))
+            piece_ids = piece.token_ids
+            relative_positions = piece.positions  # [3, piece's tokens]
+        else:
+            piece_ids = piece
+            relative_positions = text_positions(len(piece))
+        token_ids.append(piece_ids)
+        position_ids.append(relative_positions + next_position)
+        length += len(piece_ids)
+        next_position += int(relative_positions.max(initial=-1)) + 1
+    return Prompt(np.concatenate(token_ids), np.concatenate(position_ids, axis=1), images)

@@ -1,0 +1,43 @@
+"""What a request takes of the shard."""
+
+from dataclasses import dataclass
+
+from trifocal_router.generation import Generation
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    rows: int = 0
+    pages: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(self.rows + other.rows, self.pages + other.pages)
+
+    def __sub__(self, other: "Usage") -> "Usage":
+        return Usage(self.rows - other.rows, self.pages - other.pages)
+
+    def fits_in(self, room: "Usage") -> bool:
+        return self.rows <= room.rows and self.pages <= room.pages
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The rows and pages of the whole shard."""
+
+    rows: int
+    pages: int
+    page_size: int
+
+    def usage_of(self, generation: Generation) -> Usage:
+        """Return what a request needs now: the full pages of its tokens so far, and one more for each of its rows."""
+        choices = generation.open_choices()
+        tokens = len(generation.prompt) + sum(len(choice.tokens) for choice in choices)
+        rows = generation.params.beam_width or len(choices)
+        pages = tokens // self.page_size + rows
+        if generation.grammar:  # slow masks count as more rows, but leave the others half of the shard
+            rows = max(rows, min(rows * generation.grammar.row_weight, self.rows // 2))
+        return Usage(rows, pages)
+
+    def share_of(self, usage: Usage) -> float:
+        """Return the dominant share: the part of the rows or of the pages, whichever is larger."""
+        return max(usage.rows / self.rows, usage.pages / self.pages)

@@ -1,0 +1,21 @@
+"""A grammar that has passed its trial."""
+
+from dataclasses import dataclass
+
+_ROW_SECONDS = 0.002  # a mask that takes this long costs a step about as much as another row would
+
+
+@dataclass(eq=False)
+class Grammar:
+    """What is known of a grammar, which all requests with the same text share."""
+
+    id: int  # by which the shards know it
+    compile_seconds: float
+    mask_seconds: float  # for one token of one row
+    memory_bytes: int
+    is_compiled: bool = False  # in the current shards
+
+    @property
+    def row_weight(self) -> int:
+        """For how many rows a row under this grammar counts."""
+        return 1 + int(self.mask_seconds / _ROW_SECONDS)

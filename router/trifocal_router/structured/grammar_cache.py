@@ -1,0 +1,203 @@
+"""Takes each grammar through its trial and into the shards, and keeps it there while requests need it."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Protocol
+
+from trifocal_router.errors import GenerationError, InvalidRequestError, UnavailableError
+from trifocal_router.fairness.budget import Account, Budget
+from trifocal_router.fairness.ticket import Ticket
+from trifocal_router.structured.grammar import Grammar
+from trifocal_router.structured.trial import GrammarTrials, TrialResult, TrialTimeoutError
+from trifocal_router.worker_process import WorkerUnavailableError
+
+QUICK_SECONDS = 0.25  # in which a usual grammar compiles
+_COMPILING_SECONDS = 1.0  # a budget for three quick grammars at once, beside one of any cost
+_NEEDED_BYTES = 256 << 20  # a budget for the grammars that requests need
+_IDLE_BYTES = 64 << 20
+_MAX_IDLE = 128
+
+
+class GrammarShard(Protocol):
+    async def compile(self, grammar: str, grammar_id: int) -> str: ...
+
+
+@dataclass(eq=False)
+class _Entry:
+    text: str
+    ticket: Ticket  # of the request that brought it, in whose turns it is compiled
+    memory: Account
+    task: asyncio.Task[None] = field(init=False)  # which makes it ready for the current shards
+    grammar: Grammar | None = None  # once it has passed its trial
+    users: int = 0
+    is_in_shard_call: bool = False
+
+
+class GrammarCache:
+    """Owns the grammars in the shards: those that requests need, and the latest others.
+
+    Requests with the same grammar share its trial and its compile, which end when the last of them leaves. After a
+    crash, the grammars that are still needed are compiled again, and `on_ready` or `on_failure` is called for each.
+    """
+
+    def __init__(
+        self,
+        trials: GrammarTrials,
+        timeout_seconds: int,
+        drop_from_shard: Callable[[int], None],
+        on_ready: Callable[[], None],
+        on_failure: Callable[[Grammar, Exception], None],
+    ) -> None:
+        self.compiling = Budget(_COMPILING_SECONDS)
+        self.shard_calls = 0  # that there have ever been
+        self._trials = trials
+        self._timeout_seconds = timeout_seconds
+        self._drop_from_shard = drop_from_shard
+        self._on_ready = on_ready
+        self._on_failure = on_failure
+        self._memory = Budget(_NEEDED_BYTES)
+        self._entries: dict[str, _Entry] = {}  # by text
+        self._idle: OrderedDict[_Entry, Grammar] = OrderedDict()  # compiled, and with no user; oldest first
+        self._ids = count(1)
+        self._shard: GrammarShard | None = None
+        self._shard_changed = asyncio.Event()
+        self._stop_reason = ""
+
+    @property
+    def awaits_shard(self) -> bool:
+        return any(entry.is_in_shard_call for entry in self._entries.values())
+
+    async def acquire(self, text: str, ticket: Ticket, until: ExitStack) -> Grammar:
+        """Return a grammar once the shards have compiled it, or refuse it. It is kept until the stack is closed."""
+        entry = self._entries.get(text)
+        if entry is None:
+            entry = _Entry(text, ticket, self._memory.account(ticket))
+            self._entries[text] = entry
+            self._start(entry)
+        entry.users += 1
+        self._idle.pop(entry, None)
+        until.callback(self._release, entry)
+        await asyncio.shield(entry.task)
+        assert entry.grammar
+        return entry.grammar
+
+    def set_shard(self, shard: GrammarShard | None) -> None:
+        """Note that new shards are ready, or with None that they are lost, and all that they had compiled."""
+        self._shard = shard
+        self._shard_changed.set()
+        if shard is not None:
+            return
+        for entry in list(self._entries.values()):
+            if entry.grammar and entry.grammar.is_compiled:
+                entry.grammar.is_compiled = False
+                if entry.users:
+                    self._start(entry)
+                else:
+                    self._remove(entry)
+
+    def stop(self, reason: str) -> None:
+        self._stop_reason = reason
+        self._shard_changed.set()
+        self._trials.close()
+
+    def _start(self, entry: _Entry) -> None:
+        entry.task = asyncio.create_task(self._make_ready(entry))
+        entry.task.add_done_callback(lambda task: task.cancelled() or task.exception())  # nobody may be left to ask
+
+    async def _make_ready(self, entry: _Entry) -> None:
+        try:
+            if entry.grammar is None:
+                result = await self._try(entry)
+                await entry.memory.take(result.memory_bytes)
+                entry.grammar = Grammar(next(self._ids), *result)
+            await self._compile(entry, entry.grammar)
+        except Exception as error:
+            self._remove(entry)
+            if entry.grammar:
+                self._on_failure(entry.grammar, error)
+            raise
+        self._on_ready()
+        if not entry.users:
+            self._make_idle(entry, entry.grammar)
+
+    async def _try(self, entry: _Entry) -> TrialResult:
+        """A grammar's cost cannot be told from its text, so each is first taken to be quick."""
+        for seconds in QUICK_SECONDS, self._timeout_seconds:
+            with self.compiling.account(entry.ticket) as turn:
+                await turn.take(seconds)
+                self._check_running()
+                try:
+                    return await self._trials.run(entry.text, seconds)
+                except TrialTimeoutError:
+                    continue
+                except WorkerUnavailableError as error:
+                    raise UnavailableError(self._stop_reason or f"the grammar could not be tried: {error}") from error
+        raise InvalidRequestError(
+            f"grammar is not valid: compiling it takes more than {self._timeout_seconds} s (--grammar-timeout); "
+            "many optional properties are the usual cause"
+        )
+
+    async def _compile(self, entry: _Entry, grammar: Grammar) -> None:
+        """If the shards are lost meanwhile, the next ones are asked, but only once: the grammar may be the cause."""
+        lost_shard = None
+        while True:
+            with self.compiling.account(entry.ticket) as turn:
+                await turn.take(max(grammar.compile_seconds, QUICK_SECONDS))
+                self._check_running()
+                shard = self._shard
+                if shard is not None and shard is not lost_shard:
+                    try:
+                        await self._call_shard(shard, entry, grammar)
+                    except UnavailableError as loss:
+                        if lost_shard:
+                            message = f"the shard was lost twice while it compiled this grammar: {loss}"
+                            raise GenerationError(message) from loss
+                        lost_shard = shard
+                    if grammar.is_compiled:
+                        return
+            while self._shard in (None, lost_shard) and not self._stop_reason:
+                self._shard_changed.clear()
+                await self._shard_changed.wait()
+
+    async def _call_shard(self, shard: GrammarShard, entry: _Entry, grammar: Grammar) -> None:
+        self.shard_calls += 1
+        entry.is_in_shard_call = True
+        try:
+            complaint = await shard.compile(entry.text, grammar.id)
+        finally:
+            entry.is_in_shard_call = False
+        if complaint:
+            raise InvalidRequestError(f"grammar is not valid: {complaint}")
+        grammar.is_compiled = shard is self._shard
+
+    def _check_running(self) -> None:
+        if self._stop_reason:
+            raise UnavailableError(self._stop_reason)
+
+    def _release(self, entry: _Entry) -> None:
+        entry.users -= 1
+        if entry.users or entry.is_in_shard_call:  # a shard's compile cannot be ended, and its trial bounds it
+            return
+        if entry.grammar and entry.grammar.is_compiled:
+            self._make_idle(entry, entry.grammar)
+        else:
+            entry.task.cancel()
+            self._remove(entry)
+
+    def _make_idle(self, entry: _Entry, grammar: Grammar) -> None:
+        entry.memory.close()
+        self._idle[entry] = grammar
+        while len(self._idle) > _MAX_IDLE or sum(each.memory_bytes for each in self._idle.values()) > _IDLE_BYTES:
+            oldest, dropped = self._idle.popitem(last=False)
+            self._remove(oldest)
+            self._drop_from_shard(dropped.id)
+
+    def _remove(self, entry: _Entry) -> None:
+        entry.memory.close()
+        self._idle.pop(entry, None)
+        if self._entries.get(entry.text) is entry:
+            del self._entries[entry.text]
