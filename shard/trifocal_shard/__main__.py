@@ -14,6 +14,7 @@ from pathlib import Path
 
 import uvloop
 
+from trifocal_telemetry.heap import keep_heap_level, restart_without_thread_cache
 from trifocal_telemetry.logs import start_logging
 from trifocal_telemetry.tracing import start_tracing
 
@@ -21,7 +22,10 @@ logger = logging.getLogger("trifocal_shard")
 
 
 def main() -> None:
+    if "torch" not in sys.modules:  # a fork of a process that has imported it would lose that head start
+        restart_without_thread_cache()
     arguments = _parser().parse_args()
+    keep_heap_level()
     rank = int(os.environ.get("RANK", 0))
     start_logging(f"shard {rank}", arguments.log_level, arguments.json_output)
     start_tracing(arguments.otlp_endpoint, arguments.otlp_service_name, **{"trifocal.rank": rank})

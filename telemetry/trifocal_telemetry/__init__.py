@@ -1,1 +1,1 @@
-"""How a process sends its spans and writes its log. Router and shards do both alike."""
+"""How a process sends its spans, writes its log and keeps its memory level. Router and shards do these alike."""

@@ -1,8 +1,6 @@
 """The `Warmup` call: from a checkpoint to an engine core that has already run."""
 
-import ctypes
 import logging
-from contextlib import suppress
 from datetime import timedelta
 
 import torch
@@ -20,6 +18,7 @@ from trifocal_shard.sampling.grammars import CompiledGrammars
 from trifocal_shard.startup.cache_size import count_pages
 from trifocal_shard.startup.config import ShardConfig, StartError
 from trifocal_shard.startup.profile_run import time_steps
+from trifocal_telemetry.heap import trim_heap
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +55,7 @@ def warm_up(config: ShardConfig, call: pb.WarmupCall) -> tuple[EngineCore, pb.Sh
 
     grammars = _grammar_compiler(call, model_config.decoder.vocab_size)
     core = EngineCore(runner, DataParallelEncoder(model.tower, ranks), pages, call, grammars)
-    with suppress(AttributeError):  # glibc keeps what loading has freed; other C libraries lack the function
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()  # of what loading has freed
 
     info = config.info()
     info.dtype = str(dtype).removeprefix("torch.")
