@@ -122,15 +122,15 @@ class Gateway:
     def __init__(self, engine: Any, options: Options) -> None:
         self._engine = engine  # Ray's handle on the replicas
         self._options = options
-        self._arriving_bodies = Budget(options.intake_memory_mb << 20)
+        self._bodies = Budget(options.intake_bytes(options.device))
 
     async def __call__(self, request: Request) -> Response:
         path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
         scope = {key: request.scope[key] for key in _SCOPE_KEYS} | {"path": path}
         try:
-            with self._arriving_bodies.account(Ticket()) as memory:
+            with self._bodies.account(Ticket()) as memory:
                 body, _ = await read_body(request, self._options, memory)
-            start, messages = await self._send_to_replica(scope, body)
+                start, messages = await self._send_to_replica(scope, body)
         except RequestError as error:
             return error_response(path, error)
         headers = {name.decode(): value.decode() for name, value in start["headers"]}

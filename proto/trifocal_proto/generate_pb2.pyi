@@ -624,6 +624,7 @@ class PrefillCall(_message.Message):
     FLOPS_FIELD_NUMBER: _builtins.int
     IDLE_FLOPS_FIELD_NUMBER: _builtins.int
     PREEMPT_FIELD_NUMBER: _builtins.int
+    ROWS_PER_CALLER_FIELD_NUMBER: _builtins.int
     ONLY_REQUEST_FIELD_NUMBER: _builtins.int
     EXCEPT_REQUEST_FIELD_NUMBER: _builtins.int
     number: _builtins.int
@@ -634,6 +635,8 @@ class PrefillCall(_message.Message):
     flops: _builtins.float
     """The prompt work to do, in floating-point operations: while rows are running, and while none is."""
     idle_flops: _builtins.float
+    rows_per_caller: _builtins.int
+    """as in DecodeCall"""
     only_request: _builtins.int
     """work on no other's prompt"""
     except_request: _builtins.int
@@ -659,12 +662,13 @@ class PrefillCall(_message.Message):
         flops: _builtins.float = ...,
         idle_flops: _builtins.float = ...,
         preempt: _abc.Iterable[_builtins.int] | None = ...,
+        rows_per_caller: _builtins.int = ...,
         only_request: _builtins.int = ...,
         except_request: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["except_request", b"except_request", "only_request", b"only_request", "trial", b"trial"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "except_request", b"except_request", "flops", b"flops", "idle_flops", b"idle_flops", "new_batch_id", b"new_batch_id", "number", b"number", "only_request", b"only_request", "pixels", b"pixels", "preempt", b"preempt", "requests", b"requests", "trial", b"trial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "except_request", b"except_request", "flops", b"flops", "idle_flops", b"idle_flops", "new_batch_id", b"new_batch_id", "number", b"number", "only_request", b"only_request", "pixels", b"pixels", "preempt", b"preempt", "requests", b"requests", "rows_per_caller", b"rows_per_caller", "trial", b"trial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_trial: _TypeAlias = _typing.Literal["only_request", "except_request"]  # noqa: Y015
     _WhichOneofArgType_trial: _TypeAlias = _typing.Literal["trial", b"trial"]  # noqa: Y015
@@ -704,19 +708,23 @@ class DecodeCall(_message.Message):
     NUMBER_FIELD_NUMBER: _builtins.int
     BATCH_ID_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
+    ROWS_PER_CALLER_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     batch_id: _builtins.int
     steps: _builtins.int
+    rows_per_caller: _builtins.int
+    """in one step, or 0 for all. The rows of a caller that has more take turns."""
     def __init__(
         self,
         *,
         number: _builtins.int = ...,
         batch_id: _builtins.int = ...,
         steps: _builtins.int = ...,
+        rows_per_caller: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "number", b"number", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "number", b"number", "rows_per_caller", b"rows_per_caller", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -919,6 +927,26 @@ class StepReply(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class BeamLengthsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PROMPTS_DONE_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     PREEMPTED_FIELD_NUMBER: _builtins.int
@@ -927,6 +955,7 @@ class StepReply(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     SUSPECTS_FIELD_NUMBER: _builtins.int
     PREFILLING_ROWS_FIELD_NUMBER: _builtins.int
+    BEAM_LENGTHS_FIELD_NUMBER: _builtins.int
     FREE_PAGES_FIELD_NUMBER: _builtins.int
     DECODED_ROWS_FIELD_NUMBER: _builtins.int
     PROMPT_FLOPS_FIELD_NUMBER: _builtins.int
@@ -959,6 +988,10 @@ class StepReply(_message.Message):
 
     @_builtins.property
     def suspects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def beam_lengths(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """by request id, for the searches in the step, whose tokens are yet to come"""
+
     def __init__(
         self,
         *,
@@ -970,6 +1003,7 @@ class StepReply(_message.Message):
         error: _builtins.str = ...,
         suspects: _abc.Iterable[_builtins.int] | None = ...,
         prefilling_rows: _builtins.int = ...,
+        beam_lengths: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         free_pages: _builtins.int = ...,
         decoded_rows: _builtins.int = ...,
         prompt_flops: _builtins.float = ...,
@@ -977,7 +1011,7 @@ class StepReply(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoded_rows", b"decoded_rows", "error", b"error", "failures", b"failures", "free_pages", b"free_pages", "preempted", b"preempted", "prefilling_rows", b"prefilling_rows", "prompt_flops", b"prompt_flops", "prompts_done", b"prompts_done", "seconds", b"seconds", "suspects", b"suspects", "tokens", b"tokens", "wanted_images", b"wanted_images"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beam_lengths", b"beam_lengths", "decoded_rows", b"decoded_rows", "error", b"error", "failures", b"failures", "free_pages", b"free_pages", "preempted", b"preempted", "prefilling_rows", b"prefilling_rows", "prompt_flops", b"prompt_flops", "prompts_done", b"prompts_done", "seconds", b"seconds", "suspects", b"suspects", "tokens", b"tokens", "wanted_images", b"wanted_images"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

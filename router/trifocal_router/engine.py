@@ -116,6 +116,8 @@ class Engine:
             generation.on_end = partial(self._on_generation_end, request_id, generation)
             if self._stop_reason:
                 generation.end(UnavailableError(self._stop_reason))
+            elif generation.grammar and generation.grammar.error:
+                generation.end(generation.grammar.error)
         self._schedule_send()
         return generations
 
@@ -191,11 +193,11 @@ class Engine:
         if not self._requests_by_caller[caller]:
             del self._requests_by_caller[caller]
 
-    def _fail_users_of(self, grammar: Grammar, error: Exception) -> None:
+    def _fail_users_of(self, grammar: Grammar) -> None:
         """End the requests that wait for a grammar which new shards could not compile."""
         for generation in list(self.scheduler.waiting.values()):
             if generation.grammar is grammar:
-                generation.end(error)
+                generation.end(grammar.error)
 
     def _on_generation_end(self, request_id: int, generation: Generation) -> None:
         self.scheduler.forget(request_id)

@@ -27,7 +27,7 @@ class FarTooLongError(TooLongError):
     """The prompt is so far over the limit that its tokens were not counted to the end."""
 
     def __init__(self, counted_tokens: int, limit: int) -> None:
-        super().__init__(f"more than {counted_tokens}", None, limit)
+        super().__init__(f"{counted_tokens} or more", None, limit)
 
 
 class BodyTimeoutError(InvalidRequestError):

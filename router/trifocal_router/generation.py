@@ -38,13 +38,14 @@ class Generation:
         ticket: Ticket | None = None,
     ) -> None:
         self.prompt = prompt
-        self.params = params
+        self.sampling = params.sampling_message()
+        self.params = params.model_copy(update={"logit_bias": {}, "format": None})  # large, and held in other forms
         self.tokenizer = tokenizer
         self.timeline = timeline or Timeline()
         self.grammar = grammar
         self.ticket = ticket or Ticket()
-        self.sampling = params.sampling_message()
         self.order_key: int | None = None  # given at its first admission, for life
+        self.beam_length = 0  # of its beams in the shard, whose tokens come only at the end
         self.trials = 0  # how often it has been a suspect
         self.stop_token_ids = {*params.stop_token_ids, *spelled_stop_ids(params, tokenizer)}
         if not params.ignore_eos:
@@ -79,6 +80,10 @@ class Generation:
 
     def open_choices(self) -> list[Choice]:
         return [choice for choice in self.choices if not choice.finish]
+
+    @property
+    def open_rows(self) -> int:
+        return self.params.beam_width or len(self.open_choices())
 
     def note_prompt(self, done: pb.StepReply.PromptDone) -> None:
         if done.images_encoded:

@@ -73,8 +73,9 @@ class EngineCore:
         for message in call.requests:
             self._admit(message)
 
-        prefill = self._prefill_planner.plan(call, holds_tokens=bool(reply.tokens))
-        plan = self._scheduler.plan(call.batch_id, prefill, reply)
+        rows = self._scheduler.rows_to_decode(call.batch_id, call.rows_per_caller)
+        prefill = self._prefill_planner.plan(call, len(rows), holds_tokens=bool(reply.tokens))
+        plan = self._scheduler.plan(call.batch_id, rows, prefill, reply)
         self._launch(plan, reply)
         joining = self._commit(reply)
 
@@ -88,9 +89,10 @@ class EngineCore:
         for _ in range(call.steps):
             reply = self._begin_reply()
             if not self._launched:
-                plan = self._scheduler.plan(call.batch_id, PrefillSlice(), reply)
+                rows = self._scheduler.rows_to_decode(call.batch_id, call.rows_per_caller)
+                plan = self._scheduler.plan(call.batch_id, rows, PrefillSlice(), reply)
                 self._launch(plan, reply)
-            if self._overlap_scheduling:
+            if self._overlap_scheduling and not call.rows_per_caller:
                 next_plan = self._scheduler.plan_ahead(call.batch_id, self._launched[-1].plan)
                 if next_plan:
                     self._launch(next_plan, reply)

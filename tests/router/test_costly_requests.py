@@ -177,7 +177,7 @@ def builder(qwen):
 
 def test_a_text_far_over_the_limit_is_refused_before_most_of_it_is_tokenized(builder):
     with patch.object(builder.tokenizer, "encode", wraps=builder.tokenizer.encode) as encode:
-        with pytest.raises(TooLongError, match="more than 65536 tokens exceed the limit of 32768"):
+        with pytest.raises(TooLongError, match="65536 or more tokens exceed the limit of 32768"):
             builder.build(RawPrompt("1" * 500_000), 32768)
         assert sum(len(call.args[0]) for call in encode.call_args_list) < 200_000
 
@@ -198,7 +198,7 @@ def test_a_data_uri_is_the_same_in_any_chunks(content, chunk, is_escaped, is_pad
     digits = (
         base64.encodebytes(content).decode() if is_padded else base64.urlsafe_b64encode(content).decode().rstrip("=")
     )
-    uri = "data:image/png;base64," + (quote(digits, safe="").replace("A", "%41") if is_escaped else digits)
+    uri = "data:image/png;base64," + (quote(digits, safe="").replace("Q", "%51") if is_escaped else digits)
     with patch.object(data_uri, "_CHUNK_CHARACTERS", chunk):
         assert data_uri.read_data_uri(uri, lambda: None) == content
         with pytest.raises(UnusableMediaError, match="base64"):

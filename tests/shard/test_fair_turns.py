@@ -46,7 +46,7 @@ def test_a_callers_wait_does_not_grow_with_anothers_backlog(seed):
         run_steps(simulation, 30)
         return sum(steps_to_answer(simulation, ticket=Ticket(7, priority=99)) for _ in range(3))
 
-    assert waits(400) <= 1.5 * waits(40)
+    assert waits(600) <= 1.1 * waits(150)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_a_callers_wait_does_not_grow_with_anothers_backlog(seed):
     [
         (1000, [(caller, {}) for caller in range(4) for _ in range(8)]),
         (1000, [(caller, {"n": 8}) for caller in range(5)]),
-        (1000, [(caller, {"beam_width": 4}) for caller in range(5)]),
+        (1000, [(caller, {"beam_width": 8}) for caller in range(5)]),
         (24, [(caller, {}) for caller in range(4)]),
     ],
     ids=["many prompts", "many choices", "beams", "all the pages"],
@@ -68,6 +68,44 @@ def test_long_answers_that_fill_the_shard_make_room_for_a_small_request(pages, h
     run_steps(simulation, 80)
     assert max(steps_to_answer(simulation) for _ in range(10)) < 25
     assert any(step.preempted for step in simulation.steps) and not any(each.ended for each in generations)
+
+
+def test_beam_searches_that_have_filled_the_pages_make_room():
+    simulation = Simulation(pages=40)
+    for seed in range(2):
+        simulation.submit([text(seed, 10)], params(600, beam_width=2))
+    simulation.run(until=lambda: simulation.free_pages < 4)
+    assert steps_to_answer(simulation, [text(9, 6 * PAGE_SIZE)]) < 25
+
+
+@pytest.mark.parametrize("more", [{"n": 1}, {"n": 32}, {"beam_width": 8}], ids=str)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_callers_many_rows_take_turns_while_another_has_few_and_get_the_same_answers(more, overlap):
+    def answers(has_bystander):
+        simulation = Simulation(overlap_scheduling=overlap, seconds_per_row=0.01)
+        count = 32 // max(more.values())
+        hogs = [simulation.submit([text(seed, 10)], params(40, **more), HOG) for seed in range(count)]
+        simulation.run(until=lambda: [step.decoded_rows for step in simulation.steps[-3:]] == [32] * 3)
+        if has_bystander:
+            bystander = simulation.submit([text(99, 10)], params(60))
+            simulation.run(until=lambda: len(bystander.choices[0].tokens) > 3)
+            first = len(simulation.steps)
+            simulation.run(until=lambda: len(bystander.choices[0].tokens) > 50)
+            shared = simulation.steps[first:]
+            assert all(any(token.request_id == count for token in step.tokens) for step in shared)
+            assert max(step.decoded_rows for step in shared) <= 9 and sum(step.decoded_rows for step in shared) > 200
+        simulation.run()
+        return [[choice.token_ids for choice in hog.choices] for hog in hogs]
+
+    assert answers(True) == answers(False)
+
+
+def test_a_small_image_may_pause_beside_two_large_ones():
+    simulation = Simulation()
+    for seed, size in enumerate([900, 800]):
+        simulation.submit([image(seed, size)], params(1), HOG)
+        run_steps(simulation, 6)
+    assert steps_to_answer(simulation, [image(999, 40)]) < 20 and len(simulation.tower.group_sizes) == 3
 
 
 def test_equal_callers_keep_their_order_and_preempt_nobody():
@@ -96,7 +134,7 @@ def test_priority_orders_a_callers_own_requests_and_nobody_elses():
     for seed, ticket in enumerate(tickets):
         simulation.submit([text(seed, 10)], params(5), ticket)
     simulation.run()
-    assert finishing_order(simulation) == [4, 1, 2, 0, 3, 5]
+    assert finishing_order(simulation) == [2, 4, 1, 3, 0, 5]
 
 
 def test_an_urgent_request_preempts_its_callers_own():
@@ -156,6 +194,46 @@ def test_others_are_served_during_a_trial_and_a_long_beam_searchs_is_short():
     assert steps_to_answer(simulation) < 15 and simulation.scheduler.quarantine
     run_steps(simulation, 100)
     assert not simulation.scheduler.quarantine and not beams.ended
+
+
+def test_a_suspect_does_not_wait_for_the_trials_of_anothers_backlog():
+    simulation = Simulation()
+    for seed in range(32):
+        simulation.submit([text(seed, 5)], params(900), HOG)
+    run_steps(simulation, 10)
+    small = simulation.submit([text(99, 100)], params(6))
+    simulation.run(until=lambda: small.choices[0].tokens)
+    simulation.crash()
+    run_steps(simulation, 15)
+    assert small.ended
+
+
+def test_a_suspect_keeps_its_place_before_newcomers_however_long_the_server_has_run():
+    simulation = Simulation(max_rows=4)
+
+    def keep_busy(steps):
+        for seed in range(steps):
+            while len(simulation.scheduler.waiting) < 4:
+                simulation.submit([text(seed, 5)], params(2 + seed % 3))
+            run_steps(simulation, 1)
+
+    keep_busy(400)
+    wide = simulation.submit([text(0, 5)], params(40, n=4))
+    while not wide.choices[0].tokens:
+        keep_busy(1)
+    simulation.crash()
+    keep_busy(150)
+    assert wide.ended
+
+
+def test_the_first_request_and_a_suspect_together_do_not_hold_every_row():
+    simulation = Simulation(max_rows=16)
+    for seed, size in enumerate([10, 3000]):
+        generation = simulation.submit([text(seed, size)], params(900, n=8))
+        simulation.run(until=lambda: generation.choices[0].tokens)  # noqa: B023
+    simulation.crash()
+    simulation.run(until=lambda: simulation.scheduler.quarantine.on_trial == 1)
+    assert steps_to_answer(simulation) < 25
 
 
 def test_the_shortest_trial_is_first():

@@ -73,6 +73,7 @@ def run_at_random(seed, guesser=None):
     simulation = Simulation(
         pages, rng.random() < 0.8, rng.choice([0, 400, 1 << 20]), chunk, seed % 2, guesser, [3, 7, 128][seed % 3]
     )
+    simulation.seconds_per_row = 0.03 * (seed % 4 < 2)  # at which rows take turns
     expected, cancelled = {}, set()
     for _ in range(600):
         event = rng.random()

@@ -133,6 +133,7 @@ class Simulation:
         overlap_scheduling=False,
         drafter=None,
         max_rows=128,
+        seconds_per_row=0,
     ):
         self.runner, self.tower = HashingRunner(pages), CopyingTower()
         config = pb.WarmupCall(
@@ -154,6 +155,8 @@ class Simulation:
         )
         self.scheduler = Scheduler(self.info, 0.15, max_rows)
         self.max_rows = max_rows
+        self.seconds_per_row = seconds_per_row
+        self.has_had_trial = False
         self.calls, self.replies = deque(), deque()
         self.steps = []  # every step's reply
 
@@ -184,6 +187,7 @@ class Simulation:
         if isinstance(replies[0], pb.StepReply):
             for reply in replies:
                 reply.seconds = 0.01 * bool(reply.decoded_rows) + reply.prompt_flops / FLOPS_PER_SECOND
+                reply.seconds += self.seconds_per_row * reply.decoded_rows
             self.steps += replies
             self.replies += [*replies, None]
         return True
@@ -203,7 +207,8 @@ class Simulation:
         pool = running.kv_cache.pool
         rows = running.prefilling + [row for batch in running.batches.values() for row in batch.rows]
         assert sorted(row.slot for row in rows) == sorted(running.rows) and running.slots.used == len(rows)
-        assert len(rows) <= self.max_rows
+        self.has_had_trial |= bool(self.scheduler.quarantine)
+        assert len(rows) <= self.max_rows * (2 if self.has_had_trial else 1)  # a suspect lends some of its rows
         assert Counter(row.group for row in rows) == {group: group.row_count for group in running.groups.values()}
 
         references = Counter(page for row in rows for page in running.kv_cache.pages(row))

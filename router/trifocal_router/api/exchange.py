@@ -84,11 +84,11 @@ class Exchange:
         return await self.engine.workers.run(self.ticket, self._body_seconds, job)
 
     async def start(self, requests: Sequence[Request], body: CallerFields) -> list[Generation]:
-        """Start a body's requests, which end with the response at the latest. The body then gives up its prompt."""
+        """Start a body's requests, which end with the response at the latest. The body then gives up its inputs."""
         generations = await self.engine.start_all([replace(request, ticket=self.ticket) for request in requests])
         for generation in generations:
             self._cleanup.callback(generation.end)
-        if body.drop_prompt():
+        if body.drop_inputs():
             self._body_memory.close()
         return generations
 

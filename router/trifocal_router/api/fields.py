@@ -1,6 +1,5 @@
 """What the bodies of both dialects are made of."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -20,15 +19,16 @@ Biases = Annotated[dict[int, float], Field(fail_fast=True)]
 _CHARACTERS_PER_TOKEN = 4
 
 
-class CallerFields(BaseModel, ABC):
+class CallerFields(BaseModel):
     """What the body of every route says of whose turn it takes."""
 
     user: Any = None
     priority: int | None = None
 
-    @abstractmethod
-    def drop_prompt(self) -> bool:
-        """Free the prompt, which may hold large files, unless the reply repeats it. Return whether it was freed."""
+    def drop_inputs(self) -> bool:
+        """Free all that may be large and that the reply does not need. Return False if it repeats the prompt."""
+        self.user = None
+        return True
 
 
 def check_repeats(field: str, characters: int, copies: int, max_answer_tokens: int) -> None:

@@ -1,6 +1,7 @@
 """A budget of the whole server, such as of bytes or pixels, which its callers share."""
 
 import asyncio
+import math
 from bisect import insort
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -39,6 +40,7 @@ class Budget:
         self.capacity = capacity
         self.held: float = 0
         self._callers: OrderedDict[int, _Caller] = OrderedDict()  # that have an account, in the order of their turns
+        self._least_wanted = math.inf  # no waiter asks for less
 
     def account(self, ticket: Ticket) -> "Account":
         """Return an empty account. It gets its place in the order when it first takes something."""
@@ -51,10 +53,11 @@ class Budget:
     async def _take(self, account: "Account", amount: float) -> None:
         caller = self._callers.setdefault(account.ticket.caller, _Caller())
         caller.accounts[account] = None
-        if account is self._first() or caller.held + amount <= self._free() - amount:
+        if self._allows(account, amount):
             self._add(account, amount)
             return
         waiter = _Waiter(account, amount, asyncio.get_running_loop().create_future())
+        self._least_wanted = min(self._least_wanted, amount)
         insort(caller.waiters, waiter, key=lambda each: each.account.ticket.priority)
         try:
             await waiter.granted
@@ -88,6 +91,15 @@ class Budget:
     def _free(self) -> float:
         return self.capacity - (self.held - self._first().held)
 
+    def _allows(self, account: "Account", amount: float) -> bool:
+        first = self._first()
+        if account is first:
+            return True
+        held = self._callers[account.ticket.caller].held
+        if account.ticket.caller == first.ticket.caller:
+            held -= first.held
+        return held + amount <= self._free() - amount
+
     def _add(self, account: "Account", amount: float) -> None:
         account.held += amount
         self._callers[account.ticket.caller].held += amount
@@ -97,19 +109,22 @@ class Budget:
         """Grant what the rules now allow, caller by caller."""
         if not self._callers:
             return
-        first = self._first()
-        free = self._free()
+        least_wanted = math.inf
         for caller in self._callers.values():
+            if not caller.waiters:
+                continue
             still_waiting = []
             for waiter in caller.waiters:
-                is_allowed = waiter.account is first or caller.held + waiter.amount <= free - waiter.amount
-                if is_allowed and not waiter.granted.cancelled():
+                if self._allows(waiter.account, waiter.amount) and not waiter.granted.cancelled():
                     self._add(waiter.account, waiter.amount)
                     waiter.granted.set_result(None)
-                    free = self._free()
                 else:
                     still_waiting.append(waiter)
+                    least_wanted = min(least_wanted, waiter.amount)
             caller.waiters = still_waiting
+            if self._free() < 2 * self._least_wanted:
+                return  # nothing more can be granted, however many callers wait
+        self._least_wanted = least_wanted
 
 
 class Account:
@@ -118,19 +133,23 @@ class Account:
     def __init__(self, budget: Budget, ticket: Ticket) -> None:
         self.ticket = ticket
         self.held: float = 0
-        self._budget = budget
+        self.budget = budget
 
     async def take(self, amount: float) -> None:
         """Wait until the budget allows so much more, and hold it."""
-        await self._budget._take(self, amount)
+        await self.budget._take(self, amount)
+
+    def add(self, amount: float) -> None:
+        """Hold a little more at once, after a `take`. To wait for it half done would only keep the rest for longer."""
+        self.budget._add(self, amount)
 
     def give_back(self, amount: float) -> None:
         """Return a part of what was taken."""
-        self._budget._give_back(self, amount)
+        self.budget._give_back(self, amount)
 
     def close(self) -> None:
         """Return all that was taken. Closing again does nothing."""
-        self._budget._close(self)
+        self.budget._close(self)
 
     def __enter__(self) -> Self:
         return self

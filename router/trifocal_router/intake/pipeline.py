@@ -27,6 +27,7 @@ from trifocal_router.intake.media.fetch import Fetcher, urls_in
 from trifocal_router.intake.media.prepare import DecodeClock, InspectedMedia
 from trifocal_router.intake.pieces import Marker, Prompt
 from trifocal_router.intake.prompt import PromptBuilder
+from trifocal_router.intake.prompt_memory import PromptMemory
 from trifocal_router.options import Options
 from trifocal_router.params import Params
 from trifocal_router.request import InputPrompt, Request
@@ -36,8 +37,6 @@ from trifocal_router.structured.grammar_cache import GrammarCache
 from trifocal_router.telemetry.timeline import Timeline
 
 _MAX_LISTED_TOKENS = 1 << 18  # by `tokenize`, unless the model's context is longer
-_BYTES_PER_TOKEN = 16  # its id and its three positions
-_BYTES_PER_BIAS = 12
 _MAX_BUDGETS_PER_REQUEST = 2  # of --intake-memory-mb, for the prompts of one body
 
 
@@ -56,9 +55,10 @@ class Intake:
         shard_info: Callable[[], pb.ShardInfo],
     ) -> None:
         # In bytes. A request takes from them in this order, so that none can wait for another in a circle.
-        self.bodies = Budget(options.intake_memory_mb << 20)  # until the end of intake
-        self.fetched = Budget(options.intake_memory_mb << 20)  # likewise
-        self.prepared = Budget(options.intake_memory_mb << 20)  # pixels and tokens, until the prompt is computed
+        capacity = options.intake_bytes(shard_info().device)
+        self.bodies = Budget(capacity)  # until the end of intake
+        self.fetched = Budget(capacity)  # likewise
+        self.prepared = Budget(capacity)  # pixels and tokens, until the prompt is computed
         self._prompts = prompts
         self._options = options
         self._workers = workers
@@ -83,17 +83,14 @@ class Intake:
 
             fetched = await self._fetch([request.prompt for request in requests], timelines, files)
 
-            memory = unless_all_pass.enter_context(self.prepared.account(ticket))
+            memory = PromptMemory(unless_all_pass.enter_context(self.prepared.account(ticket)), fetched)
+            max_tokens = self._shard_info().max_total_tokens
             generations = []
             for index, request in enumerate(requests):
                 self._check_memory(memory, index, len(requests))
-                held_before = memory.held
-                await memory.take(_BYTES_PER_BIAS * len(request.params.logit_bias))
-                prompt = await self._build(
-                    fetched[index], self._shard_info().max_total_tokens, memory, timelines[index]
-                )
+                prompt = await self._build(fetched[index], max_tokens, memory, timelines[index])
                 generation = self._generation(request, prompt, len(requests), timelines[index], grammars[index])
-                generation.until_started.callback(_give_back, memory, memory.held - held_before)
+                generation.until_started.callback(memory.release, await memory.settle(generation))
                 generation.until_ended.push(grammar_uses[index])
                 generations.append(generation)
             unless_all_pass.pop_all()
@@ -104,9 +101,9 @@ class Intake:
         info = self._shard_info()
         limit = max(_MAX_LISTED_TOKENS, info.max_total_tokens)
         check_counts([Request(given, Params())], self._options, info.vocab_size)
-        with self.fetched.account(ticket) as files, self.prepared.account(ticket) as memory:
+        with self.fetched.account(ticket) as files, self.prepared.account(ticket) as account:
             (fetched,) = await self._fetch([given], (), files)
-            prompt = await self._build(fetched, limit, memory, timeline=None)
+            prompt = await self._build(fetched, limit, PromptMemory(account, [fetched]), timeline=None)
         if len(prompt) > limit:
             raise InvalidRequestError(f"the prompt has {len(prompt)} tokens, and at most {limit} are listed")
         return prompt
@@ -137,16 +134,18 @@ class Intake:
                 stages.enter_context(timeline.inside("fetch"))
             return await Fetcher(self._options, files).fetch_all(prompts)
 
-    def _check_memory(self, memory: Account, built_count: int, prompt_count: int) -> None:
+    def _check_memory(self, memory: PromptMemory, built_count: int, prompt_count: int) -> None:
         """Refuse a body whose prompts, which all start together, would not fit in memory together."""
-        limit = _MAX_BUDGETS_PER_REQUEST * self._options.intake_memory_mb
-        if memory.held > limit << 20:
+        limit = _MAX_BUDGETS_PER_REQUEST * int(self.prepared.capacity) >> 20
+        if memory.used > limit << 20:
             raise InvalidRequestError(
                 f"the resized images of {built_count} of the {prompt_count} prompts already take more than {limit} "
                 "MiB, twice --intake-memory-mb; send fewer prompts at once, or lower `max_pixels`"
             )
 
-    async def _build(self, given: InputPrompt, max_tokens: int, memory: Account, timeline: Timeline | None) -> Prompt:
+    async def _build(
+        self, given: InputPrompt, max_tokens: int, memory: PromptMemory, timeline: Timeline | None
+    ) -> Prompt:
         """Build a prompt in several jobs, so that other callers have their turns between its images."""
         begin = partial(self._prompts.begin, given, max_tokens)
         partial_prompt = await self._workers.run(memory.ticket, prompt_seconds(given), begin)
@@ -157,12 +156,15 @@ class Intake:
                 partial_prompt.add(await self._prepare_media(marker, given.max_pixels, clock, memory, timeline))
         finally:
             abandoned.set()
-        prompt = partial_prompt.finish()
-        await memory.take(_BYTES_PER_TOKEN * len(prompt))
-        return prompt
+        return partial_prompt.finish()
 
     async def _prepare_media(
-        self, marker: Marker, max_pixels: int | None, clock: DecodeClock, memory: Account, timeline: Timeline | None
+        self,
+        marker: Marker,
+        max_pixels: int | None,
+        clock: DecodeClock,
+        memory: PromptMemory,
+        timeline: Timeline | None,
     ) -> PreparedImage:
         """Read an image's or a video's header, take the memory that it shows to be needed, and decode it."""
         kind = marker.item.kind
@@ -177,14 +179,14 @@ class Intake:
 
         with timeline.inside(f"{kind} decoding") if timeline else nullcontext():
             inspected = await self._workers.run(memory.ticket, inspect_seconds(marker.item), inspect)
-            # A huge image takes more while it waits to be decoded, so that few such can stand in the way of others.
-            reserved = max(inspected.prepared_bytes, inspected.source_pixels)
-            await memory.take(reserved)
+            # Huge images are decoded one at a time. Each takes more meanwhile, so that few stand in the way of others.
+            is_huge = inspected.source_pixels > self._workers.images.capacity / 2
+            await memory.reserve(inspected.prepared_bytes, inspected.source_pixels if is_huge else 0)
             if inspected.source_pixels:
                 image = await self._workers.decode(memory.ticket, kind, inspected.source_pixels, prepare)
             else:
                 image = inspected.prepare()
-        memory.give_back(reserved - image.pixels.nbytes)
+        memory.use(image.pixels.nbytes)
         return image
 
     def _generation(
@@ -193,10 +195,3 @@ class Intake:
         params = fit(prompt, request.params, self._shard_info(), self._options, prompt_count)
         eos_token_ids = self._prompts.processor.checkpoint.eos_token_ids
         return Generation(prompt, params, self._prompts.tokenizer, eos_token_ids, timeline, grammar, request.ticket)
-
-
-def _give_back(memory: Account, amount: float) -> None:
-    """Return one prompt's part of a body's account, and close that with the last."""
-    memory.give_back(amount)
-    if not memory.held:
-        memory.close()

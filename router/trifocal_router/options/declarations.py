@@ -17,7 +17,9 @@ MAX_CHOICES = 64
 MAX_TOP_LOGPROBS = 20
 _DEFAULT_QUEUE_REQUESTS = 4096
 _DEFAULT_CPU_ROWS = 128
-_DEFAULT_GPU_ROWS = 256
+_DEFAULT_GPU_ROWS = 512
+_DEFAULT_CPU_INTAKE_MB = 256
+_DEFAULT_GPU_INTAKE_MB = 2048
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Options:
         int,
         None,
         "The KV cache's size, in tokens.",
-        default_help="a GPU's free memory; on a CPU 1 GiB, or one full request if larger",
+        default_help="a GPU's free memory; on a CPU 1 GiB, or an eighth more than one full request if larger",
     )
     max_batch_prefill_tokens: int = option(
         Group.SCHEDULING, int, 4096, "The most prompt tokens that one step computes."
@@ -107,12 +109,13 @@ class Options:
         "The size in MiB of each image cache: the router's pixels, and the shard's embeddings. 0 turns them off.",
         minimum=0,
     )
-    intake_memory_mb: int = option(
+    intake_memory_mb: int | None = option(
         Group.SCHEDULING,
         int,
-        256,
+        None,
         "The size in MiB of each budget for requests that have not started: their bodies, their fetched files, and "
         "their resized images. A request that finds no room waits.",
+        default_help=f"{_DEFAULT_GPU_INTAKE_MB} with a GPU, {_DEFAULT_CPU_INTAKE_MB} with a CPU",
     )
 
     max_pixels: int | None = option(
@@ -252,6 +255,10 @@ class Options:
         """Return the most rows that run at once on a kind of device."""
         default = _DEFAULT_CPU_ROWS if device == "cpu" else _DEFAULT_GPU_ROWS
         return self.max_batch_rows or max(default, self.max_concurrent_requests or 0)
+
+    def intake_bytes(self, device: str) -> int:
+        """Return the size of each budget for intake, on a host with a kind of device."""
+        return (self.intake_memory_mb or (_DEFAULT_CPU_INTAKE_MB if device == "cpu" else _DEFAULT_GPU_INTAKE_MB)) << 20
 
     @classmethod
     def from_text(cls, settings: Mapping[str, Any]) -> "Options":

@@ -1,5 +1,6 @@
 """Decides who gets the shard's rows and pages, and who has to give them up."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from operator import attrgetter
@@ -7,10 +8,13 @@ from typing import NamedTuple
 
 from trifocal_router.generation import Generation
 from trifocal_router.scheduling.queue import CallerQueue, Place, WaitingQueue
-from trifocal_router.scheduling.usage import Capacity, Usage
+from trifocal_router.scheduling.usage import UNFAIR_RATIO, Capacity, Usage
 
-_UNFAIR_RATIO = 2  # of two callers' shares. Below it nobody is passed over or preempted, so equals keep their order.
-_MODEST_SHARE = 1 / 8  # a caller with one row, and no more of the pages, is not preempted for a lighter one
+# A modest caller is not preempted for a lighter one. It has few pages, and one row, or one narrow beam search, which
+# would lose all its progress.
+_MODEST_SHARE = 1 / 8
+_MODEST_BEAMS = 4
+_TRIAL_SHARE = 1 / 4  # of the rows. A suspect has steps of its own, so its other rows are lent to one-row requests.
 
 
 class _Holder(NamedTuple):
@@ -18,6 +22,7 @@ class _Holder(NamedTuple):
     caller: int
     priority: int
     usage: Usage
+    is_beam_search: bool
 
 
 class Admission:
@@ -37,12 +42,16 @@ class Admission:
         self._holders: dict[int, _Holder] = {}  # by request id
         self._held: defaultdict[int, Usage] = defaultdict(Usage)  # by caller
         self._free = Usage(capacity.rows, 0)
+        self._spare_rows = 0
         for request_id, generation in running.items():
             self._add(_holder(Place(generation.order_key or 0, request_id), generation, capacity))
         self._free = Usage(self._free.rows, free_pages)
 
     def admit_waiting(self, queue: WaitingQueue, on_trial: int | None) -> None:
         """Take requests from the queue until one finds no room. The one `on_trial` gives way only to the first."""
+        if on_trial in self._holders:
+            excess_rows = self._holders[on_trial].usage.rows - math.ceil(_TRIAL_SHARE * self._capacity.rows)
+            self._spare_rows = max(0, excess_rows)
         for caller in self._held.keys() & queue.callers.keys():
             self._update_share(queue, caller)
         changed = set(self._held)
@@ -76,7 +85,7 @@ class Admission:
         if self._is_first(in_turn.place):
             return in_turn
         lightest = min(queue.callers.values(), key=attrgetter("share"))
-        return lightest if in_turn.share > _UNFAIR_RATIO * lightest.share else in_turn
+        return lightest if in_turn.share > UNFAIR_RATIO * lightest.share else in_turn
 
     def _is_first(self, place: Place) -> bool:
         return all(place < holder.place for holder in self._holders.values())
@@ -90,10 +99,11 @@ class Admission:
             if holder.caller == newcomer.caller:
                 return holder.priority > newcomer.priority
             held = self._held[holder.caller]
-            if held.rows == 1 and held.pages <= _MODEST_SHARE * self._capacity.pages:
+            modest_rows = min(holder.usage.rows, _MODEST_BEAMS) if holder.is_beam_search else 1
+            if held.rows <= modest_rows and held.pages <= _MODEST_SHARE * self._capacity.pages:
                 return False
             newcomers_share = self._capacity.share_of(self._held[newcomer.caller] + newcomer.usage)
-            return self._capacity.share_of(held) > _UNFAIR_RATIO * newcomers_share
+            return self._capacity.share_of(held) > UNFAIR_RATIO * newcomers_share
 
         return gives_way
 
@@ -103,8 +113,9 @@ class Admission:
         def least_deserving(holder: _Holder) -> tuple[float, int, Place]:
             return self._capacity.share_of(self._held[holder.caller]), holder.priority, holder.place
 
+        spare = Usage(self._spare_rows if newcomer.usage.rows == 1 else 0)
         victims: list[_Holder] = []
-        while self._holders and not newcomer.usage.fits_in(self._free):  # intake has seen to it that it fits alone
+        while self._holders and not newcomer.usage.fits_in(self._free + spare):  # alone it fits, as intake has checked
             candidates = [
                 holder for key, holder in self._holders.items() if gives_way(holder) and key not in self.admitted
             ]
@@ -138,4 +149,10 @@ class Admission:
 
 
 def _holder(place: Place, generation: Generation, capacity: Capacity) -> _Holder:
-    return _Holder(place, generation.ticket.caller, generation.ticket.priority, capacity.usage_of(generation))
+    return _Holder(
+        place,
+        generation.ticket.caller,
+        generation.ticket.priority,
+        capacity.usage_of(generation),
+        bool(generation.params.beam_width),
+    )

@@ -1,5 +1,6 @@
 """Finds the request that made a shard fail, while the others are served."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from trifocal_proto import generate_pb2 as pb
@@ -28,7 +29,7 @@ class _Suspect:
 
 
 class Quarantine:
-    """The requests that a shard was working on when it failed. One at a time has a trial, the shortest first.
+    """The requests that a shard was working on when it failed. One at a time has a trial.
 
     In its trial a suspect has steps of its own, which get half of the time. It is cleared once it is past where it
     was. If the shard fails again in one of those steps, it is the culprit.
@@ -65,9 +66,23 @@ class Quarantine:
             self.on_trial = None
 
     def next_suspect(self) -> int | None:
-        """Return the id of the suspect to try next, or None if none can be admitted now."""
+        """Return the id of the suspect to try next, or None if none can be admitted now.
+
+        The caller whose trials are the shortest together goes first, so that nobody waits for another's backlog.
+        """
+        of_caller: Counter[int] = Counter()
+        for suspect in self._suspects.values():
+            of_caller[suspect.generation.ticket.caller] += suspect.trial_tokens
+
+        def cost(request_id: int) -> tuple[int, int]:
+            suspect = self._suspects[request_id]
+            return of_caller[suspect.generation.ticket.caller], suspect.trial_tokens
+
         ready = [request_id for request_id, suspect in self._suspects.items() if suspect.generation.is_ready]
-        return min(ready, key=lambda request_id: self._suspects[request_id].trial_tokens, default=None)
+        return min(ready, key=cost, default=None)
+
+    def generations(self) -> list[Generation]:
+        return [suspect.generation for suspect in self._suspects.values()]
 
     @property
     def is_trials_turn(self) -> bool:

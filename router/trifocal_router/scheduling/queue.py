@@ -1,7 +1,7 @@
 """The requests that wait for admission, in a queue for each caller."""
 
 from bisect import bisect_left, insort
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -78,11 +78,23 @@ class WaitingQueue:
         self.callers: dict[int, CallerQueue] = {}  # those that have a request waiting
         self._capacity = capacity
 
-    def add(self, request_id: int, generation: Generation, running: Collection[Generation]) -> None:
-        caller = generation.ticket.caller
-        if caller not in self.callers:
-            self.callers[caller] = CallerQueue(caller, self._next_round_of(caller, running), self._capacity)
-        self.callers[caller].add(request_id, generation)
+    def add(self, generations: Mapping[int, Generation], others: Iterable[Generation]) -> None:
+        """Queue requests by their ids. `others` are all that are not in the queue: running ones, and suspects."""
+        last_rounds: dict[int, int] = {}  # by caller
+        rounds = [self.first().place.order_key] if self.callers else []
+        for generation in [*others, *generations.values()]:
+            if generation.order_key is not None:
+                caller = generation.ticket.caller
+                last_rounds[caller] = max(last_rounds.get(caller, 0), generation.order_key)
+                rounds.append(generation.order_key)
+        oldest_round = min(rounds, default=0)
+
+        for request_id, generation in generations.items():
+            caller = generation.ticket.caller
+            if caller not in self.callers:
+                next_round = 1 + max(oldest_round, last_rounds.get(caller, 0))
+                self.callers[caller] = CallerQueue(caller, next_round, self._capacity)
+            self.callers[caller].add(request_id, generation)
 
     def discard(self, request_id: int, generation: Generation, takes_turn: bool = False) -> None:
         """Remove a request if it is here. One that `takes_turn` is being admitted, and has an order key afterwards."""
@@ -95,10 +107,3 @@ class WaitingQueue:
     def first(self) -> CallerQueue:
         """Return the caller whose turn it is. There must be one."""
         return min(self.callers.values(), key=attrgetter("place"))
-
-    def _next_round_of(self, caller: int, running: Collection[Generation]) -> int:
-        rounds = [each.order_key or 0 for each in running]
-        if self.callers:
-            rounds.append(self.first().place.order_key)
-        own_rounds = [each.order_key or 0 for each in running if each.ticket.caller == caller]
-        return 1 + max([min(rounds, default=0), *own_rounds])

@@ -13,6 +13,7 @@ from trifocal_router.scheduling.new_request import new_request
 from trifocal_router.scheduling.pace import Pace
 from trifocal_router.scheduling.quarantine import Quarantine
 from trifocal_router.scheduling.queue import WaitingQueue
+from trifocal_router.scheduling.step_share import share_step
 from trifocal_router.scheduling.usage import Capacity
 
 Call = pb.FilterCall | pb.PrefillCall | pb.ConcatenateCall | pb.DecodeCall
@@ -27,6 +28,7 @@ class _CallInFlight:
     """A Prefill or Decode that has been sent and has not ended."""
 
     steps_left: int = 1
+    lead_steps: int = 0  # with so many left, the next call is due
     suspect: int | None = None  # the id of the request that it works on alone
     # What it brings to the shard, until a reply accounts for that.
     has_new_requests: bool = False
@@ -147,6 +149,9 @@ class Scheduler:
                 finish = generation.add(token)
                 if finish == "stop_string":
                     self._filter.rows.add(request_id=token.request_id, choice=token.choice)
+        for request_id, length in reply.beam_lengths.items():
+            if generation := self.running.get(request_id):
+                generation.beam_length = length
         for failure in reply.failures:
             if generation := self.running.get(failure.request_id):
                 error_type = InvalidRequestError if failure.is_own_fault else GenerationError
@@ -166,7 +171,7 @@ class Scheduler:
             return True
         if self.quarantine:
             return False  # a failure can be blamed on a call only if it is the only one
-        return len(self._in_flight) == 1 and self._in_flight[0].steps_left <= self._pace.lead_steps
+        return len(self._in_flight) == 1 and self._in_flight[0].steps_left <= self._in_flight[0].lead_steps
 
     # The queue.
 
@@ -179,17 +184,19 @@ class Scheduler:
     def _requeue(self, request_id: int, cause: str) -> None:
         self._leaving.discard(request_id)
         self.quarantine.interrupt(request_id)
+        self.running[request_id].beam_length = 0
         self._enqueue(request_id, self.running.pop(request_id), cause)
 
     def _queue_the_ready(self) -> None:
         """Put the requests that have come or come back in the queue, but for those whose grammar is not compiled."""
-        request_ids = [request_id for request_id in self._unqueued if request_id in self.waiting]
-        self._unqueued = []
-        for request_id in request_ids:
-            if self.waiting[request_id].is_ready:
-                self._queue.add(request_id, self.waiting[request_id], self.running.values())
-            else:
-                self._unqueued.append(request_id)
+        if not self._unqueued:
+            return
+        unqueued = {key: self.waiting[key] for key in self._unqueued if key in self.waiting}
+        ready = {key: generation for key, generation in unqueued.items() if generation.is_ready}
+        self._unqueued = [key for key in unqueued if key not in ready]
+        if ready:
+            not_ready = [unqueued[key] for key in self._unqueued]
+            self._queue.add(ready, [*self.running.values(), *self.quarantine.generations(), *not_ready])
 
     def _new_admission(self) -> Admission:
         """Requests are admitted by what they need now. Later needs are met by preemption."""
@@ -209,15 +216,19 @@ class Scheduler:
         has_admitted = bool(admission and admission.admitted)
         if not has_admitted and all(request_id == on_trial for request_id in self.running):
             return []
+        self._take_in(admission)
+        others = [generation for request_id, generation in self.running.items() if request_id != on_trial]
+        row_limit, rows = share_step(others, self._pace.quick_rows)
+        call = _CallInFlight(lead_steps=self._pace.lead_steps(rows))
         # A Decode may leave a step on the device, whose failure would be blamed on the suspect's next.
         if has_admitted or self.quarantine or self._has_prompt_work():
-            prefill = pb.PrefillCall(batch_id=_RUNNING_BATCH)
+            prefill = pb.PrefillCall(batch_id=_RUNNING_BATCH, rows_per_caller=row_limit)
             if on_trial is not None:
                 prefill.except_request = on_trial
-            return self._prefill_calls(prefill, admission, _CallInFlight())
-        steps = self._pace.decode_steps
-        self._begin_call(_CallInFlight(steps))
-        return [pb.DecodeCall(batch_id=_RUNNING_BATCH, steps=steps)]
+            return self._prefill_calls(prefill, admission, call)
+        call.steps_left = self._pace.decode_steps(rows)
+        self._begin_call(call)
+        return [pb.DecodeCall(batch_id=_RUNNING_BATCH, steps=call.steps_left, rows_per_caller=row_limit)]
 
     def _trial_calls(self) -> list[Call]:
         """Return the calls for a suspect's next step, or none if there is no suspect that can run."""
@@ -229,10 +240,16 @@ class Scheduler:
             admission = self._new_admission()
             if not admission.admit_suspect(request_id, self.waiting[request_id]):
                 return []
+            self._take_in(admission)
             self.quarantine.on_trial = request_id
         suspect = self.quarantine.on_trial
         prefill = pb.PrefillCall(batch_id=_TRIAL_BATCH, only_request=suspect)
         return self._prefill_calls(prefill, admission, _CallInFlight(suspect=suspect))
+
+    def _take_in(self, admission: Admission | None) -> None:
+        for request_id in admission.admitted if admission else ():
+            self.running[request_id] = self.waiting.pop(request_id)
+            self.running[request_id].timeline.enter("prefill")
 
     def _has_prompt_work(self) -> bool:
         return self._last_reply.prefilling_rows > 0 or any(call.has_new_requests for call in self._in_flight)
@@ -240,20 +257,16 @@ class Scheduler:
     def _prefill_calls(self, prefill: pb.PrefillCall, admission: Admission | None, call: _CallInFlight) -> list[Call]:
         """Fill in a Prefill, and return it with a Concatenate for the rows that may join its batch."""
         if admission:
-            for request_id in admission.admitted:
-                generation = self.waiting.pop(request_id)
-                self.running[request_id] = generation
-                generation.timeline.enter("prefill")
-                prefill.requests.append(new_request(generation, request_id))
+            prefill.requests.extend(new_request(self.running[each], each) for each in admission.admitted)
             prefill.preempt.extend(admission.preempted)
             self._leaving.update(admission.preempted)
             call.has_new_requests = bool(admission.admitted)
             call.pages = admission.pages
 
         prefill.new_batch_id = _JOINING_BATCH
-        prefill.flops = self._pace.flops
-        is_shared = self.quarantine.on_trial is not None and len(self.running) > 1  # so the other batch waits
-        prefill.idle_flops = self._pace.flops if is_shared else self._pace.idle_flops
+        prefill.flops = self._pace.flops(is_shared=bool(prefill.rows_per_caller))
+        has_two_batches = self.quarantine.on_trial is not None and len(self.running) > 1  # so the other one waits
+        prefill.idle_flops = prefill.flops if has_two_batches else self._pace.idle_flops
         self._add_pixels(prefill, call)
         self._begin_call(call)
         return [prefill, pb.ConcatenateCall(batch_ids=[prefill.batch_id, _JOINING_BATCH])]

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from trifocal_router.generation import Generation
 
+# Of two callers' shares. Up to it, neither gives way to the other, so equals keep their order.
+UNFAIR_RATIO = 2
+
 
 @dataclass(frozen=True, slots=True)
 class Usage:
@@ -30,9 +33,9 @@ class Capacity:
 
     def usage_of(self, generation: Generation) -> Usage:
         """Return what a request needs now: the full pages of its tokens so far, and one more for each of its rows."""
-        choices = generation.open_choices()
-        tokens = len(generation.prompt) + sum(len(choice.tokens) for choice in choices)
-        rows = generation.params.beam_width or len(choices)
+        tokens = len(generation.prompt) + generation.beam_length
+        tokens += sum(len(choice.tokens) for choice in generation.open_choices())
+        rows = generation.open_rows
         pages = tokens // self.page_size + rows
         if generation.grammar:  # slow masks count as more rows, but leave the others half of the shard
             rows = max(rows, min(rows * generation.grammar.row_weight, self.rows // 2))

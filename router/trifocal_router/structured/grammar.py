@@ -14,6 +14,7 @@ class Grammar:
     mask_seconds: float  # for one token of one row
     memory_bytes: int
     is_compiled: bool = False  # in the current shards
+    error: Exception | None = None  # why new shards could not compile it
 
     @property
     def row_weight(self) -> int:

@@ -50,7 +50,7 @@ class GrammarCache:
         timeout_seconds: int,
         drop_from_shard: Callable[[int], None],
         on_ready: Callable[[], None],
-        on_failure: Callable[[Grammar, Exception], None],
+        on_failure: Callable[[Grammar], None],
     ) -> None:
         self.compiling = Budget(_COMPILING_SECONDS)
         self.shard_calls = 0  # that there have ever been
@@ -78,8 +78,11 @@ class GrammarCache:
             entry = _Entry(text, ticket, self._memory.account(ticket))
             self._entries[text] = entry
             self._start(entry)
+        elif self._idle.pop(entry, None):
+            entry.ticket = ticket
+            entry.memory = self._memory.account(ticket)
+            self._start(entry)
         entry.users += 1
-        self._idle.pop(entry, None)
         until.callback(self._release, entry)
         await asyncio.shield(entry.task)
         assert entry.grammar
@@ -94,10 +97,10 @@ class GrammarCache:
         for entry in list(self._entries.values()):
             if entry.grammar and entry.grammar.is_compiled:
                 entry.grammar.is_compiled = False
-                if entry.users:
-                    self._start(entry)
-                else:
+                if not entry.users:
                     self._remove(entry)
+                elif entry.task.done():
+                    self._start(entry)
 
     def stop(self, reason: str) -> None:
         self._stop_reason = reason
@@ -112,13 +115,16 @@ class GrammarCache:
         try:
             if entry.grammar is None:
                 result = await self._try(entry)
-                await entry.memory.take(result.memory_bytes)
                 entry.grammar = Grammar(next(self._ids), *result)
-            await self._compile(entry, entry.grammar)
+            if not entry.memory.held:
+                await entry.memory.take(entry.grammar.memory_bytes)
+            if not entry.grammar.is_compiled:
+                await self._compile(entry, entry.grammar)
         except Exception as error:
             self._remove(entry)
             if entry.grammar:
-                self._on_failure(entry.grammar, error)
+                entry.grammar.error = error
+                self._on_failure(entry.grammar)
             raise
         self._on_ready()
         if not entry.users:
@@ -182,10 +188,10 @@ class GrammarCache:
         entry.users -= 1
         if entry.users or entry.is_in_shard_call:  # a shard's compile cannot be ended, and its trial bounds it
             return
+        entry.task.cancel()
         if entry.grammar and entry.grammar.is_compiled:
             self._make_idle(entry, entry.grammar)
         else:
-            entry.task.cancel()
             self._remove(entry)
 
     def _make_idle(self, entry: _Entry, grammar: Grammar) -> None:

@@ -21,6 +21,8 @@ from trifocal_shard.state.group import RowGroup
 from trifocal_shard.state.slots import SlotTable
 
 LOGITS_ROWS = 128  # at a time: those of a whole chunk, or of a huge batch, could take gigabytes
+# A CPU takes fewer of a large vocabulary's. Above this size, malloc maps each temporary anew, and its pages fault.
+_CPU_LOGITS_BYTES = 24 << 20
 
 
 class StepOutput:
@@ -46,6 +48,9 @@ class ModelRunner:
         self.device = decoder.kernels.device
         self.flops_per_token = decoder.flops_per_token
         self.flops_per_key = decoder.flops_per_key
+        self._logits_rows = LOGITS_ROWS
+        if self.device.type == "cpu":
+            self._logits_rows = min(LOGITS_ROWS, _CPU_LOGITS_BYTES // (4 * decoder.config.vocab_size))
         self._spare_page = pages  # for the padding of CUDA graphs
         self._cache = decoder.new_cache(pages + 1, PAGE_SIZE)
         self._graphs: DecodeGraphs | None = None
@@ -100,8 +105,8 @@ class ModelRunner:
             return SamplerOutput.empty(0, 0, self.device)
         hidden = self._select(hidden, [each.logits_index for each in samples])
         outputs = []
-        for start in range(0, len(samples), LOGITS_ROWS):
-            part = slice(start, start + LOGITS_ROWS)
+        for start in range(0, len(samples), self._logits_rows):
+            part = slice(start, start + self._logits_rows)
             pending = None if pending_token_ids is None else pending_token_ids[part]
             metadata = SamplingMetadata.gather(samples[part], slots, pending)
             outputs.append(sample(self.decoder.logits(hidden[part]), metadata, self.decoder.kernels))
@@ -117,8 +122,8 @@ class ModelRunner:
                 continue
             own_hidden = hidden[inputs.query_starts[index] :]
             next_ids = group.prompt[chunk.start + 1 : chunk.stop + 1].astype(np.int64)
-            for start in range(0, len(next_ids), LOGITS_ROWS):
-                ids = upload(next_ids[start : start + LOGITS_ROWS], self.device)
+            for start in range(0, len(next_ids), self._logits_rows):
+                ids = upload(next_ids[start : start + self._logits_rows], self.device)
                 logprobs = self.decoder.logits(own_hidden[start : start + len(ids)]).log_softmax(-1)
                 scored.append((group, logprobs.gather(-1, ids[:, None])[:, 0]))
         return scored

@@ -22,7 +22,12 @@ class CompiledGrammars:
 
     def compile(self, call: pb.CompileCall) -> str:
         """Return why the grammar cannot be compiled, or an empty string. This is for threads other than the model's."""
-        matcher = compile_grammar(self._tokenizer, call.grammar)
+        try:
+            matcher = compile_grammar(self._tokenizer, call.grammar)
+        except (
+            BaseException
+        ) as failure:  # the library promises not to raise, but a panic in it is not even an Exception
+            return repr(failure)[:500]
         error = grammar_error(matcher)
         if not error:
             self._matchers[call.grammar_id] = matcher

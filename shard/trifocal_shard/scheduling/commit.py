@@ -136,7 +136,9 @@ class StepCommit:
                 self._fail(rows, failure, is_own_fault=True)
                 return []
         beams = step_beams(rows, tokens, self._running)
-        if not beams:
+        if beams:
+            self._reply.beam_lengths[beams[0].group.id] = len(beams[0].generated)
+        else:
             report_beams(rows[0].group, self._reply)
         return beams
 

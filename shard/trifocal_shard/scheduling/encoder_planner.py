@@ -1,5 +1,6 @@
 """Decides what the vision tower does in a step."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from trifocal_shard.scheduling.plan import EncoderWork
 from trifocal_shard.state.group import ImageSpan
 
 MAX_PAUSED_JOBS = 2  # each can hold a gigabyte of activations
+_SMALL_JOB_SHARE = 1 / 8  # of the pixels of each of those. One job so small may pause beside them.
 
 
 @dataclass
@@ -63,8 +65,7 @@ class EncoderPlanner:
     def _new_job(self, first: NeededImage, step: EncoderSlice) -> EncoderJob | None:
         """Start a job for an image and any that fit beside it. Return None if it would pause, and too many have."""
         first_flops = self._flops_alone(first)
-        paused = {image.job for image in self.cache.needed.values() if image.job and not image.job.is_end_planned}
-        if first_flops > step.budget.left and (len(paused) >= MAX_PAUSED_JOBS or step.is_pause_awaited):
+        if first_flops > step.budget.left and (step.is_pause_awaited or not self._may_pause(first)):
             step.is_pause_awaited = True
             return None
 
@@ -85,6 +86,13 @@ class EncoderPlanner:
         for image in images:
             image.job = job
         return job
+
+    def _may_pause(self, image: NeededImage) -> bool:
+        paused = {each.job for each in self.cache.needed.values() if each.job and not each.job.is_end_planned}
+        if len(paused) != MAX_PAUSED_JOBS:
+            return len(paused) < MAX_PAUSED_JOBS
+        least = min(sum(math.prod(each.span.shape) for each in job.images) for job in paused)
+        return math.prod(image.span.shape) <= _SMALL_JOB_SHARE * least
 
     def _flops_alone(self, image: NeededImage) -> float:
         if image.flops is None:

@@ -45,8 +45,8 @@ class PrefillPlanner:
         self._limits = limits
         self._slice_count = 0
 
-    def plan(self, call: pb.PrefillCall, holds_tokens: bool) -> PrefillSlice:
-        """Plan a call's slice. `holds_tokens` says that its reply has tokens already, which wait for the slice."""
+    def plan(self, call: pb.PrefillCall, running_rows: int, holds_tokens: bool) -> PrefillSlice:
+        """Plan a call's slice, for which the step's `running_rows` wait, and if it `holds_tokens`, its reply's."""
         # Look every prompt up in the prefix cache, where other rows may have added pages since the last slice.
         for row in self._running.prefilling:
             row.group.cached_tokens += self._running.kv_cache.match_prefix(row)
@@ -55,7 +55,6 @@ class PrefillPlanner:
             self._encoder.cache.receive_pixels(pixels.digest, pixels.data)
 
         # The router's figure rests on earlier steps, and the batch may have grown since.
-        running_rows = len(self._running.batch(call.batch_id))
         least_flops = running_rows * _LEAST_PROMPT_TOKENS_PER_RUNNING_ROW * self._limits.flops_per_token
         busy_flops = max(call.flops, least_flops)
         is_idle = running_rows == 0 and not holds_tokens

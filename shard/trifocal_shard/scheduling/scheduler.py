@@ -8,6 +8,7 @@ from trifocal_shard.cache.kv_cache import PageCopy
 from trifocal_shard.cache.page_pool import PAGE_SIZE, OutOfPagesError, pages_for
 from trifocal_shard.scheduling.plan import Chunk, StepPlan
 from trifocal_shard.scheduling.prefill import PrefillSlice
+from trifocal_shard.scheduling.row_turns import rows_in_turn
 from trifocal_shard.scheduling.running import RunningRequests
 from trifocal_shard.state.group import RowGroup
 from trifocal_shard.state.row import Row
@@ -28,17 +29,31 @@ class StepScheduler:
         self._running = running
         self._kv_cache = running.kv_cache
         self._drafter = drafter
+        self._shared_steps = 0
 
-    def plan(self, batch_id: int, prefill: PrefillSlice, reply: pb.StepReply) -> StepPlan:
-        """Plan a step for a batch and a slice of prompt work. Preemptions are noted in `reply`."""
-        decodes = [_next_token_of(row, row.computed) for row in self._running.batch(batch_id).rows]
+    def rows_to_decode(self, batch_id: int, rows_per_caller: int) -> list[Row]:
+        """Return the batch's rows whose turn the next step is, in their order. That is all, if there is no limit."""
+        rows = self._running.batch(batch_id).rows
+        if not rows_per_caller:
+            return rows
+        self._shared_steps += 1
+        in_turn = rows_in_turn(rows, rows_per_caller, self._shared_steps)
+        return [row for row in rows if row in in_turn]
+
+    def plan(self, batch_id: int, rows: list[Row], prefill: PrefillSlice, reply: pb.StepReply) -> StepPlan:
+        """Plan a step for rows of a batch and a slice of prompt work. Preemptions are noted in `reply`."""
+        decodes = [_next_token_of(row, row.computed) for row in rows]
         page_copies = self._reserve_or_preempt(decodes + prefill.chunks, reply)
         decodes = [chunk for chunk in decodes if not chunk.row.is_released]
         prefills = [chunk for chunk in prefill.chunks if not chunk.row.is_released]
         if self._drafter:
             decodes = [self._with_draft(chunk, self._drafter) for chunk in decodes]
+        batch = self._running.batch(batch_id)
+        if len(decodes) < len(batch):
+            decoded = {chunk.row for chunk in decodes}
+            batch = batch.filter([index for index, row in enumerate(batch.rows) if row in decoded])
         return StepPlan(
-            batch=self._running.batch(batch_id),
+            batch=batch,
             decodes=decodes,
             prefills=prefills,
             page_copies=page_copies,

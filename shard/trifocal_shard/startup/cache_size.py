@@ -26,7 +26,8 @@ def count_pages(model: Model, call: pb.WarmupCall, max_request_tokens: int, conf
     else:
         # The prefix cache fills whatever it is given, so a CPU's memory is not all taken.
         most = psutil.virtual_memory().available // config.local_ranks.count // page_bytes
-        enough = max(_CPU_CACHE_BYTES // config.ranks.count // page_bytes, pages_for(max_request_tokens))
+        beside_a_full_request = pages_for(max_request_tokens + max_request_tokens // 8)  # so that others still run
+        enough = max(_CPU_CACHE_BYTES // config.ranks.count // page_bytes, beside_a_full_request)
         default = min(most // 2, enough)
 
     wanted = pages_for(call.max_batch_total_tokens) or default

@@ -137,16 +137,17 @@ class ChatReply(Reply):
 
     def __init__(self, body: ChatBody, generations: list[Generation], model_id: str, tools: Tools | None) -> None:
         super().__init__(body, generations, model_id)
-        self._tools = tools
+        self._has_tools = tools is not None
+        self._allows_parallel_calls = bool(tools and tools.parallel)
         self._tool_parsers: dict[int, ToolCallParser] = {}  # by choice
 
     def _text_fields(self, index: int, generation: Generation, tokens: list[Token], is_first: bool) -> Json:
         message: Json = {"role": "assistant"} if is_first else {}
         message["content"] = "".join(token.text for token in tokens)
         fields: Json = {"delta" if self.body.stream else "message": message}
-        if self._tools:
+        if self._has_tools:
             if is_first:
-                self._tool_parsers[index] = ToolCallParser(self._tools.parallel)
+                self._tool_parsers[index] = ToolCallParser(self._allows_parallel_calls)
             parser = self._tool_parsers[index]
             finish = tokens[-1].finish
             message |= self._parse_tool_calls(parser, message["content"], is_last=bool(finish))

@@ -59,6 +59,12 @@ class Body(_SamplingFields, ProcessorOptions, CallerFields):
             return self.max_pixels
         return self.mm_processor_kwargs.max_pixels
 
+    def drop_inputs(self) -> bool:
+        self.model = None
+        self.logit_bias = None
+        self.response_format = None
+        return super().drop_inputs()
+
     def _to_params(self, generation_config: Mapping[str, Any], **overrides: Any) -> Params:
         """Translate the sampling fields. Those of `overrides` that are not None take their place."""
         fields = {name: getattr(self, name) for name in _SAMPLING_NAMES}
@@ -125,9 +131,11 @@ class ChatBody(Body):
         )
         return Request(prompt, params)
 
-    def drop_prompt(self) -> bool:
+    def drop_inputs(self) -> bool:
         self.messages = []
-        return True
+        self.tools = None
+        self.tool_choice = None
+        return super().drop_inputs()
 
     def offered_tools(self) -> Tools | None:
         """Return the tools as `tool_choice` offers them, or None if the model is to see none."""
@@ -194,7 +202,7 @@ class CompletionBody(Body):
             requests.append(Request(replace(prompt, max_pixels=self.pixel_limit), params))
         return requests
 
-    def drop_prompt(self) -> bool:
+    def drop_inputs(self) -> bool:
         if not self.echo:
             self.prompt = ""
-        return not self.echo
+        return super().drop_inputs() and not self.echo

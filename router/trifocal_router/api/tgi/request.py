@@ -131,10 +131,11 @@ class GenerateBody(CallerFields):
         )
         return Request(prompt, params)
 
-    def drop_prompt(self) -> bool:
+    def drop_inputs(self) -> bool:
+        self.parameters.grammar = None
         if not self.parameters.return_full_text:
             self.inputs = ""
-        return not self.inputs
+        return super().drop_inputs() and not self.inputs
 
 
 class CompatibleBody(GenerateBody):

@@ -136,12 +136,16 @@ class Fetcher:
         """Return a response's body. Bytes are counted as they are decompressed, whatever length it declares."""
         self._check_size(response.content_length or 0)
         file = io.BytesIO()
+        taken = 0
         async for chunk in response.content.iter_chunked(_CHUNK_BYTES):
             self._check_size(len(chunk))
             self._bytes_left -= len(chunk)
-            with self._timeout_stopped():
-                await self._memory.take(len(chunk))
             file.write(chunk)
+            if file.tell() > taken:  # all that is announced at once, so that the budget does not fill with halves
+                more = max(file.tell(), response.content_length or 0) - taken
+                with self._timeout_stopped():
+                    await self._memory.take(more)
+                taken += more
         return file.getvalue()
 
     @contextmanager
