@@ -82,6 +82,11 @@ class Generation:
         return [choice for choice in self.choices if not choice.finish]
 
     @property
+    def has_started(self) -> bool:
+        """Whether its prompt has been computed."""
+        return self.cached_tokens is not None
+
+    @property
     def open_rows(self) -> int:
         return self.params.beam_width or len(self.open_choices())
 
@@ -89,7 +94,7 @@ class Generation:
         if done.images_encoded:
             self.timeline.note_vision(done)
         self.timeline.enter("decode")
-        if self.cached_tokens is None:  # a resumed request finishes its prompt again
+        if not self.has_started:  # a resumed request finishes its prompt again
             self.cached_tokens = done.cached_tokens
             self.prompt_logprobs = list(done.logprobs)
             self.images_encoded = done.images_encoded

@@ -51,7 +51,12 @@ class EngineCore:
         self._prefill_planner = PrefillPlanner(
             self.running,
             EncoderPlanner(self._encoder_cache, encoder.joint_flops, encoder.ranks.count),
-            PrefillLimits(config.max_batch_prefill_tokens, runner.flops_per_token, runner.flops_per_key),
+            PrefillLimits(
+                config.max_batch_prefill_tokens,
+                runner.flops_per_token,
+                runner.flops_per_key,
+                runner.flops_per_scored_token,
+            ),
         )
         self._scheduler = StepScheduler(self.running, drafter)
         self._encoder_runner = EncoderRunner(encoder, self._encoder_cache)

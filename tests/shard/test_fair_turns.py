@@ -100,6 +100,16 @@ def test_a_callers_many_rows_take_turns_while_another_has_few_and_get_the_same_a
     assert answers(True) == answers(False)
 
 
+def test_scoring_a_prompt_counts_in_a_slices_work():
+    def most_tokens_in_a_slice(prompt_logprobs):
+        simulation = Simulation()
+        simulation.submit([text(0, 2000)], params(1, prompt_logprobs=prompt_logprobs))
+        simulation.run()
+        return simulation.runner.most_prompt_tokens
+
+    assert most_tokens_in_a_slice(True) < most_tokens_in_a_slice(False) / 4
+
+
 def test_a_small_image_may_pause_beside_two_large_ones():
     simulation = Simulation()
     for seed, size in enumerate([900, 800]):

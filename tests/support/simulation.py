@@ -48,7 +48,7 @@ class ListedOutput:
 class HashingRunner:
     """For each token, its cache has the id, the three positions and the image embedding."""
 
-    flops_per_token, flops_per_key = TOKEN_FLOPS, 0
+    flops_per_token, flops_per_key, flops_per_scored_token = TOKEN_FLOPS, 0, 9 * TOKEN_FLOPS
 
     def __init__(self, pages):
         self.cache = np.zeros((pages, PAGE_SIZE, 5), np.int64)

@@ -66,6 +66,7 @@ class Decoder:
         itemsize = self.kernels.dtype.itemsize
         layer_weights = sum(layer.weight_count for layer in self.layers)
         self.flops_per_token = 2 * layer_weights
+        self.flops_per_logit_row = 2 * config.hidden_size * config.vocab_size // self.ranks.count
         self.flops_per_key = sum(layer.mixer.flops_per_key for layer in self.layers)  # for each key that a token sees
         self.cache_bytes_per_token = itemsize * sum(layer.mixer.cache_values_per_token for layer in self.layers)
         self.weight_bytes = (layer_weights + self.head.weight_count) * (1 if config.int8 else itemsize)

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from trifocal_router.errors import BodyTimeoutError, BodyTooLargeError, InvalidRequestError, NotJsonError, describe
 from trifocal_router.fairness.budget import Account
+from trifocal_router.fairness.workers import join_bytes
 from trifocal_router.intake.costs import SECONDS_PER_BYTE, SECONDS_PER_ITEM
 from trifocal_router.options import Options
 
@@ -60,9 +61,7 @@ async def read_body(http_request: HttpRequest, options: Options, memory: Account
             f"the request's body stalled after {size} bytes: the next {_BYTES_PER_TIMEOUT >> 10} KiB did not come in "
             f"{options.body_timeout} s (--body-timeout)"
         ) from None
-    # Unlike most copying, a join of bytes releases the GIL.
-    data = await asyncio.to_thread(b"".join, chunks) if size > 8 * _BYTES_AHEAD else b"".join(chunks)
-    return RawBody(data, size * SECONDS_PER_BYTE + (commas + brackets) * SECONDS_PER_ITEM)
+    return RawBody(await join_bytes(chunks), size * SECONDS_PER_BYTE + (commas + brackets) * SECONDS_PER_ITEM)
 
 
 def parse_body(data: bytes, body_type: type[BodyT]) -> BodyT:

@@ -6,17 +6,20 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from trifocal_router.errors import UnavailableError
 from trifocal_router.fairness.budget import Budget
 from trifocal_router.fairness.ticket import Ticket
+from trifocal_telemetry.heap import trim_heap
 
 T = TypeVar("T")
 
 _TEXT_SECONDS = 0.4  # of work that runs at once, beside one job of any length
 _PIXELS_PER_WORKER = 32_000_000  # that are decoded at once, beside one image of any size
 _JOBS_PER_BUDGET = 8  # and for each media worker; a smaller job takes this part of the budget all the same
+_LONG_JOIN_BYTES = 4 << 20
 
 
 class Workers:
@@ -44,6 +47,8 @@ class Workers:
     async def decode(self, ticket: Ticket, kind: str, pixels: int, job: Callable[[], T]) -> T:
         """Run a job that decodes an image or a video, and holds so many pixels at a time."""
         budget = self.videos if kind == "video" else self.images
+        if pixels > budget.capacity:
+            job = partial(_then_trim, job)
         return await self._run(budget, ticket, max(pixels, _PIXELS_PER_WORKER / _JOBS_PER_BUDGET), job, rests=False)
 
     def stop(self, reason: str) -> None:
@@ -73,3 +78,18 @@ class Workers:
 
         future.add_done_callback(close_account)
         return await asyncio.wrap_future(future)
+
+
+async def join_bytes(chunks: list[bytes]) -> bytes:
+    """Join what has been received. A long join needs a thread but no budget: it is quick, and releases the GIL."""
+    if sum(map(len, chunks)) < _LONG_JOIN_BYTES:
+        return b"".join(chunks)
+    return await asyncio.to_thread(b"".join, chunks)
+
+
+def _then_trim(job: Callable[[], T]) -> T:
+    """Run a job that frees much memory. malloc would keep that for this thread, and the next may run on another."""
+    try:
+        return job()
+    finally:
+        trim_heap()

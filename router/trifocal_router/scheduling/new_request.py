@@ -22,7 +22,7 @@ def new_request(generation: Generation, request_id: int) -> pb.NewRequest:
         min_new_tokens=params.min_tokens,
         stop_token_ids=sorted(generation.stop_token_ids),
         beam_search=pb.BeamSearch(width=params.beam_width or 0, length_penalty=params.length_penalty),
-        prompt_logprobs=params.prompt_logprobs and generation.cached_tokens is None,
+        prompt_logprobs=params.prompt_logprobs and not generation.has_started,
         grammar_id=generation.grammar.id if generation.grammar else 0,
         traceparent=traceparent_of(generation.timeline.span),
     )

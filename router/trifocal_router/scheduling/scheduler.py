@@ -171,6 +171,8 @@ class Scheduler:
             return True
         if self.quarantine:
             return False  # a failure can be blamed on a call only if it is the only one
+        if self._last_reply.prefilling_rows and not any(each.has_started for each in self.running.values()):
+            return False  # while nothing decodes, slices are long, and a newcomer should not wait for a queued one too
         return len(self._in_flight) == 1 and self._in_flight[0].steps_left <= self._in_flight[0].lead_steps
 
     # The queue.
@@ -266,7 +268,8 @@ class Scheduler:
         prefill.new_batch_id = _JOINING_BATCH
         prefill.flops = self._pace.flops(is_shared=bool(prefill.rows_per_caller))
         has_two_batches = self.quarantine.on_trial is not None and len(self.running) > 1  # so the other one waits
-        prefill.idle_flops = prefill.flops if has_two_batches else self._pace.idle_flops
+        joins_other_prompts = call.has_new_requests and self._last_reply.prefilling_rows > 0
+        prefill.idle_flops = prefill.flops if has_two_batches or joins_other_prompts else self._pace.idle_flops
         self._add_pixels(prefill, call)
         self._begin_call(call)
         return [prefill, pb.ConcatenateCall(batch_ids=[prefill.batch_id, _JOINING_BATCH])]

@@ -23,6 +23,7 @@ from trifocal_shard.state.slots import SlotTable
 LOGITS_ROWS = 128  # at a time: those of a whole chunk, or of a huge batch, could take gigabytes
 # A CPU takes fewer of a large vocabulary's. Above this size, malloc maps each temporary anew, and its pages fault.
 _CPU_LOGITS_BYTES = 24 << 20
+_FLOPS_PER_LOGIT = 200  # what a softmax costs, measured in the operations of a matrix product
 
 
 class StepOutput:
@@ -48,6 +49,7 @@ class ModelRunner:
         self.device = decoder.kernels.device
         self.flops_per_token = decoder.flops_per_token
         self.flops_per_key = decoder.flops_per_key
+        self.flops_per_scored_token = decoder.flops_per_logit_row + _FLOPS_PER_LOGIT * decoder.config.vocab_size
         self._logits_rows = LOGITS_ROWS
         if self.device.type == "cpu":
             self._logits_rows = min(LOGITS_ROWS, _CPU_LOGITS_BYTES // (4 * decoder.config.vocab_size))

@@ -20,6 +20,7 @@ class PrefillLimits:
     max_tokens: int  # in one step
     flops_per_token: int
     flops_per_key: int  # for each key that a token attends to
+    flops_per_scored_token: int  # more, in a prompt whose log-probabilities are asked for
 
 
 @dataclass
@@ -125,7 +126,8 @@ class PrefillPlanner:
     def _token_flops(self, row: Row) -> int:
         """Return roughly what a token in the middle of the row's next chunk costs."""
         keys = row.computed + min(len(row) - row.computed, _USUAL_CHUNK_TOKENS) // 2
-        return self._limits.flops_per_token + self._limits.flops_per_key * keys
+        for_scoring = 0 if row.group.prompt_logprobs is None else self._limits.flops_per_scored_token
+        return self._limits.flops_per_token + self._limits.flops_per_key * keys + for_scoring
 
 
 def _is_worked_on(row: Row, call: pb.PrefillCall) -> bool:

@@ -1,7 +1,6 @@
 """Fetches the images and videos that a request names by URL."""
 
 import asyncio
-import io
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from urllib.parse import urljoin, urlsplit
 
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.fairness.budget import Account
+from trifocal_router.fairness.workers import join_bytes
 from trifocal_router.intake.media.addresses import is_allowed, is_public
 from trifocal_router.options import Options
 from trifocal_router.request import InputPrompt, map_sources
@@ -18,7 +18,7 @@ from trifocal_router.request import InputPrompt, map_sources
 _MAX_REDIRECTS = 5
 _MAX_CONCURRENT_FETCHES = 8  # for one request
 _REDIRECT_STATUSES = 301, 302, 303, 307, 308
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 17  # which also bounds what a connection reads in one turn of the event loop
 
 
 class FetchError(InvalidRequestError):
@@ -135,18 +135,20 @@ class Fetcher:
     async def _read(self, response: Any) -> bytes:
         """Return a response's body. Bytes are counted as they are decompressed, whatever length it declares."""
         self._check_size(response.content_length or 0)
-        file = io.BytesIO()
+        chunks = []
+        size = 0
         taken = 0
         async for chunk in response.content.iter_chunked(_CHUNK_BYTES):
             self._check_size(len(chunk))
             self._bytes_left -= len(chunk)
-            file.write(chunk)
-            if file.tell() > taken:  # all that is announced at once, so that the budget does not fill with halves
-                more = max(file.tell(), response.content_length or 0) - taken
+            chunks.append(chunk)
+            size += len(chunk)
+            if size > taken:  # all that is announced at once, so that the budget does not fill with halves
+                more = max(size, response.content_length or 0) - taken
                 with self._timeout_stopped():
                     await self._memory.take(more)
                 taken += more
-        return file.getvalue()
+        return await join_bytes(chunks)
 
     @contextmanager
     def _timeout_stopped(self) -> Iterator[None]:
