@@ -78,4 +78,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The KV cache of {{ $labels.instance }} is {{ $value | humanizePercentage }} full, with preemptions"
-          description: Work is being done twice. Raise --max-batch-total-tokens, or lower --max-concurrent-requests.
+          description: Work is being done twice. Raise --max-batch-total-tokens, or lower --max-batch-rows.

@@ -1,6 +1,6 @@
 """On a CPU an answer is the same to the last bit, whatever the batch, the chunks and the caches do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -10,6 +10,7 @@ from tests.support.engines import chat, finished, greedy, one_by_one, outcome, r
 from tests.support.pictures import picture
 from tests.support.twins import TWINS
 from trifocal_router.errors import InvalidRequestError
+from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.params import Params
 from trifocal_router.request import ChatPrompt, RawPrompt, Request, VideoItem
 from trifocal_router.scheduling import scheduler
@@ -84,7 +85,7 @@ async def test_padded_static_buffers_and_steps_launched_ahead(setup, solo):
     """This is a GPU's decode path, less the capture. Overlap scheduling runs in the batches that have no beams."""
     setup.twins_only()
     async with setup.start(as_on_a_gpu=True, max_batch_total_tokens=20 * 32) as engine:
-        with patch.object(Pace, "decode_steps", 16):
+        with patch.object(Pace, "decode_steps", lambda self, rows: 16):
             for chosen in [0, 1, 2, 4], [2, 4, 2], [0, 1, 2, 3, 4, 2, 2, 2, 2]:
                 generations = await together(engine, [requests()[index] for index in chosen])
                 assert list(map(outcome, generations)) == [solo[index] for index in chosen]
@@ -171,11 +172,27 @@ async def test_every_family_under_batching_chunking_cache_hits_and_preemption(fa
     tokens = max(len(generation.prompt) for generation in alone) + 6 * 32
     async with running(folder, max_batch_prefill_tokens=19, max_stall_ms=1, max_batch_total_tokens=tokens) as engine:
         hungry = greedy(chat("Hi"), 90, n=engine.info.pages // 5, ignore_eos=True)
-        crowded = (await together(engine, [hungry] * 2 + asked))[2:]
+        of_one_caller = [replace(each, ticket=hungry.ticket) for each in [hungry] * 2 + asked]  # so they go in order
+        crowded = (await together(engine, of_one_caller))[2:]
         _, cached = await one_by_one(engine, asked[:1] * 2)
         health = await engine.health()
     assert list(map(outcome, [*crowded, cached])) == list(map(outcome, [*alone, alone[0]]))
     assert health.merges and health.preemptions and cached.cached_tokens
+
+
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+async def test_rows_that_take_turns(qwen, as_on_a_gpu):
+    light = greedy(chat("Hi"), 300, ignore_eos=True)
+    heavy = [replace(each, ticket=Ticket(1)) for each in requests()]
+    async with running(qwen, as_on_a_gpu=as_on_a_gpu) as engine:
+        alone = await one_by_one(engine, heavy)
+        with (
+            patch.object(Pace, "quick_rows", 3),
+            patch.object(engine.scheduler, "handle_reply", wraps=engine.scheduler.handle_reply) as replies,
+        ):
+            _, *crowded = await together(engine, [light, *heavy])
+    assert list(map(outcome, crowded)) == list(map(outcome, alone))
+    assert max(call.args[0].decoded_rows for call in replies.call_args_list) < sum(each.params.rows for each in heavy)
 
 
 async def test_more_images_in_flight_than_the_caches_hold(qwen):

@@ -10,15 +10,23 @@ from tests.release.surface import RELEASES, SURFACE, describe
 
 TOPICS = ["routes", "requests", "replies", "metrics", "installation", "flags", "variables", "python"]
 
+# Defaults that were raised on purpose, so that less is refused: the pinned value, and the one that stands for it now.
+WIDENED = {("max-concurrent-requests", "default 128"): "default None"}
+
 each_release = pytest.mark.parametrize(
     "release", sorted(file.parent for file in RELEASES.glob(f"*/{SURFACE}")), ids=lambda folder: folder.name
 )
 
 
+def widened(fact):
+    value = WIDENED.get((fact.name.removeprefix("--").replace("_", "-"), fact.value), fact.value)
+    return fact._replace(value=value)
+
+
 def assert_nothing_is_gone(release, topic, offered):
     pinned = {fact for fact in read_facts(release / SURFACE) if fact.topic == topic}
     assert pinned, f"{release.name} pins no {topic}"
-    if gone := sorted(pinned - offered):
+    if gone := sorted(fact for fact in pinned - offered if widened(fact) not in offered):
         pytest.fail("\n".join([f"{release.name} offered these, and they are gone:", *map(str, gone)]), pytrace=False)
 
 

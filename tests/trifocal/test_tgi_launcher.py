@@ -41,6 +41,7 @@ def test_the_defaults_are_tgis_but_for_its_model_and_its_body_limit(launch, capl
         "port": 3000,
         "grace": 90,
         "level": "INFO",
+        "max_concurrent_requests": 128,
         "max_best_of": 2,
         "max_stop_sequences": 4,
         "max_top_n_tokens": 5,
