@@ -29,6 +29,7 @@ def report(soak: Soak, log: Path) -> bool:
         _check("  left by their clients", verdicts["disconnected"]),
         _check("  answered wrongly", verdicts["wrong"], not verdicts["wrong"]),
         _check("  lost", verdicts["lost"], not verdicts["lost"]),
+        _check("  the longest, outages included", f"{soak.longest_request:.0f} s"),
         _check("Costly requests", sum(map(len, soak.costly_outcomes.values()))),
         *(_check_costly(name, soak.costly_outcomes[name]) for name in soak.costly_requests),
         _check("Kills", f"{kills['SIGKILL']} by SIGKILL, {kills['SIGSTOP']} by SIGSTOP", kills.total() > 0),

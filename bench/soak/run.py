@@ -64,6 +64,7 @@ class Soak:
         self.costly_outcomes: defaultdict[str, list[Outcome]] = defaultdict(list)
         self.rests: list[Rest] = []
         self.last_recovery = 0.0  # in seconds from the start
+        self.longest_request = 0.0  # in seconds, outages included
         self._http = http
         self._rng = Random(seed)
         self._in_flight: set[asyncio.Task] = set()
@@ -113,7 +114,9 @@ class Soak:
             case = self._rng.choice(bad if draw < 0.2 else good)
             request = asyncio.create_task(self._ask_and_judge(case))
             self._in_flight.add(request)
+            began = time.monotonic()
             verdict = await request
+            self.longest_request = max(self.longest_request, time.monotonic() - began)
             self._in_flight.remove(request)
             self.verdicts[verdict] += 1
 

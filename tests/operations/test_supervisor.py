@@ -10,7 +10,7 @@ import pytest
 from tests.support.engines import chat, finished, greedy, outcome, running, until
 from tests.support.forked_shards import ForkedShard
 from trifocal.runtime import processes
-from trifocal_router.errors import GenerationError
+from trifocal_router.errors import GenerationError, InvalidRequestError
 from trifocal_router.shard_client import ShardClient
 from trifocal_router.structured.formats import Format
 
@@ -124,3 +124,11 @@ async def test_after_a_crash_only_those_with_a_grammar_wait_for_its_compile(engi
         may_answer.set()
         await generation.result()
     assert outcome(generation) == expected
+
+
+async def test_a_grammar_that_new_shards_refuse_ends_its_requests(engine):
+    generation = await engine.start(greedy(chat("Hi"), 900, format=Format(regex="[0-9]{900}")))
+    await anext(aiter(generation))
+    with patch.object(ShardClient, "compile", return_value="no"), pytest.raises(InvalidRequestError, match="valid: no"):
+        engine.shards[0].kill()
+        await generation.result()

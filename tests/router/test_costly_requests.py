@@ -25,6 +25,7 @@ from trifocal_router.options import declarations
 from trifocal_router.request import RawPrompt
 from trifocal_router.structured import grammar_cache
 from trifocal_router.structured.formats import Format
+from trifocal_router.structured.trial import GrammarTrials, TrialResult
 
 SMALL = greedy(chat(encoded(picture(77, 60, 60)), "Hi"), 3)
 
@@ -150,6 +151,26 @@ async def test_slow_grammars_block_no_quick_one_and_end_with_their_clients(engin
 async def test_600_optional_properties_work(engine):
     (choice,) = (await finished(engine, greedy(chat("Hi"), 60, format=schema_of(600, "boolean")))).choices
     assert choice.text.lstrip().startswith("{") and choice.finish
+
+
+async def test_a_grammar_that_gives_up_inside_an_answer_is_the_requests_fault(engine):
+    """The trial is skipped, as if its walks had missed the place."""
+    with patch.object(GrammarTrials, "run", return_value=TrialResult(0.1, 0, 1)):
+        generation = await engine.start(greedy(chat("Hi"), 60, format=schema_of(1300)))
+    with pytest.raises(InvalidRequestError, match="the grammar gave up"):
+        await generation.result()
+
+
+async def test_slow_masks_count_as_more_rows_and_too_slow_ones_are_refused(engine):
+    request = greedy(chat("Hi"), 9, format=Format(regex="slow{9}"), n=2)
+    with patch.object(GrammarTrials, "run", return_value=TrialResult(0.1, 0.1, 1)):
+        with patch.object(engine.scheduler, "next_calls", list):
+            generations = [await engine.start(request) for _ in range(5)]
+        engine._send_calls()
+        assert len(engine.scheduler.running) == 2
+        await asyncio.gather(*(generation.result() for generation in generations))
+        with pytest.raises(InvalidRequestError, match="100 ms for each token of 6 choices"):
+            await engine.start(greedy(chat("Hi"), 9, format=request.params.format, n=6))
 
 
 async def test_a_grammar_is_compiled_once_and_kept_while_it_is_needed(engine):

@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from tests.support.engines import chat, finished, greedy, outcome, running
+from tests.support.engines import chat, finished, greedy, outcome, running, until
 from tests.support.pictures import encoded, picture
 from tests.support.videos import video_file
 from trifocal_router.errors import InvalidRequestError
@@ -134,3 +134,16 @@ async def test_requests_go_on_beside_urls_that_hang(site, qwen):
         assert "fetch" in [stage.name for stage in fetched.timeline.stages]
         for task in hanging:
             task.cancel()
+
+
+async def test_a_fetch_waits_for_memory_and_that_wait_does_not_count_against_its_time(site):
+    budget = Budget(len(PNG))
+    options = Options(allowed_media_hosts="127.0.0.1", media_timeout=1)
+    with budget.account(Ticket()) as earlier:
+        await earlier.take(1)
+        memory = budget.account(Ticket())
+        fetching = asyncio.create_task(Fetcher(options, memory).fetch_all([RawPrompt("", [site.url("/a.png")])]))
+        await until(lambda: budget.waiting)
+        await asyncio.sleep(options.media_timeout + 0.2)
+    (prompt,) = await fetching
+    assert prompt.media[0].source == PNG and memory.held == len(PNG)

@@ -6,6 +6,7 @@ import math
 import shutil
 import subprocess
 import sys
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -205,3 +206,14 @@ def test_the_checkpoints_defaults_and_closing(qwen, tmp_path, forked_shards):
     assert set(psutil.Process().children()) == before
     with pytest.raises(RuntimeError, match="closed"):
         llm.generate("Hi")
+
+
+def test_each_call_is_one_caller_with_its_priorities(llm):
+    scheduler = llm._background.engine.scheduler
+    with patch.object(scheduler, "submit", wraps=scheduler.submit) as submit:
+        llm.generate(["a", "b"], GREEDY, priority=[5, -1], use_tqdm=False)
+        llm.generate("c", GREEDY, use_tqdm=False)
+    first, second, other = (call.args[0].ticket for call in submit.call_args_list)
+    assert first.caller == second.caller != other.caller and {first.priority, second.priority} == {5, -1}
+    with pytest.raises(ValueError, match="one for each prompt"):
+        llm.generate(["a", "b"], GREEDY, priority=[1])
