@@ -15,14 +15,11 @@ _THREAD_CACHE_TUNABLE = "glibc.malloc.tcache_count"
 _AT_SECURE = 23  # from elf.h
 
 # The parameters of `mallopt`, from malloc.h.
-_M_MXFAST = 1
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 
 _SETTINGS = {
-    _M_ARENA_MAX: 1,  # `malloc_trim` cannot shrink the top of any other arena
-    _M_MXFAST: 0,  # small free blocks in fast bins would keep their large neighbours from merging
     # Between two trims, each step reuses the pages of the one before, instead of faulting new ones in.
     _M_MMAP_THRESHOLD: 32 << 20,  # the most that every glibc accepts
     _M_TRIM_THRESHOLD: 256 << 20,
@@ -46,6 +43,15 @@ def restart_without_thread_cache() -> None:
         return  # glibc drops the setting for an interpreter with capabilities, which would restart for ever
     tunables = f"{tunables}:{_THREAD_CACHE_TUNABLE}=0".removeprefix(":")
     os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": tunables})
+
+
+def use_one_arena() -> None:
+    """Have all threads share one heap, so that what a burst of work frees on one thread is of use on the others.
+
+    Without the thread cache they would take its lock for every small block, so this is not for a shard.
+    """
+    if _IS_GLIBC:
+        _libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def keep_heap_level(interval_seconds: float = _TRIM_INTERVAL_SECONDS) -> None:

@@ -26,7 +26,7 @@ from trifocal_router.api.app import create_app
 from trifocal_router.model_files import find_checkpoint
 from trifocal_router.options import KEY_VARIABLE, Options
 from trifocal_router.options.spec import Group
-from trifocal_telemetry.heap import keep_heap_level
+from trifocal_telemetry.heap import keep_heap_level, use_one_arena
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +63,7 @@ def serve(options: Options, hostname: str, port: int, grace_seconds: float, remo
         checkpoint = find_checkpoint(str(options.model_id), options.revision, ranks=None)
     else:
         options, checkpoint = resolve(options)
+    use_one_arena()
     keep_heap_level()
     _raise_open_file_limit()
     sys.setswitchinterval(_SWITCH_SECONDS)
