@@ -885,25 +885,27 @@ class StepReply(_message.Message):
 
     @_typing.final
     class Failure(_message.Message):
+        """All of the request's rows are dropped."""
+
         DESCRIPTOR: _descriptor.Descriptor
 
         REQUEST_ID_FIELD_NUMBER: _builtins.int
         MESSAGE_FIELD_NUMBER: _builtins.int
-        IS_OWN_FAULT_FIELD_NUMBER: _builtins.int
+        GRAMMAR_GAVE_UP_FIELD_NUMBER: _builtins.int
         request_id: _builtins.int
         message: _builtins.str
-        is_own_fault: _builtins.bool
-        """the request would fail so on any server"""
+        grammar_gave_up: _builtins.bool
+        """which any request under the same grammar id may have caused"""
         def __init__(
             self,
             *,
             request_id: _builtins.int = ...,
             message: _builtins.str = ...,
-            is_own_fault: _builtins.bool = ...,
+            grammar_gave_up: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["is_own_fault", b"is_own_fault", "message", b"message", "request_id", b"request_id"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar_gave_up", b"grammar_gave_up", "message", b"message", "request_id", b"request_id"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -13,6 +13,7 @@ from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.intake.pieces import Prompt
 from trifocal_router.params import Params
 from trifocal_router.structured.grammar import Grammar
+from trifocal_router.structured.grammar_cache import GrammarLease
 from trifocal_router.telemetry import metrics
 from trifocal_router.telemetry.timeline import Timeline
 from trifocal_router.text.detokenizer import Detokenizer, spelled_stop_ids
@@ -34,7 +35,7 @@ class Generation:
         tokenizer: Tokenizer,
         eos_token_ids: Sequence[int],
         timeline: Timeline | None = None,
-        grammar: Grammar | None = None,
+        grammar_lease: GrammarLease | None = None,
         ticket: Ticket | None = None,
     ) -> None:
         self.prompt = prompt
@@ -42,7 +43,7 @@ class Generation:
         self.params = params.model_copy(update={"logit_bias": {}, "format": None})  # large, and held in other forms
         self.tokenizer = tokenizer
         self.timeline = timeline or Timeline()
-        self.grammar = grammar
+        self.grammar_lease = grammar_lease
         self.ticket = ticket or Ticket()
         self.order_key: int | None = None  # given at its first admission, for life
         self.beam_length = 0  # of its beams in the shard, whose tokens come only at the end
@@ -54,7 +55,7 @@ class Generation:
         seed = secrets.randbits(53) if params.seed is None else params.seed
         choice_count = params.n if params.beam_width else params.rows
         self.choices = [Choice(index, (seed + index * _SEED_STRIDE) % 2**64) for index in range(choice_count)]
-        drops_first_space = prompt.supplies_space and not grammar
+        drops_first_space = prompt.supplies_space and not grammar_lease
         self._detokenizers = [Detokenizer(params, tokenizer, drops_first_space) for _ in self.choices]
 
         # Known when the prompt is done for the first time.
@@ -74,8 +75,12 @@ class Generation:
     # The scheduler's side.
 
     @property
+    def grammar(self) -> Grammar | None:
+        return self.grammar_lease.grammar if self.grammar_lease else None
+
+    @property
     def is_ready(self) -> bool:
-        """Whether it can be admitted. After a crash, its grammar has to be compiled again first."""
+        """Whether it can be admitted. After a crash or its failure, the grammar has to be compiled again first."""
         return self.grammar is None or self.grammar.is_compiled
 
     def open_choices(self) -> list[Choice]:
@@ -126,6 +131,8 @@ class Generation:
         self._changed.set()
         self.on_end()
         self.on_end = lambda: None  # drop the cycle through the engine, so that the pixels are freed at once
+        if self.grammar_lease:
+            self.grammar_lease.count_tokens(self.generated_tokens + self.beam_length * self.params.rows)
         self.until_started.close()
         self.until_ended.close()
 

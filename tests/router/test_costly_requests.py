@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.engines import chat, finished, greedy, running, until
+from tests.support.engines import chat, finished, greedy, outcome, running, until
 from tests.support.pictures import encoded, picture
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.processor import UnusableMediaError
@@ -22,7 +22,8 @@ from trifocal_router.intake import prompt as prompt_module
 from trifocal_router.intake.media import data_uri, images, prepare
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.options import declarations
-from trifocal_router.request import RawPrompt
+from trifocal_router.params import Params
+from trifocal_router.request import RawPrompt, Request
 from trifocal_router.structured import grammar_cache
 from trifocal_router.structured.formats import Format
 from trifocal_router.structured.trial import GrammarTrials, TrialResult
@@ -38,7 +39,8 @@ async def engine(qwen):
 
 
 async def assert_nothing_is_held(engine):
-    budgets = [engine.intake.fetched, engine.intake.prepared, engine.grammars.compiling, engine.workers.images]
+    budgets = [engine.intake.fetched, engine.intake.prepared, engine.workers.images]
+    budgets += [engine.grammars.compiling, engine.grammars.memory]
     await until(lambda: not any(budget.held or budget.waiting for budget in budgets))
 
 
@@ -189,6 +191,64 @@ async def test_a_grammar_is_compiled_once_and_kept_while_it_is_needed(engine):
             assert len((await generation.result())[0].text) == 11
         assert len((await finished(engine, digits(12))).choices[0].text) == 12
     assert engine.grammars.shard_calls == calls + 5
+
+
+@pytest.mark.parametrize("settings", [{}, {"n": 3, "temperature": 1, "seed": 5}, {"beam_width": 2, "n": 2}], ids=str)
+async def test_an_answer_that_breaks_a_grammars_lexer_costs_its_other_users_nothing(engine, settings):
+    """Answers that begin with 1 soon pass the lexer's limit. The trial is skipped, as if its walks had missed that."""
+    answer_format = Format(regex="0[0-9]{40}|1[0-9]{8}" + r"(\w?){90}" * 90)
+
+    def beginning_with(digit, **settings):
+        (token_id,) = engine.prompts.tokenizer.encode(digit)
+        params = {"max_tokens": 50, "temperature": 0, "logit_bias": {token_id: 8}} | settings
+        return Request(chat(picture(3), "Hi"), Params(format=answer_format, **params))
+
+    innocent = beginning_with("0", **settings)
+    with patch.object(GrammarTrials, "run", return_value=TrialResult(0.1, 0, 1)):
+        expected = outcome(await finished(engine, innocent))
+    with patch.object(engine.scheduler, "next_calls", list):
+        culprit = await engine.start(beginning_with("1"))
+        beside = await engine.start_all([innocent] * 2)
+    shared = culprit.grammar
+    engine._send_calls()
+    with pytest.raises(InvalidRequestError, match="the grammar gave up"):
+        await culprit.result()
+    for generation in beside:
+        await generation.result()
+        assert outcome(generation) == expected
+        assert generation.grammar is not shared
+    assert outcome(await finished(engine, innocent)) == expected
+    await assert_nothing_is_held(engine)
+
+
+async def test_a_grammar_that_has_served_many_tokens_is_compiled_afresh_and_not_tried_again(engine):
+    request = greedy(chat("Hi"), 50, format=Format(regex="[0-9]{30}x"))
+    grammars = [(await finished(engine, request)).grammar]
+    with (
+        patch.object(grammar_cache, "_TOKENS_PER_COPY", 50),
+        patch.object(GrammarTrials, "run", side_effect=AssertionError),
+        patch.object(engine.grammars, "_drop_from_shard", wraps=engine.scheduler.drop_grammar) as drop,
+    ):
+        grammars += [(await finished(engine, request)).grammar for _ in range(2)]
+    assert grammars[0] is grammars[1] is not grammars[2]
+    drop.assert_called_once_with(grammars[0].id)
+
+
+async def test_grammars_that_grow_fast_wait_for_memory_and_are_not_kept(engine):
+    def start(count):
+        return asyncio.create_task(engine.start(greedy(chat("Hi"), 5, format=Format(regex=f"growing{{{count}}}"))))
+
+    with patch.object(GrammarTrials, "run", return_value=TrialResult(0.1, 0, 1, growth_bytes=250 << 20)):
+        with patch.object(engine.scheduler, "next_calls", list):
+            first, _ = await asyncio.gather(start(1), start(2))
+            third = start(3)
+            await until(lambda: engine.grammars.memory.waiting)
+        engine._send_calls()
+        await (await third).result()
+        again = await start(1)
+        await again.result()
+    assert again.grammar is not first.grammar
+    await assert_nothing_is_held(engine)
 
 
 @pytest.fixture(scope="module")

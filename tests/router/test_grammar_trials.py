@@ -159,10 +159,11 @@ async def test_a_trial_that_is_out_of_time_passes_with_more(trials):
 async def test_ordinary_grammars_pass_with_a_real_vocabulary(real_tokenizer_json):
     trials = GrammarTrials(lambda: real_tokenizer_json, 151936, [151645])
     try:
-        for grammar in ordinary_grammars().values():
-            await trials.run(grammar, AMPLE_SECONDS)
+        results = {name: await trials.run(grammar, AMPLE_SECONDS) for name, grammar in ordinary_grammars().items()}
     finally:
         trials.close()
+    assert results["pydantic"].growth_bytes == results["any object"].growth_bytes == 0
+    assert results[r"[\w\s]{1,500}"].growth_bytes > 100 << 20
 
 
 @pytest.mark.slow

@@ -10,8 +10,8 @@ Until the fourth stage a prompt is still an `InputPrompt`, so a stage before it 
 """
 
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 from trifocal_models.processor import PreparedImage
@@ -32,8 +32,7 @@ from trifocal_router.options import Options
 from trifocal_router.params import Params
 from trifocal_router.request import InputPrompt, Request
 from trifocal_router.structured.constraint import grammar_of, tools_of
-from trifocal_router.structured.grammar import Grammar
-from trifocal_router.structured.grammar_cache import GrammarCache
+from trifocal_router.structured.grammar_cache import GrammarCache, GrammarLease
 from trifocal_router.telemetry.timeline import Timeline
 
 _MAX_LISTED_TOKENS = 1 << 18  # by `tokenize`, unless the model's context is longer
@@ -66,7 +65,10 @@ class Intake:
         self._shard_info = shard_info
 
     async def process(self, requests: Sequence[Request], timelines: Sequence[Timeline]) -> list[Generation]:
-        """Return a generation for each of the requests of one body, or raise for the first that is refused."""
+        """Return a generation for each of the requests of one body, or raise for the first that is refused.
+
+        They differ only in their prompts, and so have one grammar.
+        """
         options = self._options
         ticket = requests[0].ticket
         check_counts(requests, options, self._shard_info().vocab_size)
@@ -77,9 +79,8 @@ class Intake:
 
         with ExitStack() as unless_all_pass, self.fetched.account(ticket) as files:
             grammar_uses = [unless_all_pass.enter_context(ExitStack()) for _ in requests]
-            grammars = []
-            for request, timeline, use in zip(requests, timelines, grammar_uses, strict=True):
-                grammars.append(await self._prepare_grammar(request, timeline, use))
+            lease = await self._prepare_grammar(requests[0], timelines, grammar_uses[0])
+            leases = [lease, *(lease.share(use) if lease else None for use in grammar_uses[1:])]
 
             fetched = await self._fetch([request.prompt for request in requests], timelines, files)
 
@@ -89,7 +90,7 @@ class Intake:
             for index, request in enumerate(requests):
                 self._check_memory(memory, index, len(requests))
                 prompt = await self._build(fetched[index], max_tokens, memory, timelines[index])
-                generation = self._generation(request, prompt, len(requests), timelines[index], grammars[index])
+                generation = self._generation(request, prompt, len(requests), timelines[index], leases[index])
                 generation.until_started.callback(memory.release, await memory.settle(generation))
                 generation.until_ended.push(grammar_uses[index])
                 generations.append(generation)
@@ -108,8 +109,10 @@ class Intake:
             raise InvalidRequestError(f"the prompt has {len(prompt)} tokens, and at most {limit} are listed")
         return prompt
 
-    async def _prepare_grammar(self, request: Request, timeline: Timeline, until: ExitStack) -> Grammar | None:
-        """Return the request's grammar once the shards have compiled it, or None if it has none."""
+    async def _prepare_grammar(
+        self, request: Request, timelines: Sequence[Timeline], until: ExitStack
+    ) -> GrammarLease | None:
+        """Return a lease of the request's grammar once the shards have compiled it, or None if it has none."""
         tools = tools_of(request)
         answer_format = request.params.format
         if not (answer_format or tools):
@@ -119,19 +122,17 @@ class Intake:
         text = await self._workers.run(request.ticket, text_seconds(parts), write)
         if not text:
             return None
-        with timeline.inside("grammar compiling"):
-            grammar = await self._grammars.acquire(text, request.ticket, until)
-        check_masks(grammar, request.params)
-        return grammar
+        with _all_inside(timelines, "grammar compiling"):
+            lease = await self._grammars.acquire(text, request.ticket, until)
+        check_masks(lease.grammar, request.params)
+        return lease
 
     async def _fetch(
         self, prompts: list[InputPrompt], timelines: Sequence[Timeline], files: Account
     ) -> list[InputPrompt]:
         if not any(urls_in(prompt) for prompt in prompts):
             return prompts
-        with ExitStack() as stages:
-            for timeline in timelines:
-                stages.enter_context(timeline.inside("fetch"))
+        with _all_inside(timelines, "fetch"):
             return await Fetcher(self._options, files).fetch_all(prompts)
 
     def _check_memory(self, memory: PromptMemory, built_count: int, prompt_count: int) -> None:
@@ -190,8 +191,16 @@ class Intake:
         return image
 
     def _generation(
-        self, request: Request, prompt: Prompt, prompt_count: int, timeline: Timeline, grammar: Grammar | None
+        self, request: Request, prompt: Prompt, prompt_count: int, timeline: Timeline, lease: GrammarLease | None
     ) -> Generation:
         params = fit(prompt, request.params, self._shard_info(), self._options, prompt_count)
         eos_token_ids = self._prompts.processor.checkpoint.eos_token_ids
-        return Generation(prompt, params, self._prompts.tokenizer, eos_token_ids, timeline, grammar, request.ticket)
+        return Generation(prompt, params, self._prompts.tokenizer, eos_token_ids, timeline, lease, request.ticket)
+
+
+@contextmanager
+def _all_inside(timelines: Sequence[Timeline], stage: str) -> Iterator[None]:
+    with ExitStack() as stages:
+        for timeline in timelines:
+            stages.enter_context(timeline.inside(stage))
+        yield

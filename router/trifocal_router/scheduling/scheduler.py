@@ -153,9 +153,8 @@ class Scheduler:
             if generation := self.running.get(request_id):
                 generation.beam_length = length
         for failure in reply.failures:
-            if generation := self.running.get(failure.request_id):
-                error_type = InvalidRequestError if failure.is_own_fault else GenerationError
-                generation.end(error_type(failure.message))
+            if failure.request_id in self.running:
+                self._handle_failure(failure)
         for request_id in reply.preempted:
             if request_id in self.running:
                 self._requeue(request_id, "preemption")
@@ -165,6 +164,15 @@ class Scheduler:
     def end_call(self) -> None:
         """Note that the oldest Prefill or Decode in flight has sent its last reply."""
         self._in_flight.popleft()
+
+    def _handle_failure(self, failure: pb.StepReply.Failure) -> None:
+        generation = self.running[failure.request_id]
+        if not (failure.grammar_gave_up and generation.grammar_lease):
+            generation.end(GenerationError(failure.message))
+        elif generation.grammar_lease.replace_failed_copy():
+            self._requeue(failure.request_id, "preemption")
+        else:
+            generation.end(InvalidRequestError(failure.message))
 
     def _is_call_due(self) -> bool:
         if not self._in_flight:

@@ -7,12 +7,13 @@ _ROW_SECONDS = 0.002  # a mask that takes this long costs a step about as much a
 
 @dataclass(eq=False)
 class Grammar:
-    """What is known of a grammar, which all requests with the same text share."""
+    """One compiled copy of a grammar, and what its trial has shown."""
 
     id: int  # by which the shards know it
     compile_seconds: float
     mask_seconds: float  # for one token of one row
     memory_bytes: int
+    growth_bytes: int  # that answers may add, if they add much
     is_compiled: bool = False  # in the current shards
     error: Exception | None = None  # why new shards could not compile it
 

@@ -1,12 +1,20 @@
-"""Takes each grammar through its trial and into the shards, and keeps it there while requests need it."""
+"""Takes each grammar through its trial and into the shards, and keeps it there while requests need it.
+
+All rows under one compiled copy of a grammar share its lexer, even after llguidance's `deep_copy`. The lexer grows with
+the answers, and once it has passed a limit it fails for every row. So a copy is offered to new requests only for a
+while, and a request whose shared copy fails goes on with a copy of its own.
+"""
 
 import asyncio
+import hashlib
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Protocol
+
+from cachetools import LRUCache
 
 from trifocal_router.errors import GenerationError, InvalidRequestError, UnavailableError
 from trifocal_router.fairness.budget import Account, Budget
@@ -17,9 +25,11 @@ from trifocal_router.worker_process import WorkerUnavailableError
 
 QUICK_SECONDS = 0.25  # in which a usual grammar compiles
 _COMPILING_SECONDS = 1.0  # a budget for three quick grammars at once, beside one of any cost
-_NEEDED_BYTES = 256 << 20  # a budget for the grammars that requests need
+_NEEDED_BYTES = 512 << 20  # a budget for the grammars that requests need
 _IDLE_BYTES = 64 << 20
 _MAX_IDLE = 128
+_TOKENS_PER_COPY = 2048  # after which new requests get another
+_MAX_TRIAL_RESULTS = 1024
 
 
 class GrammarShard(Protocol):
@@ -28,13 +38,61 @@ class GrammarShard(Protocol):
 
 @dataclass(eq=False)
 class _Entry:
+    """One compiled copy of a grammar, from before its trial."""
+
     text: str
     ticket: Ticket  # of the request that brought it, in whose turns it is compiled
     memory: Account
     task: asyncio.Task[None] = field(init=False)  # which makes it ready for the current shards
     grammar: Grammar | None = None  # once it has passed its trial
     users: int = 0
+    leases: int = 0  # that it has ever had
+    tokens: int = 0  # that its past users have generated
     is_in_shard_call: bool = False
+
+
+class GrammarLease:
+    """One request's use of a compiled grammar, which stays in the shards until the lease is closed."""
+
+    def __init__(self, cache: "GrammarCache", entry: _Entry, ticket: Ticket) -> None:
+        self._cache = cache
+        self._ticket = ticket
+        self._join(entry)
+
+    @property
+    def grammar(self) -> Grammar:
+        assert self._entry.grammar
+        return self._entry.grammar
+
+    def share(self, until: ExitStack) -> "GrammarLease":
+        """Return a lease of the same copy, for another prompt of the body. It is closed with the stack."""
+        lease = GrammarLease(self._cache, self._entry, self._ticket)
+        until.callback(lease.close)
+        return lease
+
+    def count_tokens(self, tokens: int) -> None:
+        """Note how much the request has generated, and so may have added to the lexer."""
+        self._entry.tokens += tokens
+        if self._entry.tokens > _TOKENS_PER_COPY:
+            self._cache._withdraw(self._entry)
+
+    def replace_failed_copy(self) -> bool:
+        """Move to a copy of the request's own, unless nobody else has used the one that failed. Return which."""
+        failed = self._entry
+        self._cache._withdraw(failed)
+        if failed.leases == 1:
+            return False
+        self._join(self._cache._copy(failed, self._ticket))
+        self._cache._release(failed)
+        return True
+
+    def close(self) -> None:
+        self._cache._release(self._entry)
+
+    def _join(self, entry: _Entry) -> None:
+        self._entry = entry
+        entry.users += 1
+        entry.leases += 1
 
 
 class GrammarCache:
@@ -59,9 +117,11 @@ class GrammarCache:
         self._drop_from_shard = drop_from_shard
         self._on_ready = on_ready
         self._on_failure = on_failure
-        self._memory = Budget(_NEEDED_BYTES)
-        self._entries: dict[str, _Entry] = {}  # by text
-        self._idle: OrderedDict[_Entry, Grammar] = OrderedDict()  # compiled, and with no user; oldest first
+        self.memory = Budget(_NEEDED_BYTES)
+        self._entries: dict[_Entry, None] = {}  # oldest first
+        self._offered: dict[str, _Entry] = {}  # by text: those that new requests may use
+        self._idle: OrderedDict[_Entry, Grammar] = OrderedDict()  # offered, compiled, and with no user; oldest first
+        self._trial_results: LRUCache[bytes, TrialResult] = LRUCache(_MAX_TRIAL_RESULTS)  # by the text's digest
         self._ids = count(1)
         self._shard: GrammarShard | None = None
         self._shard_changed = asyncio.Event()
@@ -69,24 +129,22 @@ class GrammarCache:
 
     @property
     def awaits_shard(self) -> bool:
-        return any(entry.is_in_shard_call for entry in self._entries.values())
+        return any(entry.is_in_shard_call for entry in self._entries)
 
-    async def acquire(self, text: str, ticket: Ticket, until: ExitStack) -> Grammar:
-        """Return a grammar once the shards have compiled it, or refuse it. It is kept until the stack is closed."""
-        entry = self._entries.get(text)
+    async def acquire(self, text: str, ticket: Ticket, until: ExitStack) -> GrammarLease:
+        """Return a lease once the shards have compiled the grammar, or refuse it. It is closed with the stack."""
+        entry = self._offered.get(text)
         if entry is None:
-            entry = _Entry(text, ticket, self._memory.account(ticket))
-            self._entries[text] = entry
-            self._start(entry)
+            entry = self._add(text, ticket)
+            self._offered[text] = entry
         elif self._idle.pop(entry, None):
             entry.ticket = ticket
-            entry.memory = self._memory.account(ticket)
+            entry.memory = self.memory.account(ticket)
             self._start(entry)
-        entry.users += 1
-        until.callback(self._release, entry)
+        lease = GrammarLease(self, entry, ticket)
+        until.callback(lease.close)
         await asyncio.shield(entry.task)
-        assert entry.grammar
-        return entry.grammar
+        return lease
 
     def set_shard(self, shard: GrammarShard | None) -> None:
         """Note that new shards are ready, or with None that they are lost, and all that they had compiled."""
@@ -94,7 +152,7 @@ class GrammarCache:
         self._shard_changed.set()
         if shard is not None:
             return
-        for entry in list(self._entries.values()):
+        for entry in list(self._entries):
             if entry.grammar and entry.grammar.is_compiled:
                 entry.grammar.is_compiled = False
                 if not entry.users:
@@ -107,6 +165,17 @@ class GrammarCache:
         self._shard_changed.set()
         self._trials.close()
 
+    def _add(self, text: str, ticket: Ticket, grammar: Grammar | None = None) -> _Entry:
+        entry = _Entry(text, ticket, self.memory.account(ticket), grammar)
+        self._entries[entry] = None
+        self._start(entry)
+        return entry
+
+    def _copy(self, entry: _Entry, ticket: Ticket) -> _Entry:
+        """Start to compile an entry's grammar again, for one request."""
+        assert entry.grammar
+        return self._add(entry.text, ticket, replace(entry.grammar, id=next(self._ids), is_compiled=False))
+
     def _start(self, entry: _Entry) -> None:
         entry.task = asyncio.create_task(self._make_ready(entry))
         entry.task.add_done_callback(lambda task: task.cancelled() or task.exception())  # nobody may be left to ask
@@ -117,7 +186,7 @@ class GrammarCache:
                 result = await self._try(entry)
                 entry.grammar = Grammar(next(self._ids), *result)
             if not entry.memory.held:
-                await entry.memory.take(entry.grammar.memory_bytes)
+                await entry.memory.take(entry.grammar.memory_bytes + entry.grammar.growth_bytes)
             if not entry.grammar.is_compiled:
                 await self._compile(entry, entry.grammar)
         except Exception as error:
@@ -128,20 +197,25 @@ class GrammarCache:
             raise
         self._on_ready()
         if not entry.users:
-            self._make_idle(entry, entry.grammar)
+            self._put_aside(entry, entry.grammar)
 
     async def _try(self, entry: _Entry) -> TrialResult:
         """A grammar's cost cannot be told from its text, so each is first taken to be quick."""
+        digest = hashlib.sha256(entry.text.encode()).digest()
+        if known := self._trial_results.get(digest):
+            return known
         for seconds in QUICK_SECONDS, self._timeout_seconds:
             with self.compiling.account(entry.ticket) as turn:
                 await turn.take(seconds)
                 self._check_running()
                 try:
-                    return await self._trials.run(entry.text, seconds)
+                    result = await self._trials.run(entry.text, seconds)
                 except TrialTimeoutError:
                     continue
                 except WorkerUnavailableError as error:
                     raise UnavailableError(self._stop_reason or f"the grammar could not be tried: {error}") from error
+            self._trial_results[digest] = result
+            return result
         raise InvalidRequestError(
             f"grammar is not valid: compiling it takes more than {self._timeout_seconds} s (--grammar-timeout); "
             "many optional properties are the usual cause"
@@ -190,20 +264,30 @@ class GrammarCache:
             return
         entry.task.cancel()
         if entry.grammar and entry.grammar.is_compiled:
-            self._make_idle(entry, entry.grammar)
+            self._put_aside(entry, entry.grammar)
         else:
             self._remove(entry)
 
-    def _make_idle(self, entry: _Entry, grammar: Grammar) -> None:
+    def _put_aside(self, entry: _Entry, grammar: Grammar) -> None:
+        """Keep a compiled copy that has no user for later requests, unless it is withdrawn or grows fast."""
+        if self._offered.get(entry.text) is not entry or grammar.growth_bytes:
+            self._drop(entry, grammar)
+            return
         entry.memory.close()
         self._idle[entry] = grammar
         while len(self._idle) > _MAX_IDLE or sum(each.memory_bytes for each in self._idle.values()) > _IDLE_BYTES:
-            oldest, dropped = self._idle.popitem(last=False)
-            self._remove(oldest)
-            self._drop_from_shard(dropped.id)
+            self._drop(*self._idle.popitem(last=False))
+
+    def _withdraw(self, entry: _Entry) -> None:
+        if self._offered.get(entry.text) is entry:
+            del self._offered[entry.text]
+
+    def _drop(self, entry: _Entry, grammar: Grammar) -> None:
+        self._remove(entry)
+        self._drop_from_shard(grammar.id)
 
     def _remove(self, entry: _Entry) -> None:
         entry.memory.close()
+        self._withdraw(entry)
         self._idle.pop(entry, None)
-        if self._entries.get(entry.text) is entry:
-            del self._entries[entry.text]
+        self._entries.pop(entry, None)

@@ -17,6 +17,10 @@ _MIN_MEMORY_BYTES = 64 << 10
 _WALKS = 2
 _STEPS_PER_WALK = 80
 _MAX_WALK_SECONDS = 1.0
+# A lexer that the walks have grown by more than this is taken to go on growing, as under a counted `\w` or `.`.
+_USUAL_GROWTH_BYTES = 1 << 20
+_GROWTH_FACTOR = 8
+_MAX_GROWTH_BYTES = 250 << 20  # about, at llguidance's limit of states
 
 # A walk often takes one of these, by its weight, so that it leaves strings and goes deeper rather than ending.
 _PUNCTUATION_WEIGHTS = {b'"': 12, b",": 4, b"{": 3, b"[": 3, b":": 1, b"}": 1, b"]": 1}
@@ -39,6 +43,7 @@ class TrialResult(NamedTuple):
     compile_seconds: float  # CPU time of compiling, with the first mask
     mask_seconds: float  # mean CPU time of a later mask, with consuming its token
     memory_bytes: int  # roughly what the compiled grammar keeps
+    growth_bytes: int = 0  # roughly what answers will add to that; 0 if it is little
 
 
 class GrammarTester:
@@ -66,7 +71,7 @@ class GrammarTester:
         started = time.thread_time()  # the process's clock moves only in ticks while a CPU timer runs
         compiled = compile_grammar(self._tokenizer, job.grammar)
         compile_seconds = time.thread_time() - started
-        memory_bytes = max(_private_bytes() - memory_before, _MIN_MEMORY_BYTES)
+        memory_compiled = _private_bytes()
         if compiled.is_error():
             return grammar_error(compiled)
 
@@ -75,6 +80,7 @@ class GrammarTester:
         deadline = time.thread_time() + min(seconds_left / 2, _MAX_WALK_SECONDS)
         rng = random.Random(0)
         step_seconds: list[float] = []
+        walked_share = 1.0
         for _ in range(_WALKS):
             matcher = compiled.deep_copy()
             step_seconds += self._walk(matcher, rng, deadline)
@@ -82,8 +88,14 @@ class GrammarTester:
             if _LIMIT_ERROR.search(error):
                 return f"it is too complex to follow to the end of an answer: {error}"
             if time.thread_time() > deadline:
+                walked_share = len(step_seconds) / (_WALKS * _STEPS_PER_WALK)
                 break
-        return TrialResult(compile_seconds, sum(step_seconds) / len(step_seconds), memory_bytes)
+        return TrialResult(
+            compile_seconds,
+            mask_seconds=sum(step_seconds) / len(step_seconds),
+            memory_bytes=max(memory_compiled - memory_before, _MIN_MEMORY_BYTES),
+            growth_bytes=_expected_growth(_private_bytes() - memory_compiled, walked_share),
+        )
 
     def _walk(self, matcher: LLMatcher, rng: random.Random, deadline: float) -> list[float]:
         """Feed the matcher at least one random token that it allows. Return the CPU time of each step."""
@@ -110,6 +122,13 @@ class GrammarTester:
         cutoff = rng.randrange(lowest_id, candidates.bit_length())
         up_to_cutoff = candidates & ((2 << cutoff) - 1)
         return up_to_cutoff.bit_length() - 1
+
+
+def _expected_growth(grown_bytes: int, walked_share: float) -> int:
+    """Return what answers will add to a lexer, from what the walks added before they ended or ran out of time."""
+    if grown_bytes <= _USUAL_GROWTH_BYTES:
+        return 0
+    return min(int(_GROWTH_FACTOR * grown_bytes / walked_share), _MAX_GROWTH_BYTES)
 
 
 def _private_bytes() -> int:

@@ -34,7 +34,7 @@ class CompiledGrammars:
         return error
 
     def matcher(self, grammar_id: int) -> LLMatcher:
-        """Return a new matcher at the grammar's start."""
+        """Return a new matcher at the grammar's start. It shares its lexer with all others of that grammar id."""
         return self._matchers[grammar_id].deep_copy()
 
     def drop(self, grammar_ids: Iterable[int]) -> None:

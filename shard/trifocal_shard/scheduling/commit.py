@@ -20,6 +20,7 @@ class StepCommit:
         self._running = running
         self._kv_cache = running.kv_cache
         self._reply = reply
+        self._failed: set[RowGroup] = set()
 
     def run(self, plan: StepPlan, sampled: list[pb.Token]) -> list[Row]:
         """Take a token for each of the plan's samples. Return the prefilling rows that can now join a batch."""
@@ -32,7 +33,9 @@ class StepCommit:
         joining = []
         for chunk in plan.prefills:
             joining += self._commit_prefill(chunk, list(islice(tokens, chunk.sample_count)))
-        return joining
+        if self._failed:
+            self._running.drop(lambda row: row.group in self._failed)  # as the router may admit them again
+        return [row for row in joining if not row.is_released]
 
     def _commit_decodes(self, chunks: list[Chunk], tokens: Iterator[pb.Token]) -> dict[Row, Successors]:
         successors = {}
@@ -114,10 +117,10 @@ class StepCommit:
     def _extend(self, row: Row, token: pb.Token) -> bool:
         """Give a row a token, and return whether it goes on. A row that does not is released."""
         if failure := _grammar_failure(row):
-            self._fail([row], failure, is_own_fault=True)
+            self._fail([row], failure, grammar_gave_up=True)
             return False
         if math.isnan(token.logprob):
-            self._fail([row], "the logits are not finite; try another --dtype", is_own_fault=False)
+            self._fail([row], "the logits are not finite; try another --dtype", grammar_gave_up=False)
             return False
 
         self._running.append(row, token.id)
@@ -133,7 +136,7 @@ class StepCommit:
         """Return the beams that replace these. When there are none, the search has ended and is reported."""
         for row in rows:
             if failure := _grammar_failure(row):
-                self._fail(rows, failure, is_own_fault=True)
+                self._fail(rows, failure, grammar_gave_up=True)
                 return []
         beams = step_beams(rows, tokens, self._running)
         if beams:
@@ -142,8 +145,9 @@ class StepCommit:
             report_beams(rows[0].group, self._reply)
         return beams
 
-    def _fail(self, rows: list[Row], message: str, is_own_fault: bool) -> None:
-        self._reply.failures.add(request_id=rows[0].group.id, message=message, is_own_fault=is_own_fault)
+    def _fail(self, rows: list[Row], message: str, grammar_gave_up: bool) -> None:
+        self._reply.failures.add(request_id=rows[0].group.id, message=message, grammar_gave_up=grammar_gave_up)
+        self._failed.add(rows[0].group)
         for row in rows:
             self._running.release(row)
 
