@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from bench.soak.costly_client import RawRequest, post
-from bench.soak.costly_inputs import digits, huge_png, long_video, padded_png, prose
+from bench.soak.costly_inputs import HUGE_SIDE, digits, huge_png, long_video, padded_png, prose, video_of_huge_frames
 from bench.workload import CHAT_ROUTE, Json, image_part
 from tests.support.pictures import data_uri
 
@@ -57,6 +57,11 @@ def _tgi(inputs: str, **parameters: Any) -> Json:
 
 def _with_image(file: bytes) -> RawRequest:
     return post(CHAT_ROUTE, _chat([image_part(data_uri(file))]))
+
+
+def _with_video(file: bytes) -> RawRequest:
+    url = data_uri(file).replace("image/png", "video/mp4", 1)
+    return post(CHAT_ROUTE, _chat([{"type": "video_url", "video_url": {"url": url}}]))
 
 
 def _with_schema(schema: Json, **settings: Any) -> RawRequest:
@@ -225,6 +230,12 @@ def slow_masks(target: Target) -> list[RawRequest]:
     return [post(CHAT_ROUTE, _chat("Hi", response_format=regex, n=target.rows(64), max_tokens=None))]
 
 
+def growing_grammars(target: Target) -> list[RawRequest]:
+    """Send 16 different regexes, whose lexers grow by about 270 KB with each token."""
+    regexes = [{"type": "regex", "value": rf"[\w\s]{{{50_000 + number}}}"} for number in range(16)]
+    return [post(CHAT_ROUTE, _chat("Hi", response_format=regex, max_tokens=None)) for regex in regexes]
+
+
 def truncate(target: Target) -> list[RawRequest]:
     """Send 8 million characters, of which `truncate` keeps the last 100 tokens."""
     return [post("/generate", _tgi(prose(8_000_000), truncate=100))]
@@ -259,8 +270,19 @@ def one_user(target: Target) -> list[RawRequest]:
 
 def video(target: Target) -> list[RawRequest]:
     """Send half an hour of video."""
-    url = data_uri(long_video(minutes=30)).replace("image/png", "video/mp4", 1)
-    return [post(CHAT_ROUTE, _chat([{"type": "video_url", "video_url": {"url": url}}]))]
+    return [_with_video(long_video(minutes=30))]
+
+
+def huge_frames(target: Target) -> list[RawRequest]:
+    """Send four small video files whose frames have 11,000² pixels."""
+    file = video_of_huge_frames(HUGE_SIDE, HUGE_SIDE, kept_frames=16)
+    return [_with_video(file + bytes(number)) for number in range(4)]
+
+
+def frames_8k(target: Target) -> list[RawRequest]:
+    """Send four videos in 8K, whose decoders keep three frames, as a camera's do."""
+    file = video_of_huge_frames(7680, 4320, kept_frames=3)
+    return [_with_video(file + bytes(number)) for number in range(4)]
 
 
 def fetches(target: Target) -> list[RawRequest]:
@@ -306,6 +328,7 @@ CASES = {
     "unread-stream": CostlyCase(unread_stream),
     "wide-beams": CostlyCase(wide_beams),
     "slow-masks": CostlyCase(slow_masks),
+    "growing-grammars": CostlyCase(growing_grammars, seconds=30, is_mixed=False),
     "truncate": CostlyCase(truncate),
     "markdown-images": CostlyCase(markdown_images),
     "tokenize": CostlyCase(tokenize),
@@ -313,6 +336,8 @@ CASES = {
     "long-prompts": CostlyCase(long_prompts),
     "one-user": CostlyCase(one_user),
     "video": CostlyCase(video, is_mixed=False),
+    "huge-frames": CostlyCase(huge_frames, seconds=20, is_mixed=False),
+    "frames-8k": CostlyCase(frames_8k, seconds=60, required_status=200, is_mixed=False),
     "fetches": CostlyCase(fetches, is_mixed=False),
     "endless-head": CostlyCase(endless_head),
 }

@@ -74,6 +74,20 @@ def long_video(minutes: int) -> bytes:
     return buffer.getvalue()
 
 
+def video_of_huge_frames(width: int, height: int, kept_frames: int) -> bytes:
+    """Return an MP4 file of 20 frames, which has its decoder keep so many of them for reference."""
+    frame = av.VideoFrame.from_ndarray(np.zeros((height * 3 // 2, width), np.uint8), format="yuv420p")
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format="mp4") as container:
+        options = {"preset": "ultrafast", "refs": str(kept_frames)}
+        stream = container.add_stream("libx264", 2, options, width=width, height=height)
+        for number in range(20):
+            frame.pts = number
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return buffer.getvalue()
+
+
 @contextmanager
 def file_server() -> Iterator[str]:
     """Serve a large image at every path, each with other last bytes, and yield the server's `HOST:PORT`."""

@@ -14,19 +14,23 @@ import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Any, Generic, NamedTuple, TypeVar
+
+import psutil
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _ATTEMPTS = 3  # at a job whose helper dies under it
+_WRITE_BYTES = 1 << 20
 
 
 class JobLimits(NamedTuple):
     """What one job may use."""
 
     cpu_seconds: float
-    memory_bytes: int  # beyond what the set-up left; only Linux enforces it
+    memory_bytes: int  # resident, beyond what the set-up left and the job's own bytes
     wall_seconds: float = 120  # for a job that hangs without using the CPU
 
 
@@ -82,7 +86,8 @@ class WorkerProcess(Generic[Job, Result]):
 
     async def run(self, job: Job, limits: JobLimits) -> Result:
         """Return the job's result, or raise a `JobError`. Cancelling this kills the job's process."""
-        message = pickle.dumps((job, limits))
+        message: list[bytes] = []  # in pieces, among which a job's large bytes are not copied
+        pickle.dump((job, limits), SimpleNamespace(write=message.append))
         failed_helper = None
         for _ in range(_ATTEMPTS):
             helper, reply = await self._attempt(message, failed_helper)
@@ -100,7 +105,7 @@ class WorkerProcess(Generic[Job, Result]):
         self._thread.shutdown()
         self._stop_helper()
 
-    async def _attempt(self, message: bytes, failed_helper: "_Helper | None") -> "tuple[_Helper, Reply | None]":
+    async def _attempt(self, message: list[bytes], failed_helper: "_Helper | None") -> "tuple[_Helper, Reply | None]":
         """Send a job once. Return the helper that got it, and the reply if one came."""
         self._check_open()
         ours, theirs = socket.socketpair()
@@ -160,11 +165,23 @@ class _Helper:
         self._control.close()
 
 
-async def _exchange(channel: socket.socket, message: bytes) -> Reply | None:
+def private_bytes(process: psutil.Process) -> int:
+    """Return a process's resident memory, less the pages of libraries where the system counts those apart."""
+    try:
+        memory = process.memory_info()
+    except psutil.NoSuchProcess:  # on macOS, a zombie too
+        return 0
+    return memory.rss - getattr(memory, "shared", 0)
+
+
+async def _exchange(channel: socket.socket, message: list[bytes]) -> Reply | None:
     """Send a job and return its reply, or None if the other side died before it had sent all of it."""
     reader, writer = await asyncio.open_unix_connection(sock=channel.dup())
     try:
-        writer.write(message)
+        for piece in message:
+            for start in range(0, len(piece), _WRITE_BYTES):
+                writer.write(memoryview(piece)[start : start + _WRITE_BYTES])
+                await writer.drain()
         return pickle.loads(await reader.read())
     except (OSError, EOFError, pickle.UnpicklingError):
         return None

@@ -86,9 +86,9 @@ async def test_a_small_job_passes_large_ones_and_a_cancelled_one_holds_its_place
         may_end.wait()
 
     try:
-        jobs = [asyncio.create_task(workers.decode(Ticket(), "image", 10**9, large)) for _ in range(40)]
+        jobs = [asyncio.create_task(workers.decode(Ticket(), 10**9, large)) for _ in range(40)]
         await until(lambda: started)
-        assert await workers.decode(Ticket(), "image", 100, lambda: "small") == "small"
+        assert await workers.decode(Ticket(), 100, lambda: "small") == "small"
         for job in jobs[:-1]:
             job.cancel()
         await until(lambda: workers.images.waiting == 1)

@@ -1,6 +1,5 @@
 import io
 import tracemalloc
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -18,7 +17,7 @@ from trifocal_router.request import ImageItem, RawPrompt, VideoItem
 
 
 def sampled(data, fps=2, max_frames=768):
-    with open_clip(io.BytesIO(data), fps, max_frames, 10**8, lambda: None) as clip:
+    with open_clip(io.BytesIO(data), fps, max_frames, 10**8) as clip:
         return clip, list(clip.frames)
 
 
@@ -90,12 +89,6 @@ def test_each_marker_takes_the_next_item_of_its_kind(qwen):
     assert digests(text, first, video, second) == digests(text, video, first, second) == expected
     with pytest.raises(InvalidRequestError, match="invalid image: image 2:"):
         digests(text, first, video, ImageItem(b"not an image"))
-
-
-def test_decoding_stops_when_the_client_has_left(qwen):
-    abandoned = Mock(is_set=Mock(side_effect=[False] * 3 + [True]))
-    with pytest.raises(InvalidRequestError, match="--decode-timeout"):
-        PromptBuilder(Checkpoint(qwen)).build(chat(VideoItem(WHOLE)), 4096, abandoned=abandoned)
 
 
 def test_a_family_without_video_says_so(idefics):

@@ -113,13 +113,7 @@ async def test_a_job_has_a_lower_priority_and_dumps_no_core(shared_worker):
         ((int, "x"), LIMITS, JobRaisedError, "ValueError"),
         ((worker_jobs.spin,), LIMITS._replace(cpu_seconds=0.05), JobTimeoutError, "0.05 s of CPU"),
         ((time.sleep, 600), LIMITS._replace(wall_seconds=0.05), JobTimeoutError, "0.05 s$"),
-        pytest.param(
-            (bytearray, 128 << 20),
-            LIMITS,
-            JobMemoryError,
-            "64 MiB",
-            marks=pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits memory"),
-        ),
+        ((worker_jobs.hold, 128 << 20), LIMITS, JobMemoryError, "64 MiB"),
     ],
 )
 async def test_failures_are_told_apart_and_spare_other_jobs(shared_worker, meeting, job, limits, error, message):

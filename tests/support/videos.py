@@ -21,10 +21,11 @@ def number_of(frame):
     return int(((stripes > 128) << np.arange(12)).sum())
 
 
-def video_file(frames, fps=10, format="mp4", keyframe_every=12, **options):
+def video_file(frames, fps=10, format="mp4", keyframe_every=12, size=(96, 64), **options):
     buffer = io.BytesIO()
     with av.open(buffer, "w", format=format, options=options) as container:
-        stream = container.add_stream(CODECS[format], rate=Fraction(fps), width=96, height=64, pix_fmt="yuv420p")
+        width, height = size  # to which the encoder scales the frames
+        stream = container.add_stream(CODECS[format], rate=Fraction(fps), width=width, height=height, pix_fmt="yuv420p")
         stream.codec_context.gop_size = keyframe_every
         container.start_encoding()
         for number in range(frames):

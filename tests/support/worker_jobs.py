@@ -3,6 +3,7 @@
 import ctypes
 import os
 import socket
+import time
 
 
 def set_up():
@@ -26,3 +27,9 @@ def meet(path):
         connection.connect(path)
         connection.sendall(b"%d\n" % os.getpid())
         return connection.recv(1)
+
+
+def hold(size):
+    held = b"x" * size
+    time.sleep(600)
+    return len(held)

@@ -25,15 +25,14 @@ _LONG_JOIN_BYTES = 4 << 20
 class Workers:
     """Runs jobs on threads, each once a budget has room for its size. A small job thus never waits for a large one.
 
-    There are three budgets, so that text does not wait behind a burst of photos, nor a photo behind a video.
+    There are two budgets, so that text does not wait behind a burst of photos.
     """
 
     def __init__(self) -> None:
         self.media_workers = max(1, min(8, (os.cpu_count() or 1) // 2))
         self.text = Budget(_TEXT_SECONDS)
         self.images = Budget(_PIXELS_PER_WORKER * self.media_workers)
-        self.videos = Budget(_PIXELS_PER_WORKER * self.media_workers)
-        self._threads = ThreadPoolExecutor(_JOBS_PER_BUDGET * (1 + 2 * self.media_workers), "worker")
+        self._threads = ThreadPoolExecutor(_JOBS_PER_BUDGET * (1 + self.media_workers), "worker")
         self._stop_reason = ""
 
     async def run(self, ticket: Ticket, seconds: float, job: Callable[[], T], holds_gil: bool = False) -> T:
@@ -44,12 +43,12 @@ class Workers:
         amount = max(seconds, _TEXT_SECONDS / _JOBS_PER_BUDGET)
         return await self._run(self.text, ticket, amount, job, rests=holds_gil and amount == seconds)
 
-    async def decode(self, ticket: Ticket, kind: str, pixels: int, job: Callable[[], T]) -> T:
-        """Run a job that decodes an image or a video, and holds so many pixels at a time."""
-        budget = self.videos if kind == "video" else self.images
-        if pixels > budget.capacity:
+    async def decode(self, ticket: Ticket, pixels: int, job: Callable[[], T]) -> T:
+        """Run a job that decodes or resizes images, and holds so many pixels at a time."""
+        if pixels > self.images.capacity:
             job = partial(_then_trim, job)
-        return await self._run(budget, ticket, max(pixels, _PIXELS_PER_WORKER / _JOBS_PER_BUDGET), job, rests=False)
+        amount = max(pixels, _PIXELS_PER_WORKER / _JOBS_PER_BUDGET)
+        return await self._run(self.images, ticket, amount, job, rests=False)
 
     def stop(self, reason: str) -> None:
         """Refuse further jobs with this reason. The threads end when this object does."""

@@ -9,7 +9,6 @@
 Until the fourth stage a prompt is still an `InputPrompt`, so a stage before it may rewrite messages and media freely.
 """
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -23,8 +22,10 @@ from trifocal_router.fairness.workers import Workers
 from trifocal_router.generation import Generation
 from trifocal_router.intake.costs import inspect_seconds, prompt_seconds, text_seconds
 from trifocal_router.intake.limits import answer_room, check_counts, check_masks, check_rows, fit
+from trifocal_router.intake.media.clock import DecodeClock
 from trifocal_router.intake.media.fetch import Fetcher, urls_in
-from trifocal_router.intake.media.prepare import DecodeClock, InspectedMedia
+from trifocal_router.intake.media.prepare import InspectedMedia
+from trifocal_router.intake.media.video_decoder import VideoDecoder
 from trifocal_router.intake.pieces import Marker, Prompt
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.intake.prompt_memory import PromptMemory
@@ -58,6 +59,8 @@ class Intake:
         self.bodies = Budget(capacity)  # until the end of intake
         self.fetched = Budget(capacity)  # likewise
         self.prepared = Budget(capacity)  # pixels and tokens, until the prompt is computed
+        video_bytes = options.video_bytes(shard_info().device)
+        self.videos = VideoDecoder(prompts.processor, prompts.media.cache, video_bytes, workers.media_workers)
         self._prompts = prompts
         self._options = options
         self._workers = workers
@@ -150,13 +153,12 @@ class Intake:
         """Build a prompt in several jobs, so that other callers have their turns between its images."""
         begin = partial(self._prompts.begin, given, max_tokens)
         partial_prompt = await self._workers.run(memory.ticket, prompt_seconds(given), begin)
-        abandoned = threading.Event()
-        clock = DecodeClock(self._options.decode_timeout, abandoned)
+        clock = DecodeClock(self._options.decode_timeout)
         try:
             while marker := partial_prompt.next_marker():
                 partial_prompt.add(await self._prepare_media(marker, given.max_pixels, clock, memory, timeline))
         finally:
-            abandoned.set()
+            clock.abandoned.set()
         return partial_prompt.finish()
 
     async def _prepare_media(
@@ -183,8 +185,10 @@ class Intake:
             # Huge images are decoded one at a time. Each takes more meanwhile, so that few stand in the way of others.
             is_huge = inspected.source_pixels > self._workers.images.capacity / 2
             await memory.reserve(inspected.prepared_bytes, inspected.source_pixels if is_huge else 0)
-            if inspected.source_pixels:
-                image = await self._workers.decode(memory.ticket, kind, inspected.source_pixels, prepare)
+            if inspected.video_job:
+                image = await self.videos.decode(inspected.video_job, memory.ticket, clock, marker)
+            elif inspected.source_pixels:
+                image = await self._workers.decode(memory.ticket, inspected.source_pixels, prepare)
             else:
                 image = inspected.prepare()
         memory.use(image.pixels.nbytes)

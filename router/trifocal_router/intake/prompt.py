@@ -1,7 +1,6 @@
 """Renders and tokenizes a prompt, and finds the places of its images and videos."""
 
 import re
-import threading
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,8 @@ from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.processor import Processor
 from trifocal_router.errors import FarTooLongError, InvalidRequestError
 from trifocal_router.intake.chat_template import ChatTemplate, require_unicode
-from trifocal_router.intake.media.prepare import DecodeClock, MediaPreparer
+from trifocal_router.intake.media.clock import DecodeClock
+from trifocal_router.intake.media.prepare import MediaPreparer
 from trifocal_router.intake.pieces import Marker, PartialPrompt, Prompt
 from trifocal_router.options import Options
 from trifocal_router.request import ChatPrompt, InputPrompt, RawPrompt
@@ -38,9 +38,9 @@ class PromptBuilder:
         self.media = MediaPreparer(self.processor, options, on_cpu)
         self._decode_timeout = options.decode_timeout
 
-    def build(self, given: InputPrompt, max_tokens: int, abandoned: threading.Event | None = None) -> Prompt:
+    def build(self, given: InputPrompt, max_tokens: int) -> Prompt:
         """Do on this thread what `Intake` does in several jobs: `begin`, and then prepare each image or video."""
-        clock = DecodeClock(self._decode_timeout, abandoned or threading.Event())
+        clock = DecodeClock(self._decode_timeout)
         partial = self.begin(given, max_tokens)
         while marker := partial.next_marker():
             with clock.running(marker):

@@ -20,6 +20,8 @@ _DEFAULT_CPU_ROWS = 128
 _DEFAULT_GPU_ROWS = 512
 _DEFAULT_CPU_INTAKE_MB = 256
 _DEFAULT_GPU_INTAKE_MB = 2048
+_DEFAULT_CPU_VIDEO_MB = 640
+_DEFAULT_GPU_VIDEO_MB = 2048
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,13 @@ class Options:
         "The most tokens in a video.",
         default_help="16384 on a GPU, 2048 on a CPU",
         minimum=64,
+    )
+    video_memory_mb: int | None = option(
+        Group.MEDIA,
+        int,
+        None,
+        "The most memory in MiB that decoding one video file may take.",
+        default_help=f"{_DEFAULT_GPU_VIDEO_MB} with a GPU, {_DEFAULT_CPU_VIDEO_MB} with a CPU",
     )
     max_images: int = option(Group.MEDIA, int, 256, "The most images and videos in a request.", minimum=0)
     allowed_media_hosts: str | None = option(
@@ -259,6 +268,10 @@ class Options:
     def intake_bytes(self, device: str) -> int:
         """Return the size of each budget for intake, on a host with a kind of device."""
         return (self.intake_memory_mb or (_DEFAULT_CPU_INTAKE_MB if device == "cpu" else _DEFAULT_GPU_INTAKE_MB)) << 20
+
+    def video_bytes(self, device: str) -> int:
+        """Return the most memory for decoding one video file, on a host with a kind of device."""
+        return (self.video_memory_mb or (_DEFAULT_CPU_VIDEO_MB if device == "cpu" else _DEFAULT_GPU_VIDEO_MB)) << 20
 
     @classmethod
     def from_text(cls, settings: Mapping[str, Any]) -> "Options":

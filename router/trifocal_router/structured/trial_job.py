@@ -11,6 +11,7 @@ import psutil
 from llguidance import LLMatcher, LLTokenizer
 
 from trifocal_proto.grammars import compile_grammar, grammar_error
+from trifocal_router.worker_process import private_bytes
 
 _STACK_BYTES = 4 << 20  # less than a shard compiles with, so that what passes here cannot overflow there
 _MIN_MEMORY_BYTES = 64 << 10
@@ -67,11 +68,12 @@ class GrammarTester:
             return thread.submit(self._try, job).result()
 
     def _try(self, job: TrialJob) -> TrialResult | str:
-        memory_before = _private_bytes()
+        process = psutil.Process()
+        memory_before = private_bytes(process)
         started = time.thread_time()  # the process's clock moves only in ticks while a CPU timer runs
         compiled = compile_grammar(self._tokenizer, job.grammar)
         compile_seconds = time.thread_time() - started
-        memory_compiled = _private_bytes()
+        memory_compiled = private_bytes(process)
         if compiled.is_error():
             return grammar_error(compiled)
 
@@ -94,7 +96,7 @@ class GrammarTester:
             compile_seconds,
             mask_seconds=sum(step_seconds) / len(step_seconds),
             memory_bytes=max(memory_compiled - memory_before, _MIN_MEMORY_BYTES),
-            growth_bytes=_expected_growth(_private_bytes() - memory_compiled, walked_share),
+            growth_bytes=_expected_growth(private_bytes(process) - memory_compiled, walked_share),
         )
 
     def _walk(self, matcher: LLMatcher, rng: random.Random, deadline: float) -> list[float]:
@@ -129,9 +131,3 @@ def _expected_growth(grown_bytes: int, walked_share: float) -> int:
     if grown_bytes <= _USUAL_GROWTH_BYTES:
         return 0
     return min(int(_GROWTH_FACTOR * grown_bytes / walked_share), _MAX_GROWTH_BYTES)
-
-
-def _private_bytes() -> int:
-    """Return this process's resident memory, less the pages of libraries where the system counts those apart."""
-    memory = psutil.Process().memory_info()
-    return memory.rss - getattr(memory, "shared", 0)

@@ -1,7 +1,7 @@
 """Resizes an image or a video to a grid of Qwen2-VL's tokens, and gives each token its M-RoPE positions."""
 
 import math
-from itertools import chain
+from itertools import chain, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -74,10 +74,12 @@ class Processor(processor.Processor):
         grid = self._smart_resize(first.height, first.width, least, most)
 
         pixels = np.empty((steps, grid.rows * side, grid.columns * side, self.temporal_patch_size, 3), np.uint8)
-        for index, frame in enumerate(chain([first], frames)):
+        frames = chain(iter([first]), frames)
+        del first  # so that only one frame at a time is held at its full size
+        for index, resized in enumerate(map(self._resized, frames, repeat(grid))):
             step, place = divmod(index, self.temporal_patch_size)
             # It also fills the rest of its step, where the last frame is to be repeated.
-            pixels[step, :, :, place:] = self._resized(frame, grid)[:, :, None]
+            pixels[step, :, :, place:] = resized[:, :, None]
         tokens = self.video_tokens(clip, steps, grid)
         return self._prepared(pixels.reshape(*pixels.shape[:3], -1), tokens.ids, tokens.positions)
 

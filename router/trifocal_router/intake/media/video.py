@@ -1,8 +1,8 @@
 """Samples frames from a video. Only the frames between a keyframe and a sampled one are ever decoded."""
 
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -38,9 +38,7 @@ def clip_of_frames(
 
 
 @contextmanager
-def open_clip(
-    file: BinaryIO, fps: float, max_frames: int, max_source_pixels: int, check_time: Callable[[], None]
-) -> Iterator[Clip]:
+def open_clip(file: BinaryIO, fps: float, max_frames: int, max_source_pixels: int) -> Iterator[Clip]:
     """Yield a clip sampled from an MP4 or WebM file. Its frames are decoded as they are read, inside the block."""
     import av  # here, since FFmpeg takes memory and time that a server without video should not pay
 
@@ -50,23 +48,9 @@ def open_clip(
             if stream is None or stream.codec_context is None:
                 raise UnusableMediaError("it has no video stream that can be decoded")
             _limit_frame_size(stream, max_source_pixels)
-            yield _sample_clip(container, stream, fps, max_frames, check_time)
+            yield _sample_clip(container, stream, fps, max_frames)
     except (av.FFmpegError, OSError) as error:
         raise UnusableMediaError(f"it cannot be decoded: {error.strerror}") from error
-
-
-def frame_pixels(file: BinaryIO) -> int:
-    """Return the pixels in a frame of a video file, or 0 if it is damaged: `open_clip` will then say how."""
-    import av
-
-    with (
-        suppress(av.FFmpegError, OSError),
-        av.open(file, "r", _container_format(file), metadata_errors="ignore") as media,
-    ):
-        stream: Any = media.streams.best("video")
-        if stream is not None and stream.codec_context is not None:
-            return stream.width * stream.height
-    return 0
 
 
 def _container_format(file: BinaryIO) -> str:
@@ -90,8 +74,8 @@ def _limit_frame_size(stream: Any, max_source_pixels: int) -> None:
     stream.codec_context.options = {"max_pixels": str(max_source_pixels)}
 
 
-def _sample_clip(container: Any, stream: Any, fps: float, max_frames: int, check_time: Callable[[], None]) -> Clip:
-    timestamps = _read_timestamps(container, stream, check_time)
+def _sample_clip(container: Any, stream: Any, fps: float, max_frames: int) -> Clip:
+    timestamps = _read_timestamps(container, stream)
     total = len(timestamps.frames)
     first = int(timestamps.frames[0])
     last = int(timestamps.frames[-1])
@@ -107,16 +91,15 @@ def _sample_clip(container: Any, stream: Any, fps: float, max_frames: int, check
     count = int(min(count, max_frames, total))
     count = max(1, count - count % 2)  # frames are encoded in pairs
     wanted = timestamps.frames[_evenly_spaced(total, count)].tolist()
-    images = _decode_frames(container, stream, wanted, timestamps.keyframes, check_time)
+    images = _decode_frames(container, stream, wanted, timestamps.keyframes)
     return Clip(images, [seconds_at(timestamp) for timestamp in wanted], count / duration)
 
 
-def _read_timestamps(container: Any, stream: Any, check_time: Callable[[], None]) -> _Timestamps:
+def _read_timestamps(container: Any, stream: Any) -> _Timestamps:
     """Read from the packets when the frames are. Headers often do not say: a browser's recording has no duration."""
     frames = array("q")
     keyframes = array("q")
     for packet in container.demux(stream):
-        check_time()
         if packet.pts is None:
             continue
         if not packet.is_discard:
@@ -128,9 +111,7 @@ def _read_timestamps(container: Any, stream: Any, check_time: Callable[[], None]
     return _Timestamps(np.sort(frames), np.sort(keyframes))
 
 
-def _decode_frames(
-    container: Any, stream: Any, wanted: list[int], keyframes: np.ndarray, check_time: Callable[[], None]
-) -> Iterator[Image.Image]:
+def _decode_frames(container: Any, stream: Any, wanted: list[int], keyframes: np.ndarray) -> Iterator[Image.Image]:
     """Yield the frame at each wanted timestamp, seeking whenever a keyframe lies between one and the next."""
     decoded: Iterator[Any] = iter(())
     frame = None
@@ -142,7 +123,6 @@ def _decode_frames(
             decoded = container.decode(stream)
             frame = None
         while frame is None or frame.pts < timestamp:
-            check_time()
             frame = next((later for later in decoded if later.pts is not None), None)
             if frame is None:
                 raise UnusableMediaError("it cannot be decoded: frames are missing")
@@ -152,7 +132,9 @@ def _decode_frames(
 def _as_displayed(frame: Any, pixel_aspect: float) -> Image.Image:
     """Return the frame as a player shows it: with square pixels, and rotated as the file says."""
     width = max(1, round(frame.width * min(pixel_aspect, _MAX_PIXEL_ASPECT)))
-    image = frame.to_image(width=width, height=frame.height)
+    image = Image.fromarray(
+        frame.to_ndarray(format="rgb24", width=width, height=frame.height)
+    )  # `to_image` copies twice
     return image.rotate(frame.rotation, expand=True) if frame.rotation else image
 
 

@@ -1,0 +1,31 @@
+"""A media file's content: its bytes, or in Python its path."""
+
+import hashlib
+import io
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from trifocal_models.processor import UnusableMediaError
+
+
+class PixelKey(NamedTuple):
+    """What a file's prepared pixels depend on."""
+
+    file_digest: bytes  # SHA-256
+    settings: tuple  # the request's
+
+
+def open_content(content: bytes | Path) -> BinaryIO:
+    if isinstance(content, bytes):
+        return io.BytesIO(content)
+    try:
+        return content.open("rb")
+    except (OSError, ValueError) as error:
+        raise UnusableMediaError(f"cannot read the file: {error}") from error
+
+
+def digest_of(content: bytes | Path) -> bytes:
+    if isinstance(content, bytes):  # which `file_digest` would copy
+        return hashlib.sha256(content).digest()
+    with open_content(content) as file:
+        return hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
