@@ -170,7 +170,7 @@ class Scheduler:
         if not (failure.grammar_gave_up and generation.grammar_lease):
             generation.end(GenerationError(failure.message))
         elif generation.grammar_lease.replace_failed_copy():
-            self._requeue(failure.request_id, "preemption")
+            self._requeue(failure.request_id, "grammar failure")
         else:
             generation.end(InvalidRequestError(failure.message))
 

@@ -1,8 +1,8 @@
 """Takes each grammar through its trial and into the shards, and keeps it there while requests need it.
 
 All rows under one compiled copy of a grammar share its lexer, even after llguidance's `deep_copy`. The lexer grows with
-the answers, and once it has passed a limit it fails for every row. So a copy is offered to new requests only for a
-while, and a request whose shared copy fails goes on with a copy of its own.
+the answers, and once it has passed a limit it fails for every row. So a well-used copy is not kept without a user, and
+the requests whose copy fails go on with a fresh one: at first together, and if that fails too, each with its own.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ _COMPILING_SECONDS = 1.0  # a budget for three quick grammars at once, beside on
 _NEEDED_BYTES = 512 << 20  # a budget for the grammars that requests need
 _IDLE_BYTES = 64 << 20
 _MAX_IDLE = 128
-_TOKENS_PER_COPY = 2048  # after which new requests get another
+_MAX_IDLE_TOKENS = 2048  # that a copy may have served, and still be kept without a user
 _MAX_TRIAL_RESULTS = 1024
 
 
@@ -49,6 +49,7 @@ class _Entry:
     leases: int = 0  # that it has ever had
     tokens: int = 0  # that its past users have generated
     is_in_shard_call: bool = False
+    successor: "_Entry | None" = None  # to which its users move after it has failed
 
 
 class GrammarLease:
@@ -57,6 +58,7 @@ class GrammarLease:
     def __init__(self, cache: "GrammarCache", entry: _Entry, ticket: Ticket) -> None:
         self._cache = cache
         self._ticket = ticket
+        self._has_moved = False
         self._join(entry)
 
     @property
@@ -73,16 +75,20 @@ class GrammarLease:
     def count_tokens(self, tokens: int) -> None:
         """Note how much the request has generated, and so may have added to the lexer."""
         self._entry.tokens += tokens
-        if self._entry.tokens > _TOKENS_PER_COPY:
-            self._cache._withdraw(self._entry)
 
     def replace_failed_copy(self) -> bool:
-        """Move to a copy of the request's own, unless nobody else has used the one that failed. Return which."""
+        """Move to a fresh copy. Return False instead if no other request has used the one that failed."""
         failed = self._entry
         self._cache._withdraw(failed)
         if failed.leases == 1:
             return False
-        self._join(self._cache._copy(failed, self._ticket))
+        if self._has_moved:
+            self._join(self._cache._copy(failed, self._ticket))
+        else:
+            if not (failed.successor and failed.successor.users):
+                failed.successor = self._cache._copy(failed, self._ticket)
+            self._join(failed.successor)
+        self._has_moved = True
         self._cache._release(failed)
         return True
 
@@ -172,7 +178,7 @@ class GrammarCache:
         return entry
 
     def _copy(self, entry: _Entry, ticket: Ticket) -> _Entry:
-        """Start to compile an entry's grammar again, for one request."""
+        """Start to compile an entry's grammar again. The copy is not offered to new requests."""
         assert entry.grammar
         return self._add(entry.text, ticket, replace(entry.grammar, id=next(self._ids), is_compiled=False))
 
@@ -269,8 +275,9 @@ class GrammarCache:
             self._remove(entry)
 
     def _put_aside(self, entry: _Entry, grammar: Grammar) -> None:
-        """Keep a compiled copy that has no user for later requests, unless it is withdrawn or grows fast."""
-        if self._offered.get(entry.text) is not entry or grammar.growth_bytes:
+        """Keep a compiled copy that has no user for later requests, unless it has failed or may have grown much."""
+        may_have_grown = grammar.growth_bytes or entry.tokens > _MAX_IDLE_TOKENS
+        if self._offered.get(entry.text) is not entry or may_have_grown:
             self._drop(entry, grammar)
             return
         entry.memory.close()
