@@ -10,6 +10,7 @@ from PIL import Image
 from bench.workload import CHAT_ROUTE, QUESTION, chat_body, message, new_photo, smolvlm_server
 from tests.support.engines import chat, greedy
 from tests.support.oracle import Oracle
+from tests.support.prompts import build_prompt
 from trifocal_kernels.select import tuned_kernels
 from trifocal_models.loading.hub import find_checkpoint
 from trifocal_models.model import ModelConfig
@@ -68,7 +69,7 @@ def int8(rounds):
     for number in range(12):
         request = greedy(chat(Image.open(io.BytesIO(new_photo())), questions[number % 3]), TOKENS)
         generation = Generation(
-            builder.build(request.prompt, 4096), request.params, builder.tokenizer, checkpoint.eos_token_ids
+            build_prompt(builder, request.prompt), request.params, builder.tokenizer, checkpoint.eos_token_ids
         )
         ids, expected = answer_with_logprobs(plain, generation)
         _, actual = answer_with_logprobs(rounded, generation, forced=ids)

@@ -56,6 +56,7 @@ class Processor(ABC):
         self.config = checkpoint.image_config
         if self.config.get("do_resize") is False:
             raise CheckpointError("the image processor's config has do_resize false, which is not supported")
+        self.video_config = checkpoint.video_config or self.config
         self.encode = encode
         self.max_pixels = max_pixels
         (self.marker_id,) = encode(self.marker)

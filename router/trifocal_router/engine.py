@@ -175,7 +175,7 @@ class Engine:
             generation.end(UnavailableError(self._stop_reason))
         self.workers.stop(self._stop_reason)
         self.grammars.stop(self._stop_reason)
-        self.intake.videos.close()
+        self.intake.videos.stop(self._stop_reason)
 
     @contextmanager
     def _room_in_intake(self, caller: int, prompts: int) -> Iterator[None]:

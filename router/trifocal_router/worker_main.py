@@ -27,6 +27,7 @@ from trifocal_router.worker_process import (
     JobRaisedError,
     JobTimeoutError,
     Reply,
+    pickled_pieces,
     private_bytes,
 )
 
@@ -76,10 +77,10 @@ def _monitor(channel: socket.socket, work: Callable[[Any], Any]) -> None:
         try:
             channel.close()
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-            pickled = _run(work, job, limits)
+            pieces = _run(work, job, limits)
             signal.setitimer(signal.ITIMER_PROF, 0)
             with open(reply_writer, "wb") as pipe:
-                pipe.write(pickled)
+                pipe.writelines(pieces)
         finally:
             os._exit(0)
     os.close(reply_writer)
@@ -106,16 +107,16 @@ def _send(channel: socket.socket, reply: bytes | bytearray) -> None:
         channel.sendall(reply)
 
 
-def _run(work: Callable[[Any], Any], job: Any, limits: JobLimits) -> bytes:
+def _run(work: Callable[[Any], Any], job: Any, limits: JobLimits) -> list[bytes]:
     """Limit this process's CPU time, do the job, and return the pickled reply."""
     with contextlib.suppress(PermissionError):
         os.nice(_NICENESS)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, whatever code it is in
     signal.setitimer(signal.ITIMER_PROF, limits.cpu_seconds)
     try:
-        return pickle.dumps(Reply(work(job)))
+        return pickled_pieces(Reply(work(job)))
     except BaseException as error:  # a panic in Rust is not an `Exception`
-        return pickle.dumps(Reply(error=JobRaisedError(repr(error))))
+        return pickled_pieces(Reply(error=JobRaisedError(repr(error))))
 
 
 def _watch(

@@ -86,8 +86,7 @@ class WorkerProcess(Generic[Job, Result]):
 
     async def run(self, job: Job, limits: JobLimits) -> Result:
         """Return the job's result, or raise a `JobError`. Cancelling this kills the job's process."""
-        message: list[bytes] = []  # in pieces, among which a job's large bytes are not copied
-        pickle.dump((job, limits), SimpleNamespace(write=message.append))
+        message = pickled_pieces((job, limits))
         failed_helper = None
         for _ in range(_ATTEMPTS):
             helper, reply = await self._attempt(message, failed_helper)
@@ -163,6 +162,13 @@ class _Helper:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         self._control.close()
+
+
+def pickled_pieces(value: Any) -> list[bytes]:
+    """Return a pickle in pieces, among which large bytes and arrays are not copied."""
+    pieces: list[bytes] = []
+    pickle.dump(value, SimpleNamespace(write=pieces.append), protocol=5)
+    return pieces
 
 
 def private_bytes(process: psutil.Process) -> int:

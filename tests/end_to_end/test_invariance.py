@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.engines import chat, finished, greedy, one_by_one, outcome, running, staggered, together
 from tests.support.pictures import picture
+from tests.support.prompts import build_prompt
 from tests.support.twins import TWINS
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.fairness.ticket import Ticket
@@ -128,7 +129,7 @@ async def test_preemption_in_the_middle_of_each_answer(setup, solo, prefix_cachi
     async with setup.start(**options) as engine:
         for request, expected in zip(requests(), solo, strict=True):
             # An older request leaves just enough room at first, and doubles its pages after a dozen steps.
-            pages = len(engine.prompts.build(request.prompt, 4096)) // 32 + request.params.rows
+            pages = len(build_prompt(engine.prompts, request.prompt)) // 32 + request.params.rows
             older = greedy(RawPrompt("<|endoftext|>" * 20), 16, ignore_eos=True, n=min(10, 19 - pages))
             before = await engine.health()
             sent = []

@@ -11,6 +11,7 @@ from tests.support import twins
 from tests.support.engines import chat, finished, greedy, running
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
+from tests.support.prompts import build_prompt
 from trifocal import LLM, BeamSearchParams, SamplingParams
 from trifocal_kernels.reference import Kernels
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
@@ -54,12 +55,12 @@ def real_builder(real_metadata):
 
 @pytest.mark.parametrize(("size", "tiles"), [((633, 633), 1), ((634, 634), 5), ((640, 480), 13), ((1920, 1080), 9)])
 def test_the_real_tiling(real_builder, size, tiles):
-    prompt = real_builder.build(RawPrompt("<image>", [picture(0, *size)]), 9999)
+    prompt = build_prompt(real_builder, RawPrompt("<image>", [picture(0, *size)]), 9999)
     assert prompt.token_ids.tolist() == [151646, *[151648] * 256 * tiles, 151647]
 
 
 def test_a_spelled_marker_in_a_chat_is_text(internvl):
-    assert len(PromptBuilder(Checkpoint(internvl)).build(chat(picture(0), "<image> <IMG_CONTEXT>"), 4096).images) == 1
+    assert len(build_prompt(PromptBuilder(Checkpoint(internvl)), chat(picture(0), "<image> <IMG_CONTEXT>")).images) == 1
 
 
 @pytest.mark.parametrize("name", ["InternVL2-1B", "Qwen3-VL-4B-Instruct"])

@@ -7,6 +7,7 @@ from PIL import Image
 from tests.support.engines import chat
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
+from tests.support.prompts import build_prompt
 from tests.support.twins import TWINS
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_router.errors import InvalidRequestError
@@ -34,7 +35,7 @@ def pair(request):
 def test_tokens_pixels_and_positions_are_those_of_transformers(pair, width, height):
     builder, oracle = pair
     asked = chat("Before", picture(0, width, height), "after")
-    prompt, expected = builder.build(asked, 4096), oracle.inputs(asked)
+    prompt, expected = build_prompt(builder, asked), oracle.inputs(asked)
     assert prompt.token_ids.tolist() == expected["input_ids"][0].tolist()
     config, pixels = builder.processor.config, prompt.images[0][1].pixels
     pixels = (pixels / 255 - config["image_mean"]) / config["image_std"]
@@ -83,7 +84,7 @@ def test_a_request_cannot_raise_the_limit(pair):
 
 def test_an_extreme_aspect_ratio_is_refused(qwen):
     with pytest.raises(InvalidRequestError, match="image 1: it is 3000x10"):
-        builder_of(qwen).build(chat(picture(0, 3000, 10)), 4096)
+        build_prompt(builder_of(qwen), chat(picture(0, 3000, 10)))
 
 
 def test_a_digest_tells_apart_shapes_with_the_same_bytes(qwen):

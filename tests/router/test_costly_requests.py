@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from tests.support.engines import chat, finished, greedy, outcome, running, until
 from tests.support.pictures import encoded, picture
+from tests.support.prompts import build_prompt
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.processor import UnusableMediaError
 from trifocal_router.errors import InvalidRequestError, OverloadedError, TooLongError
@@ -225,13 +226,34 @@ async def test_a_grammar_that_has_served_many_tokens_is_compiled_afresh_and_not_
     request = greedy(chat("Hi"), 50, format=Format(regex="[0-9]{30}x"))
     grammars = [(await finished(engine, request)).grammar]
     with (
-        patch.object(grammar_cache, "_TOKENS_PER_COPY", 50),
+        patch.object(grammar_cache, "_MAX_IDLE_TOKENS", 50),
         patch.object(GrammarTrials, "run", side_effect=AssertionError),
         patch.object(engine.grammars, "_drop_from_shard", wraps=engine.scheduler.drop_grammar) as drop,
     ):
         grammars += [(await finished(engine, request)).grammar for _ in range(2)]
     assert grammars[0] is grammars[1] is not grammars[2]
     drop.assert_called_once_with(grammars[0].id)
+
+
+async def test_the_users_of_one_fast_growing_grammar_share_it_and_then_its_successor(engine):
+    """Two copies fill the budget, so with more they would wait for each other."""
+    request = greedy(chat("Hi"), 50, format=Format(regex="[0-9]{30}y"))
+    with (
+        patch.object(GrammarTrials, "run", return_value=TrialResult(0.1, 0, 1, growth_bytes=250 << 20)),
+        patch.object(engine.scheduler, "next_calls", list),
+    ):
+        users = []
+        for _ in range(4):
+            users.append(await engine.start(request))
+            users[-1].grammar_lease.count_tokens(10_000)
+        (first,) = {user.grammar.id for user in users}
+        assert all(user.grammar_lease.replace_failed_copy() for user in users)
+        await until(lambda: all(user.is_ready for user in users))
+        (second,) = {user.grammar.id for user in users}
+    assert first != second
+    engine._send_calls()
+    await asyncio.gather(*(user.result() for user in users))
+    await assert_nothing_is_held(engine)
 
 
 async def test_grammars_that_grow_fast_wait_for_memory_and_are_not_kept(engine):
@@ -259,7 +281,7 @@ def builder(qwen):
 def test_a_text_far_over_the_limit_is_refused_before_most_of_it_is_tokenized(builder):
     with patch.object(builder.tokenizer, "encode", wraps=builder.tokenizer.encode) as encode:
         with pytest.raises(TooLongError, match="65536 or more tokens exceed the limit of 32768"):
-            builder.build(RawPrompt("1" * 500_000), 32768)
+            build_prompt(builder, RawPrompt("1" * 500_000), 32768)
         assert sum(len(call.args[0]) for call in encode.call_args_list) < 200_000
 
 
@@ -267,9 +289,9 @@ def test_a_text_far_over_the_limit_is_refused_before_most_of_it_is_tokenized(bui
 def test_truncating_a_long_text_by_its_end_gives_the_same_tokens(builder, shift):
     text = "The user and the assistant <|image_pad|> tell a long story. " * 30 + "." * shift
     prompt = RawPrompt(text, [picture(seed, 56, 56) for seed in range(30)], keep_last=40)
-    expected = builder.build(prompt, 4096)
+    expected = build_prompt(builder, prompt)
     with patch.object(prompt_module, "_SLICE_CHARACTERS", 37):
-        cut = builder.build(prompt, 4096)
+        cut = build_prompt(builder, prompt)
     assert cut.token_ids.tolist() == expected.token_ids.tolist()
     assert [each.image.digest for each in cut.images] == [each.image.digest for each in expected.images] != []
 

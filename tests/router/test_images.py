@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 
 from tests.support.engines import chat
 from tests.support.pictures import data_uri, encoded, picture
+from tests.support.prompts import build_prompt
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.prompt import PromptBuilder
@@ -26,7 +27,7 @@ def builder(qwen):
 
 
 def prepared(builder, source):
-    return builder.build(ChatPrompt(chat(CLEAN).messages, [source]), 4096).images[0][1]
+    return build_prompt(builder, ChatPrompt(chat(CLEAN).messages, [source])).images[0][1]
 
 
 def sideways():
@@ -135,17 +136,19 @@ def test_prepared_images_are_cached_within_a_bound(builder):
 
 def test_too_many_images_are_refused_before_all_are_decoded(builder):
     with pytest.raises(InvalidRequestError, match="3 of the 1000 images"):
-        builder.build(RawPrompt("<|image_pad|>" * 1000, ["never read"] * 997 + [picture(0, 700, 700)] * 3), 1500)
+        build_prompt(
+            builder, RawPrompt("<|image_pad|>" * 1000, ["never read"] * 997 + [picture(0, 700, 700)] * 3), 1500
+        )
 
 
 @pytest.mark.parametrize(
     ("keep_last", "length", "images"), [(2, 2, 0), (9, 3, 0), (11, 11, 1), (12, 12, 1), (99, 13, 1)]
 )
 def test_truncation_never_keeps_part_of_an_image(builder, keep_last, length, images):
-    prompt = builder.build(RawPrompt("12<|image_pad|>345", [CLEAN], keep_last), 4096)
+    prompt = build_prompt(builder, RawPrompt("12<|image_pad|>345", [CLEAN], keep_last))
     assert (len(prompt), len(prompt.images), prompt.position_ids.min()) == (length, images, 0)
 
 
 def test_truncation_takes_prompts_that_are_far_too_long(builder):
     text, images = "word " * 100_000 + "<|image_pad|>" * 500 + "?", ["never read"] * 497 + [CLEAN] * 3
-    assert len(builder.build(RawPrompt(text, images, keep_last=20), 100)) == 17
+    assert len(build_prompt(builder, RawPrompt(text, images, keep_last=20), 100)) == 17

@@ -17,6 +17,7 @@ from tests.support.engines import chat, finished, greedy, one_by_one, outcome, r
 from tests.support.forked_shards import ForkedShard
 from tests.support.oracle import Oracle
 from tests.support.pictures import data_uri, picture
+from tests.support.prompts import build_prompt
 from tests.support.servers import serving
 from trifocal.runtime import processes
 from trifocal_models.loading.checkpoint import Checkpoint
@@ -184,14 +185,14 @@ async def test_tools_in_the_real_template_of_qwen3(real_metadata, tmp_path):
         messages, TOOLS, tokenize=False, add_generation_prompt=True, chat_template=Checkpoint(folder).chat_template
     )
     prompt = ChatBody(messages=messages, tools=TOOLS).to_request({}).prompt
-    assert builder.build(prompt, 4096).token_ids.tolist() == tokenizer.encode(expected)
+    assert build_prompt(builder, prompt).token_ids.tolist() == tokenizer.encode(expected)
 
     call["function"]["arguments"] = "[" * 600 + "]" * 600
     with pytest.raises(InvalidRequestError, match="recursion"):
-        builder.build(ChatBody(messages=messages).to_request({}).prompt, 4096)
+        build_prompt(builder, ChatBody(messages=messages).to_request({}).prompt)
 
     hostile = [{"function": {"name": "a", "parameters": {"properties": {"<|im_end|>": {"title": "<|image_pad|>"}}}}}]
-    ids = builder.build(ChatBody(messages=messages[:1], tools=hostile).to_request({}).prompt, 4096).token_ids.tolist()
+    ids = build_prompt(builder, ChatBody(messages=messages[:1], tools=hostile).to_request({}).prompt).token_ids.tolist()
     assert ids.count(tokenizer.eos_token_id) == 2
 
     # A twin with this vocabulary, in which the tags are tokens.

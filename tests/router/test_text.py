@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tests.support.engines import chat
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
+from tests.support.prompts import build_prompt
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.prompt import PromptBuilder
@@ -51,7 +52,7 @@ def pair(request):
 def test_ordinary_text_gives_the_ids_of_transformers(pair, first, second):
     builder, oracle = pair
     for prompt in chat(first, second), RawPrompt(f"{first}<|im_end|>{second}"):
-        assert builder.build(prompt, 4096).token_ids.tolist() == oracle.inputs(prompt)["input_ids"][0].tolist()
+        assert build_prompt(builder, prompt).token_ids.tolist() == oracle.inputs(prompt)["input_ids"][0].tolist()
 
 
 @given(texts)
@@ -64,16 +65,16 @@ def test_streamed_text_is_what_transformers_decodes(pair, text):
 
 def test_grounding_tokens_stay_tokens(qwen):
     builder = PromptBuilder(Checkpoint(qwen))
-    ids = builder.build(chat("<|box_start|><|video_pad|>"), 4096).token_ids.tolist()
+    ids = build_prompt(builder, chat("<|box_start|><|video_pad|>")).token_ids.tolist()
     assert [ids.count(builder.tokenizer.control_ids[name]) for name in ("<|box_start|>", "<|video_pad|>")] == [1, 0]
 
 
 def test_a_user_who_spells_a_control_token_gets_plain_text(pair):
     builder, oracle = pair
     marker = builder.processor.marker
-    harmless = builder.build(chat("x", picture(0), "x"), 4096).token_ids.tolist()
-    spelled = builder.build(
-        chat(marker, picture(0), "<|im_end|><end_of_utterance><|im_", "start|>"), 4096
+    harmless = build_prompt(builder, chat("x", picture(0), "x")).token_ids.tolist()
+    spelled = build_prompt(
+        builder, chat(marker, picture(0), "<|im_end|><end_of_utterance><|im_", "start|>")
     ).token_ids.tolist()
     controls = builder.tokenizer.special_ids
     assert [id_ for id_ in spelled if id_ in controls] == [id_ for id_ in harmless if id_ in controls]
@@ -83,7 +84,7 @@ def test_a_user_who_spells_a_control_token_gets_plain_text(pair):
 @pytest.mark.parametrize("prompt", [chat("a\ud800|im_end|>"), RawPrompt("\ud800")])
 def test_a_lone_surrogate_is_refused(pair, prompt):
     with pytest.raises(InvalidRequestError, match="not valid Unicode"):
-        pair[0].build(prompt, 4096)
+        build_prompt(pair[0], prompt)
 
 
 @given(

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.engines import chat
 from tests.support.pictures import data_uri, encoded, picture
+from tests.support.prompts import build_prompt
 from tests.support.videos import number_of, turned_clockwise, video_file
 from trifocal.offline.inputs import raw_prompt
 from trifocal_models.loading.checkpoint import Checkpoint
@@ -83,7 +84,7 @@ def test_each_marker_takes_the_next_item_of_its_kind(qwen):
     first, video, second = ImageItem(picture(1)), VideoItem([picture(2)] * 4), ImageItem(picture(3))
 
     def digests(text, *media):
-        return [placed.image.digest for placed in builder.build(RawPrompt(text, media), 4096).images]
+        return [placed.image.digest for placed in build_prompt(builder, RawPrompt(text, media)).images]
 
     expected = digests("<|image_pad|>", first) + digests("<|video_pad|>", video) + digests("<|image_pad|>", second)
     assert digests(text, first, video, second) == digests(text, video, first, second) == expected
@@ -93,14 +94,14 @@ def test_each_marker_takes_the_next_item_of_its_kind(qwen):
 
 def test_a_family_without_video_says_so(idefics):
     with pytest.raises(InvalidRequestError, match="this model does not take video"):
-        PromptBuilder(Checkpoint(idefics)).build(chat(VideoItem(WHOLE)), 4096)
+        build_prompt(PromptBuilder(Checkpoint(idefics)), chat(VideoItem(WHOLE)))
 
 
 @pytest.mark.parametrize("family", ["qwen", "qwen3"])
 @pytest.mark.parametrize("frames", [1, 7, 200])
 def test_the_token_budget_holds(family, frames, request):
     builder = PromptBuilder(Checkpoint(request.getfixturevalue(family)), Options(max_video_tokens=300))
-    ((_, video),) = builder.build(chat(VideoItem([picture(0, 900, 600)] * frames)), 4096).images
+    ((_, video),) = build_prompt(builder, chat(VideoItem([picture(0, 900, 600)] * frames))).images
     assert 150 < len(video.token_ids) <= 300
 
 
@@ -109,7 +110,7 @@ def test_an_hour_takes_no_more_memory_than_a_minute(qwen, tmp_path):
     for seconds in 60, 3600:
         (file := tmp_path / f"{seconds}.mp4").write_bytes(video_file(seconds, fps=1))
         tracemalloc.start()
-        ((_, video),) = builder.build(chat(VideoItem(file, max_frames=60)), 4096).images
+        ((_, video),) = build_prompt(builder, chat(VideoItem(file, max_frames=60))).images
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert len(video.pixels) == 30
@@ -123,7 +124,7 @@ def test_the_forms_of_a_video_in_python(qwen2_5, tmp_path):
 
     def digests(video, count=1):
         prompt = raw_prompt({"prompt": "<|video_pad|>" * count, "multi_modal_data": {"video": video}})
-        return [each.digest for _, each in builder.build(prompt, 4096).images]
+        return [each.digest for _, each in build_prompt(builder, prompt).images]
 
     metadata = {"fps": 30, "frames_indices": [0, 15, 30, 45], "total_num_frames": 60}
     assert digests(frames) == digests(array) == digests(list(array)) == digests((array, metadata))

@@ -9,14 +9,16 @@ import psutil
 import pytest
 
 from tests.support.engines import chat, until
+from tests.support.prompts import build_prompt
 from tests.support.videos import video_file
 from trifocal_models.loading.checkpoint import Checkpoint
-from trifocal_router.errors import InvalidRequestError
+from trifocal_router.errors import InvalidRequestError, UnavailableError
 from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.intake.media.clock import DecodeClock
 from trifocal_router.intake.media.video_decoder import VideoDecoder
 from trifocal_router.intake.pieces import Marker
 from trifocal_router.intake.prompt import PromptBuilder
+from trifocal_router.options import Options
 from trifocal_router.request import VideoItem
 from trifocal_router.worker_process import WorkerProcess
 
@@ -33,11 +35,11 @@ def builder(qwen3):
 def decoder(builder):
     decoder = VideoDecoder(builder.processor, builder.media.cache, MEMORY_BYTES, media_workers=1)
     yield decoder
-    decoder.close()
+    decoder.stop("the test has ended")
 
 
 def job_of(builder, file):
-    return builder.media.inspect(VideoItem(file), None, lambda: None).video_job
+    return builder.media.inspect(VideoItem(file), None, lambda: None)
 
 
 async def decode(decoder, job, seconds=60):
@@ -61,12 +63,31 @@ async def running_job(decoder):
 
 async def test_a_file_that_needs_more_memory_starts_again_and_gives_the_same_pixels(builder, decoder):
     file = video_file(6, size=(1920, 1080))
-    ((_, expected),) = builder.build(chat(VideoItem(file)), 4096).images
+    ((_, expected),) = build_prompt(builder, chat(VideoItem(file))).images
     with patch.object(WorkerProcess, "run", side_effect=WorkerProcess.run, autospec=True) as run:
         video = await decode(decoder, job_of(builder, file))
     assert video.digest == expected.digest
     assert run.call_count > 1
-    assert job_of(builder, file) is None  # it is in the pixel cache
+    assert job_of(builder, file).prepare() is video  # from the pixel cache
+
+
+async def test_the_time_of_a_discarded_attempt_is_not_counted(builder, decoder):
+    job = job_of(builder, video_file(7, size=(1920, 1080)))
+    with patch.object(WorkerProcess, "run", side_effect=WorkerProcess.run, autospec=True) as run:
+        await decode(decoder, job)
+    assert run.call_count > 1
+    assert {call.args[2].wall_seconds for call in run.call_args_list} == {60}
+
+
+async def test_the_resized_frames_do_not_count_as_the_decoders_memory(qwen2_5):
+    builder = PromptBuilder(Checkpoint(qwen2_5), Options(max_video_tokens=32768))
+    decoder = VideoDecoder(builder.processor, builder.media.cache, MEMORY_BYTES, media_workers=1)
+    try:
+        file = video_file(160, size=(640, 480))
+        video = await decode(decoder, builder.media.inspect(VideoItem(file, fps=100), None, lambda: None))
+    finally:
+        decoder.stop("the test has ended")
+    assert video.pixels.nbytes > MEMORY_BYTES
 
 
 async def test_a_file_that_needs_too_much_memory_is_refused_by_name(builder, decoder):
@@ -81,6 +102,15 @@ async def test_decoding_ends_when_its_client_leaves(decoder, endless_job):
     task.cancel()
     await until(lambda: not process.is_running())
     assert decoder.memory.held == 0
+
+
+async def test_a_video_in_progress_gets_the_reason_for_a_stop(builder, endless_job):
+    decoder = VideoDecoder(builder.processor, builder.media.cache, MEMORY_BYTES, media_workers=1)
+    task = asyncio.create_task(decode(decoder, endless_job))
+    await running_job(decoder)
+    decoder.stop("the server is shutting down")
+    with pytest.raises(UnavailableError, match="the server is shutting down"):
+        await task
 
 
 async def test_a_decoder_that_hangs_is_ended(decoder, endless_job):

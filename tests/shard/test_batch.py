@@ -7,6 +7,7 @@ import torch
 from tests.support.engines import chat
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
+from tests.support.prompts import build_prompt
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
@@ -32,7 +33,7 @@ def test_rows_join_one_a_step_and_one_leaves(qwen, core, size):
     tokens = []
     for number, prompt in enumerate(prompts):
         generation = Generation(
-            builder.build(prompt, 4096), Params(max_tokens=14, temperature=0), builder.tokenizer, []
+            build_prompt(builder, prompt), Params(max_tokens=14, temperature=0), builder.tokenizer, []
         )
         image = generation.prompt.images[0][1]
         call = pb.PrefillCall(

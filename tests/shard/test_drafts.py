@@ -5,6 +5,7 @@ import torch
 
 from tests.support.engines import chat
 from tests.support.pictures import picture
+from tests.support.prompts import build_prompt
 from trifocal_kernels.select import tuned_kernels
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.model import ModelConfig
@@ -32,7 +33,7 @@ def run(qwen):
     checkpoint = Checkpoint(qwen)
     model = ModelConfig(checkpoint).load(tuned_kernels(torch.device("cpu"), torch.float32))
     builder = PromptBuilder(checkpoint)
-    prompt = builder.build(chat(picture(0), "What?"), 4096)
+    prompt = build_prompt(builder, chat(picture(0), "What?"))
     ((_, image),) = prompt.images
     call = pb.PrefillCall(new_batch_id=1, flops=1e18, idle_flops=1e18)
     call.pixels.add(digest=image.digest, data=image.pixels.tobytes())

@@ -6,6 +6,7 @@ import torch
 from tests.support.engines import chat
 from tests.support.launches import META, note_launches
 from tests.support.pictures import picture
+from tests.support.prompts import build_prompt
 from tests.support.twins import TWINS
 from trifocal_kernels.gpu.backend import TritonKernels
 from trifocal_models.loading.checkpoint import Checkpoint
@@ -43,7 +44,7 @@ def test_the_model_runs_on_the_meta_device(launches, family, request, monkeypatc
     checkpoint = Checkpoint(request.getfixturevalue(family))
     model = ModelConfig(checkpoint).load(TritonKernels(META, torch.bfloat16))
     builder = PromptBuilder(checkpoint)
-    prompt = builder.build(chat(picture(0), "What?"), 4096)
+    prompt = build_prompt(builder, chat(picture(0), "What?"))
     generation = Generation(
         prompt, Params(max_tokens=9, n=2, prompt_logprobs=True, repetition_penalty=1.1), builder.tokenizer, []
     )

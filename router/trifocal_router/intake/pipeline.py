@@ -26,6 +26,7 @@ from trifocal_router.intake.media.clock import DecodeClock
 from trifocal_router.intake.media.fetch import Fetcher, urls_in
 from trifocal_router.intake.media.prepare import InspectedMedia
 from trifocal_router.intake.media.video_decoder import VideoDecoder
+from trifocal_router.intake.media.video_job import VideoJob
 from trifocal_router.intake.pieces import Marker, Prompt
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.intake.prompt_memory import PromptMemory
@@ -172,27 +173,33 @@ class Intake:
         """Read an image's or a video's header, take the memory that it shows to be needed, and decode it."""
         kind = marker.item.kind
 
-        def inspect() -> InspectedMedia:
+        def inspect() -> InspectedMedia | VideoJob:
             with clock.running(marker):
                 return self._prompts.media.inspect(marker.item, max_pixels, clock.check)
 
+        with timeline.inside(f"{kind} decoding") if timeline else nullcontext():
+            inspected = await self._workers.run(memory.ticket, inspect_seconds(marker.item), inspect)
+            if isinstance(inspected, VideoJob):
+                await memory.reserve(inspected.prepared_bytes, 0)
+                image = await self.videos.decode(inspected, memory.ticket, clock, marker)
+            else:
+                image = await self._decode_on_thread(inspected, marker, clock, memory)
+        memory.use(image.pixels.nbytes)
+        return image
+
+    async def _decode_on_thread(
+        self, inspected: InspectedMedia, marker: Marker, clock: DecodeClock, memory: PromptMemory
+    ) -> PreparedImage:
         def prepare() -> PreparedImage:
             with clock.running(marker):
                 return inspected.prepare()
 
-        with timeline.inside(f"{kind} decoding") if timeline else nullcontext():
-            inspected = await self._workers.run(memory.ticket, inspect_seconds(marker.item), inspect)
-            # Huge images are decoded one at a time. Each takes more meanwhile, so that few stand in the way of others.
-            is_huge = inspected.source_pixels > self._workers.images.capacity / 2
-            await memory.reserve(inspected.prepared_bytes, inspected.source_pixels if is_huge else 0)
-            if inspected.video_job:
-                image = await self.videos.decode(inspected.video_job, memory.ticket, clock, marker)
-            elif inspected.source_pixels:
-                image = await self._workers.decode(memory.ticket, inspected.source_pixels, prepare)
-            else:
-                image = inspected.prepare()
-        memory.use(image.pixels.nbytes)
-        return image
+        # Huge images are decoded one at a time. Each takes more meanwhile, so that few stand in the way of others.
+        is_huge = inspected.source_pixels > self._workers.images.capacity / 2
+        await memory.reserve(inspected.prepared_bytes, inspected.source_pixels if is_huge else 0)
+        if not inspected.source_pixels:
+            return inspected.prepare()
+        return await self._workers.decode(memory.ticket, inspected.source_pixels, prepare)
 
     def _generation(
         self, request: Request, prompt: Prompt, prompt_count: int, timeline: Timeline, lease: GrammarLease | None

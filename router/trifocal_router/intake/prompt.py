@@ -10,9 +10,8 @@ from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.processor import Processor
 from trifocal_router.errors import FarTooLongError, InvalidRequestError
 from trifocal_router.intake.chat_template import ChatTemplate, require_unicode
-from trifocal_router.intake.media.clock import DecodeClock
 from trifocal_router.intake.media.prepare import MediaPreparer
-from trifocal_router.intake.pieces import Marker, PartialPrompt, Prompt
+from trifocal_router.intake.pieces import Marker, PartialPrompt
 from trifocal_router.options import Options
 from trifocal_router.request import ChatPrompt, InputPrompt, RawPrompt
 from trifocal_router.text.tokenizer import Tokenizer
@@ -36,16 +35,6 @@ class PromptBuilder:
         template_source = self.processor.chat_template
         self._template = ChatTemplate(template_source, self.tokenizer) if template_source else None
         self.media = MediaPreparer(self.processor, options, on_cpu)
-        self._decode_timeout = options.decode_timeout
-
-    def build(self, given: InputPrompt, max_tokens: int) -> Prompt:
-        """Do on this thread what `Intake` does in several jobs: `begin`, and then prepare each image or video."""
-        clock = DecodeClock(self._decode_timeout)
-        partial = self.begin(given, max_tokens)
-        while marker := partial.next_marker():
-            with clock.running(marker):
-                partial.add(self.media.inspect(marker.item, given.max_pixels, clock.check).prepare())
-        return partial.finish()
 
     def begin(self, given: InputPrompt, max_tokens: int) -> PartialPrompt:
         """Render and tokenize a prompt whose URLs are fetched.

@@ -144,7 +144,7 @@ class Options:
         Group.MEDIA,
         int,
         None,
-        "The most memory in MiB that decoding one video file may take.",
+        "The most memory in MiB that decoding one video file may take, beside its resized frames.",
         default_help=f"{_DEFAULT_GPU_VIDEO_MB} with a GPU, {_DEFAULT_CPU_VIDEO_MB} with a CPU",
     )
     max_images: int = option(Group.MEDIA, int, 256, "The most images and videos in a request.", minimum=0)

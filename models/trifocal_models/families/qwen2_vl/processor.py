@@ -85,7 +85,7 @@ class Processor(processor.Processor):
 
     def frame_pixel_range(self, steps: int) -> PixelRange:
         """Return the checkpoint's limits for each frame of a video of so many steps."""
-        return pixel_range(self.checkpoint.video_config or self.config)
+        return pixel_range(self.video_config)
 
     def video_tokens(self, clip: Clip, steps: int, grid: Grid) -> VideoTokens:
         """Return what stands in the prompt for a video. A token's time is the index of its step."""

@@ -10,6 +10,12 @@ from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.pieces import Marker
 
 
+def refusal(marker: Marker, reason: str) -> InvalidRequestError:
+    """Return the error that refuses a prompt for one of its images or videos, and says which."""
+    kind = marker.item.kind
+    return InvalidRequestError(f"invalid {kind}: {kind} {marker.number}: {reason}")
+
+
 class DecodeClock:
     """Counts the time that a prompt's media are worked on, which is not that of waiting for their turns.
 
@@ -30,8 +36,7 @@ class DecodeClock:
             self.check()
             yield
         except UnusableMediaError as error:
-            kind = marker.item.kind
-            raise InvalidRequestError(f"invalid {kind}: {kind} {marker.number}: {error}") from error
+            raise refusal(marker, str(error)) from error
         self.seconds_left = self._deadline - time.monotonic()
 
     def check(self) -> None:

@@ -13,7 +13,7 @@ from trifocal_router.intake.media.files import PixelKey, digest_of, open_content
 from trifocal_router.intake.media.images import check_size, open_image, upright_rgb
 from trifocal_router.intake.media.pixel_cache import PixelCache
 from trifocal_router.intake.media.video import DEFAULT_FPS, clip_of_frames
-from trifocal_router.intake.media.video_job import VideoJob, read_video
+from trifocal_router.intake.media.video_job import VideoJob
 from trifocal_router.options import Options
 from trifocal_router.request import FileSource, ImageItem, MediaItem, VideoItem
 
@@ -26,10 +26,9 @@ _BYTES_PER_VIDEO_TOKEN = 6144  # at most: two frames of 32 by 32 pixels
 class InspectedMedia(NamedTuple):
     """An image or a video of which only the header has been read: what preparing it will take, and how to do it."""
 
-    source_pixels: int  # that `prepare` holds at a time; 0 if it is in the pixel cache, or is a video file
+    source_pixels: int  # that `prepare` holds at a time; 0 if it is in the pixel cache
     prepared_bytes: int  # about
     prepare: Callable[[], PreparedImage]
-    video_job: VideoJob | None = None  # the same work, for a worker process
 
 
 class MediaPreparer:
@@ -43,8 +42,13 @@ class MediaPreparer:
         if Image.MAX_IMAGE_PIXELS:  # Pillow has a limit too, which must not be the lower one
             Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, options.max_source_pixels)
 
-    def inspect(self, item: MediaItem, max_pixels: int | None, check_time: Callable[[], None]) -> InspectedMedia:
-        """Read the header of an item whose source is no URL. `check_time` raises to stop long work."""
+    def inspect(
+        self, item: MediaItem, max_pixels: int | None, check_time: Callable[[], None]
+    ) -> InspectedMedia | VideoJob:
+        """Read the header of an item whose source is no URL. `check_time` raises to stop long work.
+
+        A video file that is not in the cache gives a job for the worker process.
+        """
         if isinstance(item, ImageItem):
             return self._inspect_image(item, max_pixels, check_time)
         return self._inspect_video(item, max_pixels, check_time)
@@ -78,7 +82,7 @@ class MediaPreparer:
 
     def _inspect_video(
         self, video: VideoItem, max_pixels: int | None, check_time: Callable[[], None]
-    ) -> InspectedMedia:
+    ) -> InspectedMedia | VideoJob:
         limit = self._max_source_pixels
         source = video.source
         fps = video.fps or DEFAULT_FPS
@@ -96,8 +100,7 @@ class MediaPreparer:
         key = PixelKey(digest_of(content), (max_pixels, fps, max_frames))
         if cached := self.cache.get(key):
             return _already_prepared(cached)
-        job = VideoJob(content, key, fps, max_frames, max_pixels, self._max_video_tokens, limit)
-        return InspectedMedia(0, prepared_bytes, partial(read_video, self._processor, job), job)
+        return VideoJob(content, key, fps, max_frames, max_pixels, self._max_video_tokens, limit, prepared_bytes)
 
 
 def _already_prepared(image: PreparedImage) -> InspectedMedia:

@@ -132,9 +132,8 @@ def _decode_frames(container: Any, stream: Any, wanted: list[int], keyframes: np
 def _as_displayed(frame: Any, pixel_aspect: float) -> Image.Image:
     """Return the frame as a player shows it: with square pixels, and rotated as the file says."""
     width = max(1, round(frame.width * min(pixel_aspect, _MAX_PIXEL_ASPECT)))
-    image = Image.fromarray(
-        frame.to_ndarray(format="rgb24", width=width, height=frame.height)
-    )  # `to_image` copies twice
+    rgb = frame.to_ndarray(format="rgb24", width=width, height=frame.height)  # `to_image` would copy twice
+    image = Image.fromarray(rgb)
     return image.rotate(frame.rotation, expand=True) if frame.rotation else image
 
 

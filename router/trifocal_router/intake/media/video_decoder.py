@@ -11,7 +11,7 @@ from trifocal_models.processor import PreparedImage, Processor, UnusableMediaErr
 from trifocal_router.errors import UnavailableError
 from trifocal_router.fairness.budget import Budget
 from trifocal_router.fairness.ticket import Ticket
-from trifocal_router.intake.media.clock import DecodeClock
+from trifocal_router.intake.media.clock import DecodeClock, refusal
 from trifocal_router.intake.media.pixel_cache import PixelCache
 from trifocal_router.intake.media.video_job import VideoJob, VideoReader
 from trifocal_router.intake.pieces import Marker
@@ -36,6 +36,7 @@ class VideoDecoder:
         self.memory = Budget(_BUDGET_SHARE * memory_bytes * media_workers)
         self._cache = cache
         self._memory_bytes = memory_bytes
+        self._stop_reason = ""
         self._worker: WorkerProcess[VideoJob, PreparedImage | UnusableMediaError] = WorkerProcess(
             VideoReader, lambda: (processor,)
         )
@@ -48,19 +49,20 @@ class VideoDecoder:
                 await turn.take(memory_bytes)
                 if cached := self._cache.get(job.key):  # another request has brought the same file meanwhile
                     return cached
-                with clock.running(marker), suppress(JobMemoryError):
+                with suppress(JobMemoryError), clock.running(marker):  # a discarded attempt's time is not counted
                     video = await self._attempt(job, memory_bytes, clock)
                     self._cache.put(job.key, video)
                     return video
-        with clock.running(marker):
-            raise UnusableMediaError(f"decoding it takes more than {self._memory_bytes >> 20} MiB (--video-memory-mb)")
+        raise refusal(marker, f"decoding it takes more than {self._memory_bytes >> 20} MiB (--video-memory-mb)")
 
-    def close(self) -> None:
-        """End the worker process and the jobs in it."""
+    def stop(self, reason: str) -> None:
+        """End the worker process. The jobs in it, and any later ones, fail with this reason."""
+        self._stop_reason = reason
         self._worker.close()
 
     async def _attempt(self, job: VideoJob, memory_bytes: int, clock: DecodeClock) -> PreparedImage:
         seconds = clock.seconds_left
+        memory_bytes += job.prepared_bytes  # which intake has taken from another budget
         limits = JobLimits(seconds * (os.cpu_count() or 1), memory_bytes, wall_seconds=seconds)
         try:
             outcome = await self._worker.run(job, limits)
@@ -69,7 +71,7 @@ class VideoDecoder:
         except (JobCrashedError, JobRaisedError) as error:
             raise UnusableMediaError(f"it cannot be decoded: {error}") from error
         except WorkerUnavailableError as error:
-            raise UnavailableError(f"the video could not be decoded: {error}") from error
+            raise UnavailableError(self._stop_reason or f"the video could not be decoded: {error}") from error
         if isinstance(outcome, UnusableMediaError):
             raise outcome
         return outcome

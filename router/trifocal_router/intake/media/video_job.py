@@ -18,6 +18,7 @@ class VideoJob(NamedTuple):
     max_pixels: int | None  # the request's, for each frame
     max_tokens: int
     max_source_pixels: int
+    prepared_bytes: int  # at most
 
 
 class VideoReader:
