@@ -350,6 +350,27 @@ def test_a_last_token_that_outlives_its_call_does_not_wait_for_an_idle_servers_s
     assert 0 < reply.prompt_flops < 100 * TOKEN_FLOPS
 
 
+@pytest.mark.parametrize("slices_before", range(1, 5))
+def test_a_newcomer_never_waits_for_another_callers_long_slice_once_it_is_admitted(slices_before):
+    simulation = Simulation(pages=1000)
+    long = new_request(simulation.submit([text(0, 10_000)], params(1)), 0)
+    short = new_request(simulation.submit([text(1, 10)], params(1)), 1)
+    long.caller, long.order_key = 1, 1
+    short.caller, short.order_key = 2, 2
+
+    def prefill(*requests):
+        budgets = {"flops": 20 * TOKEN_FLOPS, "idle_flops": 200 * TOKEN_FLOPS}
+        (reply,) = simulation.shard.prefill(pb.PrefillCall(new_batch_id=1, requests=requests, **budgets))
+        return reply
+
+    alone = [prefill(long), *(prefill() for _ in range(slices_before - 1))]
+    assert all(reply.prompt_flops > 100 * TOKEN_FLOPS for reply in alone)
+    shared = [prefill(short)]
+    while not shared[-1].tokens:
+        shared.append(prefill())
+    assert sum(reply.prompt_flops for reply in shared) < 100 * TOKEN_FLOPS
+
+
 def test_beams_hold_the_prompt_once():
     simulation = Simulation(pages=100)
     simulation.submit([image(0, 10 * PAGE_SIZE)], params(PAGE_SIZE, beam_width=3))

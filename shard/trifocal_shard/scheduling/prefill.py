@@ -37,7 +37,7 @@ class PrefillPlanner:
 
     The caller with the least work left goes first, and of its rows the one with the least, so that a short prompt waits
     neither behind a long one nor behind many. In every fourth slice the row with the lowest order key goes first, so
-    that a long one is not starved.
+    that a long one is not starved. A slice that so goes ahead of another caller is short, even if no row is running.
     """
 
     def __init__(self, running: RunningRequests, encoder: EncoderPlanner, limits: PrefillLimits) -> None:
@@ -58,9 +58,11 @@ class PrefillPlanner:
         # The router's figure rests on earlier steps, and the batch may have grown since.
         least_flops = running_rows * _LEAST_PROMPT_TOKENS_PER_RUNNING_ROW * self._limits.flops_per_token
         busy_flops = max(call.flops, least_flops)
-        is_idle = running_rows == 0 and not holds_tokens
+        by_work_left = [row for row in self._least_work_first() if _is_worked_on(row, call)]
+        rows = self._in_this_slices_order(by_work_left)
+        overtakes_a_caller = bool(rows) and rows[0].group.caller != by_work_left[0].group.caller
+        is_idle = running_rows == 0 and not holds_tokens and not overtakes_a_caller
         budget = Budget(call.idle_flops if is_idle else busy_flops)
-        rows = [row for row in self._most_urgent_first() if _is_worked_on(row, call)]
         planned = self._fill_slice(rows, budget, busy_flops)
         self._slice_count += 1
         return planned
@@ -73,7 +75,7 @@ class PrefillPlanner:
         """Return the images whose pixels the router should send with the next slice."""
         spans = []
         request_ids = {}
-        for row in self._most_urgent_first():
+        for row in self._in_this_slices_order(self._least_work_first()):
             for span in row.images_ahead():
                 spans.append(span)
                 request_ids[span.digest] = row.group.id
@@ -106,17 +108,18 @@ class PrefillPlanner:
                 budget.left = min(budget.left, busy_flops)
         return planned
 
-    def _most_urgent_first(self) -> list[Row]:
+    def _least_work_first(self) -> list[Row]:
         of_row = {row: self._flops_left(row) for row in self._running.prefilling}
         of_caller: defaultdict[int, float] = defaultdict(float)
         for row, flops in of_row.items():
             of_caller[row.group.caller] += flops
-        rows = sorted(of_row, key=lambda row: (of_caller[row.group.caller], of_row[row], row.group.order_key))
-        if rows and self._slice_count % _IN_ORDER_EVERY == 0:
-            first = min(rows, key=lambda row: row.group.order_key)
-            rows.remove(first)
-            rows.insert(0, first)
-        return rows
+        return sorted(of_row, key=lambda row: (of_caller[row.group.caller], of_row[row], row.group.order_key))
+
+    def _in_this_slices_order(self, rows: list[Row]) -> list[Row]:
+        if not rows or self._slice_count % _IN_ORDER_EVERY:
+            return rows
+        first = min(rows, key=lambda row: row.group.order_key)
+        return [first, *(row for row in rows if row is not first)]
 
     def _flops_left(self, row: Row) -> float:
         for_tokens = (len(row) - row.computed) * self._limits.flops_per_token
