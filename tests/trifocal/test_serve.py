@@ -1,5 +1,6 @@
 """The command's life: how it starts, refuses and ends."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ import pytest
 
 from tests.support.forks import run_forked
 from tests.support.servers import COMMAND, free_ports, has_ended, serving, socket_of
+from trifocal.cli.serve import watch_for_sigterm
 from trifocal.runtime.launcher import resolve
 from trifocal_router.options import CPU_MODEL, Options
 
@@ -50,6 +52,20 @@ def test_nothing_is_left_behind(qwen, how):
         assert has_ended(shard)
         assert not scratch.exists()
         assert "Traceback" not in server.process.stderr.read()
+
+
+@pytest.mark.parametrize("signals", [1, 2])
+async def test_a_second_sigterm_stops_at_once_however_soon_it_comes(signals):
+    task = asyncio.create_task(asyncio.Event().wait())
+    signalled = watch_for_sigterm(task)
+    try:
+        for _ in range(signals):
+            signal.raise_signal(signal.SIGTERM)
+        await signalled
+        assert task.cancelling() == signals - 1
+    finally:
+        asyncio.get_running_loop().remove_signal_handler(signal.SIGTERM)
+        task.cancel()
 
 
 def test_health_is_503_until_ready_and_a_signal_ends_the_wait(qwen):

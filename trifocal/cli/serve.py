@@ -118,11 +118,6 @@ async def _serve_until_stopped(
     assert this_task is not None
     loop.add_signal_handler(signal.SIGINT, this_task.cancel)
     loop.add_signal_handler(signal.SIGTERM, this_task.cancel)
-    drain_requested = loop.create_future()
-
-    def request_drain() -> None:
-        loop.add_signal_handler(signal.SIGTERM, this_task.cancel)
-        drain_requested.set_result(None)
 
     config = uvicorn.Config(
         app,
@@ -137,7 +132,7 @@ async def _serve_until_stopped(
     try:
         async with launching as (engine, failure):
             app.state.engine = engine
-            loop.add_signal_handler(signal.SIGTERM, request_drain)
+            drain_requested = watch_for_sigterm(this_task)
             print(_ready_message(listener, has_key=bool(engine.options.api_key)), flush=True)
             await asyncio.wait([failure, drain_requested], return_when=asyncio.FIRST_COMPLETED)
 
@@ -151,6 +146,21 @@ async def _serve_until_stopped(
     finally:
         server.should_exit = True
         await serving
+
+
+def watch_for_sigterm(task: asyncio.Task[None]) -> asyncio.Future[None]:
+    """Return a future that the next SIGTERM completes. Any later one cancels `task`."""
+    loop = asyncio.get_running_loop()
+    signalled = loop.create_future()
+
+    def on_sigterm() -> None:  # one handler for both, as two signals may be queued before either is handled
+        if signalled.done():
+            task.cancel()
+        else:
+            signalled.set_result(None)
+
+    loop.add_signal_handler(signal.SIGTERM, on_sigterm)
+    return signalled
 
 
 def _ready_message(listener: socket.socket, has_key: bool) -> str:
