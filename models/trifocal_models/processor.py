@@ -4,17 +4,35 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
 
+Encode = Callable[[str], list[int]]
+
 _NO_LIMIT = 1e12
 
 
 class UnusableMediaError(ValueError):
     """An image or a video cannot be read, or this model cannot take it."""
+
+
+class Size(NamedTuple):
+    width: int
+    height: int
+
+
+class PixelLimits(NamedTuple):
+    """What a request says of the pixels that an image, or each frame of a video, is resized to."""
+
+    min_pixels: int | None = None  # replaces the checkpoint's
+    max_pixels: int | None = None  # can only lower the server's limit
+
+
+NO_PIXEL_LIMITS = PixelLimits()
 
 
 @dataclass(frozen=True)
@@ -26,6 +44,7 @@ class PreparedImage:
     embedded: np.ndarray  # [n], bool: the tokens that take the vision tower's output
     positions: np.ndarray  # [3, n], for M-RoPE, counted from the image's first token
     digest: bytes  # of all that its embeddings depend on, and so their key in the caches
+    size: Size  # to which it was resized, before any cutting into tiles
 
 
 @dataclass(frozen=True)
@@ -49,16 +68,17 @@ class Processor(ABC):
     inline_marker: str  # how a prompt refers to an image: the marker, and any tokens that frame it
     video_marker: str | None = None  # the token that `prepare_video` expands, in a family that has it
     respellings: Mapping[str, str] = {}  # applied to a prompt before its markers are looked for
-    cpu_max_pixels: int | None = None  # replaces the checkpoint's own limit where a CPU could not keep up with it
+    cpu_max_pixels: int | None = None  # lowers the checkpoint's own limit where a CPU could not keep up with it
 
-    def __init__(self, checkpoint: Checkpoint, encode: Callable[[str], list[int]], max_pixels: int | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, encode: Encode, max_pixels: int | None, on_cpu: bool) -> None:
         self.checkpoint = checkpoint
         self.config = checkpoint.image_config
         if self.config.get("do_resize") is False:
             raise CheckpointError("the image processor's config has do_resize false, which is not supported")
         self.video_config = checkpoint.video_config or self.config
         self.encode = encode
-        self.max_pixels = max_pixels
+        self._server_limit = max_pixels
+        self._device_limit = self.cpu_max_pixels if on_cpu else None
         (self.marker_id,) = encode(self.marker)
         self.video_marker_id = encode(self.video_marker)[0] if self.video_marker else -1
 
@@ -70,29 +90,45 @@ class Processor(ABC):
     def chat_template(self) -> str | None:
         return self.checkpoint.chat_template
 
-    @abstractmethod
-    def prepare(self, image: Image.Image, max_pixels: int | None = None) -> PreparedImage:
-        """Resize an RGB image exactly as transformers does. This is the only place that counts image tokens.
+    @property
+    def checkpoint_max_pixels(self) -> float:
+        """The checkpoint's own limit on an image, in a family that counts pixels."""
+        return _NO_LIMIT
 
-        `max_pixels` is a request's, and can only lower the limit.
-        """
+    @property
+    def max_pixels(self) -> int | None:
+        """The most pixels in an image, or None if that is left to the checkpoint."""
+        if not (self._server_limit or self._device_limit):
+            return None
+        return int(self._pixel_limit(self.checkpoint_max_pixels, NO_PIXEL_LIMITS))
 
     @abstractmethod
-    def prepared_bytes(self, width: int, height: int, max_pixels: int | None = None) -> int:
+    def prepare(self, image: Image.Image, limits: PixelLimits = NO_PIXEL_LIMITS) -> PreparedImage:
+        """Resize an RGB image exactly as transformers does. This is the only place that counts image tokens."""
+
+    @abstractmethod
+    def prepared_bytes(self, width: int, height: int, limits: PixelLimits = NO_PIXEL_LIMITS) -> int:
         """Return about how many bytes the pixels have that `prepare` makes of an image, without the work."""
 
-    def prepare_video(self, clip: Clip, max_tokens: int, max_pixels: int | None = None) -> PreparedImage:
+    def prepare_video(self, clip: Clip, max_tokens: int, limits: PixelLimits = NO_PIXEL_LIMITS) -> PreparedImage:
         raise UnusableMediaError("this model does not take video")
 
-    def _pixel_limit(self, checkpoint_limit: float, request_limit: int | None) -> float:
+    def _pixel_limit(self, checkpoint_limit: float, limits: PixelLimits) -> float:
         """Return the most pixels in an image. The server's limit replaces the checkpoint's; a request's lowers it."""
-        return min(self.max_pixels or checkpoint_limit, request_limit or _NO_LIMIT, _NO_LIMIT)
+        limit = self._server_limit or min(checkpoint_limit, self._device_limit or _NO_LIMIT)
+        return min(limit, limits.max_pixels or _NO_LIMIT, _NO_LIMIT)
 
-    def _prepared(self, pixels: np.ndarray, token_ids: list[int], positions: np.ndarray) -> PreparedImage:
+    def _prepared(self, pixels: np.ndarray, token_ids: list[int], positions: np.ndarray, size: Size) -> PreparedImage:
         ids = np.array(token_ids, np.int32)
         positions = positions.astype(np.int32, order="C")
         digest = hashlib.sha256(repr((sorted(self.config.items()), pixels.shape, ids.shape)).encode())
         for array in ids, positions, pixels:
             digest.update(np.ascontiguousarray(array).data)
         embedded = (ids == self.marker_id) | (ids == self.video_marker_id)
-        return PreparedImage(pixels, ids, embedded, positions, digest.digest())
+        return PreparedImage(pixels, ids, embedded, positions, digest.digest(), size)
+
+
+def check_min_pixels(limits: PixelLimits, most: float, cause: str) -> None:
+    """Refuse a request's `min_pixels` that is above the most that it can get. `cause` names what sets that."""
+    if limits.min_pixels and limits.min_pixels > most:
+        raise UnusableMediaError(f"`min_pixels` is {limits.min_pixels}, but {cause} allows it only {int(most)} pixels")

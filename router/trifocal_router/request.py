@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from PIL import Image
 
+from trifocal_models.processor import NO_PIXEL_LIMITS, PixelLimits
+from trifocal_router.errors import InvalidRequestError
 from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.params import Params
 from trifocal_router.ranges import Range
@@ -17,13 +19,35 @@ ImageSource = FileSource | Image.Image
 
 
 @dataclass(frozen=True)
+class FrameSampling:
+    """Which of a video's frames the model is to see."""
+
+    fps: float | None = None  # at which to sample a file, or at which given frames were sampled
+    min_frames: int | None = None
+    max_frames: int | None = None
+    num_frames: int | None = None  # exactly so many, whatever `fps` would give
+
+    def __post_init__(self) -> None:
+        if self.fps is not None:
+            object.__setattr__(self, "fps", Range(1e-6, 1e6).check("fps", self.fps, float))
+        for name in "min_frames", "max_frames", "num_frames":
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, Range(1, 1e6).check(name, getattr(self, name), int))
+        for smaller, larger in ("min_frames", "max_frames"), ("min_frames", "num_frames"), ("num_frames", "max_frames"):
+            value = getattr(self, smaller)
+            limit = getattr(self, larger)
+            if value and limit and value > limit:
+                raise InvalidRequestError(f"`{smaller}` ({value}) must not exceed `{larger}` ({limit})")
+
+
+@dataclass(frozen=True)
 class ImageItem:
     """An image of a prompt as it was given: not yet fetched or decoded."""
 
     kind: ClassVar[str] = "image"
 
     source: ImageSource
-    low_detail: bool = False  # OpenAI's `"detail": "low"`, which lowers the limit on its pixels
+    limits: PixelLimits = NO_PIXEL_LIMITS
 
 
 @dataclass(frozen=True)
@@ -33,15 +57,9 @@ class VideoItem:
     kind: ClassVar[str] = "video"
 
     source: FileSource | Sequence[Image.Image]
-    fps: float | None = None  # at which to sample the file, or at which the frames were sampled
-    max_frames: int | None = None
+    sampling: FrameSampling = FrameSampling()
     times: Sequence[float] | None = None  # of the sampled frames in seconds, if known
-
-    def __post_init__(self) -> None:
-        if self.fps is not None:
-            object.__setattr__(self, "fps", Range(1e-6, 1e6).check("fps", self.fps, float))
-        if self.max_frames is not None:
-            object.__setattr__(self, "max_frames", Range(1, 1e6).check("max_frames", self.max_frames, int))
+    limits: PixelLimits = NO_PIXEL_LIMITS  # for each frame
 
 
 MediaItem = ImageItem | VideoItem
@@ -57,8 +75,8 @@ class RawPrompt:
     text: str
     media: Sequence[MediaItem] = ()
     keep_last: int | None = None  # truncate the prompt to this many tokens
-    max_pixels: int | None = None
     token_ids: Sequence[int] | None = None  # in place of the text
+    cache_salt: bytes = b""  # a digest. Prompts with different salts share no cache.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "media", _as_items(self.media))
@@ -73,15 +91,16 @@ class ChatPrompt:
 
     messages: list[dict[str, Any]]
     media: Sequence[MediaItem] = ()
-    max_pixels: int | None = None
     tools: Tools | None = None
     continue_final_message: bool = False  # the answer goes on from the last message
+    cache_salt: bytes = b""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "media", _as_items(self.media))
 
 
 InputPrompt = RawPrompt | ChatPrompt  # what intake turns into a `Prompt` of tokens and pixels
+PromptT = TypeVar("PromptT", RawPrompt, ChatPrompt)
 
 
 @dataclass(frozen=True)

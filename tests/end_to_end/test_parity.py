@@ -10,7 +10,7 @@ from tests.support.engines import chat, finished, greedy, one_by_one, running, s
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
 from tests.support.twins import TWINS
-from trifocal_router.request import RawPrompt, VideoItem
+from trifocal_router.request import FrameSampling, RawPrompt, VideoItem
 from trifocal_router.scheduling import scheduler
 from trifocal_router.scheduling.new_request import new_request
 
@@ -95,8 +95,8 @@ async def test_prompt_logprobs(engine, oracle):
 async def test_video_images_and_text_in_one_batch(engine, oracle):
     if not oracle.is_qwen:
         pytest.skip("this family has no video")
-    slow = VideoItem([picture(n, 150, 100) for n in range(7)], fps=0.3)
-    quick = VideoItem([picture(9, 70, 130)] * 2, fps=4)
+    slow = VideoItem([picture(n, 150, 100) for n in range(7)], FrameSampling(fps=0.3))
+    quick = VideoItem([picture(9, 70, 130)] * 2, FrameSampling(fps=4))
     prompts = [chat(slow, "What happens?"), chat(picture(1), "Compare", quick, slow), chat("Hi"), chat(picture(2), "?")]
     for prompt, generation in zip(prompts, await together(engine, [greedy(p, 12) for p in prompts]), strict=True):
         assert_matches(generation, oracle.greedy(prompt, 12))

@@ -208,7 +208,7 @@ def test_info_and_health(server, qwen):
     info = server.http.get("/info").json()
     assert (
         info.items()
-        >= {"model_id": str(qwen), "max_total_tokens": 4096, "dtype": "float32", "max_pixels": 1024**2}.items()
+        >= {"model_id": str(qwen), "max_total_tokens": 4096, "dtype": "float32", "max_pixels": 500_000}.items()
     )
     assert info["kernels"].startswith("cpu (Numba")
 

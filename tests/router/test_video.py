@@ -14,7 +14,7 @@ from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.media.video import open_clip
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.options import Options
-from trifocal_router.request import ImageItem, RawPrompt, VideoItem
+from trifocal_router.request import FrameSampling, ImageItem, RawPrompt, VideoItem
 
 
 def sampled(data, fps=2, max_frames=768):
@@ -110,7 +110,7 @@ def test_an_hour_takes_no_more_memory_than_a_minute(qwen, tmp_path):
     for seconds in 60, 3600:
         (file := tmp_path / f"{seconds}.mp4").write_bytes(video_file(seconds, fps=1))
         tracemalloc.start()
-        ((_, video),) = build_prompt(builder, chat(VideoItem(file, max_frames=60))).images
+        ((_, video),) = build_prompt(builder, chat(VideoItem(file, FrameSampling(max_frames=60)))).images
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert len(video.pixels) == 30

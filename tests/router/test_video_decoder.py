@@ -19,7 +19,7 @@ from trifocal_router.intake.media.video_decoder import VideoDecoder
 from trifocal_router.intake.pieces import Marker
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.options import Options
-from trifocal_router.request import VideoItem
+from trifocal_router.request import FrameSampling, VideoItem
 from trifocal_router.worker_process import WorkerProcess
 
 MEMORY_BYTES = 96 << 20
@@ -39,7 +39,7 @@ def decoder(builder):
 
 
 def job_of(builder, file):
-    return builder.media.inspect(VideoItem(file), None, lambda: None)
+    return builder.media.inspect(VideoItem(file), b"", lambda: None)
 
 
 async def decode(decoder, job, seconds=60):
@@ -84,7 +84,7 @@ async def test_the_resized_frames_do_not_count_as_the_decoders_memory(qwen2_5):
     decoder = VideoDecoder(builder.processor, builder.media.cache, MEMORY_BYTES, media_workers=1)
     try:
         file = video_file(160, size=(640, 480))
-        video = await decode(decoder, builder.media.inspect(VideoItem(file, fps=100), None, lambda: None))
+        video = await decode(decoder, builder.media.inspect(VideoItem(file, FrameSampling(fps=100)), b"", lambda: None))
     finally:
         decoder.stop("the test has ended")
     assert video.pixels.nbytes > MEMORY_BYTES

@@ -70,7 +70,7 @@ class Oracle:
             frame = "<|vision_start|>{}<|vision_end|>" if self.family == "qwen3_vl" else "{}"
             text = expanded(text, frame.format("<|video_pad|>"), texts)
             if self.family == "qwen2_5_vl":
-                inputs["second_per_grid_ts"] = torch.tensor([2 / video.fps for video in videos])
+                inputs["second_per_grid_ts"] = torch.tensor([2 / video.sampling.fps for video in videos])
         inputs |= self.tokenizer(text, return_tensors="pt")
         image_id, video_id = self.tokenizer.convert_tokens_to_ids(["<|image_pad|>", "<|video_pad|>"])
         kinds = (inputs["input_ids"] == image_id) + 2 * (inputs["input_ids"] == video_id)
@@ -86,7 +86,7 @@ class Oracle:
         step = "<|video_pad|>" * (int(grid[1:].prod()) // 4)
         if self.family != "qwen3_vl":
             return pixels, grid, step * int(grid[0])
-        times = Qwen3VLProcessor._calculate_timestamps(None, list(range(len(video.source))), video.fps)
+        times = Qwen3VLProcessor._calculate_timestamps(None, list(range(len(video.source))), video.sampling.fps)
         return pixels, grid, "".join(f"<{time:.1f} seconds><|vision_start|>{step}<|vision_end|>" for time in times)
 
     def generate(self, prompt, **settings):

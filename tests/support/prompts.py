@@ -12,7 +12,7 @@ def build_prompt(builder, given, max_tokens=4096):
     partial = builder.begin(given, max_tokens)
     while marker := partial.next_marker():
         with clock.running(marker):
-            inspected = builder.media.inspect(marker.item, given.max_pixels, clock.check)
+            inspected = builder.media.inspect(marker.item, given.cache_salt, clock.check)
             if isinstance(inspected, VideoJob):
                 partial.add(read_video(builder.processor, inspected))
             else:

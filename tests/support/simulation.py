@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from trifocal_models.processor import PreparedImage
+from trifocal_models.processor import PreparedImage, Size
 from trifocal_models.ranks import ONE_RANK
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
@@ -116,7 +116,9 @@ def image(seed, tokens):
     pixels = np.random.default_rng(seed).integers(1, 256, (1, tokens, 1, 3), np.uint8)
     positions = np.indices((1, 2, tokens // 2), np.int32).reshape(3, -1)
     ids = np.full(tokens, MARKER, np.int32)
-    return PreparedImage(pixels, ids, ids == MARKER, positions, hashlib.sha256(pixels.tobytes()).digest())
+    return PreparedImage(
+        pixels, ids, ids == MARKER, positions, hashlib.sha256(pixels.tobytes()).digest(), Size(*pixels.shape[1:3])
+    )
 
 
 def text(seed, tokens):

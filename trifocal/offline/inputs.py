@@ -14,7 +14,17 @@ from trifocal_router.api.openai.messages import Message, chat_prompt
 from trifocal_router.errors import InvalidRequestError, describe
 from trifocal_router.intake.media.fetch import is_url
 from trifocal_router.intake.media.images import FORMATS
-from trifocal_router.request import ChatPrompt, FileSource, ImageItem, ImageSource, MediaItem, RawPrompt, VideoItem
+from trifocal_router.media_settings import LOW_DETAIL_PIXELS, MediaSettings, PixelLimits
+from trifocal_router.request import (
+    ChatPrompt,
+    FileSource,
+    FrameSampling,
+    ImageItem,
+    ImageSource,
+    MediaItem,
+    RawPrompt,
+    VideoItem,
+)
 
 Input = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -45,7 +55,7 @@ def raw_prompt(given: Input) -> RawPrompt:
         videos = [videos]
     media: list[MediaItem] = [ImageItem(image_source(image)) for image in images]
     media += [_read_video(video) for video in videos]
-    return RawPrompt(given["prompt"], media, max_pixels=max_pixels)
+    return MediaSettings(PixelLimits(max_pixels=max_pixels)).apply(RawPrompt(given["prompt"], media))
 
 
 def conversation_prompt(messages: Conversation) -> ChatPrompt:
@@ -100,7 +110,12 @@ def _move_media(parts: list[Any], media: list[MediaItem]) -> list[Any]:
         elif part_type in ("image", "image_pil", "image_url"):
             given = part.get(part_type)
             fields = given if isinstance(given, Mapping) else {"url": given}
-            media.append(ImageItem(image_source(fields.get("url")), low_detail=fields.get("detail") == "low"))
+            media.append(
+                ImageItem(
+                    image_source(fields.get("url")),
+                    PixelLimits(max_pixels=LOW_DETAIL_PIXELS if fields.get("detail") == "low" else None),
+                )
+            )
             bare_parts.append({"type": "image_url", "image_url": {**fields, "url": ""}})
         else:
             bare_parts.append(part)
@@ -119,7 +134,7 @@ def _file_source(file: str | bytes | os.PathLike) -> FileSource:
 def _read_video(video: Any) -> VideoItem:
     match video:
         case {"url": url}:
-            return replace(_read_video(url), fps=video.get("fps"), max_frames=video.get("max_frames"))
+            return replace(_read_video(url), sampling=_read_sampling(video))
         case tuple([frames, Mapping() as metadata]):
             return _with_metadata(_read_video(frames), metadata)
         case str() | bytes() | os.PathLike():
@@ -133,15 +148,22 @@ def _read_video(video: Any) -> VideoItem:
 
 def _with_metadata(video: VideoItem, metadata: Mapping[str, Any]) -> VideoItem:
     """Apply vLLM's metadata: `fps`, and for frames sampled from a longer video, `frames_indices` and its length."""
-    video = replace(video, fps=metadata.get("fps"), max_frames=metadata.get("max_frames"))
+    video = replace(video, sampling=_read_sampling(metadata))
+    fps = video.sampling.fps
     indexes = metadata.get("frames_indices")
     if indexes is None or not isinstance(video.source, _LazyFrames):
         return video
-    if video.fps is None or len(indexes) != len(video.source) or not len(indexes):
+    if fps is None or len(indexes) != len(video.source) or not len(indexes):
         raise InvalidRequestError("a video's `frames_indices` must have one for each frame, and need its `fps`")
     total_frames = metadata.get("total_num_frames") or indexes[-1] + 1
-    sampled_fps = len(indexes) / total_frames * video.fps
-    return replace(video, fps=sampled_fps, times=[index / video.fps for index in indexes])
+    sampling = replace(video.sampling, fps=len(indexes) / total_frames * fps)
+    return replace(video, sampling=sampling, times=[index / fps for index in indexes])
+
+
+def _read_sampling(fields: Mapping[str, Any]) -> FrameSampling:
+    return FrameSampling(
+        fields.get("fps"), fields.get("min_frames"), fields.get("max_frames"), fields.get("num_frames")
+    )
 
 
 def _is_frame(item: Any) -> bool:

@@ -1,6 +1,5 @@
 """TGI's routes that list a prompt's tokens, without generating."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,7 +10,7 @@ from trifocal_router.api.exchange import Exchange
 from trifocal_router.api.fields import Json
 from trifocal_router.api.openai.request import ChatBody
 from trifocal_router.api.spec import body_spec
-from trifocal_router.api.tgi.request import GenerateBody, markdown_prompt
+from trifocal_router.api.tgi.request import GenerateBody
 from trifocal_router.request import InputPrompt
 from trifocal_router.text.tokenizer import Tokenizer
 
@@ -36,11 +35,8 @@ async def chat_tokenize(http_request: HttpRequest) -> Response:
 
 async def _list_raw(exchange: Exchange, body: GenerateBody) -> Response:
     prompts = exchange.engine.prompts
-    max_images = exchange.engine.options.max_images
-    prompt = await exchange.translate(
-        partial(markdown_prompt, body.inputs, prompts.processor.inline_marker, max_images)
-    )
-    token_ids = await _token_ids(exchange, replace(prompt, max_pixels=body.parameters.max_pixels))
+    prompt = await exchange.translate(partial(body.to_prompt, prompts.processor.inline_marker, exchange.engine.options))
+    token_ids = await _token_ids(exchange, prompt)
     opening_count = len(prompts.tokenizer.opening_ids)
     return await exchange.reply(len(token_ids), partial(_with_offsets, token_ids, opening_count, prompts.tokenizer))
 

@@ -157,7 +157,7 @@ class Intake:
         clock = DecodeClock(self._options.decode_timeout)
         try:
             while marker := partial_prompt.next_marker():
-                partial_prompt.add(await self._prepare_media(marker, given.max_pixels, clock, memory, timeline))
+                partial_prompt.add(await self._prepare_media(marker, given.cache_salt, clock, memory, timeline))
         finally:
             clock.abandoned.set()
         return partial_prompt.finish()
@@ -165,7 +165,7 @@ class Intake:
     async def _prepare_media(
         self,
         marker: Marker,
-        max_pixels: int | None,
+        cache_salt: bytes,
         clock: DecodeClock,
         memory: PromptMemory,
         timeline: Timeline | None,
@@ -175,7 +175,7 @@ class Intake:
 
         def inspect() -> InspectedMedia | VideoJob:
             with clock.running(marker):
-                return self._prompts.media.inspect(marker.item, max_pixels, clock.check)
+                return self._prompts.media.inspect(marker.item, cache_salt, clock.check)
 
         with timeline.inside(f"{kind} decoding") if timeline else nullcontext():
             inspected = await self._workers.run(memory.ticket, inspect_seconds(marker.item), inspect)

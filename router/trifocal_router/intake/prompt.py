@@ -30,8 +30,7 @@ class PromptBuilder:
         options = options or Options()
         self.tokenizer = Tokenizer(checkpoint)
         processor_class: type[Processor] = family_module(checkpoint, "processor").Processor
-        max_pixels = options.max_pixels or (processor_class.cpu_max_pixels if on_cpu else None)
-        self.processor = processor_class(checkpoint, self.tokenizer.encode, max_pixels)
+        self.processor = processor_class(checkpoint, self.tokenizer.encode, options.max_pixels, on_cpu)
         template_source = self.processor.chat_template
         self._template = ChatTemplate(template_source, self.tokenizer) if template_source else None
         self.media = MediaPreparer(self.processor, options, on_cpu)

@@ -1,31 +1,30 @@
 """Cuts an image into Idefics3's tiles, each of which is announced by its row and column."""
 
-import math
-from collections.abc import Callable
-from typing import NamedTuple
-
 import numpy as np
 from PIL import Image
 
 from trifocal_models import processor
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
-from trifocal_models.processor import PreparedImage, text_positions
+from trifocal_models.processor import (
+    NO_PIXEL_LIMITS,
+    Encode,
+    PixelLimits,
+    PreparedImage,
+    Size,
+    check_min_pixels,
+    text_positions,
+)
 
 _BORDER = "<fake_token_around_image>"
 _MAX_EDGE = 4096
-
-
-class Size(NamedTuple):
-    width: int
-    height: int
 
 
 class Processor(processor.Processor):
     marker = "<image>"
     inline_marker = "<image>"
 
-    def __init__(self, checkpoint: Checkpoint, encode: Callable[[str], list[int]], max_pixels: int | None) -> None:
-        super().__init__(checkpoint, encode, max_pixels)
+    def __init__(self, checkpoint: Checkpoint, encode: Encode, max_pixels: int | None, on_cpu: bool) -> None:
+        super().__init__(checkpoint, encode, max_pixels, on_cpu)
         self.tile = self.config["max_image_size"]["longest_edge"]  # the side of one, in pixels
         patches = self.tile // checkpoint.config["vision_config"]["patch_size"]
         self.tile_text = self.marker * (patches // checkpoint.config.get("scale_factor", 2)) ** 2
@@ -36,10 +35,10 @@ class Processor(processor.Processor):
         if decoder != "llama":
             raise CheckpointError(f"Idefics3 with a {decoder!r} decoder is not supported, only with 'llama'")
 
-    def prepare(self, image: Image.Image, max_pixels: int | None = None) -> PreparedImage:
+    def prepare(self, image: Image.Image, limits: PixelLimits = NO_PIXEL_LIMITS) -> PreparedImage:
         resample = self.config.get("resample", Image.Resampling.LANCZOS)
         tile = self.tile
-        for size in self._resizes(Size(*image.size), self._pixel_limit(math.inf, max_pixels)):
+        for size in self._resizes(Size(*image.size), limits):
             image = image.resize(size, resample)
         frames = []
         text = ""
@@ -53,14 +52,19 @@ class Processor(processor.Processor):
         frames.append(image.resize((tile, tile), resample))  # the thumbnail
         token_ids = self.encode(f"{text}{_BORDER}<global-img>{self.tile_text}{_BORDER}")
         pixels = np.stack([np.asarray(frame) for frame in frames])
-        return self._prepared(pixels, token_ids, text_positions(len(token_ids)))
+        return self._prepared(pixels, token_ids, text_positions(len(token_ids)), Size(*image.size))
 
-    def prepared_bytes(self, width: int, height: int, max_pixels: int | None = None) -> int:
-        _, tiled = self._resizes(Size(width, height), self._pixel_limit(math.inf, max_pixels))
+    def prepared_bytes(self, width: int, height: int, limits: PixelLimits = NO_PIXEL_LIMITS) -> int:
+        _, tiled = self._resizes(Size(width, height), limits)
         return 3 * (tiled.width * tiled.height + self.tile**2)
 
-    def _resizes(self, size: Size, max_pixels: float) -> list[Size]:
+    def _resizes(self, size: Size, limits: PixelLimits) -> list[Size]:
         """Return the two sizes that an image takes in turn: one with a longest edge, and then one of whole tiles."""
+        scaled, tiled = self._largest_sizes(size, self._pixel_limit(self.checkpoint_max_pixels, limits))
+        check_min_pixels(limits, tiled.width * tiled.height, "this model's rule, within `max_pixels` and --max-pixels,")
+        return [scaled, tiled]
+
+    def _largest_sizes(self, size: Size, max_pixels: float) -> list[Size]:
         tile = self.tile
         edge = min(self.config["size"]["longest_edge"], _MAX_EDGE)
         while True:

@@ -1,7 +1,6 @@
 """Cuts an image into InternVL's tiles, and has the chat templates that its original layout keeps in code."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +8,15 @@ from PIL import Image
 
 from trifocal_models import processor
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
-from trifocal_models.processor import PreparedImage, text_positions
+from trifocal_models.processor import (
+    NO_PIXEL_LIMITS,
+    Encode,
+    PixelLimits,
+    PreparedImage,
+    Size,
+    check_min_pixels,
+    text_positions,
+)
 
 
 class _Conversation(NamedTuple):
@@ -45,8 +52,8 @@ class Processor(processor.Processor):
     inline_marker = "<image>"
     respellings = {inline_marker: marker}  # noqa: RUF012
 
-    def __init__(self, checkpoint: Checkpoint, encode: Callable[[str], list[int]], max_pixels: int | None) -> None:
-        super().__init__(checkpoint, encode, max_pixels)
+    def __init__(self, checkpoint: Checkpoint, encode: Encode, max_pixels: int | None, on_cpu: bool) -> None:
+        super().__init__(checkpoint, encode, max_pixels, on_cpu)
         config = checkpoint.config
         vision = config["vision_config"]
         self.tile = square_side(vision.get("image_size", 448))  # the side of one, in pixels
@@ -83,26 +90,28 @@ class Processor(processor.Processor):
         system_message, end_of_turn = _CONVERSATIONS[name]
         return _TEMPLATE.replace("SYSTEM_MESSAGE", system_message).replace("END_OF_TURN", end_of_turn)
 
-    def prepare(self, image: Image.Image, max_pixels: int | None = None) -> PreparedImage:
+    def prepare(self, image: Image.Image, limits: PixelLimits = NO_PIXEL_LIMITS) -> PreparedImage:
         tile = self.tile
-        columns, rows = self._grid(image.width, image.height, max_pixels)
+        columns, rows = self._grid(image.width, image.height, limits)
         whole = np.asarray(image.resize((columns * tile, rows * tile), Image.Resampling.BICUBIC))
         frames = list(whole.reshape(rows, tile, columns, tile, 3).swapaxes(1, 2).reshape(-1, tile, tile, 3))
         if len(frames) > 1 and self.has_thumbnail:
             frames.append(np.asarray(image.resize((tile, tile), Image.Resampling.BICUBIC)))
         ids = [*self.encode("<img>"), *self.tile_ids * len(frames), *self.encode("</img>")]
-        return self._prepared(np.stack(frames), ids, text_positions(len(ids)))
+        return self._prepared(np.stack(frames), ids, text_positions(len(ids)), Size(columns * tile, rows * tile))
 
-    def prepared_bytes(self, width: int, height: int, max_pixels: int | None = None) -> int:
-        columns, rows = self._grid(width, height, max_pixels)
+    def prepared_bytes(self, width: int, height: int, limits: PixelLimits = NO_PIXEL_LIMITS) -> int:
+        columns, rows = self._grid(width, height, limits)
         return 3 * (columns * rows + 1) * self.tile**2
 
-    def _grid(self, width: int, height: int, max_pixels: int | None) -> tuple[int, int]:
+    def _grid(self, width: int, height: int, limits: PixelLimits) -> tuple[int, int]:
         """Return the columns and rows nearest to the image's shape; of equals, the most that it over half fills."""
-        most = int(max(1, min(self.most_tiles, self._pixel_limit(math.inf, max_pixels) / self.tile**2)))
+        most = int(max(1, min(self.most_tiles, self._pixel_limit(math.inf, limits) / self.tile**2)))
+        check_min_pixels(limits, most * self.tile**2, "this model's rule, within `max_pixels` and --max-pixels,")
+        fewest = math.ceil(limits.min_pixels / self.tile**2) if limits.min_pixels else self.fewest_tiles
         best = 1, 1
         least_error = math.inf
-        for count in range(min(self.fewest_tiles, most), most + 1):
+        for count in range(min(fewest, most), most + 1):
             is_over_half_full = width * height > self.tile**2 * count / 2
             for columns in range(1, count + 1):
                 rows, remainder = divmod(count, columns)

@@ -9,7 +9,15 @@ from PIL import Image
 
 from trifocal_models import processor
 from trifocal_models.loading.checkpoint import Json
-from trifocal_models.processor import Clip, PreparedImage, UnusableMediaError
+from trifocal_models.processor import (
+    NO_PIXEL_LIMITS,
+    Clip,
+    PixelLimits,
+    PreparedImage,
+    Size,
+    UnusableMediaError,
+    check_min_pixels,
+)
 
 _MAX_ASPECT_RATIO = 200
 
@@ -56,22 +64,28 @@ class Processor(processor.Processor):
     def temporal_patch_size(self) -> int:
         return self.config.get("temporal_patch_size", 2)
 
-    def prepare(self, image: Image.Image, max_pixels: int | None = None) -> PreparedImage:
-        grid = self._image_grid(image.width, image.height, max_pixels)
-        return self._prepared(self._resized(image, grid)[None], [self.marker_id] * grid.tokens, grid.positions())
+    @property
+    def checkpoint_max_pixels(self) -> float:
+        return pixel_range(self.config).most
 
-    def prepared_bytes(self, width: int, height: int, max_pixels: int | None = None) -> int:
-        return 3 * self._image_grid(width, height, max_pixels).tokens * self.token_side**2
+    def prepare(self, image: Image.Image, limits: PixelLimits = NO_PIXEL_LIMITS) -> PreparedImage:
+        grid = self._image_grid(image.width, image.height, limits)
+        pixels = self._resized(image, grid)[None]
+        return self._prepared(pixels, [self.marker_id] * grid.tokens, grid.positions(), self._size_of(grid))
 
-    def prepare_video(self, clip: Clip, max_tokens: int, max_pixels: int | None = None) -> PreparedImage:
+    def prepared_bytes(self, width: int, height: int, limits: PixelLimits = NO_PIXEL_LIMITS) -> int:
+        return 3 * self._image_grid(width, height, limits).tokens * self.token_side**2
+
+    def prepare_video(self, clip: Clip, max_tokens: int, limits: PixelLimits = NO_PIXEL_LIMITS) -> PreparedImage:
         side = self.token_side
         steps = -(-len(clip.times) // self.temporal_patch_size)
         tokens_per_step = max(1, max_tokens // steps - self.tokens_between_steps)
         least, most = self.frame_pixel_range(steps)
-        most = min(self._pixel_limit(most, max_pixels), tokens_per_step * side**2)
+        most = min(self._pixel_limit(most, limits), tokens_per_step * side**2)
+        check_min_pixels(limits, most, "for each frame, `max_pixels`, --max-pixels or --max-video-tokens")
         frames = iter(clip.frames)
         first = next(frames)
-        grid = self._smart_resize(first.height, first.width, least, most)
+        grid = self._smart_resize(first.height, first.width, limits.min_pixels or least, most)
 
         pixels = np.empty((steps, grid.rows * side, grid.columns * side, self.temporal_patch_size, 3), np.uint8)
         frames = chain(iter([first]), frames)
@@ -81,7 +95,7 @@ class Processor(processor.Processor):
             # It also fills the rest of its step, where the last frame is to be repeated.
             pixels[step, :, :, place:] = resized[:, :, None]
         tokens = self.video_tokens(clip, steps, grid)
-        return self._prepared(pixels.reshape(*pixels.shape[:3], -1), tokens.ids, tokens.positions)
+        return self._prepared(pixels.reshape(*pixels.shape[:3], -1), tokens.ids, tokens.positions, self._size_of(grid))
 
     def frame_pixel_range(self, steps: int) -> PixelRange:
         """Return the checkpoint's limits for each frame of a video of so many steps."""
@@ -91,9 +105,11 @@ class Processor(processor.Processor):
         """Return what stands in the prompt for a video. A token's time is the index of its step."""
         return VideoTokens([self.video_marker_id] * (steps * grid.tokens), grid.positions(steps))
 
-    def _image_grid(self, width: int, height: int, max_pixels: int | None) -> Grid:
+    def _image_grid(self, width: int, height: int, limits: PixelLimits) -> Grid:
         least, most = pixel_range(self.config)
-        return self._smart_resize(height, width, least, self._pixel_limit(most, max_pixels))
+        most = self._pixel_limit(most, limits)
+        check_min_pixels(limits, most, "`max_pixels` or --max-pixels")
+        return self._smart_resize(height, width, limits.min_pixels or least, most)
 
     def _smart_resize(self, height: int, width: int, least: float, most: float) -> Grid:
         """Return a grid near the image's own size, with from `least` to `most` pixels."""
@@ -102,6 +118,7 @@ class Processor(processor.Processor):
                 f"it is {width}x{height}, and this model takes aspect ratios up to {_MAX_ASPECT_RATIO}"
             )
         side = self.token_side
+        is_below_least = most < least
         least = min(least, most)
         nearest = Grid(round(height / side), round(width / side))
         if nearest.tokens * side**2 > most:
@@ -109,14 +126,16 @@ class Processor(processor.Processor):
             return Grid(max(1, math.floor(height / shrink / side)), max(1, math.floor(width / shrink / side)))
         if nearest.tokens * side**2 < least:
             grow = math.sqrt(least / (height * width))
-            if least == most:  # a limit that is below the checkpoint's least must hold
+            if is_below_least:  # a limit that is below the checkpoint's least must hold
                 return Grid(max(1, math.floor(height * grow / side)), max(1, math.floor(width * grow / side)))
             return Grid(math.ceil(height * grow / side), math.ceil(width * grow / side))
         return nearest
 
     def _resized(self, image: Image.Image, grid: Grid) -> np.ndarray:
-        size = grid.columns * self.token_side, grid.rows * self.token_side
-        return np.asarray(image.resize(size, self.config.get("resample", Image.Resampling.BICUBIC)))
+        return np.asarray(image.resize(self._size_of(grid), self.config.get("resample", Image.Resampling.BICUBIC)))
+
+    def _size_of(self, grid: Grid) -> Size:
+        return Size(grid.columns * self.token_side, grid.rows * self.token_side)
 
 
 def pixel_range(config: Json) -> PixelRange:

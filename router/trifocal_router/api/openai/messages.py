@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from trifocal_router.api.fields import Items, Json
-from trifocal_router.request import ChatPrompt, ImageItem, MediaItem, VideoItem
+from trifocal_router.media_settings import LOW_DETAIL_PIXELS, PixelLimits
+from trifocal_router.request import ChatPrompt, FrameSampling, ImageItem, MediaItem, VideoItem
 
 
 class TextPart(BaseModel):
@@ -27,13 +28,17 @@ class ImagePart(BaseModel):
     def to_item(self) -> ImageItem:
         if isinstance(self.image_url, str):
             return ImageItem(self.image_url)
-        return ImageItem(self.image_url.url, low_detail=self.image_url.detail == "low")
+        return ImageItem(
+            self.image_url.url, PixelLimits(max_pixels=LOW_DETAIL_PIXELS if self.image_url.detail == "low" else None)
+        )
 
 
 class VideoUrl(BaseModel):
     url: str
     fps: float | None = None
+    min_frames: int | None = None
     max_frames: int | None = None
+    num_frames: int | None = None
 
 
 class VideoPart(BaseModel):
@@ -43,7 +48,12 @@ class VideoPart(BaseModel):
     def to_item(self) -> VideoItem:
         if isinstance(self.video_url, str):
             return VideoItem(self.video_url)
-        return VideoItem(self.video_url.url, self.video_url.fps, self.video_url.max_frames)
+        return VideoItem(
+            self.video_url.url,
+            FrameSampling(
+                self.video_url.fps, self.video_url.min_frames, self.video_url.max_frames, self.video_url.num_frames
+            ),
+        )
 
 
 Part = TextPart | ImagePart | VideoPart

@@ -10,6 +10,7 @@ from trifocal_router.api.fields import Biases, CallerFields, Items, check_repeat
 from trifocal_router.api.openai.messages import Message, TextPart, chat_prompt
 from trifocal_router.api.tgi.request import markdown_prompt
 from trifocal_router.errors import InvalidRequestError
+from trifocal_router.media_settings import MediaSettings, PixelLimits
 from trifocal_router.options import MAX_TOP_LOGPROBS, Options
 from trifocal_router.params import MAX_BEAM_WIDTH, Params, wants_prompt_logprobs
 from trifocal_router.request import RawPrompt, Request
@@ -121,8 +122,7 @@ class ChatBody(Body):
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("`top_logprobs` needs `logprobs` to be true")
         prompt = replace(
-            chat_prompt(self.messages),
-            max_pixels=self.pixel_limit,
+            MediaSettings(PixelLimits(max_pixels=self.pixel_limit)).apply(chat_prompt(self.messages)),
             tools=self.offered_tools(),
             continue_final_message=bool(self.continue_final_message),
         )
@@ -199,7 +199,7 @@ class CompletionBody(Body):
                 prompt = markdown_prompt(given, image_marker, options.max_images)
             else:
                 prompt = RawPrompt("", token_ids=given)
-            requests.append(Request(replace(prompt, max_pixels=self.pixel_limit), params))
+            requests.append(Request(MediaSettings(PixelLimits(max_pixels=self.pixel_limit)).apply(prompt), params))
         return requests
 
     def drop_inputs(self) -> bool:

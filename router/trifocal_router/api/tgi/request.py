@@ -8,6 +8,7 @@ from pydantic import Field
 
 from trifocal_router.api.fields import CallerFields, Items, check_repeats, sampling_fields
 from trifocal_router.errors import InvalidRequestError
+from trifocal_router.media_settings import MediaSettings, PixelLimits
 from trifocal_router.options import Options
 from trifocal_router.params import MAX_BEAM_WIDTH, Params
 from trifocal_router.request import ImageItem, RawPrompt, Request
@@ -124,12 +125,12 @@ class GenerateBody(CallerFields):
         params = self.parameters.to_params(options)
         if self.parameters.return_full_text:
             check_repeats("return_full_text", len(self.inputs), params.rows, options.max_answer_tokens)
-        prompt = replace(
-            markdown_prompt(self.inputs, image_marker, options.max_images),
-            keep_last=self.parameters.truncate,
-            max_pixels=self.parameters.max_pixels,
-        )
-        return Request(prompt, params)
+        return Request(replace(self.to_prompt(image_marker, options), keep_last=self.parameters.truncate), params)
+
+    def to_prompt(self, image_marker: str, options: Options) -> RawPrompt:
+        """Return the whole prompt, before any truncation."""
+        prompt = markdown_prompt(self.inputs, image_marker, options.max_images)
+        return MediaSettings(PixelLimits(max_pixels=self.parameters.max_pixels)).apply(prompt)
 
     def drop_inputs(self) -> bool:
         self.parameters.grammar = None

@@ -13,6 +13,7 @@ class PixelKey(NamedTuple):
 
     file_digest: bytes  # SHA-256
     settings: tuple  # the request's
+    cache_salt: bytes
 
 
 def open_content(content: bytes | Path) -> BinaryIO:

@@ -17,7 +17,6 @@ from trifocal_router.intake.media.video_job import VideoJob
 from trifocal_router.options import Options
 from trifocal_router.request import FileSource, ImageItem, MediaItem, VideoItem
 
-_LOW_DETAIL_PIXELS = 512**2
 _MAX_FRAMES = 768
 _MIN_TOKENS_PER_FRAME = 32  # a long video gets fewer frames, rather than frames too small to show anything
 _BYTES_PER_VIDEO_TOKEN = 6144  # at most: two frames of 32 by 32 pixels
@@ -42,29 +41,25 @@ class MediaPreparer:
         if Image.MAX_IMAGE_PIXELS:  # Pillow has a limit too, which must not be the lower one
             Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, options.max_source_pixels)
 
-    def inspect(
-        self, item: MediaItem, max_pixels: int | None, check_time: Callable[[], None]
-    ) -> InspectedMedia | VideoJob:
+    def inspect(self, item: MediaItem, cache_salt: bytes, check_time: Callable[[], None]) -> InspectedMedia | VideoJob:
         """Read the header of an item whose source is no URL. `check_time` raises to stop long work.
 
         A video file that is not in the cache gives a job for the worker process.
         """
         if isinstance(item, ImageItem):
-            return self._inspect_image(item, max_pixels, check_time)
-        return self._inspect_video(item, max_pixels, check_time)
+            return self._inspect_image(item, cache_salt, check_time)
+        return self._inspect_video(item, cache_salt, check_time)
 
-    def _inspect_image(self, item: ImageItem, max_pixels: int | None, check_time: Callable[[], None]) -> InspectedMedia:
+    def _inspect_image(self, item: ImageItem, cache_salt: bytes, check_time: Callable[[], None]) -> InspectedMedia:
         limit = self._max_source_pixels
         source = item.source
-        if item.low_detail:
-            max_pixels = min(max_pixels or _LOW_DETAIL_PIXELS, _LOW_DETAIL_PIXELS)
 
         def sizes_of(image: Image.Image) -> tuple[int, int]:
             check_size(image, limit)
-            return image.width * image.height, self._processor.prepared_bytes(*image.size, max_pixels)
+            return image.width * image.height, self._processor.prepared_bytes(*image.size, item.limits)
 
         def prepare(image: Image.Image) -> PreparedImage:
-            return self._processor.prepare(upright_rgb(image, limit), max_pixels)
+            return self._processor.prepare(upright_rgb(image, limit), item.limits)
 
         def from_file() -> PreparedImage:
             with open_content(content) as file:
@@ -73,7 +68,7 @@ class MediaPreparer:
         if isinstance(source, Image.Image):
             return InspectedMedia(*sizes_of(source), partial(prepare, source))
         content = _content_of(source, check_time)
-        key = PixelKey(digest_of(content), (max_pixels,))
+        key = PixelKey(digest_of(content), (item.limits,), cache_salt)
         if cached := self.cache.get(key):
             return _already_prepared(cached)
         with open_content(content) as file:
@@ -81,12 +76,12 @@ class MediaPreparer:
         return InspectedMedia(*sizes, partial(self.cache.get_or_make, key, from_file))
 
     def _inspect_video(
-        self, video: VideoItem, max_pixels: int | None, check_time: Callable[[], None]
+        self, video: VideoItem, cache_salt: bytes, check_time: Callable[[], None]
     ) -> InspectedMedia | VideoJob:
         limit = self._max_source_pixels
         source = video.source
-        fps = video.fps or DEFAULT_FPS
-        max_frames = min(video.max_frames or _MAX_FRAMES, self._max_video_tokens // _MIN_TOKENS_PER_FRAME)
+        fps = video.sampling.fps or DEFAULT_FPS
+        max_frames = min(video.sampling.max_frames or _MAX_FRAMES, self._max_video_tokens // _MIN_TOKENS_PER_FRAME)
         prepared_bytes = self._max_video_tokens * _BYTES_PER_VIDEO_TOKEN
 
         if not isinstance(source, FileSource):
@@ -94,13 +89,13 @@ class MediaPreparer:
             return InspectedMedia(
                 max(1, source[0].width * source[0].height),
                 prepared_bytes,
-                lambda: self._processor.prepare_video(clip, self._max_video_tokens, max_pixels),
+                lambda: self._processor.prepare_video(clip, self._max_video_tokens, video.limits),
             )
         content = _content_of(source, check_time)
-        key = PixelKey(digest_of(content), (max_pixels, fps, max_frames))
+        key = PixelKey(digest_of(content), (video.limits, fps, max_frames), cache_salt)
         if cached := self.cache.get(key):
             return _already_prepared(cached)
-        return VideoJob(content, key, fps, max_frames, max_pixels, self._max_video_tokens, limit, prepared_bytes)
+        return VideoJob(content, key, fps, max_frames, video.limits, self._max_video_tokens, limit, prepared_bytes)
 
 
 def _already_prepared(image: PreparedImage) -> InspectedMedia:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from trifocal_models.processor import PreparedImage, Processor, UnusableMediaError
+from trifocal_models.processor import PixelLimits, PreparedImage, Processor, UnusableMediaError
 from trifocal_router.intake.media.files import PixelKey, open_content
 from trifocal_router.intake.media.video import open_clip
 
@@ -15,7 +15,7 @@ class VideoJob(NamedTuple):
     key: PixelKey
     fps: float
     max_frames: int
-    max_pixels: int | None  # the request's, for each frame
+    limits: PixelLimits  # the request's, for each frame
     max_tokens: int
     max_source_pixels: int
     prepared_bytes: int  # at most
@@ -38,4 +38,4 @@ class VideoReader:
 
 def read_video(processor: Processor, job: VideoJob) -> PreparedImage:
     with open_content(job.content) as file, open_clip(file, job.fps, job.max_frames, job.max_source_pixels) as clip:
-        return processor.prepare_video(clip, job.max_tokens, job.max_pixels)
+        return processor.prepare_video(clip, job.max_tokens, job.limits)
