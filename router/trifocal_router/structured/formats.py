@@ -13,10 +13,16 @@ _MAX_GRAMMAR_CHARACTERS = 1 << 20
 
 @dataclass(frozen=True)
 class Format:
-    """What an answer must look like: a JSON schema, or a regular expression."""
+    """What an answer must look like. One of the first four fields is set."""
 
     schema: Mapping[str, Any] | None = None
     regex: str | None = None
+    choices: tuple[str, ...] | None = None
+    rules: str | None = None  # a grammar in Lark or GBNF
+
+    # For a schema.
+    whitespace: str = _JSON_WHITESPACE  # a regex of what may stand between two tokens of JSON; empty for nothing
+    closed_objects: bool = False  # an object that lists properties has no others, unless it says so
 
     @classmethod
     def read(cls, given: Any, name: str) -> "Format | None":
@@ -27,13 +33,15 @@ class Format:
             case {"type": "regex", "value": str(regex)} | {"type": "regex", "regex": str(regex)}:
                 return cls(regex=regex)
             case {"type": "json_schema", "json_schema": {"schema": schema}}:
-                return cls(_read_schema(schema, name))
+                return cls(read_schema(schema, name))
             case {"type": "json_schema", "value": {"schema": schema}}:
-                return cls(_read_schema(schema, name))
+                return cls(read_schema(schema, name))
             case {"type": "json" | "json_object" | "json_schema", "value": schema} if schema is not None:
-                return cls(_read_schema(schema, name))
+                return cls(read_schema(schema, name))
             case {"type": "json_object"} | {"type": "json_schema", "json_schema": {}}:
                 return cls({"type": "object"})
+            case {"type": "structural_tag"}:
+                raise InvalidRequestError(f"`{name}` of the type `structural_tag` is not supported")
         raise InvalidRequestError(
             f"grammar is not valid: `{name}` must have the `type` json_object, json_schema with a `schema`, or regex "
             "with a `value`"
@@ -41,18 +49,27 @@ class Format:
 
     def grammar(self, max_depth: int) -> str:
         """Return the grammar of the answers that have this format."""
+        if self.rules is not None:
+            return sanitize(self.rules)
+        if self.choices is not None:
+            return sanitize(f"start: CHOICE\nCHOICE: {_alternatives(self.choices)}")
         if self.regex is None:
-            return sanitize(f"start: {json_rule(self.schema or {}, max_depth)}")
+            return sanitize(f"start: {json_rule(self.schema or {}, max_depth, self.whitespace, self.closed_objects)}")
         from llguidance import regex_to_lark  # here, as most servers never need it
 
         pattern = regex_to_lark(sanitize(_without_anchors(self.regex)), use_ascii="d")
         return sanitize(f"start: /{pattern}/")
 
 
-def json_rule(schema: Mapping[str, Any], max_depth: int) -> str:
+def json_rule(
+    schema: Mapping[str, Any], max_depth: int, whitespace: str = _JSON_WHITESPACE, closed_objects: bool = False
+) -> str:
     """Return the body of a Lark rule that matches the JSON values of a schema."""
     check_depth(schema, max_depth)
-    options = {"whitespace_pattern": _JSON_WHITESPACE, "coerce_one_of": True}  # pydantic's unions are `oneOf`
+    if closed_objects:
+        raise InvalidRequestError("`disable_additional_properties` is not supported")
+    spacing = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
+    options = {**spacing, "coerce_one_of": True}  # pydantic's unions are `oneOf`
     return "%json " + json.dumps({**schema, "x-guidance": options})
 
 
@@ -77,6 +94,11 @@ def sanitize(grammar: str) -> str:
     return grammar.encode(errors="replace").decode()
 
 
+def _alternatives(choices: tuple[str, ...]) -> str:
+    """Return Lark that matches any one of the texts. Its string literals are those of JSON."""
+    return json.dumps(choices, separators=(" | ", ":"))[1:-1]
+
+
 def _without_anchors(regex: str) -> str:
     """Drop a leading `^` and a trailing `$` that is not escaped. The whole answer must match in any case."""
     regex = regex.removeprefix("^")
@@ -87,7 +109,7 @@ def _without_anchors(regex: str) -> str:
     return regex if backslashes % 2 else body
 
 
-def _read_schema(given: Any, name: str) -> Mapping[str, Any]:
+def read_schema(given: Any, name: str) -> Mapping[str, Any]:
     """Return a schema that was given as an object or as its JSON text."""
     try:
         schema = json.loads(given) if isinstance(given, str) else given
