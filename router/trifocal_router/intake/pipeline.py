@@ -121,7 +121,7 @@ class Intake:
         answer_format = request.params.format
         if not (answer_format or tools):
             return None
-        parts = [answer_format and [answer_format.schema, answer_format.regex], tools and tools.offered]
+        parts = [answer_format and vars(answer_format), tools and tools.offered]
         write = partial(grammar_of, request, self._options, self._prompts.tokenizer)
         text = await self._workers.run(request.ticket, text_seconds(parts), write)
         if not text:
