@@ -1,18 +1,27 @@
-"""Finds a checkpoint by its folder or its hub id."""
+"""Finds a checkpoint by its folder or its hub id.
+
+The hub's client moves a branch's ref to a new commit before it has downloaded any of it. So files are asked for by
+commit, and the ref is moved here, once they have all come. Until then the cache still serves the commit before.
+"""
 
 import logging
+import os
+from collections.abc import Callable
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from trifocal_models.families import family_module
-from trifocal_models.loading.checkpoint import ADAPTER_FILES, Checkpoint, CheckpointError
+from trifocal_models.loading.checkpoint import ADAPTER_FILES, Checkpoint, CheckpointError, first_few
+from trifocal_models.loading.hub_cache import CachedRevision, Snapshot
 
 logger = logging.getLogger(__name__)
 
 _SETTINGS = ["*.json", "*.jinja", "merges.txt"]
 _WEIGHTS = ["model*.safetensors"]
+
+MissingFiles = Callable[[Snapshot], list[str]]
 
 
 def find_checkpoint(model_id: str, revision: str | None = None, ranks: int | None = 1) -> Checkpoint:
@@ -23,35 +32,94 @@ def find_checkpoint(model_id: str, revision: str | None = None, ranks: int | Non
     folder = Path(model_id).expanduser()
     if folder.is_dir():
         checkpoint = Checkpoint(folder.resolve())
-        _check_is_servable(checkpoint, ranks)
-        return checkpoint
-    try:
-        folder = Path(hf_hub_download(model_id, "config.json", revision=revision)).parent
-        _check_is_servable(Checkpoint(folder), ranks)
-        logger.info("Fetching %s", model_id)
-        files = _SETTINGS + _WEIGHTS if ranks else _SETTINGS
-        snapshot_download(model_id, revision=revision, allow_patterns=files, ignore_patterns=["*/*"])
-    except CheckpointError:
-        raise
-    except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
-        raise CheckpointError(f"cannot get the model {model_id!r}: {_reason(error, revision)}") from error
-    return Checkpoint(folder, sha=folder.name)
+    else:
+        snapshot = _model_snapshot(model_id, revision, ranks)
+        checkpoint = Checkpoint(snapshot.folder, sha=snapshot.commit)
+    _check_is_servable(checkpoint, ranks)
+    return checkpoint
 
 
 def find_adapter(adapter_id: str) -> Path:
     """Return the folder of a LoRA adapter, which is downloaded unless it is one."""
     folder = Path(adapter_id).expanduser()
-    if not folder.is_dir():
-        try:
-            folder = Path(snapshot_download(adapter_id, allow_patterns=ADAPTER_FILES))
-        except Exception as error:  # as above
-            raise CheckpointError(f"cannot get the adapter {adapter_id!r}: {_reason(error, None)}") from error
-    return folder.resolve()
+    if folder.is_dir():
+        return folder.resolve()
+    try:
+        commit = _latest_commit(adapter_id, None, ADAPTER_FILES[0])
+        snapshot = _download(adapter_id, commit, ADAPTER_FILES, Snapshot.missing_adapter)
+    except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
+        return _cached_instead("adapter", adapter_id, None, Snapshot.missing_adapter, error).folder
+    CachedRevision(adapter_id, None).move_to(snapshot)
+    return snapshot.folder
+
+
+def _model_snapshot(model_id: str, revision: str | None, ranks: int | None) -> Snapshot:
+    patterns = _SETTINGS + _WEIGHTS if ranks else _SETTINGS
+    missing_files = Snapshot.missing_model if ranks else Snapshot.missing_settings
+    try:
+        commit = _latest_commit(model_id, revision, "config.json")
+        config = hf_hub_download(model_id, "config.json", revision=commit, token=_token())
+        _check_is_servable(Checkpoint(Path(config).parent), ranks)
+        snapshot = _download(model_id, commit, patterns, missing_files)
+    except CheckpointError:
+        raise
+    except Exception as error:  # as above
+        return _cached_instead("model", model_id, revision, missing_files, error)
+
+    cached = CachedRevision(model_id, revision)
+    previous = cached.current()
+    would_lose_weights = previous and not previous.missing_model() and snapshot.missing_model()  # after a router's
+    if not would_lose_weights:
+        cached.move_to(snapshot)
+    return snapshot
 
 
 def _check_is_servable(checkpoint: Checkpoint, ranks: int | None) -> None:
     family_module(checkpoint, "processor")
     checkpoint.check_rank_count(ranks or 1)
+
+
+def _token() -> str | None:
+    """Return the token in TGI's variable, or None for the one that the client finds by itself."""
+    if os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN"):
+        return None
+    return os.environ.get("HF_API_TOKEN", "").strip() or None
+
+
+def _latest_commit(repo_id: str, revision: str | None, file: str) -> str:
+    """Ask the hub for a revision's commit, by one of its files. The client tries the cache if the hub is down."""
+    return hf_hub_download(repo_id, file, revision=revision, token=_token(), dry_run=True).commit_hash
+
+
+def _download(repo_id: str, commit: str, patterns: list[str], missing_files: MissingFiles) -> Snapshot:
+    cached = CachedRevision(repo_id, commit)
+    snapshot = cached.snapshot(commit)
+    if snapshot.listing and not missing_files(snapshot):
+        return snapshot
+    logger.info("Fetching %s", repo_id)
+    snapshot_download(repo_id, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*"], token=_token())
+    snapshot = cached.snapshot(commit)
+    if missing_files(snapshot):  # without a listing from the hub, the client returns whatever it has
+        raise ConnectionError(f"it could not be asked for the files of the commit {commit}")
+    return snapshot
+
+
+def _cached_instead(
+    kind: str, repo_id: str, revision: str | None, missing_files: MissingFiles, error: Exception
+) -> Snapshot:
+    """Return a cached snapshot with all the files that are needed, or else raise why the download failed."""
+    refusal = f"cannot get the {kind} {repo_id!r}: {_reason(error, revision)}"
+    if isinstance(error, HFValidationError | RevisionNotFoundError):
+        raise CheckpointError(refusal) from error
+    cached = CachedRevision(repo_id, revision)
+    current = cached.current()
+    if current is None or not current.folder.exists():
+        raise CheckpointError(refusal) from error
+    for snapshot in current, *cached.earlier():
+        if not missing_files(snapshot):
+            logger.warning("Using the cached commit %s of %s: %s", snapshot.commit, repo_id, _cause(error))
+            return snapshot
+    raise CheckpointError(f"{refusal}; the cache lacks {first_few(missing_files(current))}") from error
 
 
 def _reason(error: Exception, revision: str | None) -> str:
@@ -64,5 +132,8 @@ def _reason(error: Exception, revision: str | None) -> str:
             return "there is no such folder, and no such model on the hub (for a private one, set HF_TOKEN)"
         case RevisionNotFoundError():
             return f"it has no revision {revision!r}"
-    cause = str(error.__cause__ or error).strip().partition("\n")[0]
-    return f"it is not a folder, and the hub did not deliver it ({cause})"
+    return f"it is not a folder, and the hub did not deliver it ({_cause(error)})"
+
+
+def _cause(error: Exception) -> str:
+    return str(error.__cause__ or error).strip().partition("\n")[0]
