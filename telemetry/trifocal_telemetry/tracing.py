@@ -5,12 +5,15 @@ import os
 import threading
 import time
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from trifocal_telemetry import PLUGIN_WARNINGS
+
+logger = logging.getLogger(__name__)
 tracer = trace.get_tracer("trifocal")
 
 _FLUSH_SECONDS = 1.0
@@ -25,24 +28,23 @@ def start_tracing(endpoint: str | None, service: str | None, **attributes: Any) 
 
     It does nothing unless `endpoint` or a standard variable names a collector, or if the program traces already.
     """
+    for warning in PLUGIN_WARNINGS:
+        logger.warning(warning)
     has_collector = bool(endpoint or _otlp_variable("ENDPOINT"))
-    is_turned_off = os.environ.get("OTEL_TRACES_EXPORTER") == "none"
+    exporters = os.environ.get("OTEL_TRACES_EXPORTER", "").lower().replace(",", " ").split()
     traces_already = not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
-    if not has_collector or is_turned_off or traces_already:
+    if "none" in exporters or traces_already:
         return
-    # Imported here, so that a start without tracing does not wait for them.
-    from opentelemetry.sdk.resources import Resource
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
-    if service:
-        attributes["service.name"] = service
-    resource = Resource.create(attributes)  # which reads OTEL_SERVICE_NAME
-    if str(resource.attributes["service.name"]).startswith("unknown_service"):
-        resource = resource.merge(Resource({"service.name": "trifocal"}))
-    # Spans wait in a bounded queue for a thread of their own. Not even an exit waits long for a dead collector.
-    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
+    for exporter in exporters:
+        if exporter != "otlp":
+            logger.warning("OTEL_TRACES_EXPORTER names %r, which is ignored: spans go only by OTLP", exporter)
+    if not has_collector:
+        return
+    try:
+        provider = _provider(endpoint, service, attributes)
+    except Exception as error:  # the library has no one type for a bad variable
+        logger.error("Tracing is off, since an OTEL_* variable or the endpoint is wrong: %r", error)
+        return
     trace.set_tracer_provider(provider)
 
     library_logger = logging.getLogger("opentelemetry")
@@ -77,25 +79,47 @@ def _otlp_variable(suffix: str) -> str | None:
     return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{suffix}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{suffix}")
 
 
+def _provider(endpoint: str | None, service: str | None, attributes: dict[str, Any]) -> trace.TracerProvider:
+    # Imported here, so that a start without tracing does not wait for them.
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    if service:
+        attributes["service.name"] = service
+    resource = Resource.create(attributes)  # which reads OTEL_SERVICE_NAME
+    if str(resource.attributes["service.name"]).startswith("unknown_service"):
+        resource = resource.merge(Resource({"service.name": "trifocal"}))
+    # Spans wait in a bounded queue for a thread of their own. Not even an exit waits long for a dead collector.
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
+    return provider
+
+
 def _exporter(endpoint: str | None) -> Any:
-    """Return an exporter for gRPC or for HTTP. With no `endpoint`, it reads the standard variables itself."""
-    if endpoint and "://" not in endpoint:
-        endpoint = f"http://{endpoint}"
-    protocol = _otlp_variable("PROTOCOL") or _guess_protocol(endpoint or _otlp_variable("ENDPOINT") or "")
-    if protocol == "grpc":
+    """Return an exporter for gRPC or for HTTP, to `endpoint` or else to that of the standard variables."""
+    address = (endpoint or _otlp_variable("ENDPOINT") or "").strip()
+    url = urlsplit(address if "://" in address else f"http://{address}")
+    if _uses_grpc(url):
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
-        return over_grpc.OTLPSpanExporter(endpoint)
+        # A variable's address with no scheme means TLS, unless OTEL_EXPORTER_OTLP_INSECURE is set.
+        return over_grpc.OTLPSpanExporter(url.geturl() if endpoint else address)
     from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
-    if endpoint:
-        endpoint = endpoint.rstrip("/").removesuffix(_HTTP_PATH) + _HTTP_PATH
-    return over_http.OTLPSpanExporter(endpoint)
+    is_whole_url = not endpoint and os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+    if not is_whole_url:
+        url = url._replace(path=url.path.rstrip("/").removesuffix(_HTTP_PATH) + _HTTP_PATH)
+    return over_http.OTLPSpanExporter(url.geturl())
 
 
-def _guess_protocol(endpoint: str) -> str:
-    url = urlsplit(endpoint)
-    return "http" if url.netloc.endswith(f":{_HTTP_PORT}") or url.path.endswith(_HTTP_PATH) else "grpc"
+def _uses_grpc(url: SplitResult) -> bool:
+    protocol = (_otlp_variable("PROTOCOL") or "").strip().lower()
+    if not protocol:
+        return not (url.netloc.endswith(f":{_HTTP_PORT}") or url.path.rstrip("/").endswith(_HTTP_PATH))
+    if protocol not in ("grpc", "http/protobuf"):
+        logger.warning("The OTLP protocol %r is not supported, so spans go by http/protobuf", protocol)
+    return protocol == "grpc"
 
 
 class _RateLimitedHandler(logging.Handler):

@@ -3,3 +3,5 @@
 In each dialect's folder, `routes.py` reads a body, `request.py` translates it into a `Request` for the `Engine`, and
 `reply.py` words the `Generation` that comes back.
 """
+
+import trifocal_telemetry  # noqa: F401  (it checks the variables that importing FastAPI reads)
