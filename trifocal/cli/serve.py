@@ -34,6 +34,7 @@ UNREAD_SECONDS = 60  # after which a client that reads nothing is dropped
 # After which a worker thread must let the event loop have the GIL. The loop needs it many times for each request.
 _SWITCH_SECONDS = 0.0005
 _OPEN_FILES = 1 << 16  # each queued request has a socket, and the usual limit is 1024
+_IDLE_SHARE = 4  # idle connections may hold one in so many of the files
 
 HOSTNAME = Flag("hostname", "The address to listen on.", default="127.0.0.1", group=Group.HTTP)
 SERVER_FLAGS = [
@@ -71,7 +72,7 @@ def serve(options: Options, hostname: str, port: int, grace_seconds: float, remo
     launching = launch(options, checkpoint, remote)
     listener = _listen(hostname, port)
     with contextlib.suppress(asyncio.CancelledError):
-        uvloop.run(_serve_until_stopped(app, launching, listener, grace_seconds, options.body_timeout))
+        uvloop.run(_serve_until_stopped(app, launching, listener, grace_seconds, options))
 
 
 def host_and_port(host: str, port: int) -> str:
@@ -107,7 +108,7 @@ async def _serve_until_stopped(
     launching: AbstractAsyncContextManager[Launched],
     listener: socket.socket,
     grace_seconds: float,
-    head_seconds: float,
+    options: Options,
 ) -> None:
     """Answer 503 while the engine starts, and then serve.
 
@@ -119,9 +120,11 @@ async def _serve_until_stopped(
     loop.add_signal_handler(signal.SIGINT, this_task.cancel)
     loop.add_signal_handler(signal.SIGTERM, this_task.cancel)
 
+    open_files = min(os.sysconf("SC_OPEN_MAX"), _OPEN_FILES)
     config = uvicorn.Config(
         app,
-        http=bounded_protocol(head_seconds),
+        http=bounded_protocol(options.body_timeout, max_idle_connections=open_files // _IDLE_SHARE),
+        timeout_keep_alive=options.http_timeout_keep_alive,
         log_config=None,
         log_level="warning",
         lifespan="off",

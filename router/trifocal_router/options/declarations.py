@@ -203,6 +203,12 @@ class Options:
     body_timeout: int = option(
         Group.HTTP, int, 30, "The seconds in which a request's head, or the next 256 KiB of its body, must arrive."
     )
+    http_timeout_keep_alive: int = option(
+        Group.HTTP,
+        int,
+        620,
+        "The seconds for which an idle connection stays open. Keep it above a load balancer's idle timeout.",
+    )
     max_client_batch_size: int = option(Group.HTTP, int, 32, "The most prompts in a request for completions.")
     max_best_of: int = option(
         Group.HTTP, int, MAX_CHOICES, "The largest `best_of` on TGI's routes.", maximum=MAX_CHOICES
