@@ -56,6 +56,7 @@ class WarmupCall(_message.Message):
     DECODE_GRAPHS_FIELD_NUMBER: _builtins.int
     OVERLAP_SCHEDULING_FIELD_NUMBER: _builtins.int
     CUDA_MEMORY_FRACTION_FIELD_NUMBER: _builtins.int
+    FRACTION_IS_PER_INSTANCE_FIELD_NUMBER: _builtins.int
     LARGEST_IMAGE_SHAPE_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
     INT8_FIELD_NUMBER: _builtins.int
@@ -70,6 +71,8 @@ class WarmupCall(_message.Message):
     overlap_scheduling: _builtins.bool
     """launch a decode step before the one before is committed, across calls too"""
     cuda_memory_fraction: _builtins.float
+    fraction_is_per_instance: _builtins.bool
+    """other programs' memory does not count against it"""
     int8: _builtins.bool
     """quantise the decoder's weights"""
     rendezvous_id: _builtins.str
@@ -93,6 +96,7 @@ class WarmupCall(_message.Message):
         decode_graphs: _builtins.bool = ...,
         overlap_scheduling: _builtins.bool = ...,
         cuda_memory_fraction: _builtins.float = ...,
+        fraction_is_per_instance: _builtins.bool = ...,
         largest_image_shape: _abc.Iterable[_builtins.int] | None = ...,
         vocabulary: Global___Vocabulary | None = ...,
         int8: _builtins.bool = ...,
@@ -100,7 +104,7 @@ class WarmupCall(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "vocabulary", b"vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "encoder_cache_bytes", b"encoder_cache_bytes", "int8", b"int8", "largest_image_shape", b"largest_image_shape", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "prefix_caching", b"prefix_caching", "rendezvous_id", b"rendezvous_id", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "encoder_cache_bytes", b"encoder_cache_bytes", "fraction_is_per_instance", b"fraction_is_per_instance", "int8", b"int8", "largest_image_shape", b"largest_image_shape", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "prefix_caching", b"prefix_caching", "rendezvous_id", b"rendezvous_id", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_batch_total_tokens: _TypeAlias = _typing.Literal["max_batch_total_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_batch_total_tokens: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens"]  # noqa: Y015

@@ -7,7 +7,7 @@ from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.model import ModelConfig
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.execution.model_runner import LOGITS_ROWS
-from trifocal_shard.startup.cache_size import count_pages
+from trifocal_shard.startup.cache_size import GpuMemory, count_pages
 from trifocal_shard.startup.config import ShardConfig, StartError
 
 GIB = 1 << 30
@@ -28,9 +28,9 @@ def test_a_gpus_cache_gets_what_the_largest_step_leaves(qwen, monkeypatch):
     for name, answer in (memory | {"reset_peak_memory_stats": None}).items():
         monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
 
-    def pages(fraction):
+    def pages(fraction, **more):
         call = pb.WarmupCall(
-            max_batch_prefill_tokens=300, largest_image_shape=[5, 140, 224, 3], cuda_memory_fraction=fraction
+            max_batch_prefill_tokens=300, largest_image_shape=[5, 140, 224, 3], cuda_memory_fraction=fraction, **more
         )
         return count_pages(model, call, 4096, ShardConfig(Checkpoint(qwen), "cuda", "auto"))
 
@@ -39,9 +39,21 @@ def test_a_gpus_cache_gets_what_the_largest_step_leaves(qwen, monkeypatch):
     assert pages(0.75) == 2 * GIB // page_bytes
     with pytest.raises(StartError, match="does not fit in memory"):
         pages(0.5)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (7 * GIB, 20 * GIB))  # another program holds 10 GiB
+    assert pages(0.375, fraction_is_per_instance=True) == 2 * GIB // page_bytes
     largest = (
         (300, model.decoder.layers[0].mlp.gate_up),
         (LOGITS_ROWS, model.decoder.head),
         (800, model.tower.blocks[0].up),
     )
     assert {(rows, id(layer)) for rows, layer in largest} <= shapes
+
+
+@pytest.mark.parametrize(
+    ("others", "fraction", "of_device", "of_instance"),
+    [(0, 0.5, 30, 30), (8, 0.5, 22, 30), (40, 0.5, -10, 30), (60, 0.5, -30, 10), (8, 1.0, 62, 62)],
+)
+def test_other_programs_count_against_a_devices_share_and_not_an_instances(others, fraction, of_device, of_instance):
+    memory = GpuMemory(total=80, free=70 - others, own=10)
+    assert memory.left_within(fraction, is_per_instance=False) == of_device
+    assert memory.left_within(fraction, is_per_instance=True) == of_instance

@@ -180,7 +180,12 @@ def _engine_options(model: str | os.PathLike | None, given: Mapping[str, Any]) -
     """Return the options that `LLM`'s arguments stand for. They may have vLLM's names, paths, and a torch dtype."""
     settings = {}
     for name, value in given.items():
-        settings[_VLLM_NAMES.get(name, name)] = os.fspath(value) if isinstance(value, os.PathLike) else value
+        own_name = _VLLM_NAMES.get(name, name)
+        if given.get(own_name, value) != value:
+            raise ValueError(f"`{name}` and `{own_name}` set the same option, so give only one")
+        settings[own_name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if "gpu_memory_utilization" in given:
+        settings.setdefault("cuda_memory_scope", "instance")
     dtype = str(settings.get("dtype", "auto")).removeprefix("torch.")
     settings["dtype"] = _VLLM_DTYPES.get(dtype, dtype)
     return Options(**settings) if model is None else Options(os.fspath(model), **settings)

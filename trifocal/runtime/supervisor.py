@@ -195,6 +195,7 @@ def warmup_call(options: Options, prompts: PromptBuilder, on_cpu: bool) -> pb.Wa
         decode_graphs=not on_cpu and not options.enforce_eager,
         overlap_scheduling=not on_cpu,
         cuda_memory_fraction=options.cuda_memory_fraction,
+        fraction_is_per_instance=options.cuda_memory_scope == "instance",
         largest_image_shape=() if on_cpu else _largest_image_shape(prompts),
     )
 

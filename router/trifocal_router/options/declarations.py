@@ -68,7 +68,14 @@ class Options:
     )
     enforce_eager: bool = option(Group.DEVICES, bool, False, "Decode without CUDA graphs.")
     cuda_memory_fraction: float = option(
-        Group.DEVICES, float, 0.95, "The share of each GPU's memory that may be in use, other programs' included."
+        Group.DEVICES, float, 0.95, "The share of each GPU's memory that may be in use."
+    )
+    cuda_memory_scope: str = option(
+        Group.DEVICES,
+        str,
+        "device",
+        "Whose memory counts against that share: every program's on the `device`, or only this `instance`'s.",
+        choices=("device", "instance"),
     )
 
     max_concurrent_requests: int | None = option(

@@ -1,6 +1,7 @@
 """Decides how many pages the KV cache gets."""
 
 import math
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -13,6 +14,20 @@ from trifocal_shard.startup.profile_run import run_largest_step
 
 _CPU_CACHE_BYTES = 1 << 30
 _GRAPH_BYTES = 512 << 20  # left for CUDA graphs, which are captured once the cache exists
+
+
+class GpuMemory(NamedTuple):
+    """A GPU's memory at one moment, in bytes."""
+
+    total: int
+    free: int
+    own: int  # what this process's allocator holds
+
+    def left_within(self, fraction: float, is_per_instance: bool) -> int:
+        """Return how much more this process may take, if its own use, or everybody's, is to stay within a share."""
+        used = self.own if is_per_instance else self.total - self.free
+        withheld = int(self.total * (1 - fraction))
+        return min(self.total - withheld - used, self.free)
 
 
 def count_pages(model: Model, call: pb.WarmupCall, max_request_tokens: int, config: ShardConfig) -> int:
@@ -48,5 +63,6 @@ def _spare_gpu_bytes(model: Model, call: pb.WarmupCall) -> int:
     torch.cuda.empty_cache()
     step_bytes = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
     free, total = torch.cuda.mem_get_info()
-    withheld = int(total * (1 - call.cuda_memory_fraction))
-    return free - withheld - step_bytes - call.encoder_cache_bytes - _GRAPH_BYTES
+    memory = GpuMemory(total, free, own=torch.cuda.memory_reserved())
+    allowed = memory.left_within(call.cuda_memory_fraction, call.fraction_is_per_instance)
+    return allowed - step_bytes - call.encoder_cache_bytes - _GRAPH_BYTES
