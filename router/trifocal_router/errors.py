@@ -58,6 +58,13 @@ class WrongMethodError(InvalidRequestError):
     """The route exists, but not for this HTTP method."""
 
 
+class OriginError(RequestError, ValueError):
+    """The host of an image or a video kept failing. The request may be sound, and may succeed later.
+
+    To a caller in Python it is a `ValueError`, like every other failure of one input.
+    """
+
+
 class OverloadedError(RequestError, RuntimeError):
     """As many requests as --max-concurrent-requests allows are queued or running."""
 

@@ -58,6 +58,12 @@ def oracle(qwen):
     return Oracle(qwen)
 
 
+def test_a_host_that_is_down_is_that_inputs_error(llm, url_of_a_host_that_is_down):
+    content = [{"type": "image_url", "image_url": {"url": url_of_a_host_that_is_down}}]
+    with pytest.raises(ValueError, match=r"input 0: Could not fetch image: the connection to 127\.0\.0\.1 failed"):
+        llm.chat([{"role": "user", "content": content}])
+
+
 def test_a_script_with_no_main_guard_and_no_close(qwen, tmp_path):
     files = [tmp_path / f"{seed}.jpg" for seed in range(7)]
     for seed, file in enumerate(files):

@@ -16,7 +16,7 @@ from trifocal.offline.background import BackgroundEngine
 from trifocal.offline.inputs import Conversation, Input, conversation_prompt, raw_prompt
 from trifocal.offline.outputs import BeamSearchOutput, OutputBuilder, RequestOutput, beam_search_output
 from trifocal.offline.params import BeamSearchParams, SamplingParams, translate
-from trifocal_router.errors import InvalidRequestError
+from trifocal_router.errors import InvalidRequestError, OriginError
 from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.generation import Generation
 from trifocal_router.options import Options
@@ -225,5 +225,5 @@ def _naming_the_input(index: int) -> Iterator[None]:
     """Turn a refusal into a `ValueError` that says which of a call's inputs was refused."""
     try:
         yield
-    except InvalidRequestError as error:
+    except (InvalidRequestError, OriginError) as error:
         raise ValueError(f"input {index}: {error}") from None

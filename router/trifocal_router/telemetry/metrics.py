@@ -4,7 +4,7 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, Summary
 
 from trifocal_proto import generate_pb2 as pb
-from trifocal_router.errors import InvalidRequestError, OverloadedError, UnavailableError
+from trifocal_router.errors import InvalidRequestError, OriginError, OverloadedError, UnavailableError
 
 prometheus_client.disable_created_metrics()
 REGISTRY = CollectorRegistry()
@@ -39,7 +39,7 @@ def _counts(name: str, text: str) -> Histogram:
 
 _METHODS = ["prefill", "decode"]
 _RESULTS = ["hit", "miss"]
-_FAILURE_KINDS = ["validation", "overloaded", "incomplete", "generation", "dropped"]
+_FAILURE_KINDS = ["validation", "fetch", "overloaded", "incomplete", "generation", "dropped"]
 
 # TGI's counters are gauges here, because the library would add `_total` to a counter's name.
 REQUESTS = _gauge("tgi_request_count", "POST requests")
@@ -124,6 +124,8 @@ def failure_kind(error: BaseException | None) -> str:
     match error:
         case InvalidRequestError():
             return "validation"
+        case OriginError():
+            return "fetch"
         case OverloadedError():
             return "overloaded"
         case UnavailableError():

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from trifocal.cli.batch_job.entries import EntryId
 from trifocal.cli.errors import CommandError
 from trifocal_router.choice import Choice, plain_finish
-from trifocal_router.errors import GenerationError
+from trifocal_router.errors import GenerationError, OriginError
 from trifocal_router.generation import Generation
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def answer_record(entry_id: EntryId, generation: Generation) -> Record:
 
 
 def error_record(entry_id: EntryId, error: Exception) -> Record:
-    return {"id": entry_id, "error": str(error), "retryable": isinstance(error, GenerationError)}
+    return {"id": entry_id, "error": str(error), "retryable": isinstance(error, GenerationError | OriginError)}
 
 
 def _sequence(choice: Choice) -> Record:

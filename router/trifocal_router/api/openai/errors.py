@@ -23,6 +23,7 @@ _KINDS: dict[type[errors.RequestError], _ErrorKind] = {
     errors.BodyTooLargeError: _ErrorKind(413, "invalid_request_error"),
     errors.InvalidRequestError: _ErrorKind(400, "invalid_request_error"),
     errors.OverloadedError: _ErrorKind(429, "rate_limit_error", "rate_limit_exceeded"),
+    errors.OriginError: _ErrorKind(502, "server_error", "media_fetch_failed"),
     errors.UnavailableError: _ErrorKind(503, "server_error"),
     errors.RequestError: _ErrorKind(500, "server_error"),
 }

@@ -26,6 +26,8 @@ def error_reply(error: errors.RequestError) -> ErrorReply:
             return _validation_reply(422, str(error))
         case errors.OverloadedError():
             return _reply(429, "overloaded", "Model is overloaded")
+        case errors.OriginError():
+            return _reply(502, "fetch", str(error))
         case errors.UnavailableError():
             return _reply(503, "healthcheck", f"unhealthy: {error}")
     return _reply(424, "generation", f"Request failed during generation: {error}")
