@@ -33,7 +33,9 @@ def command(model, source, output, *flags):
 
 
 def test_a_folder_with_beams_and_a_bad_file(qwen, tmp_path):
-    (tmp_path / "photos/café").mkdir(parents=True)
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "photos/café").symlink_to("../elsewhere")
     picture(1).save(tmp_path / "photos/a.PNG")
     picture(2).save(tmp_path / "photos/café/data: b.jpg")
     for name in "broken.jpg", "notes.txt", "._a.PNG":
@@ -41,6 +43,7 @@ def test_a_folder_with_beams_and_a_bad_file(qwen, tmp_path):
     flags = "--prompt=What?", "--num-beams=3", "--max-tokens=8"
     result = run_forked(command(qwen, tmp_path / "photos", tmp_path / "out", *flags))
     assert result.returncode == 3 and "2 answers and 1 errors" in result.stderr
+    assert result.stderr.count("1 hidden, 1 .txt") == 1
     answers = {record["id"]: record for record in records(tmp_path / "out")}
     assert answers.keys() == {"a.PNG", "café/data: b.jpg", "broken.jpg"}
     assert "invalid image" in answers["broken.jpg"]["error"]
@@ -49,7 +52,7 @@ def test_a_folder_with_beams_and_a_bad_file(qwen, tmp_path):
     assert [beam["logprob"] / 8 for beam in beams] == pytest.approx([score for _, score in expected], abs=1e-3)
 
 
-def test_the_forms_of_a_line(qwen, tmp_path, forked_shards):
+def test_the_forms_of_a_line(qwen, tmp_path, forked_shards, url_of_a_host_that_is_down):
     picture(1).save(tmp_path / "a.png")
     content = [{"type": "image_url", "image_url": {"url": data_uri(picture(1))}}, {"type": "text", "text": "What?"}]
     messages = [{"role": "user", "content": content}]
@@ -61,13 +64,16 @@ def test_the_forms_of_a_line(qwen, tmp_path, forked_shards):
     ]
     bad = [{"img": "a.png"}, {"image": "missing.png"}, {"image": "a.png", "top_p": 7}, [1]]
     source = tmp_path / "in"
-    source.write_text("\n".join([*map(json.dumps, good + bad), "{"]))
+    unreachable = json.dumps({"id": "down", "image": url_of_a_host_that_is_down})
+    source.write_text("\n".join([*map(json.dumps, good + bad), "{", unreachable]))
     defaults = {"prompt": "What?", "max_tokens": 5, "temperature": 0}
     assert not run_job(Options(str(qwen), device="cpu"), source, tmp_path / "out", defaults)
     answers = {record.pop("id"): record for record in records(tmp_path / "out")}
     assert answers["x"] == answers["x#2"] == answers[3] == answers["y"] and answers["x"]["completion_tokens"] == 5
     for id_, cause in {5: "`img`", 6: "missing.png", 7: "`top_p`", 8: "not a JSON object", 9: "not JSON"}.items():
         assert cause in answers[id_]["error"]
+    assert "the connection to 127.0.0.1 failed" in answers["down"]["error"]
+    assert answers["down"]["retryable"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

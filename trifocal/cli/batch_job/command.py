@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Container, Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from trifocal.cli.batch_job.output import OutputFile, Record, answer_record, err
 from trifocal.cli.errors import CommandError
 from trifocal.cli.flags import LOG_LEVEL, OPTION_FLAGS, Command, Flag
 from trifocal.offline.background import BackgroundEngine
-from trifocal_router.errors import GenerationError, InvalidRequestError
+from trifocal_router.errors import GenerationError, InvalidRequestError, OriginError
 from trifocal_router.options import Options
 from trifocal_router.options.spec import Group
 from trifocal_router.params import Params
@@ -55,7 +56,7 @@ def run_job(options: Options, source: Path, output: Path, defaults: dict[str, An
     )
     retryable = len(ids - output_file.done_ids)
     if retryable:
-        print(f"{retryable} of the errors are the server's failures, which a rerun tries again.", file=sys.stderr)
+        print(f"{retryable} of the errors are the server's or a host's, which a rerun tries again.", file=sys.stderr)
     return not errors
 
 
@@ -65,7 +66,7 @@ def _entry_ids(source: Path, prompt: str | None) -> set[EntryId]:
         raise CommandError("a folder of images needs --prompt")
     if source.exists() and not (source.is_dir() or source.is_file()):
         raise CommandError(f"{source} must be a folder or a regular file, because it is read twice")
-    ids = {entry.id for entry in read_entries(source)}
+    ids = {entry.id for entry in read_entries(source, warn=partial(print, file=sys.stderr))}
     if not ids:
         raise CommandError(f"{source} has no {'images' if source.is_dir() else 'requests'}")
     return ids
@@ -90,7 +91,7 @@ def _answer_entries(
         for entry_id, future in completed:
             try:
                 yield answer_record(entry_id, future.result())
-            except (InvalidRequestError, GenerationError) as error:
+            except (InvalidRequestError, GenerationError, OriginError) as error:
                 yield error_record(entry_id, error)
     yield from invalid
 

@@ -3,7 +3,7 @@
 import codecs
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 from pydantic import ValidationError
 
+from trifocal.cli.batch_job.folder import list_images
 from trifocal.offline.inputs import image_source
 from trifocal_router.api.openai.request import ChatBody
 from trifocal_router.errors import InvalidRequestError, describe
@@ -18,20 +19,6 @@ from trifocal_router.request import Request, map_sources
 
 EntryId = str | int
 
-_IMAGE_SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".bmp",
-    ".avif",
-    ".heic",
-    ".heif",
-}
 _ID_KEYS = "id", "custom_id"  # the first wins
 _SHORTHAND_KEYS = {"prompt", "image", "images"}  # which stand for one user message
 
@@ -43,7 +30,7 @@ class Entry:
     id: EntryId
     folder: Path  # that its paths are relative to
     fields: dict[str, Any] = field(default_factory=dict)  # those of a chat's body, or the shorthand for its messages
-    error: str = ""  # why the line cannot be read
+    error: str = ""  # why it cannot be read
 
     def to_request(self, defaults: dict[str, Any], generation_config: Mapping[str, Any]) -> Request:
         if self.error:
@@ -86,9 +73,12 @@ class Entry:
         return {"role": "user", "content": [*image_parts, {"type": "text", "text": prompt}]}
 
 
-def read_entries(source: Path) -> Iterator[Entry]:
-    """Yield the entries of a folder or a file, with unique ids: the second entry with the id `a` becomes `a#2`."""
-    entries = _folder_entries(source) if source.is_dir() else _file_entries(source)
+def read_entries(source: Path, warn: Callable[[str], None] = lambda _: None) -> Iterator[Entry]:
+    """Yield the entries of a folder or a file, with unique ids: the second entry with the id `a` becomes `a#2`.
+
+    `warn` is told what is left out of a folder.
+    """
+    entries = _folder_entries(source, warn) if source.is_dir() else _file_entries(source)
     uses: Counter[EntryId] = Counter()
     for entry in entries:
         unique_id = entry.id
@@ -99,12 +89,9 @@ def read_entries(source: Path) -> Iterator[Entry]:
         yield replace(entry, id=unique_id)
 
 
-def _folder_entries(folder: Path) -> Iterator[Entry]:
-    for file in sorted(folder.rglob("*")):
-        name = file.relative_to(folder)
-        is_hidden = any(part.startswith(".") for part in name.parts)
-        if file.suffix.lower() in _IMAGE_SUFFIXES and not is_hidden and not file.is_dir():
-            yield Entry(name.as_posix(), folder, {"image": f"./{name}"})
+def _folder_entries(folder: Path, warn: Callable[[str], None]) -> Iterator[Entry]:
+    for name, error in list_images(folder, warn):
+        yield Entry(name.as_posix(), folder, {"image": f"./{name}"}, error)
 
 
 def _file_entries(file: Path) -> Iterator[Entry]:
