@@ -69,7 +69,7 @@ def int8(rounds):
     for number in range(12):
         request = greedy(chat(Image.open(io.BytesIO(new_photo())), questions[number % 3]), TOKENS)
         generation = Generation(
-            build_prompt(builder, request.prompt), request.params, builder.tokenizer, checkpoint.eos_token_ids
+            build_prompt(builder, request.prompt), request.params, builder.tokenizer, builder.tokenizer.eos_token_ids
         )
         ids, expected = answer_with_logprobs(plain, generation)
         _, actual = answer_with_logprobs(rounded, generation, forced=ids)

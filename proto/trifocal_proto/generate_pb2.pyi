@@ -366,6 +366,32 @@ class LogitBias(_message.Message):
 Global___LogitBias: _TypeAlias = LogitBias  # noqa: Y015
 
 @_typing.final
+class TokenBans(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
+    allowed_token_ids: _builtins.bytes
+    """empty for all"""
+    @_builtins.property
+    def bad_words(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """runs of token ids that the generated tokens must not contain"""
+
+    def __init__(
+        self,
+        *,
+        allowed_token_ids: _builtins.bytes = ...,
+        bad_words: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenBans: _TypeAlias = TokenBans  # noqa: Y015
+
+@_typing.final
 class Sampling(_message.Message):
     """The shard reads each number and flag by its name here. For all but the flags, 0 or unset is off."""
 
@@ -380,6 +406,7 @@ class Sampling(_message.Message):
     FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
     PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
     LOGIT_BIAS_FIELD_NUMBER: _builtins.int
+    BANS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     PROCESSED_LOGPROBS_FIELD_NUMBER: _builtins.int
     FREQUENCY_COUNTS_PROMPT_FIELD_NUMBER: _builtins.int
@@ -400,6 +427,8 @@ class Sampling(_message.Message):
     frequency_counts_prompt: _builtins.bool
     @_builtins.property
     def logit_bias(self) -> Global___LogitBias: ...
+    @_builtins.property
+    def bans(self) -> Global___TokenBans: ...
     def __init__(
         self,
         *,
@@ -412,13 +441,14 @@ class Sampling(_message.Message):
         frequency_penalty: _builtins.float = ...,
         presence_penalty: _builtins.float = ...,
         logit_bias: Global___LogitBias | None = ...,
+        bans: Global___TokenBans | None = ...,
         top_logprobs: _builtins.int = ...,
         processed_logprobs: _builtins.bool = ...,
         frequency_counts_prompt: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "logit_bias", b"logit_bias", "repetition_penalty", b"repetition_penalty", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "bans", b"bans", "logit_bias", b"logit_bias", "repetition_penalty", b"repetition_penalty", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "frequency_counts_prompt", b"frequency_counts_prompt", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "processed_logprobs", b"processed_logprobs", "repetition_penalty", b"repetition_penalty", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "bans", b"bans", "frequency_counts_prompt", b"frequency_counts_prompt", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "processed_logprobs", b"processed_logprobs", "repetition_penalty", b"repetition_penalty", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
@@ -535,6 +565,7 @@ class NewRequest(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     GRAMMAR_ID_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     order_key: _builtins.int
     """The lower key comes first: it gets pages before the other, and is preempted after it. A request keeps its key for
@@ -547,11 +578,14 @@ class NewRequest(_message.Message):
     """M-RoPE: [3, prompt tokens]"""
     max_new_tokens: _builtins.int
     min_new_tokens: _builtins.int
-    prompt_logprobs: _builtins.bool
+    prompt_logprobs: _builtins.int
+    """if set, score the prompt, with so many of the likeliest tokens in each place"""
     traceparent: _builtins.str
     """if the request is traced. The spans of calls come from the requests that they work on."""
     grammar_id: _builtins.int
     """0 for none"""
+    cache_salt: _builtins.bytes
+    """a digest, or empty. Only requests with the same salt share pages."""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]: ...
     @_builtins.property
@@ -581,15 +615,18 @@ class NewRequest(_message.Message):
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         choices: _abc.Iterable[Global___Choice] | None = ...,
         beam_search: Global___BeamSearch | None = ...,
-        prompt_logprobs: _builtins.bool = ...,
+        prompt_logprobs: _builtins.int | None = ...,
         traceparent: _builtins.str = ...,
         grammar_id: _builtins.int = ...,
+        cache_salt: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["beam_search", b"beam_search", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beam_search", b"beam_search", "caller", b"caller", "choices", b"choices", "grammar_id", b"grammar_id", "id", b"id", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "order_key", b"order_key", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "cache_salt", b"cache_salt", "caller", b"caller", "choices", b"choices", "grammar_id", b"grammar_id", "id", b"id", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "order_key", b"order_key", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
 
 Global___NewRequest: _TypeAlias = NewRequest  # noqa: Y015
 
@@ -856,34 +893,36 @@ class StepReply(_message.Message):
 
         REQUEST_ID_FIELD_NUMBER: _builtins.int
         CACHED_TOKENS_FIELD_NUMBER: _builtins.int
-        LOGPROBS_FIELD_NUMBER: _builtins.int
+        SCORED_IDS_FIELD_NUMBER: _builtins.int
+        SCORED_LOGPROBS_FIELD_NUMBER: _builtins.int
         IMAGES_ENCODED_FIELD_NUMBER: _builtins.int
         VISION_BEGAN_AGO_FIELD_NUMBER: _builtins.int
         VISION_ENDED_AGO_FIELD_NUMBER: _builtins.int
         request_id: _builtins.int
         cached_tokens: _builtins.int
+        scored_ids: _builtins.bytes
+        """If asked for: [prompt tokens but the first, 1 + likeliest], where the prompt's own token comes first."""
+        scored_logprobs: _builtins.bytes
+        """float32"""
         images_encoded: _builtins.int
         """the others were cached"""
         vision_began_ago: _builtins.float
         """in seconds, as hosts' clocks differ"""
         vision_ended_ago: _builtins.float
-        @_builtins.property
-        def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-            """of every prompt token but the first, if asked for"""
-
         def __init__(
             self,
             *,
             request_id: _builtins.int = ...,
             cached_tokens: _builtins.int = ...,
-            logprobs: _abc.Iterable[_builtins.float] | None = ...,
+            scored_ids: _builtins.bytes = ...,
+            scored_logprobs: _builtins.bytes = ...,
             images_encoded: _builtins.int = ...,
             vision_began_ago: _builtins.float = ...,
             vision_ended_ago: _builtins.float = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "images_encoded", b"images_encoded", "logprobs", b"logprobs", "request_id", b"request_id", "vision_began_ago", b"vision_began_ago", "vision_ended_ago", b"vision_ended_ago"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "images_encoded", b"images_encoded", "request_id", b"request_id", "scored_ids", b"scored_ids", "scored_logprobs", b"scored_logprobs", "vision_began_ago", b"vision_began_ago", "vision_ended_ago", b"vision_ended_ago"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -896,20 +935,24 @@ class StepReply(_message.Message):
         REQUEST_ID_FIELD_NUMBER: _builtins.int
         MESSAGE_FIELD_NUMBER: _builtins.int
         GRAMMAR_GAVE_UP_FIELD_NUMBER: _builtins.int
+        IS_REQUESTS_FAULT_FIELD_NUMBER: _builtins.int
         request_id: _builtins.int
         message: _builtins.str
         grammar_gave_up: _builtins.bool
         """which any request under the same grammar id may have caused"""
+        is_requests_fault: _builtins.bool
+        """its own settings rule out every token"""
         def __init__(
             self,
             *,
             request_id: _builtins.int = ...,
             message: _builtins.str = ...,
             grammar_gave_up: _builtins.bool = ...,
+            is_requests_fault: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar_gave_up", b"grammar_gave_up", "message", b"message", "request_id", b"request_id"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar_gave_up", b"grammar_gave_up", "is_requests_fault", b"is_requests_fault", "message", b"message", "request_id", b"request_id"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,7 +1,7 @@
 """One answer of a request, and its tokens."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Finish = Literal["length", "stop_token", "stop_string"]
 
@@ -21,6 +21,12 @@ class Token:
     top: list[tuple[int, float]]  # the ids and log-probabilities of the likeliest tokens in its place
     text: str  # what it adds to the answer
     finish: Finish | None
+
+
+class PromptToken(NamedTuple):
+    id: int
+    logprob: float | None  # None for the first, which nothing predicts
+    top: list[tuple[int, float]]
 
 
 @dataclass

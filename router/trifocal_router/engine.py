@@ -55,7 +55,7 @@ class Engine:
         self.workers = Workers()
         self.scheduler = Scheduler(info, options.max_stall_ms / 1000, self.max_rows)
         self.grammars = GrammarCache(
-            GrammarTrials(prompts.tokenizer.as_json, info.vocab_size, checkpoint.eos_token_ids),
+            GrammarTrials(prompts.tokenizer.as_json, info.vocab_size, prompts.tokenizer.eos_token_ids),
             options.grammar_timeout,
             drop_from_shard=self.scheduler.drop_grammar,
             on_ready=self._schedule_send,

@@ -1,6 +1,7 @@
 """The ways in which a request fails. Each dialect words and numbers them its own way."""
 
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
 
 class RequestError(Exception):
@@ -79,9 +80,16 @@ class GenerationError(RequestError, RuntimeError):
 
 def describe(error: ValidationError) -> str:
     """Return the most specific of pydantic's complaints, without the input, which may be a whole image."""
-    deepest = max(error.errors(include_input=False), key=lambda detail: len(detail["loc"]))
+    deepest = max(error.errors(include_input=False), key=lambda detail: (_is_ours(detail), len(detail["loc"])))
     path = ".".join(str(part) for part in deepest["loc"] if "[" not in str(part))  # omit types: `list[str]`
+    if _is_ours(deepest):  # which begins with the name of a field of the object at the path
+        message = str(deepest["ctx"]["error"])
+        return f"`{path}.{message[1:]}" if path and message.startswith("`") else message
     return f"`{path}`: {deepest['msg']}" if path else deepest["msg"]
+
+
+def _is_ours(detail: ErrorDetails) -> bool:
+    return isinstance(detail.get("ctx", {}).get("error"), InvalidRequestError)
 
 
 def internal_error(bug: Exception) -> GenerationError:

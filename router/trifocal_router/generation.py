@@ -5,10 +5,11 @@ import secrets
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack
-from itertools import zip_longest
+
+import numpy as np
 
 from trifocal_proto import generate_pb2 as pb
-from trifocal_router.choice import Choice, Finish, Token
+from trifocal_router.choice import Choice, Finish, PromptToken, Token
 from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.intake.pieces import Prompt
 from trifocal_router.params import Params
@@ -37,10 +38,12 @@ class Generation:
         timeline: Timeline | None = None,
         grammar_lease: GrammarLease | None = None,
         ticket: Ticket | None = None,
+        bans: pb.TokenBans | None = None,
     ) -> None:
         self.prompt = prompt
-        self.sampling = params.sampling_message()
-        self.params = params.model_copy(update={"logit_bias": {}, "format": None})  # large, and held in other forms
+        self.sampling = params.sampling_message(bans)
+        # These are large, and held in other forms.
+        self.params = params.model_copy(update={"logit_bias": {}, "allowed_token_ids": None, "format": None})
         self.tokenizer = tokenizer
         self.timeline = timeline or Timeline()
         self.grammar_lease = grammar_lease
@@ -60,7 +63,9 @@ class Generation:
 
         # Known when the prompt is done for the first time.
         self.cached_tokens: int | None = None
-        self.prompt_logprobs: list[float] = []
+        # [prompt tokens but the first, 1 + likeliest], if they were asked for. The prompt's own token comes first.
+        self._scored_ids = np.zeros((0, 1), np.int32)
+        self._scored_logprobs = np.zeros((0, 1), np.float32)
         self.images_encoded = 0
 
         self.ended = False
@@ -101,7 +106,9 @@ class Generation:
         self.timeline.enter("decode")
         if not self.has_started:  # a resumed request finishes its prompt again
             self.cached_tokens = done.cached_tokens
-            self.prompt_logprobs = list(done.logprobs)
+            columns = 1 + (self.params.prompt_logprobs or 0)
+            self._scored_ids = np.frombuffer(done.scored_ids, np.int32).reshape(-1, columns)
+            self._scored_logprobs = np.frombuffer(done.scored_logprobs, np.float32).reshape(-1, columns)
             self.images_encoded = done.images_encoded
             metrics.count_prompt(len(self.prompt), len(self.prompt.images), done)
             self.until_started.close()
@@ -162,9 +169,17 @@ class Generation:
         return sum(len(choice.tokens) for choice in self.choices)
 
     @property
-    def scored_prompt(self) -> list[tuple[int, float | None]]:
-        """Each prompt token's id, and its log-probability if they were asked for. The first has none."""
-        return list(zip_longest(self.prompt.token_ids.tolist(), [None, *self.prompt_logprobs]))
+    def prompt_logprobs(self) -> list[float]:
+        """The log-probability of each prompt token but the first, if they were asked for."""
+        return self._scored_logprobs[:, 0].tolist()
+
+    def scored_prompt(self) -> list[PromptToken]:
+        """Return the tokens of a prompt whose log-probabilities were asked for."""
+        tokens = [PromptToken(int(self.prompt.token_ids[0]), None, [])]
+        for token_ids, logprobs in zip(self._scored_ids, self._scored_logprobs, strict=True):
+            own, *top = zip(token_ids.tolist(), logprobs.tolist(), strict=True)
+            tokens.append(PromptToken(*own, top))
+        return tokens
 
     def ranked(self) -> list[Choice]:
         """Return all the choices, best first under beam search or `best_of`."""

@@ -1,8 +1,10 @@
 """What a request says of how its images and videos are resized and sampled."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
 from trifocal_models.processor import NO_PIXEL_LIMITS, PixelLimits
+from trifocal_router.errors import InvalidRequestError
 from trifocal_router.request import FrameSampling, MediaItem, PromptT, VideoItem
 
 LOW_DETAIL_PIXELS = 512**2  # OpenAI's `"detail": "low"`
@@ -10,18 +12,36 @@ LOW_DETAIL_PIXELS = 512**2  # OpenAI's `"detail": "low"`
 
 @dataclass(frozen=True)
 class MediaSettings:
-    """The settings for all of a prompt's media. An item's own come first, but the lower `max_pixels` holds."""
+    """Settings for images and videos. An item's own come first, but the lower `max_pixels` holds."""
 
     limits: PixelLimits = NO_PIXEL_LIMITS
     sampling: FrameSampling = FrameSampling()  # noqa: RUF009 (it is frozen)
+    fps_of_each: Sequence[float] | None = None  # of a prompt's videos
 
-    def apply(self, prompt: PromptT) -> PromptT:
-        return replace(prompt, media=[self._apply_to_item(item) for item in prompt.media])
+    @classmethod
+    def of(cls, item: MediaItem) -> "MediaSettings":
+        return cls(item.limits, item.sampling) if isinstance(item, VideoItem) else cls(item.limits)
 
-    def _apply_to_item(self, item: MediaItem) -> MediaItem:
+    def apply(self, prompt: PromptT, kind: str | None = None) -> PromptT:
+        """Return the prompt with the settings given to all its media, or to those of one kind."""
+        media = [self.apply_to_item(item) if kind in (None, item.kind) else item for item in prompt.media]
+        video_indexes = [index for index, item in enumerate(media) if item.kind == "video"]
+        if self.fps_of_each and video_indexes:
+            if len(self.fps_of_each) != len(video_indexes):
+                raise InvalidRequestError(f"`fps` has {len(self.fps_of_each)} numbers for {len(video_indexes)} videos")
+            for index, fps in zip(video_indexes, self.fps_of_each, strict=True):
+                media[index] = MediaSettings(sampling=FrameSampling(fps)).apply_to_item(media[index])
+        return replace(prompt, media=media)
+
+    def apply_to_item(self, item: MediaItem) -> MediaItem:
+        if isinstance(item, VideoItem):
+            return self.apply_to_video(item)
+        return replace(item, limits=self._limits_for(item))
+
+    def apply_to_video(self, video: VideoItem) -> VideoItem:
+        own = {name: value for name, value in asdict(video.sampling).items() if value is not None}
+        return replace(video, limits=self._limits_for(video), sampling=replace(self.sampling, **own))
+
+    def _limits_for(self, item: MediaItem) -> PixelLimits:
         max_pixels = min(filter(None, [item.limits.max_pixels, self.limits.max_pixels]), default=None)
-        item = replace(item, limits=PixelLimits(item.limits.min_pixels or self.limits.min_pixels, max_pixels))
-        if not isinstance(item, VideoItem):
-            return item
-        own = {name: value for name, value in asdict(item.sampling).items() if value is not None}
-        return replace(item, sampling=replace(self.sampling, **own))
+        return PixelLimits(item.limits.min_pixels or self.limits.min_pixels, max_pixels)

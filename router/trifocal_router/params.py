@@ -4,7 +4,7 @@ Each field is declared here with its type, range and default. The HTTP bodies de
 (`api/fields.py`), and the shard's `Sampling` message is filled from it by name.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -18,6 +18,8 @@ from trifocal_router.structured.formats import Format
 
 MAX_BEAM_WIDTH = 32
 MAX_STOP_LENGTH = 1024
+MAX_BAD_WORDS = 256
+MAX_BAD_WORD_LENGTH = 64
 _GREEDY_BELOW = 1e-5  # a lower temperature means greedy decoding
 
 
@@ -25,6 +27,23 @@ def _check_stops(stops: Sequence[Any]) -> tuple[str, ...]:
     if not all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in stops):
         raise InvalidRequestError(f"each of `stop` must be a string of at most {MAX_STOP_LENGTH} characters")
     return tuple(stops)
+
+
+def _check_allowed_ids(token_ids: Any) -> tuple[int, ...] | None:
+    if token_ids is None:
+        return None
+    if not isinstance(token_ids, Collection) or not len(token_ids):
+        raise InvalidRequestError("`allowed_token_ids` must be a list of one or more token ids")
+    any_id = Range(0)
+    return tuple(any_id.check("allowed_token_ids", token_id, int) for token_id in token_ids)
+
+
+def _check_bad_words(words: Any) -> tuple[str, ...]:
+    if isinstance(words, str) or not isinstance(words, Sequence) or len(words) > MAX_BAD_WORDS:
+        raise InvalidRequestError(f"`bad_words` must be a list of at most {MAX_BAD_WORDS} strings")
+    if not all(isinstance(word, str) and 0 < len(word) <= MAX_BAD_WORD_LENGTH for word in words):
+        raise InvalidRequestError(f"`bad_words` must have only strings of 1 to {MAX_BAD_WORD_LENGTH} characters")
+    return tuple(words)
 
 
 _Flag = Annotated[bool, BeforeValidator(bool)]  # from Python, any value counts by its truth
@@ -42,7 +61,7 @@ class Params(BaseModel, frozen=True, extra="forbid"):
     min_tokens: Annotated[int, Range(0)] = 0
     temperature: Annotated[float | None, Range(0)] = None
     top_k: Annotated[int | None, Range(-1)] = None
-    top_p: Annotated[float | None, Range(0, 1, allow_zero=False)] = None
+    top_p: Annotated[float | None, Range(0, 1)] = None
     min_p: Annotated[float | None, Range(0, 1)] = None
     typical_p: Annotated[float | None, Range(0, 1, allow_zero=False)] = None
     repetition_penalty: Annotated[float | None, Range(0, allow_zero=False)] = None
@@ -56,16 +75,20 @@ class Params(BaseModel, frozen=True, extra="forbid"):
     top_logprobs: Annotated[int, Range(0, MAX_TOP_LOGPROBS)] = 0
     stop_token_ids: Annotated[tuple[_TokenId, ...], FailFast(), BeforeValidator(tuple)] = ()  # from any iterable
     logit_bias: Annotated[dict[_TokenId, _Bias], FailFast()] = {}
+    allowed_token_ids: Annotated[Sequence[int] | None, PlainValidator(_check_allowed_ids)] = None
+    bad_words: Annotated[Sequence[str], PlainValidator(_check_bad_words)] = ()
     stop: Annotated[Sequence[str], PlainValidator(_check_stops)] = ()
     ignore_eos: _Flag = False
     skip_special_tokens: _Flag = True
-    prompt_logprobs: _Flag = False
+    # Score the prompt's tokens, and list so many of the likeliest in the place of each.
+    prompt_logprobs: Annotated[int | None, Range(0, MAX_TOP_LOGPROBS)] = None
     format: Format | None = None
 
-    # Where the dialects differ. TGI's sets all three.
+    # Where the dialects differ. TGI's sets the first three, and the Python API the last.
     keep_stop_text: _Flag = False  # the answer ends with the stop string or token that ended it
     processed_logprobs: _Flag = False  # report them after penalties, temperature and truncation, not before
     frequency_counts_prompt: _Flag = False  # the frequency penalty counts the prompt's tokens too
+    may_end_at_context: _Flag = False  # a `max_tokens` that passes the context's end is lowered, and not refused
 
     def __init__(self, **fields: Any) -> None:
         """Raise `InvalidRequestError` for the first field that is wrong, in the words of its own check."""
@@ -96,9 +119,20 @@ class Params(BaseModel, frozen=True, extra="forbid"):
         return self.beam_width or self.best_of or self.n
 
     @property
+    def scores_prompt(self) -> bool:
+        return self.prompt_logprobs is not None
+
+    @property
+    def listed_per_prompt_token(self) -> int:
+        """How many tokens, each with a log-probability, a reply lists for each of the prompt's."""
+        return 0 if self.prompt_logprobs is None else 1 + self.prompt_logprobs
+
+    @property
     def is_sampled(self) -> bool:
         """Whether tokens are drawn at random, and not chosen greedily or by beam search."""
-        return not self.beam_width and (self.temperature is None or self.temperature >= _GREEDY_BELOW)
+        if self.beam_width or self.top_p == 0:
+            return False
+        return self.temperature is None or self.temperature >= _GREEDY_BELOW
 
     def check_streamable(self) -> None:
         """Refuse to stream choices that are ranked only at the end."""
@@ -122,9 +156,12 @@ class Params(BaseModel, frozen=True, extra="forbid"):
                 fields[name] = defaults.get(name)
         return Params(**fields)
 
-    def sampling_message(self) -> pb.Sampling:
-        """Return the settings for the shard's sampler. Each field of the message takes the one here of its name."""
-        fields = {name: getattr(self, name) for name in pb.Sampling.DESCRIPTOR.fields_by_name}
+    def sampling_message(self, bans: pb.TokenBans | None = None) -> pb.Sampling:
+        """Return the settings for the shard's sampler. Each field of the message takes the one here of its name.
+
+        The exception is `bans`, which takes a tokenizer to make (`text/bans.py`).
+        """
+        fields = {name: getattr(self, name) for name in pb.Sampling.DESCRIPTOR.fields_by_name if name != "bans"}
         fields["logit_bias"] = _bias_message(self.logit_bias) if self.logit_bias else None
         # Qwen2-VL's default is to draw from the one likeliest token, which needs no search for a cutoff.
         if self.is_sampled and (self.top_k != 1 or self.processed_logprobs):
@@ -135,7 +172,7 @@ class Params(BaseModel, frozen=True, extra="forbid"):
         for name in "top_p", "typical_p", "repetition_penalty":
             if fields[name] == 1:  # which has no effect, so the sampler can skip it
                 fields[name] = None
-        return pb.Sampling(**fields)
+        return pb.Sampling(**fields, bans=bans)
 
 
 def _bias_message(biases: Mapping[int, float]) -> pb.LogitBias:
@@ -143,10 +180,3 @@ def _bias_message(biases: Mapping[int, float]) -> pb.LogitBias:
         token_ids=np.fromiter(biases.keys(), np.int32).tobytes(),
         biases=np.fromiter(biases.values(), np.float32).tobytes(),
     )
-
-
-def wants_prompt_logprobs(prompt_logprobs: int | None) -> bool:
-    """Return whether vLLM's parameter `prompt_logprobs` asks to score the prompt. Only None and 0 are supported."""
-    if prompt_logprobs:
-        raise InvalidRequestError("`prompt_logprobs` can only be 0, which scores the prompt's own tokens")
-    return prompt_logprobs is not None

@@ -1,5 +1,6 @@
 """The one request type, into which every dialect and the Python API translate."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -65,8 +66,18 @@ class VideoItem:
 MediaItem = ImageItem | VideoItem
 
 
+_MAX_SALT_LENGTH = 1024
+FIT_CONTEXT = -1  # as `keep_last`: as many tokens as leave room for the answer
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PromptSettings:
+    keep_last: int | None = None  # truncate the prompt to this many tokens
+    cache_salt: bytes = b""  # a digest. Prompts with different salts share no cache.
+
+
 @dataclass(frozen=True)
-class RawPrompt:
+class RawPrompt(_PromptSettings):
     """Text that reaches the model as it is, so control tokens work in it.
 
     Each image marker in the text stands for the next image in `media`, and each video marker for the next video.
@@ -74,17 +85,16 @@ class RawPrompt:
 
     text: str
     media: Sequence[MediaItem] = ()
-    keep_last: int | None = None  # truncate the prompt to this many tokens
     token_ids: Sequence[int] | None = None  # in place of the text
-    cache_salt: bytes = b""  # a digest. Prompts with different salts share no cache.
+    add_special_tokens: bool = True  # those that the tokenizer puts before any text
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "media", _as_items(self.media))
 
 
 @dataclass(frozen=True)
-class ChatPrompt:
-    """Messages for the chat template.
+class ChatPrompt(_PromptSettings):
+    """Messages for the chat template, whose content is a string or a list of parts.
 
     Each part of the type `image` or `video` stands for the next item of that kind in `media`.
     """
@@ -92,11 +102,25 @@ class ChatPrompt:
     messages: list[dict[str, Any]]
     media: Sequence[MediaItem] = ()
     tools: Tools | None = None
+    add_generation_prompt: bool = True
     continue_final_message: bool = False  # the answer goes on from the last message
-    cache_salt: bytes = b""
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+    add_special_tokens: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "media", _as_items(self.media))
+
+    @property
+    def starts_answer(self) -> bool:
+        """Whether the template is to open a new message for the answer."""
+        return self.add_generation_prompt and not self.continue_final_message
+
+    @property
+    def texts(self) -> list[Any]:
+        """Nested lists and dicts with all the text that the template gets."""
+        tool_texts = [self.tools.offered, self.tools.prompt] if self.tools else None
+        return [self.messages, tool_texts, self.template_kwargs]
 
 
 InputPrompt = RawPrompt | ChatPrompt  # what intake turns into a `Prompt` of tokens and pixels
@@ -110,6 +134,24 @@ class Request:
     prompt: InputPrompt
     params: Params
     ticket: Ticket = field(default_factory=Ticket, compare=False)
+
+
+def salt_digest(salt: Any) -> bytes:
+    """Return a request's `cache_salt` in the form that a prompt holds."""
+    if salt is None:
+        return b""
+    if not (isinstance(salt, str) and 0 < len(salt) <= _MAX_SALT_LENGTH):
+        raise InvalidRequestError(f"`cache_salt` must be a string of 1 to {_MAX_SALT_LENGTH} characters")
+    return hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
+
+
+def tokens_to_keep(truncate_prompt_tokens: Any) -> int | None:
+    """Return vLLM's `truncate_prompt_tokens` as a prompt's `keep_last`."""
+    if truncate_prompt_tokens is None:
+        return None
+    if truncate_prompt_tokens == 0:
+        raise InvalidRequestError("`truncate_prompt_tokens` must be at least 1, or -1 for as many as fit")
+    return Range(FIT_CONTEXT).check("truncate_prompt_tokens", truncate_prompt_tokens, int)
 
 
 def map_sources(prompt: InputPrompt, convert: Callable[[Any], Any]) -> InputPrompt:

@@ -164,9 +164,8 @@ class EngineCore:
         """Wait for the oldest launched step, and return the rows whose prompts it finished."""
         plan, output = self._launched.popleft()
         tokens = output.read_tokens()
-        for group, logprobs in output.read_prompt_logprobs():
-            assert group.prompt_logprobs is not None
-            group.prompt_logprobs += logprobs
+        for group, scores in output.read_prompt_scores():
+            group.prompt_scores.append(scores)
         reply.decoded_rows = sum(not row.is_released for row in plan.batch.rows)
         self._totals.steps += 1
         self._totals.prompt_tokens_computed += sum(chunk.stop - chunk.start for chunk in plan.prefills)

@@ -9,7 +9,7 @@ from tests.support.engines import chat, greedy, one_by_one, outcome, running, to
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
 
-REQUESTS = [greedy(chat(picture(seed), "What?" * seed), 12, prompt_logprobs=True) for seed in range(1, 4)]
+REQUESTS = [greedy(chat(picture(seed), "What?" * seed), 12, prompt_logprobs=0) for seed in range(1, 4)]
 
 
 def round_to_int8(weight, parts):

@@ -88,7 +88,7 @@ async def test_in_a_batch_that_rows_join_and_leave(engine, expected, size):
 
 async def test_prompt_logprobs(engine, oracle):
     prompt = chat("Look: ", picture(1, 210, 120), "What is in the picture? " * 20)
-    generation = await finished(engine, greedy(prompt, 1, prompt_logprobs=True))
+    generation = await finished(engine, greedy(prompt, 1, prompt_logprobs=0))
     np.testing.assert_allclose(generation.prompt_logprobs, oracle.score(prompt), atol=TOLERANCE, rtol=0)
 
 

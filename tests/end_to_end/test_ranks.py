@@ -21,7 +21,7 @@ A, B, C = picture(1, 200, 150), picture(2, 60, 150), picture(3, 90, 90)
 
 def requests():
     return [
-        greedy(chat("Compare these three pictures, one by one.", A, B, C), 20, ignore_eos=True, prompt_logprobs=True),
+        greedy(chat("Compare these three pictures, one by one.", A, B, C), 20, ignore_eos=True, prompt_logprobs=0),
         Request(
             chat(B, "Describe it, and leave nothing out."),
             Params(max_tokens=30, seed=1, top_p=0.9, repetition_penalty=1.2, ignore_eos=True),

@@ -56,7 +56,7 @@ def schema_of(count, kind="integer"):
         (1, 5, {"n": 33}, "--max-batch-rows"),
         (8, 100, {"n": 32}, "--max-answer-tokens"),
         (1, 1000, {"top_logprobs": 20}, "--max-answer-tokens"),
-        (1, 1, {"n": 32, "prompt_logprobs": True}, "--max-answer-tokens"),
+        (1, 1, {"n": 32, "prompt_logprobs": 0}, "--max-answer-tokens"),
         (1, 1000, {"beam_width": 2, "n": 2}, "--max-answer-tokens"),
         (1, 5, {"beam_width": 32, "stop_token_ids": range(9)}, "up to 8 with 32 beams"),
     ],

@@ -162,7 +162,7 @@ def test_completions(server, qwen):
     echoed = client.completions.create(prompt=oracle.tokenizer.encode(prompts[0]), echo=True, **settings).choices[0]
     assert echoed.text == prompts[0] + whole.choices[0].text
     assert echoed.logprobs.token_logprobs[:-16] == pytest.approx([None, *oracle.score(raw[0])], abs=1e-3)
-    assert echoed.logprobs.top_logprobs[1] is None and len(echoed.logprobs.top_logprobs[-1]) > 0
+    assert echoed.logprobs.top_logprobs[0] is None and all(echoed.logprobs.top_logprobs[1:])
     for wrong, cause in (
         ({"suffix": "a"}, "`suffix`"),
         ({"prompt": ["a"] * 33}, "batch-size"),

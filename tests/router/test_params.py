@@ -60,7 +60,7 @@ def test_only_plain_numbers_go_on():
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"top_p": 0}, "`top_p` must be greater than 0"),
+        ({"typical_p": 0}, "`typical_p` must be greater than 0"),
         ({"top_p": 2}, "`top_p` must be a number from 0 to 1. Given: 2"),
         ({"n": 1.0}, "`n` must be an integer from 1 to 64. Given: 1.0"),
         ({"logit_bias": {1: 101}}, "`logit_bias` must be a number from -100 to 100. Given: 101"),

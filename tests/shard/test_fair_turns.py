@@ -107,7 +107,7 @@ def test_scoring_a_prompt_counts_in_a_slices_work():
         simulation.run()
         return simulation.runner.most_prompt_tokens
 
-    assert most_tokens_in_a_slice(True) < most_tokens_in_a_slice(False) / 4
+    assert most_tokens_in_a_slice(0) < most_tokens_in_a_slice(None) / 4
 
 
 def test_a_small_image_may_pause_beside_two_large_ones():

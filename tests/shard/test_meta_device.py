@@ -40,13 +40,13 @@ def test_the_model_runs_on_the_meta_device(launches, family, request, monkeypatc
         return [pb.Token(id=5) for _ in output.sampled.packed]
 
     monkeypatch.setattr(StepOutput, "read_tokens", read_tokens)
-    monkeypatch.setattr(StepOutput, "read_prompt_logprobs", lambda output: [])
+    monkeypatch.setattr(StepOutput, "read_prompt_scores", lambda output: [])
     checkpoint = Checkpoint(request.getfixturevalue(family))
     model = ModelConfig(checkpoint).load(TritonKernels(META, torch.bfloat16))
     builder = PromptBuilder(checkpoint)
     prompt = build_prompt(builder, chat(picture(0), "What?"))
     generation = Generation(
-        prompt, Params(max_tokens=9, n=2, prompt_logprobs=True, repetition_penalty=1.1), builder.tokenizer, []
+        prompt, Params(max_tokens=9, n=2, prompt_logprobs=0, repetition_penalty=1.1), builder.tokenizer, []
     )
     ((_, image),) = prompt.images
 

@@ -9,6 +9,7 @@ import transformers as hf
 from tests.support.simulation import TOKENIZER
 from trifocal_kernels.reference import Kernels
 from trifocal_kernels.select import tuned_kernels
+from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
 from trifocal_router.intake.pieces import join_pieces
 from trifocal_router.params import Params
@@ -36,6 +37,23 @@ class OpenAiPenalties:
         return scores - self.frequency * counts - self.presence * (counts > 0)
 
 
+def bans(allowed=(), words=()):
+    allowed_bytes, *word_bytes = (np.array(ids, np.int32).tobytes() for ids in [allowed, *words])
+    return pb.TokenBans(allowed_token_ids=allowed_bytes, bad_words=word_bytes)
+
+
+BAD_WORDS = [
+    [9],
+    [4, 4],
+    [4, 10],
+    [3, 11],
+    [3, 4, 4, 4, 12],
+    [3, 4, 4, 13],
+    [4, 60, EOS],
+    [4, 2, EOS],
+    [60, 60],
+    [2, 14],
+]
 CASES = {
     "nothing": ({}, []),
     "temperature": ({"temperature": 0.6}, [hf.TemperatureLogitsWarper(0.6)]),
@@ -53,6 +71,11 @@ CASES = {
     ),
     "bias": ({"logit_bias": {5: 3.0, 9: -100}}, [hf.SequenceBiasLogitsProcessor([[[5], 3.0], [[9], -100.0]])]),
     "min tokens": ({"min_tokens": 5}, [hf.MinNewTokensLengthLogitsProcessor(len(PROMPT), 5, EOS)]),
+    "allowed tokens": (
+        {"bans": bans(allowed=[2, 4, 50, 60]), "top_k": 3},
+        [hf.PrefixConstrainedLogitsProcessor(lambda *_: [2, 4, 50, 60], 1), hf.TopKLogitsWarper(3)],
+    ),
+    "bad words": ({"bans": bans(words=BAD_WORDS)}, [hf.NoBadWordsLogitsProcessor(BAD_WORDS)]),
     "min tokens reached": ({"min_tokens": 4}, []),
     "all at once": (
         {"repetition_penalty": 1.2, "temperature": 1.4, "top_k": 25, "top_p": 0.95, "min_p": 0.02, "typical_p": 0.9},
@@ -68,9 +91,9 @@ CASES = {
 }
 
 
-def row_with(**settings):
+def row_with(bans=None, **settings):
     prompt = join_pieces([np.array(PROMPT, np.int32)])
-    return new_request(Generation(prompt, Params(max_tokens=9, **settings), TOKENIZER, [EOS]), 0)
+    return new_request(Generation(prompt, Params(max_tokens=9, **settings), TOKENIZER, [EOS], bans=bans), 0)
 
 
 def metadata_of(messages, generated=GENERATED, pending=None, draft=()):

@@ -41,7 +41,7 @@ class ListedOutput:
     def read_tokens(self):
         return self.tokens
 
-    def read_prompt_logprobs(self):
+    def read_prompt_scores(self):
         return []
 
 

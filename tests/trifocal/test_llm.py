@@ -11,13 +11,14 @@ from unittest.mock import patch
 import numpy as np
 import psutil
 import pytest
-from PIL import Image
+from PIL import Image, ImageSequence
 
 from tests.support.engines import chat
 from tests.support.forks import fork_server_address
 from tests.support.oracle import Oracle
 from tests.support.pictures import data_uri, encoded, picture
 from trifocal import LLM, BeamSearchParams, SamplingParams
+from trifocal.offline.inputs import raw_prompt
 from trifocal_router.request import RawPrompt
 
 PROMPT = "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>What is it?<|im_end|>\n<|im_start|>assistant\n"
@@ -223,3 +224,70 @@ def test_each_call_is_one_caller_with_its_priorities(llm):
     assert first.caller == second.caller != other.caller and {first.priority, second.priority} == {5, -1}
     with pytest.raises(ValueError, match="one for each prompt"):
         llm.generate(["a", "b"], GREEDY, priority=[1])
+
+
+def test_an_input_means_what_it_held_when_it_was_handed_over(llm, tmp_path):
+    pages = [picture(seed, 56, 56) for seed in range(6)]
+    expected = ids(llm.generate([with_image(page) for page in pages], GREEDY))
+    assert len(set(map(tuple, expected))) == len(pages)
+    pages[0].save(tmp_path / "pages.tiff", save_all=True, append_images=pages[1:])
+
+    def from_one_canvas():
+        canvas = Image.new("RGB", (56, 56))
+        for page in pages:
+            canvas.paste(page)
+            yield canvas
+
+    def from_one_array():
+        buffer = np.empty((56, 56, 4), np.uint8)  # whose memory Pillow would share
+        for page in pages:
+            buffer[:] = page.convert("RGBA")
+            yield buffer
+
+    def from_one_file():
+        for page in pages:
+            page.save(tmp_path / "page.png")
+            yield tmp_path / "page.png"
+
+    with Image.open(tmp_path / "pages.tiff") as tiff:
+        for images in ImageSequence.Iterator(tiff), from_one_canvas(), from_one_array(), from_one_file():
+            assert ids(llm.generate(map(with_image, images), GREEDY)) == expected
+
+    def with_video(frames):
+        return {"prompt": PROMPT.replace("image_pad", "video_pad"), "multi_modal_data": {"video": frames}}
+
+    expected = ids(llm.generate([with_video([page]) for page in pages], GREEDY))
+    for videos in ([canvas] for canvas in from_one_canvas()), (buffer[None] for buffer in from_one_array()):
+        assert ids(llm.generate(map(with_video, videos), GREEDY)) == expected
+
+
+def test_many_prompts_about_one_image_share_one_copy_of_it():
+    image = picture(0)
+    first, second = (raw_prompt(with_image(image)).media[0].source for _ in range(2))
+    assert first is second and first is not image
+
+
+def test_an_answer_that_cannot_fit_ends_with_the_context(llm):
+    params = SamplingParams(max_tokens=5000, ignore_eos=True)
+    (output,) = llm.generate("q" * 4090, params)[0].outputs
+    assert (len(output.token_ids), output.finish_reason) == (6, "length")
+    with pytest.raises(ValueError, match="input 0: the prompt's 4096 tokens"):
+        llm.generate("q" * 4096, params)
+
+
+def test_vllms_settings_for_tokens_templates_and_caches(llm, oracle):
+    letters = oracle.tokenizer.encode("qx")
+    params = SamplingParams(allowed_token_ids=letters, bad_words=["q"], truncate_prompt_tokens=3, prompt_logprobs=2)
+    (result,) = llm.generate("zzzjjj", params)
+    assert (result.prompt_token_ids, result.outputs[0].text) == (oracle.tokenizer.encode("jjj"), "x" * 16)
+    assert len(result.prompt_logprobs[1]) >= 2
+
+    cached = [llm.generate({"prompt": "j" * 70, "cache_salt": salt}, GREEDY)[0].num_cached_tokens for salt in "aba"]
+    assert cached == [0, 0, 64]
+
+    parts = [{"type": "image", "image": picture(0, 280, 140), "max_pixels": 112 * 56}]
+    parts.append({"type": "image", "image": picture(0, 28, 28)})
+    settings = {"add_generation_prompt": False, "mm_processor_kwargs": {"min_pixels": 28**2}}
+    (result,) = llm.chat([{"role": "user", "content": parts}], GREEDY, **settings)
+    assert result.image_sizes == [(112, 56), (28, 28)]
+    assert oracle.tokenizer.decode(result.prompt_token_ids).endswith("<|vision_end|><|im_end|>\n")

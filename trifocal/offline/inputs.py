@@ -4,48 +4,74 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
 from pydantic import TypeAdapter, ValidationError
 
+from trifocal.offline.snapshots import snapshot_array, snapshot_file, snapshot_image, undecoded_file
+from trifocal_router.api.openai.media_fields import ProcessorKwargs, VideoFields
 from trifocal_router.api.openai.messages import Message, chat_prompt
 from trifocal_router.errors import InvalidRequestError, describe
 from trifocal_router.intake.media.fetch import is_url
-from trifocal_router.intake.media.images import FORMATS
-from trifocal_router.media_settings import LOW_DETAIL_PIXELS, MediaSettings, PixelLimits
+from trifocal_router.media_settings import MediaSettings
 from trifocal_router.request import (
     ChatPrompt,
     FileSource,
-    FrameSampling,
     ImageItem,
     ImageSource,
+    InputPrompt,
     MediaItem,
     RawPrompt,
     VideoItem,
+    salt_digest,
 )
 
+T = TypeVar("T")
 Input = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 
 _MESSAGES = TypeAdapter(list[Message])
+_PROCESSOR_KWARGS = TypeAdapter(ProcessorKwargs)
+_VIDEO_FIELDS = TypeAdapter(VideoFields)
+_KIND_BY_PART_TYPE = {
+    "image": "image",
+    "image_pil": "image",
+    "image_url": "image",
+    "video": "video",
+    "video_url": "video",
+}
+# Of vLLM's metadata for a video, what `_with_metadata` reads itself, and what only describes the video.
+_OTHER_METADATA = {
+    "frames_indices",
+    "total_num_frames",
+    "do_sample_frames",
+    "duration",
+    "width",
+    "height",
+    "video_backend",
+}
+
+
+def read_any_prompt(given: Any) -> InputPrompt:
+    return conversation_prompt(given) if isinstance(given, list | tuple) else raw_prompt(given)
 
 
 def raw_prompt(given: Input) -> RawPrompt:
-    """Read a string, or vLLM's dict of `prompt`, `multi_modal_data` and `mm_processor_kwargs`."""
+    """Read a string, or vLLM's dict of `prompt`, `multi_modal_data`, `mm_processor_kwargs` and `cache_salt`."""
     if isinstance(given, str):
         return RawPrompt(given)
     if not (isinstance(given, Mapping) and isinstance(given.get("prompt"), str)):
         raise InvalidRequestError("an input must be a string, or a dict with a string under 'prompt'")
     data = given.get("multi_modal_data") or {}
-    unknown = given.keys() - {"prompt", "multi_modal_data", "mm_processor_kwargs"}
+    unknown = given.keys() - {"prompt", "multi_modal_data", "mm_processor_kwargs", "cache_salt"}
     unknown |= data.keys() - {"image", "video"}
     if unknown:
         raise InvalidRequestError(
             f"{sorted(unknown)} is not supported; give 'prompt', and 'multi_modal_data' with 'image' or 'video'"
         )
-    max_pixels = _read_max_pixels(given.get("mm_processor_kwargs"))
+    settings = processor_settings(given.get("mm_processor_kwargs"))
 
     images = data.get("image", [])
     if not isinstance(images, list | tuple):
@@ -53,9 +79,9 @@ def raw_prompt(given: Input) -> RawPrompt:
     videos = data.get("video", [])
     if not isinstance(videos, list) or any(_is_frame(item) for item in videos):  # a list of frames is one video
         videos = [videos]
-    media: list[MediaItem] = [ImageItem(image_source(image)) for image in images]
+    media: list[MediaItem] = [ImageItem(_read_image(image)) for image in images]
     media += [_read_video(video) for video in videos]
-    return MediaSettings(PixelLimits(max_pixels=max_pixels)).apply(RawPrompt(given["prompt"], media))
+    return settings.apply(RawPrompt(given["prompt"], media, cache_salt=salt_digest(given.get("cache_salt"))))
 
 
 def conversation_prompt(messages: Conversation) -> ChatPrompt:
@@ -63,66 +89,27 @@ def conversation_prompt(messages: Conversation) -> ChatPrompt:
 
     Python's images and videos are no URLs, so they are taken out before the messages are validated as OpenAI's.
     """
-    media: list[MediaItem] = []
+    items: list[MediaItem] = []
     bare_messages = []
     for message in messages:
-        if isinstance(message, Mapping) and isinstance(message.get("content"), list):
-            message = {**message, "content": _move_media(message["content"], media)}
+        if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple):
+            message = {**message, "content": [_without_media(part, items) for part in message["content"]]}
         bare_messages.append(message)
-    try:
-        validated = _MESSAGES.validate_python(bare_messages)
-    except ValidationError as error:
-        raise InvalidRequestError(f"messages: {describe(error)}") from None
-    return replace(chat_prompt(validated), media=media)
+    prompt = chat_prompt(_validated("messages", _MESSAGES, bare_messages))
+    media = [MediaSettings.of(bare).apply_to_item(item) for bare, item in zip(prompt.media, items, strict=True)]
+    return replace(prompt, media=media)
 
 
-def image_source(image: Any) -> ImageSource:
-    """Return an image that was given in any of the accepted forms as a source that intake can read."""
-    match image:
-        case Image.Image():
-            return _undecoded_file(image) or _load(image)
-        case str() | bytes() | os.PathLike():
-            return _file_source(image)
-        case np.ndarray() if image.dtype == np.uint8 and image.shape[2:] in ((), (3,), (4,)) and image.ndim > 1:
-            return Image.fromarray(image)
-    kinds = "a PIL image, a path, a file's bytes, a data URI or a uint8 array [height, width, 3]"
-    raise InvalidRequestError(f"an image must be {kinds}, not this {type(image).__name__}")
+def processor_settings(processor_kwargs: Any) -> MediaSettings:
+    """Read vLLM's `mm_processor_kwargs`. Unlike HTTP, Python refuses a key that it does not know."""
+    kwargs = processor_kwargs or {}
+    known = {*ProcessorKwargs.model_fields, *ProcessorKwargs.refused, *ProcessorKwargs.harmless}
+    if isinstance(kwargs, Mapping) and (unknown := kwargs.keys() - known):
+        raise InvalidRequestError(f"mm_processor_kwargs: {sorted(map(str, unknown))} is not supported")
+    return _validated("mm_processor_kwargs", _PROCESSOR_KWARGS, kwargs).media_settings()
 
 
-def _read_max_pixels(processor_kwargs: Any) -> int | None:
-    if not processor_kwargs:
-        return None
-    if isinstance(processor_kwargs, Mapping) and processor_kwargs.keys() == {"max_pixels"}:
-        max_pixels = processor_kwargs["max_pixels"]
-        if max_pixels is None or (isinstance(max_pixels, int) and max_pixels > 0):
-            return max_pixels
-    raise InvalidRequestError("'mm_processor_kwargs' takes only 'max_pixels', a positive integer")
-
-
-def _move_media(parts: list[Any], media: list[MediaItem]) -> list[Any]:
-    """Append the parts' images and videos to `media`, and return the parts with empty URLs in their place."""
-    bare_parts: list[Any] = []
-    for part in parts:
-        part_type: Any = part.get("type") if isinstance(part, Mapping) else None
-        if part_type in ("video", "video_url"):
-            media.append(_read_video(part.get(part_type)))
-            bare_parts.append({"type": "video_url", "video_url": ""})
-        elif part_type in ("image", "image_pil", "image_url"):
-            given = part.get(part_type)
-            fields = given if isinstance(given, Mapping) else {"url": given}
-            media.append(
-                ImageItem(
-                    image_source(fields.get("url")),
-                    PixelLimits(max_pixels=LOW_DETAIL_PIXELS if fields.get("detail") == "low" else None),
-                )
-            )
-            bare_parts.append({"type": "image_url", "image_url": {**fields, "url": ""}})
-        else:
-            bare_parts.append(part)
-    return bare_parts
-
-
-def _file_source(file: str | bytes | os.PathLike) -> FileSource:
+def file_source(file: str | bytes | os.PathLike) -> FileSource:
     """Return a file's content, a URL or a data URI as it is, and anything else as a path."""
     if isinstance(file, bytes):
         return file
@@ -131,14 +118,64 @@ def _file_source(file: str | bytes | os.PathLike) -> FileSource:
     return Path(file)
 
 
+def _validated(name: str, adapter: TypeAdapter[T], given: Any) -> T:
+    try:
+        return adapter.validate_python(given)
+    except ValidationError as error:
+        raise InvalidRequestError(f"{name}: {describe(error)}") from None
+
+
+def _without_media(part: Any, items: list[MediaItem]) -> Any:
+    """Append a part's image or video to `items`, and return it as OpenAI's part, with its settings and an empty URL."""
+    part_type = part.get("type") if isinstance(part, Mapping) else None
+    if not isinstance(part_type, str) or part_type not in _KIND_BY_PART_TYPE:
+        return part
+    kind = _KIND_BY_PART_TYPE[part_type]
+    source_key = next((key for key in (part_type, "url", "path") if key in part), part_type)
+    given = part.get(source_key)
+    fields = given if isinstance(given, Mapping) else {"url": given}
+    items.append(ImageItem(_read_image(fields.get("url"))) if kind == "image" else _read_video(fields.get("url")))
+    settings = {key: value for key, value in part.items() if key != source_key}
+    return settings | {"type": f"{kind}_url", f"{kind}_url": {**fields, "url": ""}}
+
+
+def _read_file(file: str | bytes | os.PathLike) -> FileSource:
+    source = file_source(file)
+    return snapshot_file(source) if isinstance(source, Path) else source
+
+
+def _read_image(image: Any) -> ImageSource:
+    """Return an image that was given in any of the accepted forms as a source that intake can read."""
+    match image:
+        case Image.Image():
+            return undecoded_file(image) or snapshot_image(image)
+        case str() | bytes() | os.PathLike():
+            return _read_file(image)
+        case np.ndarray():
+            return _array_image(snapshot_array(image))
+    raise _not_an_image(image)
+
+
+def _array_image(array: np.ndarray) -> Image.Image:
+    """Return an image that may share the array's memory."""
+    if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
+        raise _not_an_image(array)
+    return Image.fromarray(array)
+
+
+def _not_an_image(given: Any) -> InvalidRequestError:
+    kinds = "a PIL image, a path, a file's bytes, a data URI or a uint8 array [height, width, 3]"
+    return InvalidRequestError(f"an image must be {kinds}, not this {type(given).__name__}")
+
+
 def _read_video(video: Any) -> VideoItem:
     match video:
         case {"url": url}:
-            return replace(_read_video(url), sampling=_read_sampling(video))
+            return _with_metadata(_read_video(url), {key: value for key, value in video.items() if key != "url"})
         case tuple([frames, Mapping() as metadata]):
             return _with_metadata(_read_video(frames), metadata)
         case str() | bytes() | os.PathLike():
-            return VideoItem(_file_source(video))
+            return VideoItem(_read_file(video))
         case np.ndarray() | list() | tuple() if all(_is_frame(item) for item in video):
             return VideoItem(_LazyFrames(video))
     raise InvalidRequestError(
@@ -148,7 +185,10 @@ def _read_video(video: Any) -> VideoItem:
 
 def _with_metadata(video: VideoItem, metadata: Mapping[str, Any]) -> VideoItem:
     """Apply vLLM's metadata: `fps`, and for frames sampled from a longer video, `frames_indices` and its length."""
-    video = replace(video, sampling=_read_sampling(metadata))
+    if metadata.get("do_sample_frames") and isinstance(video.source, _LazyFrames):
+        raise InvalidRequestError("a video's `do_sample_frames` is not supported: frames are taken as already sampled")
+    settings = {key: value for key, value in metadata.items() if key not in _OTHER_METADATA}
+    video = _validated("a video's metadata", _VIDEO_FIELDS, settings).media_settings().apply_to_video(video)
     fps = video.sampling.fps
     indexes = metadata.get("frames_indices")
     if indexes is None or not isinstance(video.source, _LazyFrames):
@@ -160,12 +200,6 @@ def _with_metadata(video: VideoItem, metadata: Mapping[str, Any]) -> VideoItem:
     return replace(video, sampling=sampling, times=[index / fps for index in indexes])
 
 
-def _read_sampling(fields: Mapping[str, Any]) -> FrameSampling:
-    return FrameSampling(
-        fields.get("fps"), fields.get("min_frames"), fields.get("max_frames"), fields.get("num_frames")
-    )
-
-
 def _is_frame(item: Any) -> bool:
     return isinstance(item, Image.Image) or (isinstance(item, np.ndarray) and item.ndim == 3 and item.dtype == np.uint8)
 
@@ -174,38 +208,15 @@ class _LazyFrames(Sequence):
     """A video's frames as PIL images. Arrays become images one at a time, and only those that are used."""
 
     def __init__(self, frames: Any) -> None:
-        self._frames = [_load(frame) if isinstance(frame, Image.Image) else frame for frame in frames]
+        self._frames: Any
+        if isinstance(frames, np.ndarray):
+            self._frames = snapshot_array(frames)
+        else:
+            self._frames = [snapshot_array(f) if isinstance(f, np.ndarray) else snapshot_image(f) for f in frames]
 
     def __len__(self) -> int:
         return len(self._frames)
 
     def __getitem__(self, index: Any) -> Any:
         frame = self._frames[index]
-        return image_source(frame) if isinstance(frame, np.ndarray) else frame
-
-
-def _undecoded_file(image: Image.Image) -> bytes | None:
-    """Return the content of the file behind an image that is opened but not decoded, or else None.
-
-    To decode the caller's object would leave its pixels in their list, and 10,000 photos would not fit in memory.
-    """
-    file = getattr(image, "fp", None)
-    if file is None or getattr(file, "closed", False) or image.format not in [*FORMATS, "MPO"]:
-        return None
-    is_undecoded = getattr(image, "tile", None) or image.format in ("WEBP", "AVIF")
-    if not is_undecoded or image.tell() != 0 or getattr(image, "decoderconfig", None):  # a later frame, or a draft
-        return None
-    position = file.tell()
-    file.seek(0)
-    content = file.read()
-    file.seek(position)
-    return content
-
-
-def _load(image: Image.Image) -> Image.Image:
-    """Decode an image now, and not on an intake thread, because several inputs may share one image."""
-    try:
-        image.load()
-    except Exception as error:  # a damaged or closed file can make a decoder raise anything
-        raise InvalidRequestError(f"invalid image: it cannot be decoded, or its file is closed: {error!r}") from error
-    return image
+        return _array_image(frame) if isinstance(frame, np.ndarray) else frame

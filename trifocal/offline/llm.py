@@ -13,15 +13,16 @@ from typing import Any, Self, TypeVar
 from tqdm.auto import tqdm
 
 from trifocal.offline.background import BackgroundEngine
-from trifocal.offline.inputs import Conversation, Input, conversation_prompt, raw_prompt
+from trifocal.offline.inputs import Conversation, Input, conversation_prompt, processor_settings, read_any_prompt
 from trifocal.offline.outputs import BeamSearchOutput, OutputBuilder, RequestOutput, beam_search_output
 from trifocal.offline.params import BeamSearchParams, SamplingParams, translate
+from trifocal_router.api.openai.messages import with_template_settings
 from trifocal_router.errors import InvalidRequestError, OriginError
 from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.generation import Generation
 from trifocal_router.options import Options
 from trifocal_router.ranges import Range
-from trifocal_router.request import RawPrompt, Request
+from trifocal_router.request import InputPrompt, RawPrompt, Request, tokens_to_keep
 
 T = TypeVar("T")
 Prompts = Input | Conversation | Iterable[Input | Conversation]
@@ -83,9 +84,25 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or several, through the model's chat template."""
-        return self._run(messages, sampling_params or SamplingParams(), _request_output, use_tqdm, chats_only=True)
+        media_settings = processor_settings(mm_processor_kwargs)
+
+        def read_chat(given: Any) -> InputPrompt:
+            if not _is_conversation(given):
+                raise InvalidRequestError("a conversation is a list of messages, each with a 'role' and 'content'")
+            return with_template_settings(
+                media_settings.apply(conversation_prompt(given)),
+                chat_template_kwargs,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message or None,
+            )
+
+        return self._run(messages, sampling_params or SamplingParams(), _request_output, use_tqdm, read_chat)
 
     def beam_search(
         self, prompts: Prompts, params: BeamSearchParams | Sequence[BeamSearchParams], *, use_tqdm: bool = True
@@ -98,7 +115,7 @@ class LLM:
     ) -> AsyncIterator[RequestOutput]:
         """Yield the answer so far, each time that it grows, on any event loop. Leaving early cancels the request."""
         params = sampling_params or SamplingParams()
-        request = self._request(prompt, params)
+        request = self._request(read_any_prompt(prompt), params)
         request.params.check_streamable()
         builder = _output_builder(request, params)
         loop = asyncio.get_running_loop()
@@ -140,7 +157,7 @@ class LLM:
         params: Any,
         build_output: Callable[[Generation, _CallItem], T],
         use_tqdm: bool,
-        chats_only: bool = False,
+        read_prompt: Callable[[Any], InputPrompt] = read_any_prompt,
         priorities: Sequence[int] | None = None,
     ) -> list[T]:
         """Answer one prompt or many, with one set of parameters or one for each, and keep their order."""
@@ -153,11 +170,7 @@ class LLM:
         def requests() -> Iterator[tuple[_CallItem, Request]]:
             for index, (prompt, own_params) in enumerate(pairs):
                 with _naming_the_input(index):
-                    if chats_only and not _is_conversation(prompt):
-                        raise InvalidRequestError(
-                            "a conversation is a list of messages, each with a 'role' and 'content'"
-                        )
-                    request = self._request(prompt, own_params)
+                    request = self._request(read_prompt(prompt), own_params)
                     if priorities is not None:
                         request = replace(request, ticket=Ticket(priority=_priority_of(index, priorities)))
                 yield _CallItem(index, own_params, request), request
@@ -171,8 +184,9 @@ class LLM:
                 progress.update()
         return [outputs[index] for index in range(len(outputs))]
 
-    def _request(self, given: Any, params: SamplingParams | BeamSearchParams) -> Request:
-        prompt = conversation_prompt(given) if isinstance(given, list | tuple) else raw_prompt(given)
+    def _request(self, prompt: InputPrompt, params: SamplingParams | BeamSearchParams) -> Request:
+        if isinstance(params, SamplingParams):
+            prompt = replace(prompt, keep_last=tokens_to_keep(params.truncate_prompt_tokens))
         return Request(prompt, translate(params).with_defaults(self._background.generation_config))
 
 

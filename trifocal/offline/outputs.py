@@ -1,9 +1,9 @@
 """The Python API's results, in vLLM's shapes."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from trifocal_router.choice import Choice, plain_finish
+from trifocal_router.choice import Choice, PromptToken, Token, plain_finish
 from trifocal_router.generation import Generation
 from trifocal_router.text.tokenizer import Tokenizer
 
@@ -32,6 +32,9 @@ class RequestOutput:
     num_cached_tokens: int
     finished: bool
     prompt: str | None  # None for a chat
+    # The width and height at which the model saw each, or None if truncation dropped it.
+    image_sizes: list[tuple[int, int] | None] = field(default_factory=list)
+    video_sizes: list[tuple[int, int] | None] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -64,10 +67,10 @@ class OutputBuilder:
     def build(self, generation: Generation, finished: bool = True) -> RequestOutput:
         prompt_ids = generation.prompt.token_ids.tolist()
         tokenizer = generation.tokenizer
-        if generation.params.prompt_logprobs and self._prompt_logprobs is None:
+        if generation.params.scores_prompt and self._prompt_logprobs is None:
             self._prompt_logprobs = [None]  # nothing predicts the first token
-            for pair in zip(prompt_ids[1:], generation.prompt_logprobs, strict=True):
-                self._prompt_logprobs.append(_logprobs_by_id([pair], tokenizer))
+            for token in generation.scored_prompt()[1:]:
+                self._prompt_logprobs.append(_logprobs_by_id(token, tokenizer))
 
         # Copies, so that a choice's text, ids and log-probabilities agree although the engine's thread goes on.
         best = generation.ranked()[: generation.params.n]
@@ -79,6 +82,8 @@ class OutputBuilder:
             num_cached_tokens=generation.cached_tokens or 0,
             finished=finished,
             prompt=self._prompt,
+            image_sizes=list(generation.prompt.media_sizes.get("image", [])),
+            video_sizes=list(generation.prompt.media_sizes.get("video", [])),
         )
 
     def _completion(self, index: int, choice: Choice, tokenizer: Tokenizer) -> CompletionOutput:
@@ -94,7 +99,7 @@ class OutputBuilder:
     def _token_logprobs(self, choice: Choice, tokenizer: Tokenizer) -> list[dict[int, Logprob]]:
         known = self._logprobs[choice.index]
         for token in choice.tokens[len(known) :]:
-            known.append(_logprobs_by_id([(token.id, token.logprob), *token.top], tokenizer))
+            known.append(_logprobs_by_id(token, tokenizer))
         return known.copy()
 
 
@@ -108,5 +113,7 @@ def beam_search_output(generation: Generation) -> BeamSearchOutput:
     return BeamSearchOutput(sequences)
 
 
-def _logprobs_by_id(pairs: list[tuple[int, float]], tokenizer: Tokenizer) -> dict[int, Logprob]:
+def _logprobs_by_id(token: Token | PromptToken, tokenizer: Tokenizer) -> dict[int, Logprob]:
+    assert token.logprob is not None
+    pairs = [(token.id, token.logprob), *token.top]
     return {token_id: Logprob(logprob, tokenizer.token_text(token_id)) for token_id, logprob in pairs}

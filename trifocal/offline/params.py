@@ -6,7 +6,8 @@ The fields are written out, since they are a public signature that editors show.
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from trifocal_router.params import Params, wants_prompt_logprobs
+from trifocal_router.params import Params
+from trifocal_router.request import tokens_to_keep
 from trifocal_router.structured.formats import Format
 
 
@@ -27,6 +28,9 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    truncate_prompt_tokens: int | None = None  # keep so many of the prompt's last tokens, or with -1 all that fit
     seed: int | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
@@ -34,7 +38,7 @@ class SamplingParams:
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = None  # report each token's log-probability, and those of this many likeliest tokens
-    prompt_logprobs: int | None = None  # 0 reports those of the prompt's own tokens
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens
     response_format: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -54,6 +58,7 @@ class BeamSearchParams:
     stop_token_ids: list[int] | None = None
     skip_special_tokens: bool = True
     response_format: dict[str, Any] | None = None
+    allowed_token_ids: list[int] | None = None
 
     def __post_init__(self) -> None:
         translate(self)
@@ -62,11 +67,12 @@ class BeamSearchParams:
 def translate(params: SamplingParams | BeamSearchParams) -> Params:
     """Return the settings as the router's `Params`, which checks them. Fields go by name, except those below."""
     fields = asdict(params)
+    fields["may_end_at_context"] = True
     fields["format"] = Format.read(fields.pop("response_format"), "response_format")
     if isinstance(params, BeamSearchParams):
         fields["n"] = params.beam_width
     else:
-        fields["prompt_logprobs"] = wants_prompt_logprobs(params.prompt_logprobs)
+        tokens_to_keep(fields.pop("truncate_prompt_tokens"))  # it is the prompt's, and only checked here
         fields["top_logprobs"] = fields.pop("logprobs")
         fields["keep_stop_text"] = fields.pop("include_stop_str_in_output")
         fields["stop"] = [params.stop] if isinstance(params.stop, str) else params.stop

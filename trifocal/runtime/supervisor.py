@@ -181,7 +181,7 @@ def warmup_call(options: Options, prompts: PromptBuilder, on_cpu: bool) -> pb.Wa
     """Return the call that gives the shards their settings, and starts their loading and their profile run."""
     vocabulary = None
     if not options.disable_grammar_support:
-        eos_token_ids = prompts.processor.checkpoint.eos_token_ids
+        eos_token_ids = prompts.tokenizer.eos_token_ids
         vocabulary = pb.Vocabulary(tokenizer_json=prompts.tokenizer.as_json(), eos_token_ids=eos_token_ids)
     return pb.WarmupCall(
         rendezvous_id=secrets.token_hex(8),

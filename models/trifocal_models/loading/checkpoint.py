@@ -116,13 +116,17 @@ class Checkpoint:
 
     @cached_property
     def chat_template(self) -> str | None:
-        file = self.folder / "chat_template.jinja"
-        if file.exists():
-            return file.read_text(encoding="utf-8")
-        for name in "chat_template.json", "tokenizer_config.json":
-            template = self.read_json(name).get("chat_template")
-            if isinstance(template, list):
-                template = {entry["name"]: entry["template"] for entry in template}.get("default")
-            if template:
+        """Return the first template in the order of transformers' processors, or else the tokenizer's."""
+        for name in "processor_config.json", "chat_template.json", "chat_template.jinja", "tokenizer_config.json":
+            if template := self._read_template(name):
                 return template
         return None
+
+    def _read_template(self, name: str) -> str | None:
+        file = self.folder / name
+        if file.suffix == ".jinja":
+            return file.read_text(encoding="utf-8-sig") if file.exists() else None
+        template = self.read_json(name).get("chat_template")
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}
+        return template.get("default") if isinstance(template, dict) else template

@@ -112,6 +112,5 @@ def listed_tokens(generations: Sequence[Generation]) -> int:
     for generation in generations:
         params = generation.params
         count += generation.generated_tokens * (1 + params.top_logprobs)
-        if params.prompt_logprobs:
-            count += len(generation.prompt) * len(generation.choices)
+        count += len(generation.prompt) * params.listed_per_prompt_token * len(generation.choices)
     return count

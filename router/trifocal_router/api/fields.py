@@ -1,12 +1,14 @@
 """What the bodies of both dialects are made of."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+import json
+from collections.abc import Collection, Mapping, Set
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, Field, create_model
+from pydantic import BaseModel, Field, create_model, model_validator
 
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.params import Params
+from trifocal_router.unknown_fields import log_unknown_fields
 
 T = TypeVar("T")
 
@@ -19,11 +21,38 @@ Biases = Annotated[dict[int, float], Field(fail_fast=True)]
 _CHARACTERS_PER_TOKEN = 4
 
 
-class CallerFields(BaseModel):
-    """What the body of every route says of whose turn it takes."""
+class Fields(BaseModel, extra="allow"):
+    """An object of a request. A field that it does not declare is refused, has no effect, or is named in the log.
+
+    `refused` has the fields that OpenAI, vLLM or TGI defines, that would change the answer, and that we cannot honour.
+    Each has the values that ask for nothing, beside null and what is empty. `harmless` has the others that they define.
+    """
+
+    refused: ClassVar[Mapping[str, Collection[Any]]] = {}
+    harmless: ClassVar[Set[str]] = frozenset()
+
+    @model_validator(mode="after")
+    def _check_undeclared(self) -> Self:
+        given = self.model_extra
+        if not given:
+            return self
+        for name in sorted(self.refused.keys() & given.keys()):
+            neutral_values = self.refused[name]
+            if given[name] not in (None, "", [], {}, *neutral_values):
+                exception = "".join(f", except as {json.dumps(value)}" for value in neutral_values)
+                raise InvalidRequestError(f"`{name}` is not supported{exception}")
+        unknown = (name for name in given if name not in self.refused and name not in self.harmless)
+        log_unknown_fields(type(self).__name__, unknown)
+        given.clear()
+        return self
+
+
+class CallerFields(Fields):
+    """What the body of every route says of whose turn it takes, and with whom it shares caches."""
 
     user: Any = None
     priority: int | None = None
+    cache_salt: str | None = None
 
     def drop_inputs(self) -> bool:
         """Free all that may be large and that the reply does not need. Return False if it repeats the prompt."""
@@ -50,4 +79,4 @@ def sampling_fields(names: Mapping[str, str]) -> Any:
     for body_name, params_name in names.items():
         annotation: Any = Params.model_fields[params_name].annotation
         fields[body_name] = (annotation | None, None)
-    return create_model("SamplingFields", **fields)
+    return create_model("SamplingFields", __base__=Fields, **fields)

@@ -1,5 +1,6 @@
 """TGI's routes that list a prompt's tokens, without generating."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -44,11 +45,12 @@ async def _list_raw(exchange: Exchange, body: GenerateBody) -> Response:
 async def _list_chat(exchange: Exchange, body: ChatBody) -> Response:
     prompts = exchange.engine.prompts
     request = await exchange.translate(partial(body.to_request, exchange.engine.checkpoint.generation_config))
-    token_ids = await _token_ids(exchange, request.prompt)
+    token_ids = await _token_ids(exchange, replace(request.prompt, keep_last=None))
+    opening_count = len(prompts.tokenizer.opening_ids) if request.prompt.add_special_tokens else 0
 
     def build() -> Json:
         return {
-            "tokenize_response": _with_offsets(token_ids, 0, prompts.tokenizer),
+            "tokenize_response": _with_offsets(token_ids, opening_count, prompts.tokenizer),
             "templated_text": prompts.tokenizer.unmask(prompts.text(request.prompt)),
         }
 

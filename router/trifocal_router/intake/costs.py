@@ -32,7 +32,7 @@ def text_seconds(value: Any) -> float:
 
 def prompt_seconds(prompt: InputPrompt) -> float:
     if isinstance(prompt, ChatPrompt):
-        return text_seconds([prompt.messages, prompt.tools.offered if prompt.tools else None])
+        return text_seconds(prompt.texts)
     return text_seconds(prompt.text)
 
 

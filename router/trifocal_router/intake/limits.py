@@ -1,13 +1,14 @@
 """Checks a request against the shard that is to run it, so that one that can never fit is refused at once."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.errors import InvalidRequestError, TooLongError
 from trifocal_router.intake.pieces import Prompt
 from trifocal_router.options import Options
 from trifocal_router.params import Params
-from trifocal_router.request import RawPrompt, Request
+from trifocal_router.request import FIT_CONTEXT, InputPrompt, RawPrompt, Request
 from trifocal_router.structured.grammar import Grammar
 
 MAX_STOP_TOKEN_IDS = 64
@@ -26,6 +27,7 @@ def check_counts(requests: Sequence[Request], options: Options, vocab_size: int)
     for params in {id(request.params): request.params for request in requests}.values():
         _check_stop_counts(params, options.max_stop_sequences)
         _check_token_ids("logit_bias", params.logit_bias, vocab_size)
+        _check_token_ids("allowed_token_ids", params.allowed_token_ids or (), vocab_size)
         _check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
     for request in requests:
         if isinstance(request.prompt, RawPrompt):
@@ -77,7 +79,7 @@ def answer_room(prompt_tokens: int, params: Params, prompt_count: int, max_answe
 
     The router holds every token of a request's answers until its end, so all that multiplies them counts together.
     """
-    listed_prompt = prompt_tokens if params.prompt_logprobs else 0
+    listed_prompt = prompt_tokens * params.listed_per_prompt_token
     per_token = (1 + params.top_logprobs) * (_BEAM_TOKEN_WEIGHT if params.beam_width else 1)
     choices = prompt_count * (params.n if params.beam_width else params.rows)
     asked_tokens = params.max_tokens or params.min_tokens or 1
@@ -95,6 +97,17 @@ def longest_prompt(shard: pb.ShardInfo, max_input_tokens: int | None) -> int:
     return min(shard.max_total_tokens - 1, max_input_tokens or shard.max_total_tokens)
 
 
+def with_truncation(prompt: InputPrompt, params: Params, shard: pb.ShardInfo, options: Options) -> InputPrompt:
+    """Return the prompt with a number as its `keep_last`, if it asks for as many tokens as fit."""
+    if prompt.keep_last != FIT_CONTEXT:
+        return prompt
+    answer_tokens = params.max_tokens or params.min_tokens
+    room = min(shard.max_total_tokens - answer_tokens, longest_prompt(shard, options.max_input_tokens))
+    if room < 1:
+        raise TooLongError("truncated", answer_tokens, shard.max_total_tokens)
+    return replace(prompt, keep_last=room)
+
+
 def fit(prompt: Prompt, params: Params, shard: pb.ShardInfo, options: Options, prompt_count: int = 1) -> Params:
     """Return the parameters with `max_tokens` set, or refuse a request that would not fit even in an empty shard."""
     highest_id = int(prompt.token_ids.max())
@@ -102,6 +115,9 @@ def fit(prompt: Prompt, params: Params, shard: pb.ShardInfo, options: Options, p
         raise InvalidRequestError(
             f"the prompt has the token id {highest_id}, outside the vocabulary of {shard.vocab_size}"
         )
+    room_in_context = shard.max_total_tokens - len(prompt)
+    if params.may_end_at_context and params.max_tokens and params.max_tokens > room_in_context:
+        params = params.model_copy(update={"max_tokens": max(room_in_context, params.min_tokens, 1)})
     asked_tokens = params.max_tokens or params.min_tokens
     if asked_tokens and len(prompt) + asked_tokens > shard.max_total_tokens:
         raise TooLongError(len(prompt), asked_tokens, shard.max_total_tokens)
@@ -119,7 +135,6 @@ def fit(prompt: Prompt, params: Params, shard: pb.ShardInfo, options: Options, p
             f"{params.rows} sequences of {needed_tokens} tokens after a prompt of {len(prompt)} do not fit in the "
             f"cache of {shard.pages * shard.page_size} tokens (--max-batch-total-tokens)"
         )
-    room_in_context = shard.max_total_tokens - len(prompt)
     room_in_answer = answer_room(len(prompt), params, prompt_count, options.max_answer_tokens)
     max_tokens = params.max_tokens or min(room_in_cache, room_in_context, room_in_answer)
     return params.model_copy(update={"max_tokens": max_tokens})

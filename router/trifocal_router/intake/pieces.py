@@ -1,11 +1,13 @@
 """Joins a prompt's text and images into the tokens and M-RoPE positions that the shard needs."""
 
-from dataclasses import dataclass, replace
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from trifocal_models.processor import PreparedImage, text_positions
+from trifocal_models.processor import PreparedImage, Size, text_positions
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.request import MediaItem
 
@@ -25,6 +27,9 @@ class Prompt:
     position_ids: np.ndarray  # [3, tokens], int32: M-RoPE's time, height and width
     images: list[PlacedImage]
     supplies_space: bool = False  # a space that begins the answer is the chat template's
+    cache_salt: bytes = b""
+    # By kind, and in the request's order: the size at which the model sees each, or None if truncation dropped it.
+    media_sizes: dict[str, list[Size | None]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -45,14 +50,22 @@ class PartialPrompt:
     """
 
     def __init__(
-        self, token_ids: np.ndarray, markers: list[Marker], max_tokens: int, keep_last: int | None, supplies_space: bool
+        self,
+        token_ids: np.ndarray,
+        markers: list[Marker],
+        max_tokens: int,
+        keep_last: int | None,
+        supplies_space: bool,
+        cache_salt: bytes,
     ) -> None:
         self._token_ids = token_ids  # up to the last marker that has been replaced
+        self._all_markers = markers
         self._markers = list(markers)  # that are left
         self._marker_count = len(markers)
         self._max_tokens = max_tokens
         self._keep_last = keep_last
         self._supplies_space = supplies_space
+        self._cache_salt = cache_salt
         self._reversed_pieces: list[Piece] = []
         self._image_tokens = 0
 
@@ -69,6 +82,8 @@ class PartialPrompt:
         return self._markers[-1]
 
     def add(self, image: PreparedImage) -> None:
+        if self._cache_salt:  # the shard's caches know an image by its digest
+            image = replace(image, digest=hashlib.sha256(self._cache_salt + image.digest).digest())
         marker = self._markers.pop()
         self._reversed_pieces += [self._token_ids[marker.token_index + 1 :], image]
         self._token_ids = self._token_ids[: marker.token_index]
@@ -83,7 +98,15 @@ class PartialPrompt:
         prompt = join_pieces(pieces)
         if not len(prompt):
             raise InvalidRequestError("the prompt has no tokens")
-        return replace(prompt, supplies_space=self._supplies_space)
+        sizes = self._media_sizes(prompt.images)
+        return replace(prompt, supplies_space=self._supplies_space, cache_salt=self._cache_salt, media_sizes=sizes)
+
+    def _media_sizes(self, kept: list[PlacedImage]) -> dict[str, list[Size | None]]:
+        counts = Counter(marker.item.kind for marker in self._all_markers)
+        sizes: dict[str, list[Size | None]] = {kind: [None] * count for kind, count in counts.items()}
+        for marker, placed in zip(reversed(self._all_markers), reversed(kept), strict=False):
+            sizes[marker.item.kind][marker.number - 1] = placed.image.size
+        return sizes
 
 
 def _truncate(pieces: list[Piece], keep_last: int) -> list[Piece]:

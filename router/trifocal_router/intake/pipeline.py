@@ -2,6 +2,7 @@
 
 1. Check: refuse what is over a limit, before any work is done (`limits.py`).
 2. Grammar: write the grammar of its format or tools, try it, and have the shards compile it (`structured/`).
+   Likewise, find the tokens that it bans (`text/bans.py`).
 3. Fetch: replace each URL among its media with the file's bytes (`media/fetch.py`).
 4. Build: render the chat template and tokenize (`prompt.py`), and decode and resize the media (`media/prepare.py`).
 5. Fit: refuse what can never fit in the shard, and set `max_tokens` (`limits.py`).
@@ -21,7 +22,7 @@ from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.fairness.workers import Workers
 from trifocal_router.generation import Generation
 from trifocal_router.intake.costs import inspect_seconds, prompt_seconds, text_seconds
-from trifocal_router.intake.limits import answer_room, check_counts, check_masks, check_rows, fit
+from trifocal_router.intake.limits import answer_room, check_counts, check_masks, check_rows, fit, with_truncation
 from trifocal_router.intake.media.clock import DecodeClock
 from trifocal_router.intake.media.fetch import Fetcher, urls_in
 from trifocal_router.intake.media.prepare import InspectedMedia
@@ -36,6 +37,7 @@ from trifocal_router.request import InputPrompt, Request
 from trifocal_router.structured.constraint import grammar_of, tools_of
 from trifocal_router.structured.grammar_cache import GrammarCache, GrammarLease
 from trifocal_router.telemetry.timeline import Timeline
+from trifocal_router.text.bans import token_bans
 
 _MAX_LISTED_TOKENS = 1 << 18  # by `tokenize`, unless the model's context is longer
 _MAX_BUDGETS_PER_REQUEST = 2  # of --intake-memory-mb, for the prompts of one body
@@ -71,7 +73,7 @@ class Intake:
     async def process(self, requests: Sequence[Request], timelines: Sequence[Timeline]) -> list[Generation]:
         """Return a generation for each of the requests of one body, or raise for the first that is refused.
 
-        They differ only in their prompts, and so have one grammar.
+        They differ only in their prompts, and so have one grammar and one set of banned tokens.
         """
         options = self._options
         ticket = requests[0].ticket
@@ -86,7 +88,10 @@ class Intake:
             lease = await self._prepare_grammar(requests[0], timelines, grammar_uses[0])
             leases = [lease, *(lease.share(use) if lease else None for use in grammar_uses[1:])]
 
-            fetched = await self._fetch([request.prompt for request in requests], timelines, files)
+            bans = await self._prepare_bans(requests[0])
+
+            given = [with_truncation(each.prompt, each.params, self._shard_info(), options) for each in requests]
+            fetched = await self._fetch(given, timelines, files)
 
             memory = PromptMemory(unless_all_pass.enter_context(self.prepared.account(ticket)), fetched)
             max_tokens = self._shard_info().max_total_tokens
@@ -94,7 +99,7 @@ class Intake:
             for index, request in enumerate(requests):
                 self._check_memory(memory, index, len(requests))
                 prompt = await self._build(fetched[index], max_tokens, memory, timelines[index])
-                generation = self._generation(request, prompt, len(requests), timelines[index], leases[index])
+                generation = self._generation(request, prompt, len(requests), timelines[index], leases[index], bans)
                 generation.until_started.callback(memory.release, await memory.settle(generation))
                 generation.until_ended.push(grammar_uses[index])
                 generations.append(generation)
@@ -127,9 +132,18 @@ class Intake:
         if not text:
             return None
         with _all_inside(timelines, "grammar compiling"):
-            lease = await self._grammars.acquire(text, request.ticket, until)
+            lease = await self._grammars.acquire(text, request.ticket, until, request.prompt.cache_salt)
         check_masks(lease.grammar, request.params)
         return lease
+
+    async def _prepare_bans(self, request: Request) -> pb.TokenBans | None:
+        params = request.params
+        if not (params.allowed_token_ids or params.bad_words):
+            return None
+        write = partial(token_bans, params, self._prompts.tokenizer, self._shard_info().vocab_size)
+        return await self._workers.run(
+            request.ticket, text_seconds([params.bad_words, params.allowed_token_ids]), write
+        )
 
     async def _fetch(
         self, prompts: list[InputPrompt], timelines: Sequence[Timeline], files: Account
@@ -202,11 +216,17 @@ class Intake:
         return await self._workers.decode(memory.ticket, inspected.source_pixels, prepare)
 
     def _generation(
-        self, request: Request, prompt: Prompt, prompt_count: int, timeline: Timeline, lease: GrammarLease | None
+        self,
+        request: Request,
+        prompt: Prompt,
+        prompt_count: int,
+        timeline: Timeline,
+        lease: GrammarLease | None,
+        bans: pb.TokenBans | None,
     ) -> Generation:
         params = fit(prompt, request.params, self._shard_info(), self._options, prompt_count)
-        eos_token_ids = self._prompts.processor.checkpoint.eos_token_ids
-        return Generation(prompt, params, self._prompts.tokenizer, eos_token_ids, timeline, lease, request.ticket)
+        tokenizer = self._prompts.tokenizer
+        return Generation(prompt, params, tokenizer, tokenizer.eos_token_ids, timeline, lease, request.ticket, bans)
 
 
 @contextmanager

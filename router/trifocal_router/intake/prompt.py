@@ -1,6 +1,7 @@
 """Renders and tokenizes a prompt, and finds the places of its images and videos."""
 
 import re
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,17 @@ from trifocal_models.families import family_module
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.processor import Processor
 from trifocal_router.errors import FarTooLongError, InvalidRequestError
-from trifocal_router.intake.chat_template import ChatTemplate, require_unicode
+from trifocal_router.intake.chat.template import ChatTemplate
 from trifocal_router.intake.media.prepare import MediaPreparer
 from trifocal_router.intake.pieces import Marker, PartialPrompt
 from trifocal_router.options import Options
-from trifocal_router.request import ChatPrompt, InputPrompt, RawPrompt
-from trifocal_router.text.tokenizer import Tokenizer
+from trifocal_router.request import ChatPrompt, InputPrompt, MediaItem, RawPrompt
+from trifocal_router.text.tokenizer import Tokenizer, require_unicode
 
 _MAX_CHARACTERS_TO_TRUNCATE = 8_000_000
 _SLICE_CHARACTERS = 1 << 16  # in which a longer text's tokens are counted, before it is tokenized whole
+
+_Media = dict[tuple[str, int], MediaItem]  # by kind, and number among the request's of that kind
 
 
 class PromptBuilder:
@@ -32,7 +35,7 @@ class PromptBuilder:
         processor_class: type[Processor] = family_module(checkpoint, "processor").Processor
         self.processor = processor_class(checkpoint, self.tokenizer.encode, options.max_pixels, on_cpu)
         template_source = self.processor.chat_template
-        self._template = ChatTemplate(template_source, self.tokenizer) if template_source else None
+        self._template = ChatTemplate(template_source, self.tokenizer, self.processor) if template_source else None
         self.media = MediaPreparer(self.processor, options, on_cpu)
 
     def begin(self, given: InputPrompt, max_tokens: int) -> PartialPrompt:
@@ -42,32 +45,39 @@ class PromptBuilder:
         """
         if not self.processor.video_marker and any(item.kind == "video" for item in given.media):
             raise InvalidRequestError("this model does not take video; send some of its frames as images")
-        keep_last = given.keep_last if isinstance(given, RawPrompt) else None
-        token_ids = self._tokenize(given, max_tokens, keep_last)
-        markers = self._find_markers(token_ids, given)
-        starts_answer = isinstance(given, ChatPrompt) and not given.continue_final_message
+        media = _numbered_media(given)
+        if isinstance(given, RawPrompt) and given.token_ids is not None:
+            token_ids = np.array(given.token_ids, np.int32)
+        else:
+            self._check_characters(given, max_tokens)
+            text, media = self._render(given, media)
+            token_ids = self._tokenize(text, given, max_tokens)
+        markers = self._find_markers(token_ids, media, given)
+        starts_answer = isinstance(given, ChatPrompt) and given.starts_answer
         supplies_space = bool(starts_answer and self._template and self._template.supplies_space)
-        return PartialPrompt(token_ids, markers, max_tokens, keep_last, supplies_space)
+        return PartialPrompt(token_ids, markers, max_tokens, given.keep_last, supplies_space, given.cache_salt)
 
     def text(self, given: InputPrompt) -> str:
         """Return the prompt's text for `Tokenizer.encode`: a raw prompt's own, or a chat's after the template."""
+        text, _ = self._render(given, _numbered_media(given))
+        return text
+
+    def _render(self, given: InputPrompt, media: _Media) -> tuple[str, _Media]:
+        """Return the prompt's text, and its media in the order of that text."""
         if isinstance(given, RawPrompt):
-            return require_unicode(given.text)
+            return require_unicode(given.text), media
         if self._template is None:
             raise InvalidRequestError("this checkpoint has no chat template; use a route that takes a raw prompt")
-        return self._template.apply(given)
+        text, parts = self._template.apply(given)
+        return text, {(part.kind, part.number): media[part.kind, part.number] for part in parts}
 
-    def _tokenize(self, given: InputPrompt, max_tokens: int, keep_last: int | None) -> np.ndarray:
+    def _tokenize(self, text: str, given: InputPrompt, max_tokens: int) -> np.ndarray:
         """Return the prompt's token ids, in which each image or video is still one marker."""
-        if isinstance(given, RawPrompt) and given.token_ids is not None:
-            return np.array(given.token_ids, np.int32)
-        self._check_characters(given, max_tokens)
-        text = self.text(given)
         for spelling, marker in self.processor.respellings.items():
             text = text.replace(spelling, marker)
         if len(text) > _SLICE_CHARACTERS:
-            text = self._bounded(text, max_tokens, keep_last)
-        opening_ids = self.tokenizer.opening_ids if isinstance(given, RawPrompt) else []
+            text = self._bounded(text, max_tokens, given.keep_last)
+        opening_ids = self.tokenizer.opening_ids if given.add_special_tokens else []
         return np.array(opening_ids + self.tokenizer.encode(text), np.int32)
 
     def _bounded(self, text: str, max_tokens: int, keep_last: int | None) -> str:
@@ -76,7 +86,7 @@ class PromptBuilder:
         Tokenizing takes hundreds of bytes a token and cannot be stopped, so slices are counted from the end until the
         answer is clear. A cut changes only the tokens beside it, and half of those that are counted are to spare.
         """
-        enough = 2 * (keep_last or max_tokens)
+        enough = 2 * min(keep_last or max_tokens, max_tokens)
         tokens = 0
         start = len(text)
         while tokens <= enough:
@@ -87,7 +97,7 @@ class PromptBuilder:
             tokens += len(self.tokenizer.encode(text[start:stop]))
         if start == 0:
             return text
-        if not keep_last:
+        if not keep_last or keep_last > max_tokens:
             raise FarTooLongError(enough, max_tokens)
 
         # The markers before the cut stay, since each must find its image.
@@ -100,29 +110,31 @@ class PromptBuilder:
     def _check_characters(self, given: InputPrompt, max_tokens: int) -> None:
         """Refuse text that cannot fit whatever its tokens are, before the template holds the GIL to render it."""
         limit = max_tokens * self.tokenizer.longest_token
-        if isinstance(given, RawPrompt):
-            characters = len(given.text)
-            if given.keep_last:
-                limit = max(limit, _MAX_CHARACTERS_TO_TRUNCATE)
-        else:
-            characters = _count_characters([given.messages, given.tools.offered if given.tools else None])
+        if given.keep_last:
+            limit = max(limit, _MAX_CHARACTERS_TO_TRUNCATE)
+        characters = len(given.text) if isinstance(given, RawPrompt) else _count_characters(given.texts)
         if characters > limit:
             raise InvalidRequestError(
                 f"the prompt's {characters} characters cannot fit in {max_tokens} tokens (--max-total-tokens)"
             )
 
-    def _find_markers(self, token_ids: np.ndarray, given: InputPrompt) -> list[Marker]:
+    def _find_markers(self, token_ids: np.ndarray, media: _Media, given: InputPrompt) -> list[Marker]:
         """Return the markers in the prompt's order. Each takes the next item of its kind."""
         markers = []
         for kind, marker_id in ("image", self.processor.marker_id), ("video", self.processor.video_marker_id):
-            items = [item for item in given.media if item.kind == kind]
+            items = [(number, item) for (_, number), item in media.items() if item.kind == kind]
             indexes = np.flatnonzero(token_ids == marker_id).tolist()
+            if len(indexes) < len(items) and isinstance(given, ChatPrompt):
+                raise InvalidRequestError(
+                    f"`messages` has {len(items)} {kind}s, but this model's chat template has a place for only "
+                    f"{len(indexes)} of them; put each in a user message"
+                )
             if len(indexes) != len(items):
                 spelling = self._spelling_of(marker_id)
                 raise InvalidRequestError(
                     f"the prompt has {len(indexes)} {kind} markers ({spelling}) but {len(items)} {kind}s"
                 )
-            for number, (index, item) in enumerate(zip(indexes, items, strict=True), start=1):
+            for index, (number, item) in zip(indexes, items, strict=True):
                 markers.append(Marker(index, item, number))
         return sorted(markers, key=lambda marker: marker.token_index)
 
@@ -133,6 +145,15 @@ class PromptBuilder:
             if marker == token_text:
                 return spelling
         return token_text
+
+
+def _numbered_media(given: InputPrompt) -> _Media:
+    counts: Counter[str] = Counter()
+    media = {}
+    for item in given.media:
+        counts[item.kind] += 1
+        media[item.kind, counts[item.kind]] = item
+    return media
 
 
 def _count_characters(value: Any) -> int:

@@ -22,7 +22,8 @@ def new_request(generation: Generation, request_id: int) -> pb.NewRequest:
         min_new_tokens=params.min_tokens,
         stop_token_ids=sorted(generation.stop_token_ids),
         beam_search=pb.BeamSearch(width=params.beam_width or 0, length_penalty=params.length_penalty),
-        prompt_logprobs=params.prompt_logprobs and not generation.has_started,
+        prompt_logprobs=None if generation.has_started else params.prompt_logprobs,
+        cache_salt=prompt.cache_salt,
         grammar_id=generation.grammar.id if generation.grammar else 0,
         traceparent=traceparent_of(generation.timeline.span),
     )

@@ -167,7 +167,9 @@ class Scheduler:
 
     def _handle_failure(self, failure: pb.StepReply.Failure) -> None:
         generation = self.running[failure.request_id]
-        if not (failure.grammar_gave_up and generation.grammar_lease):
+        if failure.is_requests_fault:
+            generation.end(InvalidRequestError(failure.message))
+        elif not (failure.grammar_gave_up and generation.grammar_lease):
             generation.end(GenerationError(failure.message))
         elif generation.grammar_lease.replace_failed_copy():
             self._requeue(failure.request_id, "grammar failure")

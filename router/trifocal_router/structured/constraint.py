@@ -20,10 +20,12 @@ def grammar_of(request: Request, options: Options, tokenizer: Tokenizer) -> str:
         for tool in tools.offered:
             check_depth(tool["function"].get("parameters", {}), options.max_json_depth)
 
-    if tools and tools.required:
+    if tools and not tools.required and params.format:
+        raise InvalidRequestError(
+            "`response_format`, or any other format, would rule out every tool call; set `tool_choice` to none"
+        )
+    if tools and tools.need_grammar:
         grammar = tools.grammar(tokenizer.encode, options.max_json_depth)
-    elif tools and params.format:
-        raise InvalidRequestError("`response_format` would rule out every tool call; set `tool_choice` to none")
     elif params.format:
         grammar = params.format.grammar(options.max_json_depth)
     else:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from cachetools import LRUCache
 
@@ -36,11 +36,16 @@ class GrammarShard(Protocol):
     async def compile(self, grammar: str, grammar_id: int) -> str: ...
 
 
+class _Source(NamedTuple):
+    text: str
+    cache_salt: bytes  # requests with different salts share no trial and no copy
+
+
 @dataclass(eq=False)
 class _Entry:
     """One compiled copy of a grammar, from before its trial."""
 
-    text: str
+    source: _Source
     ticket: Ticket  # of the request that brought it, in whose turns it is compiled
     memory: Account
     task: asyncio.Task[None] = field(init=False)  # which makes it ready for the current shards
@@ -125,9 +130,9 @@ class GrammarCache:
         self._on_failure = on_failure
         self.memory = Budget(_NEEDED_BYTES)
         self._entries: dict[_Entry, None] = {}  # oldest first
-        self._offered: dict[str, _Entry] = {}  # by text: those that new requests may use
+        self._offered: dict[_Source, _Entry] = {}  # those that new requests may use
         self._idle: OrderedDict[_Entry, Grammar] = OrderedDict()  # offered, compiled, and with no user; oldest first
-        self._trial_results: LRUCache[bytes, TrialResult] = LRUCache(_MAX_TRIAL_RESULTS)  # by the text's digest
+        self._trial_results: LRUCache[bytes, TrialResult] = LRUCache(_MAX_TRIAL_RESULTS)  # by text digest and salt
         self._ids = count(1)
         self._shard: GrammarShard | None = None
         self._shard_changed = asyncio.Event()
@@ -137,12 +142,13 @@ class GrammarCache:
     def awaits_shard(self) -> bool:
         return any(entry.is_in_shard_call for entry in self._entries)
 
-    async def acquire(self, text: str, ticket: Ticket, until: ExitStack) -> GrammarLease:
+    async def acquire(self, text: str, ticket: Ticket, until: ExitStack, cache_salt: bytes = b"") -> GrammarLease:
         """Return a lease once the shards have compiled the grammar, or refuse it. It is closed with the stack."""
-        entry = self._offered.get(text)
+        source = _Source(text, cache_salt)
+        entry = self._offered.get(source)
         if entry is None:
-            entry = self._add(text, ticket)
-            self._offered[text] = entry
+            entry = self._add(source, ticket)
+            self._offered[source] = entry
         elif self._idle.pop(entry, None):
             entry.ticket = ticket
             entry.memory = self.memory.account(ticket)
@@ -171,8 +177,8 @@ class GrammarCache:
         self._shard_changed.set()
         self._trials.close()
 
-    def _add(self, text: str, ticket: Ticket, grammar: Grammar | None = None) -> _Entry:
-        entry = _Entry(text, ticket, self.memory.account(ticket), grammar)
+    def _add(self, source: _Source, ticket: Ticket, grammar: Grammar | None = None) -> _Entry:
+        entry = _Entry(source, ticket, self.memory.account(ticket), grammar)
         self._entries[entry] = None
         self._start(entry)
         return entry
@@ -180,7 +186,7 @@ class GrammarCache:
     def _copy(self, entry: _Entry, ticket: Ticket) -> _Entry:
         """Start to compile an entry's grammar again. The copy is not offered to new requests."""
         assert entry.grammar
-        return self._add(entry.text, ticket, replace(entry.grammar, id=next(self._ids), is_compiled=False))
+        return self._add(entry.source, ticket, replace(entry.grammar, id=next(self._ids), is_compiled=False))
 
     def _start(self, entry: _Entry) -> None:
         entry.task = asyncio.create_task(self._make_ready(entry))
@@ -207,7 +213,7 @@ class GrammarCache:
 
     async def _try(self, entry: _Entry) -> TrialResult:
         """A grammar's cost cannot be told from its text, so each is first taken to be quick."""
-        digest = hashlib.sha256(entry.text.encode()).digest()
+        digest = hashlib.sha256(entry.source.text.encode()).digest() + entry.source.cache_salt
         if known := self._trial_results.get(digest):
             return known
         for seconds in QUICK_SECONDS, self._timeout_seconds:
@@ -215,7 +221,7 @@ class GrammarCache:
                 await turn.take(seconds)
                 self._check_running()
                 try:
-                    result = await self._trials.run(entry.text, seconds)
+                    result = await self._trials.run(entry.source.text, seconds)
                 except TrialTimeoutError:
                     continue
                 except WorkerUnavailableError as error:
@@ -253,7 +259,7 @@ class GrammarCache:
         self.shard_calls += 1
         entry.is_in_shard_call = True
         try:
-            complaint = await shard.compile(entry.text, grammar.id)
+            complaint = await shard.compile(entry.source.text, grammar.id)
         finally:
             entry.is_in_shard_call = False
         if complaint:
@@ -277,7 +283,7 @@ class GrammarCache:
     def _put_aside(self, entry: _Entry, grammar: Grammar) -> None:
         """Keep a compiled copy that has no user for later requests, unless it has failed or may have grown much."""
         may_have_grown = grammar.growth_bytes or entry.tokens > _MAX_IDLE_TOKENS
-        if self._offered.get(entry.text) is not entry or may_have_grown:
+        if self._offered.get(entry.source) is not entry or may_have_grown:
             self._drop(entry, grammar)
             return
         entry.memory.close()
@@ -286,8 +292,8 @@ class GrammarCache:
             self._drop(*self._idle.popitem(last=False))
 
     def _withdraw(self, entry: _Entry) -> None:
-        if self._offered.get(entry.text) is entry:
-            del self._offered[entry.text]
+        if self._offered.get(entry.source) is entry:
+            del self._offered[entry.source]
 
     def _drop(self, entry: _Entry, grammar: Grammar) -> None:
         self._remove(entry)

@@ -13,6 +13,7 @@ from trifocal_router.structured.formats import json_rule, sanitize
 OPEN_TAG = "<tool_call>"
 CLOSE_TAG = "</tool_call>"
 _MAX_PARALLEL_CALLS = 8  # that a grammar allows in one answer
+_ANY_ARGUMENTS = {"parameters": {"type": "object"}}
 
 
 @dataclass(frozen=True)
@@ -22,14 +23,34 @@ class Tools:
     offered: Sequence[dict[str, Any]]  # OpenAI's objects
     required: Sequence[dict[str, Any]] = ()  # those of them, if any, of which the answer must be calls
     parallel: bool = True  # an answer may have several calls
+    strict_names: frozenset[str] = frozenset()  # of those whose calls must fit their schemas, even if none is required
+    prompt: str | None = None  # text to put after the last message
+
+    @property
+    def need_grammar(self) -> bool:
+        return bool(self.required or self.strict_names)
 
     def grammar(self, encode: Callable[[str], list[int]], max_depth: int) -> str:
-        """Return the grammar of the answers that consist of calls of the required tools."""
+        """Return the grammar of the answers that consist of calls of the required tools, or else may have calls."""
+        if not self.required:
+            return sanitize(self._optional_calls_grammar(encode, max_depth))
         calls = " | ".join(_call_rule(tool["function"], max_depth) for tool in self.required)
         more_calls = f' ("\\n" call){{0,{_MAX_PARALLEL_CALLS - 1}}}' if self.parallel else ""
         open_tag = _tag_rule(OPEN_TAG, encode)
         close_tag = _tag_rule(CLOSE_TAG, encode)
         return sanitize(f'start: call{more_calls}\ncall: {open_tag} ({calls}) "}}\\n" {close_tag}')
+
+    def _optional_calls_grammar(self, encode: Callable[[str], list[int]], max_depth: int) -> str:
+        """Return the grammar of any text in which each opening tag begins a sound call."""
+        functions = [tool["function"] for tool in self.offered]
+        functions = [each if each["name"] in self.strict_names else each | _ANY_ARGUMENTS for each in functions]
+        calls = " | ".join(_call_rule(function, max_depth) for function in functions)
+        rest_of_call = f'({calls}) "}}\\n" {_tag_rule(CLOSE_TAG, encode)}'
+        open_ids = encode(OPEN_TAG)
+        if len(open_ids) == 1:
+            return f"start: (<[^{open_ids[0]}]> | call)*\ncall: <[{open_ids[0]}]> {rest_of_call}"
+        opening = f"opening[lazy]: TEXT {json.dumps(OPEN_TAG)}"
+        return f"start: call* TEXT\ncall: opening {rest_of_call}\n{opening}\nTEXT: /(.|\\n)*/"
 
     def instruction(self) -> str:
         """Return text that asks for a call, for a model whose chat template has no place for tools."""

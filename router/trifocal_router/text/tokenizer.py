@@ -8,6 +8,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
+from trifocal_router.errors import InvalidRequestError
 
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -17,7 +18,6 @@ _PRINTABLE_BYTES = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _UNPRINTABLE_BYTES = [byte for byte in range(0x100) if byte not in _PRINTABLE_BYTES]
 _BYTE_BY_CODE_POINT = dict(enumerate(_UNPRINTABLE_BYTES, start=0x100))
 _FIRST_SURROGATE = 0xD800
-_GROUNDING_TOKEN = re.compile(r"(<\|(?:box|quad|object_ref)_(?:start|end)\|>|</?(?:box|quad|ref)>)")
 
 
 class Tokenizer:
@@ -29,11 +29,18 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.read_json("tokenizer_config.json")
         self.named_tokens = _named_tokens(config)
+        if "added_tokens_decoder" not in config:  # an older layout, in which transformers reads this file too
+            self.named_tokens |= _named_tokens(checkpoint.read_json("special_tokens_map.json"))
         self._backend = _load_backend(checkpoint.folder, config)
         self._backend.encode_special_tokens = True  # `encode` finds control tokens itself
         self.longest_token = max(map(len, self._backend.get_vocab()))  # in characters
         sample = self._backend.encode("a")
         self.opening_ids = sample.ids[: sample.sequence_ids.index(0)]  # such as Llama's beginning-of-text token
+        self.eos_token_ids = list(checkpoint.eos_token_ids)
+        # Many a fine-tune names its end of turn only to its tokenizer.
+        own_eos_id = self._backend.token_to_id(self.named_tokens.get("eos_token", ""))
+        if own_eos_id is not None and own_eos_id not in self.eos_token_ids:
+            self.eos_token_ids.append(own_eos_id)
 
         self._added_tokens = self._backend.get_added_tokens_decoder()
         self.control_ids = {token.content: id_ for id_, token in self._added_tokens.items() if token.special}
@@ -46,17 +53,12 @@ class Tokenizer:
         self._masks = {character: chr(code) for code, character in enumerate(first_characters, _FIRST_SURROGATE)}
         self._unmasks = {mask: character for character, mask in self._masks.items()}
 
-    def mask_control_tokens(self, text: str) -> str:
-        """Return the text masked so that no control token starts in it, wherever it is pasted before `encode`.
-
-        Grounding tokens stay, since they are how a user points at a part of an image.
-        """
-        pieces = _GROUNDING_TOKEN.split(text)  # text, token, text, ...
-        pieces[::2] = [_replace_characters(piece, self._masks) for piece in pieces[::2]]
-        return "".join(pieces)
+    def mask(self, text: str) -> str:
+        """Return the text masked so that no control token starts in it, wherever it is pasted before `encode`."""
+        return _replace_characters(text, self._masks)
 
     def unmask(self, text: str) -> str:
-        """Return the text as it was before `mask_control_tokens`."""
+        """Return the text as it was before `mask`."""
         return _replace_characters(text, self._unmasks)
 
     def as_json(self) -> str:
@@ -89,6 +91,15 @@ class Tokenizer:
     def token_text(self, token_id: int) -> str:
         """Return a token's text, with U+FFFD for any part of a character."""
         return self.token_bytes(token_id).decode(errors="replace")
+
+
+def require_unicode(text: str) -> str:
+    """Return the text, or refuse it if it has a surrogate, which could pass for a masked character."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"the text is not valid Unicode: it has a lone surrogate at {error.start}") from error
+    return text
 
 
 def _replace_characters(text: str, replacements: dict[str, str]) -> str:

@@ -57,7 +57,7 @@ class KvCacheManager:
         """
         index = row.computed // PAGE_SIZE
         holds_last_token = (index + 1) * PAGE_SIZE >= len(row)
-        if not self._prefix_caching or holds_last_token or row.group.prompt_logprobs is not None:
+        if not self._prefix_caching or holds_last_token or row.group.scores_prompt:
             return None
         return prefix_key(row, index)
 

@@ -5,20 +5,21 @@ import hashlib
 from trifocal_shard.cache.page_pool import PAGE_SIZE
 from trifocal_shard.state.row import Row
 
-_ROOT = bytes(32)
+_UNSALTED_ROOT = bytes(32)
 
 
 def prefix_key(row: Row, page_index: int) -> bytes:
     """Return a digest of all the row's tokens and images up to the end of one of its full pages.
 
-    The keys form a chain, which the row remembers. Every image has the same placeholder tokens, so its own digest
-    enters the chain in the page where it starts.
+    The keys form a chain from the request's salt, which the row remembers. Every image has the same placeholder
+    tokens, so its own digest enters the chain in the page where it starts.
     """
+    root = b"salt" + row.group.cache_salt if row.group.cache_salt else _UNSALTED_ROOT
     keys = row.prefix_keys
     while len(keys) <= page_index:
         start = len(keys) * PAGE_SIZE
         stop = start + PAGE_SIZE
-        digest = hashlib.sha256(keys[-1] if keys else _ROOT)
+        digest = hashlib.sha256(keys[-1] if keys else root)
         digest.update(row.token_ids(start, stop).tobytes())
         for image in row.group.images:
             first_token = image.token_indexes[0]

@@ -29,16 +29,16 @@ _FLOPS_PER_LOGIT = 200  # what a softmax costs, measured in the operations of a 
 class StepOutput:
     """The results of a launched step, on their way to the host. Reading them is the step's only wait."""
 
-    def __init__(self, sampled: SamplerOutput, prompt_logprobs: list[tuple[RowGroup, Tensor]]) -> None:
+    def __init__(self, sampled: SamplerOutput, prompt_scores: list[tuple[RowGroup, SamplerOutput]]) -> None:
         self.sampled = sampled
-        self._prompt_logprobs = [(group, download(logprobs)) for group, logprobs in prompt_logprobs]
+        self._prompt_scores = [(group, download(scores.packed)) for group, scores in prompt_scores]
         self._wait_for_samples = download(sampled.packed)
 
     def read_tokens(self) -> list[pb.Token]:
         return SamplerOutput(self._wait_for_samples()).as_tokens()
 
-    def read_prompt_logprobs(self) -> list[tuple[RowGroup, list[float]]]:
-        return [(group, wait().tolist()) for group, wait in self._prompt_logprobs]
+    def read_prompt_scores(self) -> list[tuple[RowGroup, SamplerOutput]]:
+        return [(group, SamplerOutput(wait())) for group, wait in self._prompt_scores]
 
 
 class ModelRunner:
@@ -78,9 +78,9 @@ class ModelRunner:
 
         inputs = StepInputs.gather(plan, slots)
         hidden = self._forward(plan, inputs, encoder_cache, pending_token_ids)
-        prompt_logprobs = self._score_prompts(plan, inputs, hidden)
+        prompt_scores = self._score_prompts(plan, inputs, hidden)
         sampled = self._sample(plan.samples(), hidden, slots, pending_token_ids)
-        return StepOutput(sampled, prompt_logprobs)
+        return StepOutput(sampled, prompt_scores)
 
     def synchronize(self) -> None:
         """Wait for the device. This raises if an earlier error has left a GPU unusable."""
@@ -115,19 +115,21 @@ class ModelRunner:
         # Ranks on different hardware may round differently, so all take the tokens of rank 0.
         return SamplerOutput(self.decoder.ranks.broadcast(SamplerOutput.concatenate(outputs).packed))
 
-    def _score_prompts(self, plan: StepPlan, inputs: StepInputs, hidden: Tensor) -> list[tuple[RowGroup, Tensor]]:
-        """For the requests that ask, return the log-probability of the prompt's token after each of the chunk's."""
+    def _score_prompts(
+        self, plan: StepPlan, inputs: StepInputs, hidden: Tensor
+    ) -> list[tuple[RowGroup, SamplerOutput]]:
+        """For the requests that ask, score the prompt's token after each of the chunk's."""
         scored = []
         for index, chunk in enumerate(plan.prefills, len(plan.decodes)):
             group = chunk.row.group
-            if group.prompt_logprobs is None:
+            if not group.scores_prompt:
                 continue
             own_hidden = hidden[inputs.query_starts[index] :]
             next_ids = group.prompt[chunk.start + 1 : chunk.stop + 1].astype(np.int64)
             for start in range(0, len(next_ids), self._logits_rows):
                 ids = upload(next_ids[start : start + self._logits_rows], self.device)
                 logprobs = self.decoder.logits(own_hidden[start : start + len(ids)]).log_softmax(-1)
-                scored.append((group, logprobs.gather(-1, ids[:, None])[:, 0]))
+                scored.append((group, SamplerOutput.of_given(ids, logprobs, group.prompt_top_logprobs)))
         return scored
 
     def _select(self, tensor: Tensor, rows: list[int]) -> Tensor:

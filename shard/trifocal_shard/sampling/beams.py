@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trifocal_proto import generate_pb2 as pb
+from trifocal_shard.sampling.bans import NO_TOKEN_LEFT
 from trifocal_shard.scheduling.running import RunningRequests
 from trifocal_shard.state.group import FinishedBeam, RowGroup
 from trifocal_shard.state.row import Row
@@ -54,7 +55,8 @@ def step_beams(rows: list[Row], samples: list[pb.Token], running: RunningRequest
 def report_beams(group: RowGroup, reply: pb.StepReply) -> None:
     """Send the finished beams as the request's choices, best first. If a grammar allows too few, the last repeats."""
     if not group.finished_beams:
-        reply.failures.add(request_id=group.id, message="beam search found no sequence")
+        message = NO_TOKEN_LEFT if group.has_bans else "beam search found no sequence"
+        reply.failures.add(request_id=group.id, message=message, is_requests_fault=group.has_bans)
         return
     for place, choice in enumerate(group.choices):
         beam = group.finished_beams[min(place, len(group.finished_beams) - 1)]

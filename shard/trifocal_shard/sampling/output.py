@@ -29,6 +29,16 @@ class SamplerOutput:
         return cls(torch.full((samples, 2, 1 + likeliest), -math.inf, device=device))
 
     @classmethod
+    def of_given(cls, token_ids: Tensor, logprobs: Tensor, likeliest: int) -> "SamplerOutput":
+        """Score [samples] tokens that were given and not chosen, under [samples, vocabulary] log-probabilities."""
+        output = cls.empty(len(token_ids), likeliest, logprobs.device)
+        output.set_chosen(token_ids, logprobs.gather(-1, token_ids[:, None])[:, 0])
+        if likeliest:
+            top = logprobs.topk(likeliest)
+            output.set_likeliest(slice(None), top.indices, top.values)
+        return output
+
+    @classmethod
     def concatenate(cls, outputs: list["SamplerOutput"]) -> "SamplerOutput":
         if len(outputs) == 1:
             return outputs[0]
@@ -44,8 +54,12 @@ class SamplerOutput:
         self.packed[:, _IDS, _CHOSEN] = token_ids
         self.packed[:, _LOGPROBS, _CHOSEN] = logprobs
 
-    def set_likeliest(self, samples: Tensor, token_ids: Tensor, logprobs: Tensor) -> None:  # both [len(samples), k]
+    def set_likeliest(self, samples: Tensor | slice, token_ids: Tensor, logprobs: Tensor) -> None:  # both [samples, k]
         self.packed[samples, :, 1 : 1 + token_ids.shape[1]] = torch.stack([token_ids.float(), logprobs], dim=1)
+
+    def as_bytes(self) -> tuple[bytes, bytes]:
+        """Read an output that is on the host: int32 ids and float32 log-probabilities, [samples, 1 + likeliest]."""
+        return self.packed[:, _IDS].int().numpy().tobytes(), self.packed[:, _LOGPROBS].numpy().tobytes()
 
     def as_tokens(self) -> list[pb.Token]:
         """Read an output that is on the host."""

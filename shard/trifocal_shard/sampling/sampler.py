@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from trifocal_kernels.reference import Kernels
+from trifocal_shard.sampling.bans import apply_bans
 from trifocal_shard.sampling.grammars import apply_grammar_masks
 from trifocal_shard.sampling.metadata import SamplingMetadata, upload_for
 from trifocal_shard.sampling.output import SamplerOutput
@@ -34,7 +35,12 @@ def sample(logits: Tensor, metadata: SamplingMetadata, kernels: Kernels) -> Samp
         logprobs[processed] = logits[processed].log_softmax(-1)
     if beams is not None:
         logprobs[beams] = logits[beams]
-    return _with_logprobs(_choose(logits, metadata, kernels), logprobs, metadata)
+    token_ids = _choose(logits, metadata, kernels)
+    banning = _index_of(logits, metadata.having("has_bans"))
+    if banning is not None:  # where no token is left, the chosen one's log-probability says so
+        chosen = banning, token_ids[banning]
+        logprobs[chosen] += torch.where(logits[chosen] > -math.inf, 0, -math.inf)
+    return _with_logprobs(token_ids, logprobs, metadata)
 
 
 def process_logits(logits: Tensor, metadata: SamplingMetadata, kernels: Kernels) -> set[int]:
@@ -43,6 +49,7 @@ def process_logits(logits: Tensor, metadata: SamplingMetadata, kernels: Kernels)
     changed.update(add_biases(logits, metadata))
     changed.update(forbid_early_stops(logits, metadata))
     changed.update(apply_penalties(logits, metadata))
+    changed.update(apply_bans(logits, metadata))
     changed.update(apply_grammar_masks(logits, metadata))
     changed.update(apply_warpers(logits, metadata, kernels))
     return changed

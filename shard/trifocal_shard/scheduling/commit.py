@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from itertools import groupby, islice
 
 from trifocal_proto import generate_pb2 as pb
+from trifocal_shard.sampling.bans import NO_TOKEN_LEFT
 from trifocal_shard.sampling.beams import report_beams, step_beams
+from trifocal_shard.sampling.output import SamplerOutput
 from trifocal_shard.scheduling.plan import Chunk, StepPlan
 from trifocal_shard.scheduling.running import RunningRequests
 from trifocal_shard.state.batch import Successors
@@ -95,13 +97,15 @@ class StepCommit:
 
     def _report_prompt(self, group: RowGroup) -> None:
         done = self._reply.prompts_done.add(request_id=group.id, cached_tokens=group.cached_tokens)
-        done.logprobs.extend(group.prompt_logprobs or [])
+        if group.prompt_scores:
+            done.scored_ids, done.scored_logprobs = SamplerOutput.concatenate(group.prompt_scores).as_bytes()
         if group.encoding_times:
             done.images_encoded = len(group.encoding_times)
             done.vision_ended_ago = min(time.seconds_since_end() for time in group.encoding_times)
             done.vision_began_ago = max(time.seconds_since_start() for time in group.encoding_times)
         group.is_prompt_done = True
-        group.prompt_logprobs = None
+        group.scores_prompt = False
+        group.prompt_scores = []
 
     def _fork_choices(self, first: Row) -> list[Row]:
         """Make a row for each choice, and return the new choices' rows. Resumed ones wait again, to catch up."""
@@ -120,7 +124,10 @@ class StepCommit:
             self._fail([row], failure, grammar_gave_up=True)
             return False
         if math.isnan(token.logprob):
-            self._fail([row], "the logits are not finite; try another --dtype", grammar_gave_up=False)
+            self._fail([row], "the logits are not finite; try another --dtype")
+            return False
+        if token.logprob == -math.inf:
+            self._fail([row], NO_TOKEN_LEFT, is_requests_fault=True)
             return False
 
         self._running.append(row, token.id)
@@ -145,8 +152,8 @@ class StepCommit:
             report_beams(rows[0].group, self._reply)
         return beams
 
-    def _fail(self, rows: list[Row], message: str, grammar_gave_up: bool) -> None:
-        self._reply.failures.add(request_id=rows[0].group.id, message=message, grammar_gave_up=grammar_gave_up)
+    def _fail(self, rows: list[Row], message: str, **cause: bool) -> None:
+        self._reply.failures.add(request_id=rows[0].group.id, message=message, **cause)
         self._failed.add(rows[0].group)
         for row in rows:
             self._running.release(row)

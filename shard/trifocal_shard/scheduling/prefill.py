@@ -129,7 +129,7 @@ class PrefillPlanner:
     def _token_flops(self, row: Row) -> int:
         """Return roughly what a token in the middle of the row's next chunk costs."""
         keys = row.computed + min(len(row) - row.computed, _USUAL_CHUNK_TOKENS) // 2
-        for_scoring = 0 if row.group.prompt_logprobs is None else self._limits.flops_per_scored_token
+        for_scoring = self._limits.flops_per_scored_token if row.group.scores_prompt else 0
         return self._limits.flops_per_token + self._limits.flops_per_key * keys + for_scoring
 
 

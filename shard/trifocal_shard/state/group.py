@@ -8,6 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from trifocal_proto import generate_pb2 as pb
+from trifocal_shard.sampling.output import SamplerOutput
+from trifocal_shard.state.bad_words import BadWords
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class RowGroup:
         self.id = message.id
         self.order_key = (message.order_key, message.id)  # equal keys go by arrival, as in the router
         self.caller = message.caller
+        self.cache_salt = message.cache_salt
 
         self.prompt = np.frombuffer(message.prompt, np.int32)
         self.position_ids = np.frombuffer(message.position_ids, np.int32).reshape(3, -1)  # M-RoPE: [3, prompt]
@@ -62,6 +65,11 @@ class RowGroup:
         self.biased_token_ids = np.frombuffer(message.sampling.logit_bias.token_ids, np.int32)
         self.biases = np.frombuffer(message.sampling.logit_bias.biases, np.float32)
         self.dense_biases: Tensor | None = None  # [vocabulary], which the sampler makes of many biases
+        bans = message.sampling.bans
+        self.has_bans = message.sampling.HasField("bans")
+        self.allowed_token_ids = np.frombuffer(bans.allowed_token_ids, np.int32)  # empty for all
+        self.bad_words = BadWords(np.frombuffer(word, np.int32).tolist() for word in bans.bad_words)
+        self.banned_mask: Tensor | None = None  # [vocabulary], which the sampler makes of those two
         self.max_new_tokens = message.max_new_tokens
         self.min_new_tokens = message.min_new_tokens
         self.stop_token_ids = frozenset(message.stop_token_ids)
@@ -75,7 +83,9 @@ class RowGroup:
         self.is_prompt_done = False
         self.cached_tokens = 0
         self.encoding_times: list[EncodingTime] = []  # of the images that were not cached
-        self.prompt_logprobs: list[float] | None = [] if message.prompt_logprobs else None
+        self.scores_prompt = message.HasField("prompt_logprobs")  # until it is done
+        self.prompt_top_logprobs = message.prompt_logprobs
+        self.prompt_scores: list[SamplerOutput] = []  # on the host, as far as the prompt has been computed
 
         self.row_count = 0
 

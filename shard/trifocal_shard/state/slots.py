@@ -8,7 +8,7 @@ from trifocal_shard.state.token_counts import TokenCounts
 
 # A number or a flag that is added to the message becomes a column here. A field that is unset reads as 0.
 _SAMPLING_FIELDS = [field.name for field in pb.Sampling.DESCRIPTOR.fields if field.message_type is None]
-_GROUP_FIELDS = ["min_new_tokens", "beam_candidates"]
+_GROUP_FIELDS = ["min_new_tokens", "beam_candidates", "has_bans"]
 _SETTINGS = np.dtype([(name, np.float64) for name in [*_SAMPLING_FIELDS, *_GROUP_FIELDS, "bias_count"]])
 
 

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from pydantic import ValidationError
 
 from trifocal.cli.batch_job.folder import list_images
-from trifocal.offline.inputs import image_source
+from trifocal.offline.inputs import file_source
 from trifocal_router.api.openai.request import ChatBody
 from trifocal_router.errors import InvalidRequestError, describe
 from trifocal_router.request import Request, map_sources
@@ -42,15 +42,16 @@ class Entry:
             fields["messages"] = [self._user_message(fields.get("prompt"))]
         elif shorthand:
             raise InvalidRequestError(f"`messages` cannot be combined with `{min(shorthand)}`")
+        body = {key: value for key, value in fields.items() if key not in {*_ID_KEYS, *_SHORTHAND_KEYS}}
         try:
-            request = ChatBody.model_validate(fields).to_request(generation_config)
+            request = ChatBody.model_validate(body).to_request(generation_config)
         except ValidationError as error:
             raise InvalidRequestError(describe(error)) from None
         return replace(request, prompt=map_sources(request.prompt, self._resolve_path))
 
     def _resolve_path(self, url: Any) -> Any:
         """Return a URL or a data URI as it is, and anything else as a path from the entry's folder."""
-        source = image_source(url)
+        source = file_source(url)
         return self.folder / source if isinstance(source, Path) else source
 
     def _user_message(self, prompt: Any) -> dict[str, Any]:

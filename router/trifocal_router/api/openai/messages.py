@@ -1,70 +1,90 @@
 """OpenAI's messages, and the prompt that they make."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from trifocal_router.api.fields import Items, Json
+from trifocal_router.api.fields import Fields, Items, Json
+from trifocal_router.api.openai.media_fields import ImageFields, VideoFields
+from trifocal_router.errors import InvalidRequestError
 from trifocal_router.media_settings import LOW_DETAIL_PIXELS, PixelLimits
-from trifocal_router.request import ChatPrompt, FrameSampling, ImageItem, MediaItem, VideoItem
+from trifocal_router.request import ChatPrompt, ImageItem, MediaItem, VideoItem
+
+_CACHE_HINTS = frozenset({"prompt_cache_breakpoint", "uuid"})  # our caches go by content
+_TEMPLATE_ROLES = {"developer": "system", "function": "tool"}
 
 
-class TextPart(BaseModel):
+class TextPart(Fields):
+    harmless = _CACHE_HINTS
+
     type: Literal["text"]
     text: str
 
 
-class ImageUrl(BaseModel):
+class RefusalPart(Fields):
+    type: Literal["refusal"]
+    refusal: str
+
+    @property
+    def text(self) -> str:
+        return self.refusal
+
+
+class ImageUrl(ImageFields):
     url: str
     detail: Literal["auto", "low", "high", "original"] | None = None
 
 
-class ImagePart(BaseModel):
+class ImagePart(ImageFields):
+    harmless = _CACHE_HINTS
+
     type: Literal["image_url"]
     image_url: ImageUrl | str
 
-    def to_item(self) -> ImageItem:
-        if isinstance(self.image_url, str):
-            return ImageItem(self.image_url)
-        return ImageItem(
-            self.image_url.url, PixelLimits(max_pixels=LOW_DETAIL_PIXELS if self.image_url.detail == "low" else None)
-        )
+    def to_item(self) -> MediaItem:
+        given = self.image_url
+        if isinstance(given, str):
+            return self.media_settings().apply_to_item(ImageItem(given))
+        item = ImageItem(given.url, PixelLimits(max_pixels=LOW_DETAIL_PIXELS if given.detail == "low" else None))
+        return self.media_settings().apply_to_item(given.media_settings().apply_to_item(item))
 
 
-class VideoUrl(BaseModel):
+class VideoUrl(VideoFields):
     url: str
-    fps: float | None = None
-    min_frames: int | None = None
-    max_frames: int | None = None
-    num_frames: int | None = None
 
 
-class VideoPart(BaseModel):
+class VideoPart(VideoFields):
+    harmless = _CACHE_HINTS
+
     type: Literal["video_url"]
     video_url: VideoUrl | str
 
-    def to_item(self) -> VideoItem:
-        if isinstance(self.video_url, str):
-            return VideoItem(self.video_url)
-        return VideoItem(
-            self.video_url.url,
-            FrameSampling(
-                self.video_url.fps, self.video_url.min_frames, self.video_url.max_frames, self.video_url.num_frames
-            ),
+    def to_item(self) -> MediaItem:
+        given = self.video_url
+        item = (
+            VideoItem(given) if isinstance(given, str) else given.media_settings().apply_to_item(VideoItem(given.url))
         )
+        return self.media_settings().apply_to_item(item)
 
 
-Part = TextPart | ImagePart | VideoPart
+Part = TextPart | RefusalPart | ImagePart | VideoPart
 
 
-class FunctionCall(BaseModel):
+class FunctionCall(Fields):
+    harmless = frozenset({"description", "parsed_arguments"})  # which TGI and OpenAI's SDK add to their replies
+
     name: str
     arguments: str | dict[str, Any] = "{}"
 
 
-class ToolCall(BaseModel):
+class ToolCall(Fields):
+    harmless = frozenset({"type", "index"})
+
+    id: str | int | None = None
     function: FunctionCall
 
     def for_template(self) -> Json:
@@ -73,41 +93,87 @@ class ToolCall(BaseModel):
         if isinstance(arguments, str):
             with suppress(ValueError, RecursionError):
                 arguments = json.loads(arguments)
-        return {"type": "function", "function": {"name": self.function.name, "arguments": arguments}}
+        call: Json = {"type": "function", "function": {"name": self.function.name, "arguments": arguments}}
+        return call if self.id is None else {"id": str(self.id), **call}
 
 
-class Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+class Message(Fields):
+    refused = dict.fromkeys(["audio", "tools", "task"], ())
+    harmless = frozenset({"annotations", "parsed"})  # which a reply has when it is sent back
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Items[Annotated[Part, Field(discriminator="type")]] | str | None = None
+    refusal: str | None = None
+    name: str | None = None
     tool_calls: Items[ToolCall] | None = None
+    function_call: FunctionCall | None = None
+    tool_call_id: str | int | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's newer name for it
 
     @property
     def parts(self) -> list[Part]:
-        """The content as a list of parts, which is empty only in a message that has nothing but tool calls."""
-        if not self.content:
-            return [] if self.tool_calls else [TextPart(type="text", text="")]
-        if isinstance(self.content, str):
-            return [TextPart(type="text", text=self.content)]
-        return self.content
+        parts: list[Part] = []
+        if isinstance(self.content, list):
+            parts += self.content
+        elif self.content:
+            parts.append(TextPart(type="text", text=self.content))
+        if self.refusal:
+            parts.append(RefusalPart(type="refusal", refusal=self.refusal))
+        return parts
+
+    def for_template(self, media: list[MediaItem]) -> Json:
+        """Return the message as chat templates expect it, and add its images and videos to `media`."""
+        calls = list(self.tool_calls or ())
+        if self.function_call:
+            calls.append(ToolCall(function=self.function_call))
+        thoughts = self.reasoning if self.reasoning_content is None else self.reasoning_content
+        fields = {
+            "role": _TEMPLATE_ROLES.get(self.role, self.role),
+            "content": self._content(media) or ([] if calls else ""),
+            "name": self.name,
+            "tool_calls": [call.for_template() for call in calls] or None,
+            "tool_call_id": None if self.tool_call_id is None else str(self.tool_call_id),
+            **dict.fromkeys(["reasoning_content", "reasoning", "thinking"], thoughts),  # templates differ
+        }
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def _content(self, media: list[MediaItem]) -> str | list[Json]:
+        if isinstance(self.content, str) and not self.refusal:
+            return self.content
+        content = []
+        for part in self.parts:
+            if isinstance(part, TextPart | RefusalPart):
+                content.append({"type": "text", "text": part.text})
+            else:
+                media.append(part.to_item())
+                content.append({"type": media[-1].kind})
+        return content
 
 
 def chat_prompt(messages: list[Message]) -> ChatPrompt:
-    """Return the messages as chat templates expect them, with their images and videos moved to the list of media."""
-    template_messages = []
     media: list[MediaItem] = []
-    for message in messages:
-        # Content always goes as parts: some templates cannot read a plain string, and drop it without a word.
-        content = []
-        for part in message.parts:
-            if isinstance(part, TextPart):
-                content.append({"type": "text", "text": part.text})
-            else:
-                item = part.to_item()
-                media.append(item)
-                content.append({"type": item.kind})
-        role = "system" if message.role == "developer" else message.role
-        template_message: Json = {"role": role, "content": content}
-        if message.tool_calls:
-            template_message["tool_calls"] = [call.for_template() for call in message.tool_calls]
-        template_messages.append(template_message)
-    return ChatPrompt(template_messages, media)
+    return ChatPrompt([message.for_template(media) for message in messages], media)
+
+
+def with_template_settings(prompt: ChatPrompt, kwargs: Mapping[str, Any] | None, **fields: Any) -> ChatPrompt:
+    """Return the prompt with vLLM's `chat_template_kwargs`, and with the fields that may also stand among those."""
+    variables = dict(kwargs or {}) | {name: value for name, value in fields.items() if value is not None}
+    for name in "messages", "tools", "chat_template":
+        if variables.get(name) is not None:
+            raise InvalidRequestError(f"`chat_template_kwargs.{name}` is not supported")
+        variables.pop(name, None)
+
+    adds_prompt = variables.pop("add_generation_prompt", None)
+    continues = variables.pop("continue_final_message", None)
+    for name, value in ("add_generation_prompt", adds_prompt), ("continue_final_message", continues):
+        if not isinstance(value, bool | None):
+            raise InvalidRequestError(f"`{name}` must be true or false")
+    if adds_prompt and continues:
+        raise InvalidRequestError("`add_generation_prompt` and `continue_final_message` cannot both be true")
+    return replace(
+        prompt,
+        add_generation_prompt=adds_prompt is not False,
+        continue_final_message=bool(continues),
+        template_kwargs=variables,
+    )

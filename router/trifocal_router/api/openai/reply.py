@@ -11,8 +11,9 @@ from importlib import metadata
 from typing import NamedTuple
 
 from trifocal_router.api.fields import Json
+from trifocal_router.api.media_sizes import media_sizes
 from trifocal_router.api.openai.request import Body, ChatBody, CompletionBody
-from trifocal_router.choice import Token, plain_finish
+from trifocal_router.choice import PromptToken, Token, plain_finish
 from trifocal_router.generation import Generation
 from trifocal_router.structured.tool_parser import ToolCallParser
 from trifocal_router.structured.tools import Tools
@@ -37,8 +38,10 @@ class Reply(ABC):
         self._tokenizer = generations[0].tokenizer
         self._choices_per_prompt = generations[0].params.n
         self._begun_choices: set[int] = set()
+        self._only_scores = isinstance(body, CompletionBody) and body.max_tokens == 0
+        self._said_tokens = 0  # of all choices
         self._header = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex if body.request_id is None else body.request_id}",
             "created": int(time.time()),
             "model": model_id,
             "system_fingerprint": _FINGERPRINT,
@@ -60,10 +63,11 @@ class Reply(ABC):
 
     def prompt_tokens_in_chunk(self, prompt_index: int, token: Token) -> int:
         """Return how many of the prompt's tokens the chunk for a token may list: only a choice's first does."""
-        lists_prompt = self.body.return_token_ids or self.generations[prompt_index].params.prompt_logprobs
+        lists_prompt = self.body.return_token_ids or self.generations[prompt_index].params.scores_prompt
         if not lists_prompt or prompt_index * self._choices_per_prompt + token.choice in self._begun_choices:
             return 0
-        return len(self.generations[prompt_index].prompt)
+        generation = self.generations[prompt_index]
+        return len(generation.prompt) * max(1, generation.params.listed_per_prompt_token)
 
     def chunk(self, prompt_index: int, token: Token) -> Json:
         """Return the chunk for the next token of a prompt's generation."""
@@ -73,6 +77,9 @@ class Reply(ABC):
         chunk = {**self._header, "object": self.chunk_object, "choices": [choice]}
         if is_first_chunk and len(self.generations) == 1:
             chunk |= self._prompt_fields(generation)
+        options = self.body.stream_options
+        if options and options.include_usage:
+            chunk["usage"] = self._usage(self._said_tokens) if options.continuous_usage_stats else None
         return chunk
 
     def usage_chunk(self) -> Json:
@@ -87,6 +94,10 @@ class Reply(ABC):
         is_first = index not in self._begun_choices
         self._begun_choices.add(index)
         choice: Json = {"index": index, "finish_reason": plain_finish(tokens[-1].finish), "logprobs": None}
+        if self._only_scores:
+            tokens = []
+            choice["finish_reason"] = "length"
+        self._said_tokens += len(tokens)
         if self.body.return_token_ids:
             choice["token_ids"] = [token.id for token in tokens]
         if is_first and len(self.generations) > 1:
@@ -95,24 +106,38 @@ class Reply(ABC):
         return choice
 
     def _prompt_fields(self, generation: Generation) -> Json:
-        """Return vLLM's fields about a prompt. They are in the reply, or with several prompts in each choice."""
-        fields: Json = {}
+        """Return the fields about a prompt. They are in the reply, or with several prompts in each choice."""
+        fields = media_sizes(generation.prompt)
         if self.body.return_token_ids:
             fields["prompt_token_ids"] = generation.prompt.token_ids.tolist()
         if self.body.prompt_logprobs is not None:
-            entries = [
-                {token_id: {"logprob": logprob, "decoded_token": self._tokenizer.token_text(token_id)}}
-                for token_id, logprob in generation.scored_prompt[1:]
-            ]
+            entries = [self._scored_entry(token) for token in generation.scored_prompt()[1:]]
             fields["prompt_logprobs"] = [None, *entries]
         return fields
 
+    def _scored_entry(self, token: PromptToken) -> dict[int, Json]:
+        pairs = [(token.id, token.logprob), *token.top[: self.body.prompt_logprobs]]
+        return {
+            token_id: {"logprob": logprob, "decoded_token": self._tokenizer.token_text(token_id)}
+            for token_id, logprob in pairs
+        }
+
+    def _token_name(self, token_id: int) -> str:
+        """Return what a token is called among log-probabilities."""
+        return f"token_id:{token_id}" if self.body.return_tokens_as_token_ids else self._tokenizer.token_text(token_id)
+
     def _usage_and_stages(self) -> Json:
+        generated_tokens = sum(generation.generated_tokens for generation in self.generations)
+        fields: Json = {"usage": self._usage(0 if self._only_scores else generated_tokens)}
+        if self.body.return_stages:
+            fields["stages"] = [asdict(stage) for stage in self.generations[0].timeline.stages]
+        return fields
+
+    def _usage(self, completion_tokens: int) -> Json:
         generations = self.generations
         prompt_tokens = sum(len(generation.prompt) for generation in generations)
-        completion_tokens = sum(generation.generated_tokens for generation in generations)
         images = [placed.image for generation in generations for placed in generation.prompt.images]
-        usage = {
+        return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
@@ -121,10 +146,6 @@ class Reply(ABC):
                 "image_tokens": sum(len(image.token_ids) for image in images),
             },
         }
-        fields: Json = {"usage": usage}
-        if self.body.return_stages:
-            fields["stages"] = [asdict(stage) for stage in generations[0].timeline.stages]
-        return fields
 
 
 class ChatReply(Reply):
@@ -138,6 +159,7 @@ class ChatReply(Reply):
     def __init__(self, body: ChatBody, generations: list[Generation], model_id: str, tools: Tools | None) -> None:
         super().__init__(body, generations, model_id)
         self._has_tools = tools is not None
+        self._uses_functions = body.uses_functions
         self._allows_parallel_calls = bool(tools and tools.parallel)
         self._tool_parsers: dict[int, ToolCallParser] = {}  # by choice
 
@@ -152,7 +174,7 @@ class ChatReply(Reply):
             finish = tokens[-1].finish
             message |= self._parse_tool_calls(parser, message["content"], is_last=bool(finish))
             if parser.calls and plain_finish(finish) == "stop":
-                fields["finish_reason"] = "tool_calls"
+                fields["finish_reason"] = "function_call" if self._uses_functions else "tool_calls"
         if self.body.logprobs:
             fields["logprobs"] = {"content": [self._logprobs_of(token) for token in tokens]}
         return fields
@@ -175,7 +197,9 @@ class ChatReply(Reply):
         fields: Json = {"content": parser.content[sent_content:]}
         if parser.calls and not fields["content"]:
             fields["content"] = None
-        if deltas:
+        if deltas and self._uses_functions:
+            fields["function_call"] = deltas[0]["function"]
+        elif deltas:
             fields["tool_calls"] = deltas
         return fields
 
@@ -186,7 +210,7 @@ class ChatReply(Reply):
 
     def _logprob_entry(self, token_id: int, logprob: float) -> Json:
         data = self._tokenizer.token_bytes(token_id)
-        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+        return {"token": self._token_name(token_id), "logprob": logprob, "bytes": list(data)}
 
 
 class _ListedToken(NamedTuple):
@@ -194,8 +218,8 @@ class _ListedToken(NamedTuple):
 
     id: int
     text: str  # what it adds to the choice's text
-    logprob: float | None
-    top: list[tuple[int, float]] | None  # None in the prompt
+    logprob: float | None  # None for the prompt's first
+    top: list[tuple[int, float]]
 
 
 class CompletionReply(Reply):
@@ -214,18 +238,21 @@ class CompletionReply(Reply):
         echoes_prompt = self.body.echo and is_first
         text = "".join(token.text for token in tokens)
         if echoes_prompt:
-            text = self._prompt_text(index) + text
+            text = self._prompt_text(index, generation) + text
         if self.body.logprobs is None:
             return {"text": text}
 
         listed = []
         if echoes_prompt:
-            for token_id, logprob in generation.scored_prompt:
-                listed.append(_ListedToken(token_id, self._tokenizer.token_text(token_id), logprob, None))
+            for scored in generation.scored_prompt():
+                top = scored.top[: self.body.logprobs]
+                listed.append(_ListedToken(scored.id, self._tokenizer.token_text(scored.id), scored.logprob, top))
         listed += [_ListedToken(token.id, token.text, token.logprob, token.top) for token in tokens]
         return {"text": text, "logprobs": self._logprobs(index, listed)}
 
-    def _prompt_text(self, index: int) -> str:
+    def _prompt_text(self, index: int, generation: Generation) -> str:
+        if self.body.truncate_prompt_tokens:
+            return self._tokenizer.decode(generation.prompt.token_ids.tolist())
         given = self.body.prompts[index // self._choices_per_prompt]
         return given if isinstance(given, str) else self._tokenizer.decode(given)
 
@@ -235,7 +262,7 @@ class CompletionReply(Reply):
             offsets.append(self._text_offsets[index])
             self._text_offsets[index] += len(token.text)
         return {
-            "tokens": [self._tokenizer.token_text(token.id) for token in tokens],
+            "tokens": [self._token_name(token.id) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
             "top_logprobs": [self._top_logprobs(token) for token in tokens],
             "text_offset": offsets,
@@ -243,7 +270,10 @@ class CompletionReply(Reply):
 
     def _top_logprobs(self, token: _ListedToken) -> Json | None:
         """Return the log-probabilities of the likeliest tokens in a token's place, and its own, by their text."""
-        if token.top is None:
+        if token.logprob is None:
             return None
         candidates = [*token.top, (token.id, token.logprob)]
-        return {self._tokenizer.token_text(token_id): logprob for token_id, logprob in candidates}
+        by_name: Json = {}
+        for token_id, logprob in candidates:  # of tokens that are spelled alike, such as parts of characters, the best
+            by_name.setdefault(self._token_name(token_id), logprob)
+        return by_name

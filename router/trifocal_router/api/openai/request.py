@@ -2,76 +2,95 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, StrictInt
+from pydantic import Field, StrictInt, create_model
 
-from trifocal_router.api.fields import Biases, CallerFields, Items, check_repeats, sampling_fields
-from trifocal_router.api.openai.messages import Message, TextPart, chat_prompt
+from trifocal_router.api.fields import Biases, CallerFields, Fields, Items, check_repeats, sampling_fields
+from trifocal_router.api.openai.media_fields import MediaFields
+from trifocal_router.api.openai.messages import Message, TextPart, chat_prompt, with_template_settings
+from trifocal_router.api.openai.tool_fields import ToolFields
 from trifocal_router.api.tgi.request import markdown_prompt
 from trifocal_router.errors import InvalidRequestError
-from trifocal_router.media_settings import MediaSettings, PixelLimits
 from trifocal_router.options import MAX_TOP_LOGPROBS, Options
-from trifocal_router.params import MAX_BEAM_WIDTH, Params, wants_prompt_logprobs
-from trifocal_router.request import RawPrompt, Request
-from trifocal_router.structured.formats import Format
-from trifocal_router.structured.tools import Tools
+from trifocal_router.params import MAX_BEAM_WIDTH, Params
+from trifocal_router.request import PromptT, RawPrompt, Request, salt_digest, tokens_to_keep
+from trifocal_router.structured.guided import FORMAT_FIELDS, read_format
 
 _DEFAULT_COMPLETION_TOKENS = 16
 _CHARACTERS_PER_ID = 4
+_MAX_ID_LENGTH = 256
 
 # A body takes every field of `Params` under its own name, except these.
-_ASKED_FOR_OTHERWISE = {"beam_width", "format", "top_logprobs"}
-_NOT_OFFERED = {"keep_stop_text", "processed_logprobs", "frequency_counts_prompt"}
+_ASKED_FOR_OTHERWISE = {"beam_width", "format", "top_logprobs", "keep_stop_text"}
+_NOT_OFFERED = {"processed_logprobs", "frequency_counts_prompt", "may_end_at_context"}
 _SAMPLING_NAMES = [name for name in Params.model_fields if name not in _ASKED_FOR_OTHERWISE | _NOT_OFFERED]
 _SamplingFields: Any = sampling_fields({name: name for name in _SAMPLING_NAMES})
+_UNCHECKED: Any = (Any, None)  # `read_format` checks them
+_FormatFields: Any = create_model("FormatFields", __base__=Fields, **dict.fromkeys(FORMAT_FIELDS, _UNCHECKED))
 
 
-class StreamOptions(BaseModel):
+class StreamOptions(Fields):
+    harmless = frozenset({"include_obfuscation"})
+
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
-class ProcessorOptions(BaseModel):
-    max_pixels: int | None = Field(default=None, ge=1)
-
-
-class Body(_SamplingFields, ProcessorOptions, CallerFields):
+class Body(_SamplingFields, _FormatFields, MediaFields, CallerFields):
     """What chats and completions share. A null is the same as a field left out."""
+
+    refused = {  # noqa: RUF012
+        **dict.fromkeys(["logits_processors", "logprob_token_ids", "repetition_detection", "vllm_xargs"], ()),
+        **dict.fromkeys(["kv_transfer_params", "ec_transfer_params"], ()),
+        **dict.fromkeys(["early_stopping", "return_weight_versions", "watermarking"], (False,)),
+        "thinking_token_budget": (-1,),
+        "truncation_side": ("left",),
+    }
+    harmless = frozenset(
+        {"session_id", "stream_interval", "routed_experts_prompt_start"}
+        | {"spaces_between_special_tokens"}  # a byte-level tokenizer adds none
+        | {"mm_payload", "return_mm_kwargs", "return_token_offsets"}  # for vLLM's routes that only render
+    )
 
     # The sampling fields whose form here is not that of `Params`.
     stop: Items[str] | str | None = None
     stop_token_ids: Items[int] | None = None
+    allowed_token_ids: Items[int] | None = None
+    bad_words: Items[str] | None = None
     logit_bias: Biases | None = None
-    prompt_logprobs: int | None = None
+    include_stop_str_in_output: bool | None = None
+    use_beam_search: bool | None = None
 
     model: str | None = None
+    response_format: dict[str, Any] | None = None
+    truncate_prompt_tokens: int | None = None
+    add_special_tokens: bool | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    response_format: dict[str, Any] | None = None
-    use_beam_search: bool | None = None
-    mm_processor_kwargs: ProcessorOptions | None = None
+    request_id: Annotated[str, Field(max_length=_MAX_ID_LENGTH)] | int | None = None
     return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
     return_stages: bool | None = None
 
-    @property
-    def pixel_limit(self) -> int | None:
-        """The request's `max_pixels`, which it may also give in vLLM's `mm_processor_kwargs`."""
-        if self.max_pixels or not self.mm_processor_kwargs:
-            return self.max_pixels
-        return self.mm_processor_kwargs.max_pixels
-
     def drop_inputs(self) -> bool:
-        self.model = None
-        self.logit_bias = None
-        self.response_format = None
+        for name in "model", "logit_bias", "allowed_token_ids", "mm_processor_kwargs", *FORMAT_FIELDS:
+            setattr(self, name, None)
         return super().drop_inputs()
+
+    def _with_settings(self, prompt: PromptT) -> PromptT:
+        """Return the prompt with what the body says of all its prompts."""
+        if self.add_special_tokens is not None:
+            prompt = replace(prompt, add_special_tokens=self.add_special_tokens)
+        keep_last = tokens_to_keep(self.truncate_prompt_tokens)
+        return replace(self.apply_media_settings(prompt), keep_last=keep_last, cache_salt=salt_digest(self.cache_salt))
 
     def _to_params(self, generation_config: Mapping[str, Any], **overrides: Any) -> Params:
         """Translate the sampling fields. Those of `overrides` that are not None take their place."""
         fields = {name: getattr(self, name) for name in _SAMPLING_NAMES}
         fields["stop"] = [self.stop] if isinstance(self.stop, str) else self.stop
-        fields["prompt_logprobs"] = wants_prompt_logprobs(self.prompt_logprobs)
-        fields["format"] = Format.read(self.response_format, "response_format")
+        fields["keep_stop_text"] = self.include_stop_str_in_output
+        fields["format"] = read_format({name: getattr(self, name) for name in FORMAT_FIELDS})
         fields["beam_width"] = self._beam_width()
         fields |= {name: value for name, value in overrides.items() if value is not None}
         params = Params.from_given(fields).with_defaults(generation_config)
@@ -92,26 +111,29 @@ class Body(_SamplingFields, ProcessorOptions, CallerFields):
         return width
 
 
-class Function(BaseModel):
-    name: str = Field(min_length=1)
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
+class ChatBody(Body, ToolFields):
+    refused = Body.refused | {
+        **dict.fromkeys(["audio", "moderation", "web_search_options", "chat_template", "guideline"], ()),
+        **dict.fromkeys(["echo", "return_prompt_text"], (False,)),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+    }
+    harmless = (
+        Body.harmless
+        | {"metadata", "store", "service_tier", "safety_identifier"}
+        | {"prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}  # hints for speed
+        | {"include_reasoning"}  # of a field that replies do not have
+    )
 
-
-class Tool(BaseModel):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class ChatBody(Body):
     messages: Items[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tools: Items[Tool] | None = None
-    tool_choice: Tool | str | None = None
-    parallel_tool_calls: bool | None = None
+    add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    documents: Items[dict[str, Any]] | None = None
+    reasoning_effort: Annotated[str, Field(max_length=_MAX_ID_LENGTH)] | None = None
 
     @property
     def characters(self) -> int:
@@ -121,41 +143,30 @@ class ChatBody(Body):
     def to_request(self, generation_config: Mapping[str, Any]) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("`top_logprobs` needs `logprobs` to be true")
-        prompt = replace(
-            MediaSettings(PixelLimits(max_pixels=self.pixel_limit)).apply(chat_prompt(self.messages)),
-            tools=self.offered_tools(),
-            continue_final_message=bool(self.continue_final_message),
+        prompt = replace(chat_prompt(self.messages), tools=self.offered_tools(), reasoning_effort=self.reasoning_effort)
+        prompt = with_template_settings(
+            prompt,
+            self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            documents=self.documents,
         )
         params = self._to_params(
             generation_config, max_tokens=self.max_completion_tokens, top_logprobs=self.top_logprobs
         )
-        return Request(prompt, params)
+        return Request(self._with_settings(prompt), params)
 
     def drop_inputs(self) -> bool:
         self.messages = []
-        self.tools = None
-        self.tool_choice = None
+        self.chat_template_kwargs = None
+        self.documents = None
+        self.drop_tools()
         return super().drop_inputs()
-
-    def offered_tools(self) -> Tools | None:
-        """Return the tools as `tool_choice` offers them, or None if the model is to see none."""
-        offered = [tool.model_dump(exclude_none=True) for tool in self.tools or ()]
-        choice = self.tool_choice
-        parallel = self.parallel_tool_calls is not False
-        if choice == "none":
-            return None
-        if choice in (None, "auto"):
-            return Tools(offered, parallel=parallel) if offered else None
-        if choice == "required" and offered:
-            return Tools(offered, required=offered, parallel=parallel)
-        name = choice.function.name if isinstance(choice, Tool) else choice  # TGI takes a bare name
-        for tool in offered:
-            if tool["function"]["name"] == name:
-                return Tools(offered, required=[tool], parallel=False)
-        raise InvalidRequestError(f"`tool_choice` is {name!r}, but `tools` has no such function")
 
 
 class CompletionBody(Body):
+    refused = Body.refused | {"prompt_embeds": ()}
+
     prompt: str | Items[str] | Items[StrictInt] | Items[Items[StrictInt]]
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool | None = None
@@ -184,8 +195,10 @@ class CompletionBody(Body):
         overrides = {"top_logprobs": self.logprobs}
         if self.max_tokens is None:
             overrides["max_tokens"] = _DEFAULT_COMPLETION_TOKENS
+        elif self.max_tokens == 0 and not self.min_tokens:
+            overrides["max_tokens"] = 1  # which the prompt's last step makes at no cost, and the reply leaves out
         if self.echo and self.logprobs is not None:
-            overrides["prompt_logprobs"] = True
+            overrides["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
         params = self._to_params(generation_config, **overrides)
         if self.echo or (self.return_token_ids and len(self.prompts) > 1):
             characters = sum(
@@ -199,7 +212,7 @@ class CompletionBody(Body):
                 prompt = markdown_prompt(given, image_marker, options.max_images)
             else:
                 prompt = RawPrompt("", token_ids=given)
-            requests.append(Request(MediaSettings(PixelLimits(max_pixels=self.pixel_limit)).apply(prompt), params))
+            requests.append(Request(self._with_settings(prompt), params))
         return requests
 
     def drop_inputs(self) -> bool:

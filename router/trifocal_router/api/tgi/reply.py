@@ -3,6 +3,7 @@
 from functools import partial
 
 from trifocal_router.api.fields import Json
+from trifocal_router.api.media_sizes import media_sizes
 from trifocal_router.api.tgi.request import GenerateBody
 from trifocal_router.choice import Choice, Token
 from trifocal_router.generation import Generation
@@ -16,7 +17,7 @@ def whole_reply(body: GenerateBody, generation: Generation) -> Json:
     reply: Json = {"generated_text": _generated_text(body, best)}
     if body.parameters.details or body.parameters.decoder_input_details:
         reply["details"] = _details(generation, best) | _other_sequences(body, generation, others)
-    return reply
+    return reply | media_sizes(generation.prompt)
 
 
 def token_event(body: GenerateBody, generation: Generation, token: Token, index: int) -> Json:
@@ -34,6 +35,7 @@ def token_event(body: GenerateBody, generation: Generation, token: Token, index:
                 "input_length": len(generation.prompt),
                 **_other_sequences(body, generation, others),
             }
+        event |= media_sizes(generation.prompt)
     return event
 
 
@@ -52,7 +54,7 @@ def _summary(generation: Generation, choice: Choice) -> Json:
 
 def _details(generation: Generation, choice: Choice) -> Json:
     details = _summary(generation, choice)
-    details["prefill"] = _prefill_tokens(generation) if generation.params.prompt_logprobs else []
+    details["prefill"] = _prefill_tokens(generation) if generation.params.scores_prompt else []
     details["tokens"] = [_token_entry(generation, token.id, token.logprob, token.text) for token in choice.tokens]
     if generation.params.top_logprobs:
         details["top_tokens"] = [_top_tokens(generation, token) for token in choice.tokens]
@@ -71,8 +73,8 @@ def _other_sequences(body: GenerateBody, generation: Generation, others: list[Ch
 
 def _prefill_tokens(generation: Generation) -> list[Json]:
     return [
-        {"id": token_id, "text": generation.tokenizer.token_text(token_id), "logprob": logprob}
-        for token_id, logprob in generation.scored_prompt
+        {"id": token.id, "text": generation.tokenizer.token_text(token.id), "logprob": token.logprob}
+        for token in generation.scored_prompt()
     ]
 
 

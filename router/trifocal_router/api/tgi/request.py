@@ -11,7 +11,7 @@ from trifocal_router.errors import InvalidRequestError
 from trifocal_router.media_settings import MediaSettings, PixelLimits
 from trifocal_router.options import Options
 from trifocal_router.params import MAX_BEAM_WIDTH, Params
-from trifocal_router.request import ImageItem, RawPrompt, Request
+from trifocal_router.request import ImageItem, RawPrompt, Request, salt_digest
 from trifocal_router.structured.formats import Format
 
 _MARKDOWN_IMAGE = re.compile(r"!\[\]\((?=(?:data|https?):)")  # up to its URL
@@ -42,6 +42,7 @@ class Parameters(_SamplingFields):
     details: bool = False
     decoder_input_details: bool = False
     grammar: dict[str, Any] | None = None
+    min_pixels: int | None = Field(default=None, ge=1)
     max_pixels: int | None = Field(default=None, ge=1)
     watermark: bool = False
 
@@ -82,7 +83,7 @@ class Parameters(_SamplingFields):
         else:
             fields["beam_width"] = None
             fields["best_of"] = self.best_of or None
-        fields["prompt_logprobs"] = self.decoder_input_details and options.prefill_logprobs
+        fields["prompt_logprobs"] = 0 if self.decoder_input_details and options.prefill_logprobs else None
         fields["format"] = Format.read(self.grammar, "grammar")
         fields["keep_stop_text"] = True
         fields["processed_logprobs"] = True
@@ -115,6 +116,8 @@ class Parameters(_SamplingFields):
 
 
 class GenerateBody(CallerFields):
+    harmless = frozenset({"stream"})  # the route decides
+
     inputs: str
     # As in TGI, a body with no `parameters` samples, while `{}` is greedy.
     parameters: Parameters = Field(default_factory=lambda: Parameters(do_sample=True))
@@ -130,7 +133,8 @@ class GenerateBody(CallerFields):
     def to_prompt(self, image_marker: str, options: Options) -> RawPrompt:
         """Return the whole prompt, before any truncation."""
         prompt = markdown_prompt(self.inputs, image_marker, options.max_images)
-        return MediaSettings(PixelLimits(max_pixels=self.parameters.max_pixels)).apply(prompt)
+        prompt = replace(prompt, cache_salt=salt_digest(self.cache_salt))
+        return MediaSettings(PixelLimits(self.parameters.min_pixels, self.parameters.max_pixels)).apply(prompt)
 
     def drop_inputs(self) -> bool:
         self.parameters.grammar = None

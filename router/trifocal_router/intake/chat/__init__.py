@@ -1,0 +1,1 @@
+"""Turns a chat into the text of a prompt, with the checkpoint's template."""

@@ -1,0 +1,73 @@
+"""Copies of the images, arrays and files that a caller hands over, which it may change before intake reads them.
+
+A generator over a TIFF's pages, or over a camera's frames, yields the same object again and again.
+"""
+
+import operator
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+import numpy as np
+from PIL import Image
+
+from trifocal_router.errors import InvalidRequestError
+from trifocal_router.intake.media.images import FORMATS
+
+T = TypeVar("T")
+
+_MAX_COPIED_FILE_BYTES = 32 << 20  # a larger file, such as a film, is read where it is
+
+# By the id of the original. Many prompts about one image then share one copy, for as long as it stays the same.
+_latest_copies: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_lock = threading.Lock()
+
+
+def snapshot_array(array: np.ndarray) -> np.ndarray:
+    return _shared(array, array.copy(), np.array_equal)
+
+
+def snapshot_image(image: Image.Image) -> Image.Image:
+    try:
+        copy = image.copy()
+    except Exception as error:  # a damaged or closed file can make a decoder raise anything
+        raise InvalidRequestError(f"invalid image: it cannot be decoded, or its file is closed: {error!r}") from error
+    return _shared(image, copy, operator.eq)
+
+
+def snapshot_file(path: Path) -> bytes | Path:
+    """Return a file's content. If it is large or cannot be read, return its path, and leave any error to intake."""
+    with suppress(OSError, ValueError):
+        if path.is_file() and path.stat().st_size <= _MAX_COPIED_FILE_BYTES:
+            return path.read_bytes()
+    return path
+
+
+def undecoded_file(image: Image.Image) -> bytes | None:
+    """Return the content of the file behind an image that is opened but not decoded, or else None.
+
+    To decode the caller's object would leave its pixels in their list, and 10,000 photos would not fit in memory.
+    """
+    file = getattr(image, "fp", None)
+    if file is None or getattr(file, "closed", False) or image.format not in [*FORMATS, "MPO"]:
+        return None
+    is_undecoded = getattr(image, "tile", None) or image.format in ("WEBP", "AVIF")
+    if not is_undecoded or image.tell() != 0 or getattr(image, "decoderconfig", None):  # a later frame, or a draft
+        return None
+    position = file.tell()
+    file.seek(0)
+    content = file.read()
+    file.seek(position)
+    return content
+
+
+def _shared(original: Any, copy: T, are_equal: Callable[[T, T], bool]) -> T:
+    with _lock:
+        earlier = _latest_copies.get(id(original))
+        if type(earlier) is type(copy) and are_equal(earlier, copy):
+            return earlier
+        _latest_copies[id(original)] = copy
+    return copy
