@@ -10,6 +10,7 @@ from tests.support.pictures import picture
 from tests.support.prompts import build_prompt
 from tests.support.twins import TWINS
 from trifocal_models.loading.checkpoint import Checkpoint
+from trifocal_models.processor import PixelLimits, UnusableMediaError
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.options import Options
@@ -76,10 +77,28 @@ def test_the_limit_for_a_phone_photo_on_qwen(real_metadata, max_pixels, on_cpu, 
     assert len(processor.prepare(Image.new("RGB", (4000, 3000))).token_ids) == tokens
 
 
+def test_the_default_on_a_cpu_does_not_raise_a_checkpoints_lower_limit(qwen):
+    asked = chat(picture(0, 1000, 1000))
+    expected = Oracle(qwen).inputs(asked)["input_ids"][0].tolist()
+    assert build_prompt(builder_of(qwen, on_cpu=True), asked).token_ids.tolist() == expected
+
+
+def test_min_pixels_holds_or_is_refused(pair):
+    processor, image = pair[0].processor, picture(0, 30, 30)
+    largest = processor.prepare(picture(0, 2000, 2000)).size
+    least = largest.width * largest.height // 2
+    size = processor.prepare(image, PixelLimits(min_pixels=least)).size
+    assert size.width * size.height >= least
+    with pytest.raises(UnusableMediaError, match="`min_pixels` is 1000000000, but"):
+        processor.prepare(image, PixelLimits(min_pixels=10**9))
+
+
 def test_a_request_cannot_raise_the_limit(pair):
     processor, image = pair[0].processor, picture(0, 300, 200)
-    assert processor.prepare(image, 10**400).digest == processor.prepare(image).digest
-    assert len(processor.prepare(image, 3200).token_ids) < len(processor.prepare(image).token_ids)
+    assert processor.prepare(image, PixelLimits(max_pixels=10**400)).digest == processor.prepare(image).digest
+    assert len(processor.prepare(image, PixelLimits(max_pixels=3200)).token_ids) < len(
+        processor.prepare(image).token_ids
+    )
 
 
 def test_an_extreme_aspect_ratio_is_refused(qwen):
