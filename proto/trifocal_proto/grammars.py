@@ -24,5 +24,10 @@ def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
 
 def grammar_error(matcher: LLMatcher) -> str:
     """Return, on one line, why the matcher is in an error state, or an empty string if it is not."""
-    reason, *_ = _LISTING.split(matcher.get_error())
+    return one_line(matcher.get_error())
+
+
+def one_line(error: str) -> str:
+    """Return one of llguidance's errors without its listing of the grammar."""
+    reason, *_ = _LISTING.split(error)
     return " ".join(reason.split())[-_MAX_ERROR_CHARACTERS:]

@@ -5,16 +5,19 @@ import secrets
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.choice import Choice, Finish, PromptToken, Token
+from trifocal_router.errors import InvalidRequestError
 from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.intake.pieces import Prompt
 from trifocal_router.params import Params
 from trifocal_router.structured.grammar import Grammar
 from trifocal_router.structured.grammar_cache import GrammarLease
+from trifocal_router.structured.repeats import RepeatFilter
 from trifocal_router.telemetry import metrics
 from trifocal_router.telemetry.timeline import Timeline
 from trifocal_router.text.detokenizer import Detokenizer, spelled_stop_ids
@@ -60,6 +63,8 @@ class Generation:
         self.choices = [Choice(index, (seed + index * _SEED_STRIDE) % 2**64) for index in range(choice_count)]
         drops_first_space = prompt.supplies_space and not grammar_lease
         self._detokenizers = [Detokenizer(params, tokenizer, drops_first_space) for _ in self.choices]
+        places = self.grammar.places if self.grammar else None
+        self._repeat_filters = [RepeatFilter(places) for _ in self.choices] if places else []
 
         # Known when the prompt is done for the first time.
         self.cached_tokens: int | None = None
@@ -119,6 +124,13 @@ class Generation:
         if choice.finish:  # the shard has yet to hear of the stop string
             return None
         token = self._detokenizers[choice.index].add(message)
+        if self._repeat_filters:
+            try:
+                text = self._repeat_filters[choice.index].add(token.text, is_last=token.finish is not None)
+            except InvalidRequestError as error:
+                self.end(error)
+                return None
+            token = replace(token, text=text)
         choice.tokens.append(token)
         self.timeline.note_token(choice.index, is_streamed=not self.params.beam_width)
         self._undelivered.append(token)

@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal
 import pytest
 from llguidance import LLTokenizer
 from pydantic import BaseModel, Field
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import models
 
+from tests.support.grammars import byte_level_json, byte_tokenizer_json
 from trifocal_proto.grammars import compile_grammar, grammar_error
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.structured import trial
@@ -78,20 +79,6 @@ def ordinary_grammars():
         **{regex: of_regex(regex) for regex in regexes},
         "tools": Tools(offered, offered).grammar(lambda tag: list(tag.encode()), 64),
     }
-
-
-def byte_level_json(model):
-    """Return the tokenizer of a BPE model, with three special tokens after the model's own, as Qwen has."""
-    tokenizer = Tokenizer(model)
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
-    return tokenizer.to_str()
-
-
-def byte_tokenizer_json():
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    return byte_level_json(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,23 @@ from typing import Any
 
 from trifocal_router.params import Params
 from trifocal_router.request import tokens_to_keep
-from trifocal_router.structured.formats import Format
+from trifocal_router.structured.guided import read_format
+
+_FORMAT_FIELDS = ("response_format", "structured_outputs", "guided_decoding")
+
+
+@dataclass
+class StructuredOutputsParams:
+    """What an answer must look like. Give one of the first five fields; the last three go with JSON."""
+
+    json: str | dict[str, Any] | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None  # GBNF or Lark
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
 
 
 @dataclass(kw_only=True)
@@ -40,6 +56,8 @@ class SamplingParams:
     logprobs: int | None = None  # report each token's log-probability, and those of this many likeliest tokens
     prompt_logprobs: int | None = None  # the same for the prompt's tokens
     response_format: dict[str, Any] | None = None
+    structured_outputs: StructuredOutputsParams | dict[str, Any] | None = None
+    guided_decoding: StructuredOutputsParams | dict[str, Any] | None = None  # vLLM's older name for the same
 
     def __post_init__(self) -> None:
         translate(self)
@@ -59,6 +77,7 @@ class BeamSearchParams:
     skip_special_tokens: bool = True
     response_format: dict[str, Any] | None = None
     allowed_token_ids: list[int] | None = None
+    structured_outputs: StructuredOutputsParams | dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         translate(self)
@@ -68,7 +87,7 @@ def translate(params: SamplingParams | BeamSearchParams) -> Params:
     """Return the settings as the router's `Params`, which checks them. Fields go by name, except those below."""
     fields = asdict(params)
     fields["may_end_at_context"] = True
-    fields["format"] = Format.read(fields.pop("response_format"), "response_format")
+    fields["format"] = read_format({name: fields.pop(name, None) for name in _FORMAT_FIELDS})
     if isinstance(params, BeamSearchParams):
         fields["n"] = params.beam_width
     else:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from trifocal_router.errors import InvalidRequestError
+from trifocal_router.structured.gbnf import lark_string
 
 _JSON_WHITESPACE = r"[ \n\t]{1,24}"  # between two tokens of JSON. A weak model would otherwise never leave it.
 _MAX_GRAMMAR_CHARACTERS = 1 << 20
+SETTINGS_KEY = "x-trifocal"  # under which a schema carries what its translation needs to know
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,14 @@ class Format:
         )
 
     def grammar(self, max_depth: int) -> str:
-        """Return the grammar of the answers that have this format."""
+        """Return the grammar of the answers that have this format, as its trial takes it."""
         if self.rules is not None:
             return sanitize(self.rules)
         if self.choices is not None:
-            return sanitize(f"start: CHOICE\nCHOICE: {_alternatives(self.choices)}")
+            return sanitize(f"start: CHOICE\nCHOICE: {' | '.join(map(lark_string, self.choices))}")
         if self.regex is None:
-            return sanitize(f"start: {json_rule(self.schema or {}, max_depth, self.whitespace, self.closed_objects)}")
+            rule = json_rule(self.schema or {}, max_depth, "", self.whitespace, self.closed_objects)
+            return sanitize(f"start: {rule}")
         from llguidance import regex_to_lark  # here, as most servers never need it
 
         pattern = regex_to_lark(sanitize(_without_anchors(self.regex)), use_ascii="d")
@@ -62,15 +65,18 @@ class Format:
 
 
 def json_rule(
-    schema: Mapping[str, Any], max_depth: int, whitespace: str = _JSON_WHITESPACE, closed_objects: bool = False
+    schema: Mapping[str, Any],
+    max_depth: int,
+    function: str = "",
+    whitespace: str = _JSON_WHITESPACE,
+    closed_objects: bool = False,
 ) -> str:
-    """Return the body of a Lark rule that matches the JSON values of a schema."""
+    """Return the body of a Lark rule that matches the JSON values of a schema, or of a function's parameters."""
     check_depth(schema, max_depth)
-    if closed_objects:
-        raise InvalidRequestError("`disable_additional_properties` is not supported")
     spacing = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
     options = {**spacing, "coerce_one_of": True}  # pydantic's unions are `oneOf`
-    return "%json " + json.dumps({**schema, "x-guidance": options})
+    settings = {"function": function, "closed_objects": closed_objects}
+    return "%json " + json.dumps({**schema, "x-guidance": options, SETTINGS_KEY: settings})
 
 
 def check_depth(schema: Any, limit: int) -> None:
@@ -92,11 +98,6 @@ def sanitize(grammar: str) -> str:
     if len(grammar) > _MAX_GRAMMAR_CHARACTERS:
         raise InvalidRequestError(f"grammar is not valid: it is longer than {_MAX_GRAMMAR_CHARACTERS} characters")
     return grammar.encode(errors="replace").decode()
-
-
-def _alternatives(choices: tuple[str, ...]) -> str:
-    """Return Lark that matches any one of the texts. Its string literals are those of JSON."""
-    return json.dumps(choices, separators=(" | ", ":"))[1:-1]
 
 
 def _without_anchors(regex: str) -> str:

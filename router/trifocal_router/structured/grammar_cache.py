@@ -7,6 +7,7 @@ the requests whose copy fails go on with a fresh one: at first together, and if 
 
 import asyncio
 import hashlib
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -29,7 +30,9 @@ _NEEDED_BYTES = 512 << 20  # a budget for the grammars that requests need
 _IDLE_BYTES = 64 << 20
 _MAX_IDLE = 128
 _MAX_IDLE_TOKENS = 2048  # that a copy may have served, and still be kept without a user
-_MAX_TRIAL_RESULTS = 1024
+_TRIAL_RESULTS_BYTES = 32 << 20
+_MIN_RESULT_BYTES = 16 << 10
+_PLACE_BYTES = 200  # of a place, and of each of its properties
 
 
 class GrammarShard(Protocol):
@@ -132,7 +135,7 @@ class GrammarCache:
         self._entries: dict[_Entry, None] = {}  # oldest first
         self._offered: dict[_Source, _Entry] = {}  # those that new requests may use
         self._idle: OrderedDict[_Entry, Grammar] = OrderedDict()  # offered, compiled, and with no user; oldest first
-        self._trial_results: LRUCache[bytes, TrialResult] = LRUCache(_MAX_TRIAL_RESULTS)  # by text digest and salt
+        self._trial_results: LRUCache[bytes, TrialResult] = LRUCache(_TRIAL_RESULTS_BYTES, _size)  # by digest and salt
         self._ids = count(1)
         self._shard: GrammarShard | None = None
         self._shard_changed = asyncio.Event()
@@ -259,7 +262,7 @@ class GrammarCache:
         self.shard_calls += 1
         entry.is_in_shard_call = True
         try:
-            complaint = await shard.compile(entry.source.text, grammar.id)
+            complaint = await shard.compile(grammar.lark or entry.source.text, grammar.id)
         finally:
             entry.is_in_shard_call = False
         if complaint:
@@ -304,3 +307,10 @@ class GrammarCache:
         self._withdraw(entry)
         self._idle.pop(entry, None)
         self._entries.pop(entry, None)
+
+
+def _size(result: TrialResult) -> int:
+    """Return roughly how many bytes a result takes, up to what the cache of them can hold."""
+    places = [place for places in (result.places or {}).values() for place in places]
+    steps = sum(1 + len(place.properties) for place in places)
+    return min(_MIN_RESULT_BYTES + sys.getsizeof(result.lark) + steps * _PLACE_BYTES, _TRIAL_RESULTS_BYTES)

@@ -26,6 +26,7 @@ _FLAGS = ("json_object", "disable_any_whitespace", "disable_additional_propertie
 _BACKEND_KEYS = ("backend", "_backend", "backend_was_auto", "_backend_was_auto", "disable_fallback")
 _KEYS = {*_CONSTRAINTS, *_JSON_OPTIONS, *_BACKEND_KEYS} - {"response_format"}
 _MAX_QUOTED_CHARACTERS = 100
+_MAX_CHOICES = 100_000
 
 
 class _Setting(NamedTuple):
@@ -122,11 +123,22 @@ def _read_constraint(setting: _Setting) -> Format | None:
 def _text(setting: _Setting) -> str:
     if not isinstance(setting.value, str):
         raise InvalidRequestError(f"`{setting.name}` must be a string")
+    _check_characters(setting.value, setting.name)
     return setting.value
 
 
 def _choices(setting: _Setting) -> tuple[str, ...]:
     choices = setting.value
-    if not isinstance(choices, list | tuple) or set(map(type, choices)) != {str}:
+    if isinstance(choices, list | tuple) and len(choices) > _MAX_CHOICES:
+        raise InvalidRequestError(f"`{setting.name}` may have at most {_MAX_CHOICES} strings. Given: {len(choices)}")
+    if not isinstance(choices, list | tuple) or not choices or not all(isinstance(each, str) for each in choices):
         raise InvalidRequestError(f"`{setting.name}` must be a list of one or more strings")
+    _check_characters("".join(choices), setting.name)
     return tuple(choices)
+
+
+def _check_characters(text: str, name: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequestError(f"`{name}` has half of a surrogate pair, which no answer can hold") from None

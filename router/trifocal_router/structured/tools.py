@@ -68,5 +68,5 @@ def _call_rule(function: dict[str, Any], max_depth: int) -> str:
     """Return Lark for a call of one function, from after the opening tag to the end of its arguments."""
     header = f'\n{{"name": {json.dumps(function["name"])}, "arguments": '
     schema = function.get("parameters") or {"additionalProperties": False}
-    arguments = json_rule(schema | {"type": "object"}, max_depth)
+    arguments = json_rule(schema | {"type": "object"}, max_depth, function["name"])
     return f"{json.dumps(header)} {arguments}"

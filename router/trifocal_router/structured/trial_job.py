@@ -1,4 +1,4 @@
-"""A grammar's trial, as the worker process runs it: compile the grammar, and walk through a few random answers."""
+"""A grammar's trial, as the worker process runs it: translate and compile it, and walk through a few random answers."""
 
 import random
 import re
@@ -11,6 +11,9 @@ import psutil
 from llguidance import LLMatcher, LLTokenizer
 
 from trifocal_proto.grammars import compile_grammar, grammar_error
+from trifocal_router.errors import InvalidRequestError
+from trifocal_router.structured.repeats import Places
+from trifocal_router.structured.translation import translate
 from trifocal_router.worker_process import private_bytes
 
 _STACK_BYTES = 4 << 20  # less than a shard compiles with, so that what passes here cannot overflow there
@@ -45,6 +48,8 @@ class TrialResult(NamedTuple):
     mask_seconds: float  # mean CPU time of a later mask, with consuming its token
     memory_bytes: int  # roughly what the compiled grammar keeps
     growth_bytes: int = 0  # roughly what answers will add to that; 0 if it is little
+    lark: str = ""  # the grammar's translation, if that differs from it
+    places: Places | None = None
 
 
 class GrammarTester:
@@ -68,14 +73,19 @@ class GrammarTester:
             return thread.submit(self._try, job).result()
 
     def _try(self, job: TrialJob) -> TrialResult | str:
+        try:
+            translation = translate(job.grammar, self._tokenizer)
+        except InvalidRequestError as refusal:
+            return str(refusal)
+
         process = psutil.Process()
         memory_before = private_bytes(process)
         started = time.thread_time()  # the process's clock moves only in ticks while a CPU timer runs
-        compiled = compile_grammar(self._tokenizer, job.grammar)
+        compiled = compile_grammar(self._tokenizer, translation.lark)
         compile_seconds = time.thread_time() - started
         memory_compiled = private_bytes(process)
         if compiled.is_error():
-            return grammar_error(compiled)
+            return translation.explain(grammar_error(compiled))
 
         # The walks stop well before the job's limit, so that a slow grammar is measured rather than killed.
         seconds_left = job.cpu_seconds - time.process_time()
@@ -97,6 +107,8 @@ class GrammarTester:
             mask_seconds=sum(step_seconds) / len(step_seconds),
             memory_bytes=max(memory_compiled - memory_before, _MIN_MEMORY_BYTES),
             growth_bytes=_expected_growth(private_bytes(process) - memory_compiled, walked_share),
+            lark="" if translation.lark == job.grammar else translation.lark,
+            places=translation.places or None,
         )
 
     def _walk(self, matcher: LLMatcher, rng: random.Random, deadline: float) -> list[float]:

@@ -1,0 +1,1 @@
+"""JSON schemas as pydantic, zod and OpenAPI write them, put in the terms that llguidance enforces."""
