@@ -92,9 +92,9 @@ async def test_float16_with_an_enlarged_vocabulary(family, is_tied, request, tmp
 def test_the_template_and_the_image_settings_are_found_in_any_of_their_files(qwen, tmp_path):
     twins.write_json(tmp_path, "tokenizer_config.json", {"chat_template": [{"name": "default", "template": "third"}]})
     assert Checkpoint(tmp_path).chat_template == "third"
-    twins.write_json(tmp_path, "chat_template.json", {"chat_template": "second"})
+    (tmp_path / "chat_template.jinja").write_text("second")
     assert Checkpoint(tmp_path).chat_template == "second"
-    (tmp_path / "chat_template.jinja").write_text("first")
+    twins.write_json(tmp_path, "chat_template.json", {"chat_template": "first"})
     assert Checkpoint(tmp_path).chat_template == "first"
     twins.write_json(tmp_path, "processor_config.json", {"image_processor": Checkpoint(qwen).image_config})
     assert Checkpoint(tmp_path).image_config == Checkpoint(qwen).image_config

@@ -185,9 +185,9 @@ def test_an_image_is_seen_at_the_size_of_transformers_and_the_reply_says_so(ask,
     assert (reply.image_sizes, reply.choices[0].token_ids) == (sizes, generated_by(oracle))
     assert ask([image_part(**limits)], max_tokens=1).image_sizes == sizes
     assert next(iter(ask(stream=True, max_tokens=1, **limits))).image_sizes == sizes
-    body = {"inputs": f"![]({data_uri(IMAGE)})", "parameters": {"max_new_tokens": 1} | limits}
-    assert server.http.post("/generate", json=body).json()["image_sizes"] == sizes
-    assert server.events("/generate_stream", body)[-1]["image_sizes"] == sizes
+    body = {"inputs": f"![]({data_uri(IMAGE)})", "parameters": {"max_new_tokens": 1, "details": True} | limits}
+    assert server.http.post("/generate", json=body).json()["details"]["image_sizes"] == sizes
+    assert server.events("/generate_stream", body)[-1]["details"]["image_sizes"] == sizes
 
 
 def test_each_field_for_a_videos_frames_takes_effect(ask):

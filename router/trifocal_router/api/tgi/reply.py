@@ -17,7 +17,8 @@ def whole_reply(body: GenerateBody, generation: Generation) -> Json:
     reply: Json = {"generated_text": _generated_text(body, best)}
     if body.parameters.details or body.parameters.decoder_input_details:
         reply["details"] = _details(generation, best) | _other_sequences(body, generation, others)
-    return reply | media_sizes(generation.prompt)
+        reply["details"] |= media_sizes(generation.prompt)
+    return reply
 
 
 def token_event(body: GenerateBody, generation: Generation, token: Token, index: int) -> Json:
@@ -34,8 +35,8 @@ def token_event(body: GenerateBody, generation: Generation, token: Token, index:
                 **_summary(generation, best),
                 "input_length": len(generation.prompt),
                 **_other_sequences(body, generation, others),
+                **media_sizes(generation.prompt),
             }
-        event |= media_sizes(generation.prompt)
     return event
 
 

@@ -13,8 +13,12 @@ from trifocal_router.intake.chat.sandbox import compile_template
 from trifocal_router.intake.chat.turns import Turn, append_text, read_turns
 from trifocal_router.text.tokenizer import Tokenizer
 
-_MARK_DIGITS = 7
-_PRINTED_PART = r"""(?i)type['"]:\s*['"]text['"],\s*['"]text['"]:\s*['"]"""  # up to its text
+# Numbers that no request or template has.
+_MARK = str(10**20 + secrets.randbelow(10**20))
+_END_MARK = str(10**20 + secrets.randbelow(10**20))
+_NUMBER_DIGITS = 7
+_STAND_IN = re.compile(rf"{_MARK}(\d{{{_NUMBER_DIGITS}}})")
+_IN_PRINTED_PART = re.compile(rf"""type['"]:\s*['"]text['"],\s*['"]text['"]:\s*['"]{_MARK}""", re.IGNORECASE)
 _QUESTION = {"role": "user", "content": "x"}
 _CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {}}}
 # For each role, a chat in which that role's form of content is tried. Later ones rely on what earlier ones have shown.
@@ -56,8 +60,7 @@ class Renderer:
         if not continues:
             return self._render(turns, variables)
         # The template would close the last message, so the text is cut at a mark that is put at its end.
-        mark = _new_mark()
-        text, found, rest = self._render(append_text(turns, f"{mark} "), variables).rpartition(mark)
+        text, found, rest = self._render(append_text(turns, f"{_END_MARK} "), variables).rpartition(_END_MARK)
         if not found:
             raise InvalidRequestError("`continue_final_message` does not work with this model's chat template")
         is_trimmed = not rest.startswith(" ")
@@ -113,7 +116,6 @@ class _StandIns:
     """Numbers that take the place of a chat's texts. Digits come through any filter that a template applies."""
 
     def __init__(self) -> None:
-        self._mark = _new_mark()
         self._names: list[str] = []  # of what each stands for
 
     def replace_in(self, turn: Turn) -> Turn:
@@ -131,18 +133,12 @@ class _StandIns:
 
     def first_lost(self, text: str) -> str | None:
         """Name the first text whose stand-in is missing, or stands only in a list of parts that was printed whole."""
-        text = re.sub(_PRINTED_PART + self._mark, "", text)
-        numbers = re.findall(rf"{self._mark}(\d{{{_MARK_DIGITS}}})", text)
-        shown = set(map(int, numbers))
+        shown = set(map(int, _STAND_IN.findall(_IN_PRINTED_PART.sub("", text))))
         return next((name for number, name in enumerate(self._names) if number not in shown), None)
 
     def _new(self, name: str) -> str:
         self._names.append(name)
-        return f"{self._mark}{len(self._names) - 1:0{_MARK_DIGITS}}"
-
-
-def _new_mark() -> str:
-    return str(10**20 + secrets.randbelow(10**20))
+        return f"{_MARK}{len(self._names) - 1:0{_NUMBER_DIGITS}}"
 
 
 def _with_thoughts(turn: Turn) -> Turn:
