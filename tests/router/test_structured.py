@@ -202,6 +202,16 @@ async def test_tools_in_the_real_template_of_qwen3(real_metadata, tmp_path):
     async with running(tmp_path) as engine:
         body = ChatBody(messages=messages[:1], tools=TOOLS, tool_choice="wait", max_tokens=60)
         (choice,) = (await finished(engine, body.to_request({}))).choices
+
+        # A strict tool leaves free text as it is, and holds a call that the model begins to the schema.
+        def ask(strict, **fields):
+            tools = [{"function": {"name": "wait", "strict": strict}}]
+            body = ChatBody(messages=messages[:1], tools=tools, seed=1, temperature=1, max_tokens=60, **fields)
+            return finished(engine, body.to_request({}))
+
+        assert outcome(await ask(strict=True)) == outcome(await ask(strict=False))
+        eager = await ask(strict=True, logit_bias={tokenizer.convert_tokens_to_ids("<tool_call>"): 100})
+        assert eager.choices[0].text.startswith('<tool_call>\n{"name": "wait", "arguments": {')
     assert choice.token_ids[0] == tokenizer.convert_tokens_to_ids("<tool_call>")
     assert re.fullmatch(r'<tool_call>\n{"name": "wait", "arguments": {\s*}}\n</tool_call>', choice.text)
 

@@ -63,15 +63,23 @@ def test_the_forms_of_a_line(qwen, tmp_path, forked_shards, url_of_a_host_that_i
         {"custom_id": "y", "method": "POST", "body": {"messages": messages}},
     ]
     bad = [{"img": "a.png"}, {"image": "missing.png"}, {"image": "a.png", "top_p": 7}, [1]]
+    tool = {"function": {"name": "look"}}
+    detailed = {"id": "detailed", "messages": messages, "tools": [tool], "tool_choice": tool, "logprobs": True}
     source = tmp_path / "in"
     unreachable = json.dumps({"id": "down", "image": url_of_a_host_that_is_down})
-    source.write_text("\n".join([*map(json.dumps, good + bad), "{", unreachable]))
+    source.write_text(
+        "\n".join([*map(json.dumps, good + bad), "{", unreachable, json.dumps(detailed | {"max_tokens": 200})])
+    )
     defaults = {"prompt": "What?", "max_tokens": 5, "temperature": 0}
     assert not run_job(Options(str(qwen), device="cpu"), source, tmp_path / "out", defaults)
     answers = {record.pop("id"): record for record in records(tmp_path / "out")}
     assert answers["x"] == answers["x#2"] == answers[3] == answers["y"] and answers["x"]["completion_tokens"] == 5
     for id_, cause in {5: "`img`", 6: "missing.png", 7: "`top_p`", 8: "not a JSON object", 9: "not JSON"}.items():
         assert cause in answers[id_]["error"]
+    assert answers["x"]["image_sizes"] == [{"width": 84, "height": 56}] and "reply" not in answers["x"]
+    (choice,) = answers["detailed"]["reply"]["choices"]
+    assert choice["message"]["tool_calls"][0]["function"]["name"] == "look"
+    assert sum(token["logprob"] for token in choice["logprobs"]["content"]) == answers["detailed"]["logprob"]
     assert "the connection to 127.0.0.1 failed" in answers["down"]["error"]
     assert answers["down"]["retryable"]
 

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -17,11 +17,15 @@ from trifocal.cli.batch_job.output import OutputFile, Record, answer_record, err
 from trifocal.cli.errors import CommandError
 from trifocal.cli.flags import LOG_LEVEL, OPTION_FLAGS, Command, Flag
 from trifocal.offline.background import BackgroundEngine
+from trifocal_router.api.openai.reply import ChatReply
+from trifocal_router.api.openai.request import ChatBody
 from trifocal_router.errors import GenerationError, InvalidRequestError, OriginError
 from trifocal_router.options import Options
 from trifocal_router.options.spec import Group
 from trifocal_router.params import Params
 from trifocal_router.request import Request
+from trifocal_router.structured.constraint import tools_of
+from trifocal_router.structured.tools import Tools
 from trifocal_router.telemetry import outcome
 
 _SOME_ENTRIES_FAILED = 3  # an exit status
@@ -72,25 +76,40 @@ def _entry_ids(source: Path, prompt: str | None) -> set[EntryId]:
     return ids
 
 
+class _Asked(NamedTuple):
+    entry_id: EntryId
+    body: ChatBody
+    tools: Tools | None
+
+
+def _asks_for_details(body: ChatBody) -> bool:
+    return bool(body.logprobs or body.prompt_logprobs is not None or body.return_token_ids or body.return_stages)
+
+
 def _answer_entries(
     engine: BackgroundEngine, source: Path, skipped_ids: Container[EntryId], defaults: dict[str, Any]
 ) -> Iterator[Record]:
     """Yield a record for each entry as it finishes. Those of entries that make no valid request come last."""
     invalid: list[Record] = []
 
-    def requests() -> Iterator[tuple[EntryId, Request]]:
+    def requests() -> Iterator[tuple[_Asked, Request]]:
         for entry in read_entries(source):
             if entry.id in skipped_ids:
                 continue
             try:
-                yield entry.id, entry.to_request(defaults, engine.generation_config)
+                body = entry.to_body(defaults)
+                request = entry.to_request(body, engine.generation_config)
             except InvalidRequestError as error:
                 invalid.append(error_record(entry.id, error))
+            else:
+                yield _Asked(entry.id, body, tools_of(request)), request
 
     with closing(engine.as_completed(requests())) as completed:
-        for entry_id, future in completed:
+        for (entry_id, body, tools), future in completed:
             try:
-                yield answer_record(entry_id, future.result())
+                generation = future.result()
+                reply = ChatReply(body, [generation], engine.engine.model_id, tools)
+                yield answer_record(entry_id, generation, reply if tools or _asks_for_details(body) else None)
             except (InvalidRequestError, GenerationError, OriginError) as error:
                 yield error_record(entry_id, error)
     yield from invalid

@@ -32,7 +32,7 @@ class Entry:
     fields: dict[str, Any] = field(default_factory=dict)  # those of a chat's body, or the shorthand for its messages
     error: str = ""  # why it cannot be read
 
-    def to_request(self, defaults: dict[str, Any], generation_config: Mapping[str, Any]) -> Request:
+    def to_body(self, defaults: dict[str, Any]) -> ChatBody:
         if self.error:
             raise InvalidRequestError(self.error)
         fields = defaults | self.fields
@@ -44,9 +44,12 @@ class Entry:
             raise InvalidRequestError(f"`messages` cannot be combined with `{min(shorthand)}`")
         body = {key: value for key, value in fields.items() if key not in {*_ID_KEYS, *_SHORTHAND_KEYS}}
         try:
-            request = ChatBody.model_validate(body).to_request(generation_config)
+            return ChatBody.model_validate(body | {"stream": False})
         except ValidationError as error:
             raise InvalidRequestError(describe(error)) from None
+
+    def to_request(self, body: ChatBody, generation_config: Mapping[str, Any]) -> Request:
+        request = body.to_request(generation_config)
         return replace(request, prompt=map_sources(request.prompt, self._resolve_path))
 
     def _resolve_path(self, url: Any) -> Any:

@@ -12,6 +12,9 @@ from typing import Any, BinaryIO
 
 from trifocal.cli.batch_job.entries import EntryId
 from trifocal.cli.errors import CommandError
+from trifocal_router.api.media_sizes import media_sizes
+from trifocal_router.api.openai.reply import ChatReply
+from trifocal_router.api.transport import encode_json
 from trifocal_router.choice import Choice, plain_finish
 from trifocal_router.errors import GenerationError, OriginError
 from trifocal_router.generation import Generation
@@ -31,16 +34,20 @@ _UNMARKED_FAILURES = (
 )
 
 
-def answer_record(entry_id: EntryId, generation: Generation) -> Record:
+def answer_record(entry_id: EntryId, generation: Generation, reply: ChatReply | None) -> Record:
+    """`reply` is given if the entry asks for what only a chat's reply has."""
     best, *others = generation.ranked()[: generation.params.n]
     record = {
         "id": entry_id,
         **_sequence(best),
         "prompt_tokens": len(generation.prompt),
         "completion_tokens": generation.generated_tokens,
+        **media_sizes(generation.prompt),
     }
     if others:
         record["other_sequences"] = [_sequence(choice) for choice in others]
+    if reply:
+        record["reply"] = json.loads(encode_json(reply.whole(), is_event=False))
     return record
 
 

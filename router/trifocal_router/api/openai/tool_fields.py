@@ -80,11 +80,11 @@ class ToolFields(Fields):
 
     @property
     def _choice_field(self) -> str:
-        return "tool_choice" if self.function_call is None else "function_call"
+        return "function_call" if self.function_call else "tool_choice"
 
     def _choice(self) -> tuple[str, list[str]]:
         """Return how many calls there must be (none, auto, required or one), and of which tools if not of all."""
-        if self.tool_choice is not None and self.function_call is not None:
+        if self.tool_choice and self.function_call and self.tool_choice != self.function_call:
             raise InvalidRequestError("`function_call` and `tool_choice` cannot be combined; give one of them")
         match getattr(self, self._choice_field):
             case None:
