@@ -14,7 +14,7 @@ from trifocal_models.loading.checkpoint import CheckpointError
 from trifocal_models.loading.hub import find_adapter, find_checkpoint
 
 FIRST_WEIGHTS, SECOND_WEIGHTS = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
-UNNEEDED = ["trainer_state.json", "vocab.json", "merges.txt", "model-old.safetensors"]
+UNNEEDED = ["trainer_state.json", "special_tokens_map.json", "vocab.json", "merges.txt", "model-old.safetensors"]
 NEEDED = [
     "config.json",
     "tokenizer.json",
@@ -31,6 +31,7 @@ NEEDED = [
 def model_files(version):
     contents = {name: {"name": name} for name in NEEDED + UNNEEDED}
     contents["config.json"] = {"model_type": "qwen2_vl", "architectures": ["Qwen2VLForConditionalGeneration"]}
+    contents["tokenizer_config.json"] = {"added_tokens_decoder": {}}
     contents["model.safetensors.index.json"] = {"weight_map": {"a": FIRST_WEIGHTS, "b": SECOND_WEIGHTS}}
     return {name: json.dumps(content | {"version": version}).encode() for name, content in contents.items()}
 
@@ -148,6 +149,13 @@ def test_offline_only_the_files_that_are_read_are_needed_and_each_is_named(hub, 
             with pytest.raises(CheckpointError, match=f"the cache lacks {name}$"):
                 find_checkpoint(REPO)
             (tmp_path / name).rename(folder / name)
+
+
+def test_offline_an_older_tokenizer_needs_its_special_tokens(hub):
+    hub.commit(model_files(1) | {"tokenizer_config.json": b'{"eos_token": "a"}'})
+    (find_checkpoint(REPO).folder / "special_tokens_map.json").unlink()
+    with offline(), pytest.raises(CheckpointError, match=r"the cache lacks special_tokens_map\.json"):
+        find_checkpoint(REPO)
 
 
 def test_a_cache_that_was_filled_file_by_file_serves_offline_and_is_completed_online(hub):

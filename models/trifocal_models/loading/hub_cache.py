@@ -40,9 +40,13 @@ class Snapshot:
         else:
             required.append("tokenizer.json")
         optional = ["generation_config.json", "processor_config.json"]
-        optional += [name for name in _TEMPLATE_FILES if self._exists(name)][:1]
+        tokenizer_config = read_json(self.folder / "tokenizer_config.json")
+        if tokenizer_config and "added_tokens_decoder" not in tokenizer_config:
+            optional.append("special_tokens_map.json")
 
         nested = read_json(self.folder / "processor_config.json")
+        if not nested.get("chat_template"):
+            optional += [name for name in _TEMPLATE_FILES if self._exists(name)][:1]
         if not nested.get("image_processor"):
             required.append("preprocessor_config.json")
         if not nested.get("video_processor"):
