@@ -25,6 +25,7 @@ collect_ignore = [] if sys.platform == "linux" else ["kernels/test_triton.py", "
 
 # With several workers these files start first, so that none of them is left to run alone at the end.
 LONGEST_FIRST = [
+    "tests/trifocal/test_floors.py",
     "tests/end_to_end/test_invariance.py",
     "tests/end_to_end/test_parity.py",
     "tests/end_to_end/test_ranks.py",
