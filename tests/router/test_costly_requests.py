@@ -316,7 +316,7 @@ def test_an_image_is_the_same_in_any_strips(mode):
     elif mode.endswith("A"):
         image.putalpha(picture(1, 50, 37).convert("L"))
     whole = np.asarray(images.upright_rgb(image, 10**6))
-    with patch.object(images, "_STRIP_PIXELS", 500):
+    with patch.object(images.rgb, "_STRIP_PIXELS", 500):
         assert np.array_equal(np.asarray(images.upright_rgb(image, 10**6)), whole)
     assert mode != "P" or whole[0, 0].tolist() == [255, 255, 255]
 

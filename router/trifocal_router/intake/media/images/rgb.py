@@ -1,19 +1,17 @@
-"""Decodes images as a viewer would show them."""
+"""Turns an opened or a caller's image into upright RGB."""
 
 import io
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache, partial
-from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, TiffImagePlugin
 
 from trifocal_models.processor import UnusableMediaError
+from trifocal_router.intake.media.images import tiff
+from trifocal_router.intake.media.images.levels import Declared, Range, find_range, measuring_step, to_eight_bits
+from trifocal_router.intake.media.images.samples import DECLARED_KEY, DeferredImage
 
-# Pillow knows many more, some of which it reads by running other programs.
-FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF"]
-_HEIC_BRANDS = b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx"
 _STRIP_PIXELS = 1 << 21  # converted at a time, so that only the source and the result are ever whole in memory
 _EXIF_ORIENTATION_TAG = 0x0112
 _TRANSPOSE_BY_ORIENTATION: dict[object, Image.Transpose] = {
@@ -27,25 +25,6 @@ _TRANSPOSE_BY_ORIENTATION: dict[object, Image.Transpose] = {
 }
 
 
-def open_image(file: BinaryIO, max_pixels: int) -> Image.Image:
-    """Open an image file in one of the accepted formats. Only its header is read."""
-    head = file.read(64)
-    is_heic = head[4:8] == b"ftyp" and any(brand in head for brand in _HEIC_BRANDS)
-    if is_heic and not _register_heic():
-        raise UnusableMediaError("it is HEIC, which needs the package pillow-heif (the extra `heic`)")
-    try:
-        return Image.open(file, formats=["HEIF"] if is_heic else FORMATS)
-    except UnidentifiedImageError as error:
-        size = file.seek(0, io.SEEK_END)
-        raise UnusableMediaError(f"its {size} bytes are not {', '.join(FORMATS)} or HEIC") from error
-    except Image.DecompressionBombError as error:
-        raise UnusableMediaError(
-            f"it has more than the limit of {max_pixels:,} pixels (--max-source-pixels)"
-        ) from error
-    except Exception as error:  # a damaged file can make a decoder raise anything
-        raise UnusableMediaError(f"it cannot be decoded: {error}") from error
-
-
 def check_size(image: Image.Image, max_pixels: int) -> None:
     if not 0 < image.width * image.height <= max_pixels:
         raise UnusableMediaError(
@@ -53,10 +32,25 @@ def check_size(image: Image.Image, max_pixels: int) -> None:
         )
 
 
+def pixels_held(image: Image.Image) -> int:
+    """Return the memory that decoding an image takes, as a number of ordinary pixels, which have four bytes."""
+    sample_bytes = image.sample_bytes if isinstance(image, DeferredImage) else 0
+    return max(image.width * image.height, sample_bytes // 4)
+
+
+def copy_image(image: Image.Image) -> Image.Image:
+    """Return a copy that keeps what the image's file declares of its samples, which `Image.copy` would lose."""
+    copy = image.copy()
+    copy.info[DECLARED_KEY] = _declared(image)
+    return copy
+
+
 def upright_rgb(image: Image.Image, max_pixels: int) -> Image.Image:
-    """Decode an image to RGB: bring deep grey to 8 bits, flatten transparency on white, and apply the EXIF rotation."""
+    """Decode an image to RGB: bring samples to 8 bits, flatten transparency on white, and apply the EXIF rotation."""
     check_size(image, max_pixels)
     try:
+        if isinstance(image, DeferredImage):
+            image = image.decode()
         image.load()
         transpose = _orientation(image)
         if image.mode != "RGB" or image.has_transparency_data:
@@ -78,9 +72,9 @@ def _orientation(image: Image.Image) -> Image.Transpose | None:
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     convert: Callable[[Image.Image], Image.Image] = _flattened
-    if image.mode.startswith(("I", "F")):
-        brightest = max(np.nan_to_num(np.asarray(strip)).max() for _, strip in _strips(image))
-        convert = partial(_to_eight_bit_grey, white=_white_level(image.mode, brightest))
+    declared = _declared(image)
+    if image.mode.startswith(("I", "F")) or (image.mode == "L" and declared.dtype == np.int8):
+        convert = _grey_transform(image, declared)
     elif image.mode == "CMYK" and image.info.get("icc_profile"):
         convert = _colour_transform(image.info["icc_profile"])
     result = Image.new("RGB", image.size, None)
@@ -99,27 +93,39 @@ def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
 def _flattened(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image
+    if image.mode == "La":  # which Pillow converts to nothing else
+        image = image.convert("LA")
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
 
 
-def _to_eight_bit_grey(image: Image.Image, white: float) -> Image.Image:
-    values = np.nan_to_num(np.asarray(image))  # [height, width]
-    grey = (values.clip(0).astype(np.float32) * np.float32(255 / white)).round().astype(np.uint8)
+def _declared(image: Image.Image) -> Declared:
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        return tiff.declared_by(image.tag_v2)
+    if image.format == "PPM" and image.mode == "I":  # which Pillow has scaled from its maxval
+        return Declared(full=Range(0, 65535))
+    return image.info.get(DECLARED_KEY, Declared())
+
+
+def _grey_transform(image: Image.Image, declared: Declared) -> Callable[[Image.Image], Image.Image]:
+    """Return what converts the strips of a deep or signed grey image to 8 bits."""
+
+    def samples_of(strip: Image.Image) -> np.ndarray:  # [height, width]
+        samples = np.asarray(strip)
+        return samples if declared.dtype is None else samples.astype(declared.dtype, copy=False)
+
+    step = measuring_step(*image.size)
+    measured = np.concatenate([samples_of(strip)[::step, ::step].flatten() for _, strip in _strips(image)])
+    shown = find_range(measured, declared)
     transparent_value = image.info.get("transparency")
-    if isinstance(transparent_value, int):
-        grey[values == transparent_value] = 255
-    return Image.fromarray(grey)
 
+    def convert(strip: Image.Image) -> Image.Image:
+        samples = samples_of(strip)
+        grey = to_eight_bits(samples, shown, declared.white_is_zero)
+        if isinstance(transparent_value, int):
+            grey[samples == transparent_value] = 255
+        return Image.fromarray(grey)
 
-def _white_level(mode: str, brightest: float) -> float:
-    """Return the value that stands for white in a deep grey image.
-
-    16 bits have a known range. That of 32-bit integers and floats is the first usual one that holds the image.
-    """
-    if mode.startswith("I;16"):
-        return 65535
-    usual_levels = [1, 255, 65535] if mode == "F" else [255, 65535]
-    return next((level for level in usual_levels if brightest <= level), brightest)
+    return convert
 
 
 def _colour_transform(icc_profile: bytes) -> Callable[[Image.Image], Image.Image]:
@@ -130,14 +136,3 @@ def _colour_transform(icc_profile: bytes) -> Callable[[Image.Image], Image.Image
         profile = ImageCms.ImageCmsProfile(io.BytesIO(icc_profile))
         return ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), "CMYK", "RGB").apply
     return _flattened
-
-
-@cache
-def _register_heic() -> bool:
-    """Teach Pillow to read HEIC, and return whether the package for that is installed."""
-    try:
-        from pillow_heif import register_heif_opener
-    except ImportError:
-        return False
-    register_heif_opener(thumbnails=False)
-    return True
