@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from trifocal_router.errors import InvalidRequestError
-from trifocal_router.intake.media.images import FORMATS
+from trifocal_router.intake.media.images import FORMATS, copy_image
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ def snapshot_array(array: np.ndarray) -> np.ndarray:
 
 def snapshot_image(image: Image.Image) -> Image.Image:
     try:
-        copy = image.copy()
+        copy = copy_image(image)
     except Exception as error:  # a damaged or closed file can make a decoder raise anything
         raise InvalidRequestError(f"invalid image: it cannot be decoded, or its file is closed: {error!r}") from error
     return _shared(image, copy, operator.eq)

@@ -10,7 +10,7 @@ from PIL import Image
 from trifocal_models.processor import PreparedImage, Processor
 from trifocal_router.intake.media.data_uri import read_data_uri
 from trifocal_router.intake.media.files import PixelKey, digest_of, open_content
-from trifocal_router.intake.media.images import check_size, open_image, upright_rgb
+from trifocal_router.intake.media.images import check_size, open_image, pixels_held, upright_rgb
 from trifocal_router.intake.media.pixel_cache import PixelCache
 from trifocal_router.intake.media.video import DEFAULT_FPS, clip_of_frames
 from trifocal_router.intake.media.video_job import VideoJob
@@ -56,7 +56,7 @@ class MediaPreparer:
 
         def sizes_of(image: Image.Image) -> tuple[int, int]:
             check_size(image, limit)
-            return image.width * image.height, self._processor.prepared_bytes(*image.size, item.limits)
+            return pixels_held(image), self._processor.prepared_bytes(*image.size, item.limits)
 
         def prepare(image: Image.Image) -> PreparedImage:
             return self._processor.prepare(upright_rgb(image, limit), item.limits)
