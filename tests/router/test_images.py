@@ -145,7 +145,7 @@ def test_too_many_images_are_refused_before_all_are_decoded(builder):
     ("keep_last", "length", "images"), [(2, 2, 0), (9, 3, 0), (11, 11, 1), (12, 12, 1), (99, 13, 1)]
 )
 def test_truncation_never_keeps_part_of_an_image(builder, keep_last, length, images):
-    prompt = build_prompt(builder, RawPrompt("12<|image_pad|>345", [CLEAN], keep_last))
+    prompt = build_prompt(builder, RawPrompt("12<|image_pad|>345", [CLEAN], keep_last=keep_last))
     assert (len(prompt), len(prompt.images), prompt.position_ids.min()) == (length, images, 0)
 
 
