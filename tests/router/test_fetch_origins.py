@@ -145,6 +145,13 @@ async def test_long_headers_are_read(host):
     assert host.targets[1] == target
 
 
+async def test_headers_that_would_fill_memory_are_refused(host):
+    host.replies = [reply(200, *[f"X-{number}: " + "p" * 100_000 for number in range(20)]), reply(200, body=FILE * 8)]
+    with pytest.raises(InvalidRequestError, match="headers have more than 512 KiB"):
+        await fetch(host.url())
+    assert await fetch(host.url()) == [FILE * 8]
+
+
 PASSING = {
     "answered 500": reply(500),
     "answered 503": reply(503, "Retry-After: soon"),

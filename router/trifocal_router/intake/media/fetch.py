@@ -147,6 +147,8 @@ class Fetcher:
         """Make one GET request, if the host's address is public or allowed."""
         import aiohttp
 
+        from trifocal_router.intake.media.connector import BoundedConnector
+
         if not is_url(url):
             raise FetchError("it redirects to a URL that is neither http nor https")
         hostname = urlsplit(url).hostname
@@ -164,7 +166,7 @@ class Fetcher:
 
         target = as_written(url)
         session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(socket_factory=guarded_socket, resolver=aiohttp.ThreadedResolver()),
+            connector=BoundedConnector(socket_factory=guarded_socket, resolver=aiohttp.ThreadedResolver()),
             headers={"User-Agent": "trifocal", **cookies.headers_for(target)},
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=None),
