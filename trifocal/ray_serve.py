@@ -6,30 +6,36 @@ serve run trifocal.ray_serve:build_app model_id=Qwen/Qwen2-VL-7B-Instruct num_re
 import asyncio
 import hashlib
 import logging
+import math
 import os
 import re
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
 import ray
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
 from ray import serve
-from ray.exceptions import RayActorError
-from ray.serve.exceptions import BackPressureError
+from ray.exceptions import RayActorError, RayError
+from ray.serve.exceptions import BackPressureError, RayServeException
 from starlette.types import Message, Scope
 
+from trifocal.cli.serve import GRACE
 from trifocal.runtime.launcher import launch, resolve
-from trifocal.runtime.processes import count_gpus
+from trifocal.runtime.processes import count_gpus, usable_cores
+from trifocal.runtime.replica_metrics import REPORT_SECONDS, ReplicaMetrics
 from trifocal_router.api.app import create_app, dialect_of, error_response
 from trifocal_router.api.bodies import read_body
 from trifocal_router.api.transport import event_bytes
+from trifocal_router.engine import Engine
 from trifocal_router.errors import OverloadedError, RequestError, UnavailableError
 from trifocal_router.fairness.budget import Budget
 from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.options import Options
+from trifocal_router.telemetry import metrics
 
 __all__ = ["build_app"]
 
@@ -37,15 +43,19 @@ logger = logging.getLogger(__name__)
 
 _REMEMBERED_IMAGES = 256  # for each replica
 _ATTEMPTS = 3
+_AUTOSCALED_CPUS = 4  # for each replica on a CPU, whose share cannot be known at its start
+_THREADS_VARIABLE = "OMP_NUM_THREADS"
 # An image's base64 data or its URL, in the body of either dialect.
 _IMAGE = re.compile(rb'(?:;base64,|"url": ?"(?=http)|!\[\]\((?=http))(?P<source>[^")]*)')
 _SCOPE_KEYS = "type", "method", "path", "query_string", "headers"
 
 
 def build_app(arguments: Mapping[str, Any]) -> serve.Application:
-    """Return the application, given `num_replicas` and the server's flags with underscores."""
+    """Return the application, given `num_replicas`, `num_cpus` and the server's flags with underscores."""
     settings = dict(arguments)
     replicas = settings.pop("num_replicas", 1)
+    cpus = settings.pop("num_cpus", None)
+    grace_seconds = float(settings.pop(GRACE.name, GRACE.default))
     options = Options.from_text(settings)
     on_gpu = options.device == "cuda" or (options.device == "auto" and _sees_gpus())
     options = replace(options, device="cuda" if on_gpu else "cpu")
@@ -55,6 +65,8 @@ def build_app(arguments: Mapping[str, Any]) -> serve.Application:
     if replicas == "auto":
         # Ray's own target is two requests a replica, which would leave no batch to speak of.
         autoscaling_config = {"target_ongoing_requests": requests_per_replica / 2}
+        if cpus is None and not on_gpu:
+            cpus = min(_AUTOSCALED_CPUS, usable_cores())
     else:
         replicas = int(replicas)
 
@@ -65,10 +77,18 @@ def build_app(arguments: Mapping[str, Any]) -> serve.Application:
         autoscaling_config=autoscaling_config,
         max_ongoing_requests=requests_per_replica,
         max_queued_requests=options.queue_limit,
-        ray_actor_options={"num_gpus": gpus_per_replica if on_gpu else 0},
+        graceful_shutdown_timeout_s=grace_seconds,
+        ray_actor_options={"num_gpus": gpus_per_replica if on_gpu else 0, "num_cpus": float(cpus or 1)},
     )
-    gateway = serve.deployment(Gateway, name="gateway", max_ongoing_requests=100_000, ray_actor_options={"num_cpus": 0})
-    return gateway.bind(engine.bind(options), options)
+    gateway = serve.deployment(
+        Gateway,
+        name="gateway",
+        max_ongoing_requests=100_000,
+        graceful_shutdown_timeout_s=grace_seconds,
+        ray_actor_options={"num_cpus": 0},
+    )
+    shares_cores = cpus is None and _THREADS_VARIABLE not in os.environ
+    return gateway.bind(engine.bind(options, shares_cores), options)
 
 
 def _sees_gpus() -> bool:
@@ -78,17 +98,33 @@ def _sees_gpus() -> bool:
     return count_gpus() > 0
 
 
+def _set_threads(ranks: int, shares_cores: bool) -> None:
+    """Divide a CPU replica's cores among its ranks. Ray has set the variable to the CPUs that it reserved."""
+    cores = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
+    if os.environ.get(_THREADS_VARIABLE) != str(cores):
+        return  # the user has set it
+    if shares_cores and cores == 1:
+        nodes = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
+        node_cpus = nodes[ray.get_runtime_context().get_node_id()]
+        replicas_here = math.ceil(serve.get_replica_context().world_size / sum(cpus > 0 for cpus in nodes.values()))
+        cores = min(int(node_cpus), usable_cores()) // max(1, replicas_here)
+    os.environ[_THREADS_VARIABLE] = str(max(1, cores // ranks))
+
+
 class Replica:
     """An engine with its HTTP application, called through Ray instead of a port."""
 
-    async def __init__(self, options: Options) -> None:  # type: ignore[misc]
+    async def __init__(self, options: Options, shares_cores: bool) -> None:  # type: ignore[misc]
         self._app = create_app(options)
         self._stack = AsyncExitStack()  # holds the engine for as long as the replica lives
         options, checkpoint = await asyncio.to_thread(resolve, options)
+        if options.device == "cpu":
+            _set_threads(options.num_shard or 1, shares_cores)
         launched = await self._stack.enter_async_context(launch(options, checkpoint))
         self._app.state.engine = launched.engine
         # A health check would take seconds to notice. Ray stops sending requests to a dead process at once.
         launched.failure.add_done_callback(_exit_replica)
+        self._reporting = asyncio.create_task(_report_metrics(launched.engine))
 
     @serve.multiplexed(max_num_models_per_replica=_REMEMBERED_IMAGES)
     async def remember(self, image_key: str) -> str:
@@ -123,11 +159,19 @@ class Gateway:
         self._engine = engine  # Ray's handle on the replicas
         self._options = options
         self._bodies = Budget(options.intake_bytes(options.device))
+        self._metrics = ReplicaMetrics()
+        # Ray logs each call, and this one comes every second.
+        logging.getLogger("ray.serve").addFilter(lambda record: "CALL add_metrics OK" not in record.getMessage())
+
+    async def add_metrics(self, replica: str, families: list[Metric]) -> None:
+        self._metrics.add(replica, families)
 
     async def __call__(self, request: Request) -> Response:
         path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
         scope = {key: request.scope[key] for key in _SCOPE_KEYS} | {"path": path}
         try:
+            if (request.method, path) == ("GET", "/metrics"):
+                return Response(await self._metrics.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
             with self._bodies.account(Ticket()) as memory:
                 body, _ = await read_body(request, self._options, memory)
                 start, messages = await self._send_to_replica(scope, body)
@@ -167,6 +211,19 @@ class Gateway:
             yield event_bytes(reply)
         finally:
             messages.cancel()
+
+
+async def _report_metrics(engine: Engine) -> None:
+    """Send this replica's metrics to every gateway, for as long as it lives."""
+    context = serve.get_replica_context()
+    gateways = serve.get_deployment_handle("gateway", context.app_name)
+    while True:
+        await asyncio.sleep(REPORT_SECONDS)
+        await engine.update_gauges()
+        families = await asyncio.to_thread(lambda: list(metrics.REGISTRY.collect()))
+        with suppress(RayError, RayServeException, TimeoutError):  # a gateway that starts or stops gets the next
+            sent = gateways.broadcast("add_metrics", context.replica_tag, families)
+            await sent.results_async(timeout_s=REPORT_SECONDS)
 
 
 def _exit_replica(failure: asyncio.Future[None]) -> None:

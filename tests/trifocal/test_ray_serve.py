@@ -5,29 +5,38 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import grpc
 import httpx
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.pictures import data_uri, picture
 from tests.support.servers import free_ports, has_ended, pages_in_use, shard_health, socket_of
+from trifocal.runtime.processes import usable_cores
 
 pytestmark = pytest.mark.slow
 
 CLUSTER = """
-import sys, ray
+import sys, time, ray
 from ray import serve
 from trifocal.ray_serve import build_app
 model, port, scratch = sys.argv[1:]
 ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=200 << 20, _temp_dir=scratch)
 serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
-serve.run(build_app(dict(model_id=model, num_replicas="2", device="cpu", dtype="float32", max_concurrent_requests="2")))
+settings = dict(model_id=model, device="cpu", dtype="float32", max_concurrent_requests="2")
+serve.run(build_app(settings | {"num_replicas": "2"}))
 assert serve.status().applications["default"].deployments.keys() == {"engine", "gateway"}
 print("running", file=open(f"{scratch}/ready", "w"))
+if sys.stdin.readline():
+    serve.run_many([serve.RunTarget(build_app(settings), name="default")], wait_for_applications_running=False,
+                   wait_for_ingress_deployment_creation=False)
+    while "STOPPING" not in serve.status().applications["default"].deployments["engine"].replica_states:
+        time.sleep(0.2)
+    print("stopping", file=open(f"{scratch}/stopping", "w"))
 sys.stdin.read()
 serve.shutdown()
 ray.shutdown()
@@ -36,8 +45,21 @@ ENDLESS = {"ignore_eos": True, "stream": True, "n": 64, "max_tokens": 3500}
 
 
 class Cluster:
-    def __init__(self, process, port):
-        self.process, self.http = process, httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300)
+    def __init__(self, process, port, home):
+        self.process = process
+        self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300)
+        self.home = home
+
+    def wait_for(self, state):
+        while not Path(self.home, state).exists():
+            assert self.process.poll() is None
+            time.sleep(0.2)
+
+    def metric(self, name):
+        """Return a metric's values, by replica."""
+        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
+        (family,) = (family for family in families if family.name == name)
+        return {sample.labels.get("replica"): sample.value for sample in family.samples}
 
     def shards(self):
         found = []
@@ -79,13 +101,13 @@ def cluster(qwen):
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         variables = {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         environment = {"XDG_CACHE_HOME": str(Path.home() / ".cache")} | dict(os.environ) | variables
+        environment.pop("OMP_NUM_THREADS", None)
         with psutil.Popen(
             [sys.executable, "-c", CLUSTER, qwen, str(port), home], stdin=subprocess.PIPE, env=environment
         ) as process:
-            while not Path(home, "ready").exists():
-                assert process.poll() is None
-                time.sleep(0.2)
-            yield (running := Cluster(process, port))
+            running = Cluster(process, port, home)
+            running.wait_for("ready")
+            yield running
             shards = running.shards()
         assert all(map(has_ended, shards))
 
@@ -103,6 +125,15 @@ def test_the_routes_are_the_servers(cluster, server):
             theirs.text,
         )
     assert cluster.http.get("/health").status_code == 200
+
+
+def test_each_scrape_has_every_replicas_counts(cluster):
+    before = cluster.metric("tgi_request_count")
+    assert len(before) == 2
+    for count in range(1, 5):
+        cluster.ask(200 + count)
+        after = cluster.metric("tgi_request_count")
+        assert after.keys() == before.keys() and sum(after.values()) == sum(before.values()) + count
 
 
 def test_follow_up_questions_go_to_the_replica_that_has_the_image(cluster):
@@ -140,3 +171,33 @@ def test_service_goes_on_when_one_is_killed(cluster, victim):
         assert time.monotonic() < deadline, "Ray did not replace it"
         time.sleep(0.5)
     time.sleep(3)  # for Ray to start sending it requests
+
+
+def test_streams_outlast_a_scaling_down_and_a_lone_replica_takes_every_core(cluster):
+    """This leaves one replica, so it comes last."""
+    cores = min(usable_cores(), 4)
+    old_shards = cluster.shards()
+    assert [shard.environ()["OMP_NUM_THREADS"] for shard in old_shards] == [str(max(1, cores // 2))] * 2
+
+    body = {"prompt": "Hi", "ignore_eos": True, "stream": True, "max_tokens": 1200}
+    with ExitStack() as responses:
+        streams = [responses.enter_context(cluster.http.stream("POST", "/v1/completions", json=body)) for _ in range(4)]
+        with ExitStack() as pause:
+            for shard in old_shards:
+                shard.suspend()
+                pause.callback(shard.resume)
+            assert list(cluster.metric("tgi_batch_current_size").values()) == [2, 2]  # though both are full
+            cluster.process.stdin.write(b"scale down\n")
+            cluster.process.stdin.flush()
+            cluster.wait_for("stopping")
+            time.sleep(25)  # Ray's own limit is 20 s
+        for stream in streams:
+            *_, last_chunk, done = filter(None, stream.iter_lines())
+            assert '"finish_reason":"length"' in last_chunk.replace(" ", "") and done == "data: [DONE]"
+
+    cluster.ask(0)
+    deadline = time.monotonic() + 120
+    while not (new_shards := set(cluster.shards()) - set(old_shards)):
+        assert time.monotonic() < deadline, "Ray started no new replica"
+        time.sleep(0.5)
+    assert [shard.environ()["OMP_NUM_THREADS"] for shard in new_shards] == [str(cores)]

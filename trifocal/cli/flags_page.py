@@ -17,7 +17,7 @@ _INTRODUCTION = """\
 The first tables have the flags of `trifocal serve`, and name the other commands that take each. Those of one command
 alone follow. [`LLM`](python.md) and [Ray Serve](deployment.md#replicas-on-ray-serve) take those of `serve` with
 underscores, as in `max_pixels=65536` or `prefix_caching=False`, but for `--hostname`, `--port`,
-`--graceful-termination-timeout` and `--log-level`."""
+`--log-level` and, in `LLM`, `--graceful-termination-timeout`."""
 
 _FURTHER_READING = {
     Group.MODEL: (

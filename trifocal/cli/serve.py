@@ -37,17 +37,18 @@ _OPEN_FILES = 1 << 16  # each queued request has a socket, and the usual limit i
 _IDLE_SHARE = 4  # idle connections may hold one in so many of the files
 
 HOSTNAME = Flag("hostname", "The address to listen on.", default="127.0.0.1", group=Group.HTTP)
+GRACE = Flag(
+    "graceful_termination_timeout",
+    "The seconds that running requests get after SIGTERM.",
+    kind=float,
+    default=90,
+    group=Group.HTTP,
+    metavar="N",
+)
 SERVER_FLAGS = [
     HOSTNAME,
     Flag("port", "The port to listen on. 0 takes any free one.", int, 3000, group=Group.HTTP, metavar="N"),
-    Flag(
-        "graceful_termination_timeout",
-        "The seconds that running requests get after SIGTERM.",
-        kind=float,
-        default=90,
-        group=Group.HTTP,
-        metavar="N",
-    ),
+    GRACE,
 ]
 
 

@@ -113,13 +113,13 @@ def _environment(rank: int, world_size: int) -> dict[str, str]:
         loopback = "lo" if sys.platform == "linux" else "lo0"
         environment.setdefault("GLOO_SOCKET_IFNAME", loopback)
         environment.setdefault("NCCL_SOCKET_IFNAME", loopback)
-        environment.setdefault("OMP_NUM_THREADS", str(max(1, _usable_cores() // world_size)))
+        environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // world_size)))
     environment["RANK"] = environment["LOCAL_RANK"] = str(rank)
     environment["WORLD_SIZE"] = environment["LOCAL_WORLD_SIZE"] = str(world_size)
     return environment
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     """Return the number of physical cores, or of the CPUs that this process is bound to if those are fewer."""
     cores = psutil.cpu_count(logical=False) or 1
     if hasattr(os, "sched_getaffinity"):  # which macOS lacks
