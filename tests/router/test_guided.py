@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 
+import openai
 import pytest
 
 from tests.support.grammars import Language
@@ -169,3 +170,22 @@ def test_a_server_sends_no_repeats_in_a_set(server):
     refusal = ask(server, guided_json=digits | {"uniqueItems": True, "minItems": 3}, **settings)
     assert refusal.status_code == 400 and "`minItems` (3)" in refusal.json()["error"]["message"]
     assert texts(ask(server, guided_regex="yes")) == ["yes"]
+
+
+def test_a_streamed_tool_call_has_no_repeats_in_a_set(server):
+    digits = {"items": {"type": "string", "pattern": "^[01]$"}, "type": "array", "minItems": 1, "uniqueItems": True}
+    parameters = {"properties": {"digits": digits | {"maxItems": 6}}, "required": ["digits"]}
+    tool = {
+        "type": "function",
+        "function": {"name": "keep", "parameters": parameters | {"additionalProperties": False}},
+    }
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
+    settings = {"model": "any", "messages": [{"role": "user", "content": "Hi"}], "seed": 0, "n": 4, "max_tokens": 900}
+    with client.chat.completions.stream(**settings, tools=[tool], tool_choice=tool) as stream:
+        choices = stream.get_final_completion().choices
+    for choice in choices:
+        assert sorted(json.loads(choice.message.tool_calls[0].function.arguments)["digits"]) in (
+            ["0"],
+            ["1"],
+            ["0", "1"],
+        )
