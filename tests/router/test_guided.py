@@ -39,6 +39,10 @@ def test_each_spelling_of_a_constraint_gives_the_same_format(key, value, expecte
         assert translate(params).format == expected
 
 
+def test_a_schema_beside_json_object_is_not_dropped():
+    assert read_format({"response_format": {"type": "json_object", "schema": PAIR}}) == Format(PAIR)
+
+
 def test_settings_that_ask_for_nothing_give_no_format():
     defaults = {"json": None, "json_object": False, "disable_any_whitespace": False, "_backend": None}
     assert read_format({"structured_outputs": defaults, "guided_json": None}) is None

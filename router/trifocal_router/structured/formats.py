@@ -40,6 +40,8 @@ class Format:
                 return cls(read_schema(schema, name))
             case {"type": "json" | "json_object" | "json_schema", "value": schema} if schema is not None:
                 return cls(read_schema(schema, name))
+            case {"type": "json_object" | "json_schema", "schema": schema} if schema is not None:  # as in llama.cpp
+                return cls(read_schema(schema, name))
             case {"type": "json_object"} | {"type": "json_schema", "json_schema": {}}:
                 return cls({"type": "object"})
             case {"type": "structural_tag"}:
