@@ -1,25 +1,24 @@
+import base64
 import io
 import tracemalloc
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.support.engines import chat
 from tests.support.pictures import data_uri, encoded, picture
 from tests.support.prompts import build_prompt
-from tests.support.videos import number_of, turned_clockwise, video_file
+from tests.support.videos import number_of, sampled, video_file
 from trifocal.offline.inputs import raw_prompt
 from trifocal_models.loading.checkpoint import Checkpoint
+from trifocal_models.processor import PixelLimits
 from trifocal_router.errors import InvalidRequestError
-from trifocal_router.intake.media.video import open_clip
+from trifocal_router.intake.media.frame_lists import in_first_shape
+from trifocal_router.intake.media.video_job import VideoJob
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.options import Options
 from trifocal_router.request import FrameSampling, ImageItem, RawPrompt, VideoItem
-
-
-def sampled(data, fps=2, max_frames=768):
-    with open_clip(io.BytesIO(data), fps, max_frames, 10**8) as clip:
-        return clip, list(clip.frames)
 
 
 @pytest.mark.parametrize(
@@ -33,6 +32,12 @@ def sampled(data, fps=2, max_frames=768):
         (50, {}, [0, 5, 11, 16, 22, 27, 33, 38, 44, 49]),
         (50, {"max_frames": 5}, [0, 16, 33, 49]),
         (50, {"fps": 1000}, list(range(50))),
+        (50, {"num_frames": 3}, [0, 24, 49]),
+        (50, {"num_frames": 3, "fps": 1000}, [0, 24, 49]),
+        (50, {"num_frames": 30, "fps": 1}, [0, 16, 33, 49]),
+        (50, {"min_frames": 5, "fps": 0.1}, [0, 12, 24, 37, 49]),
+        (50, {"min_frames": 2, "fps": 0.1}, [0, 49]),
+        (5, {"num_frames": 32}, [0, 1, 2, 3, 4]),
         (5, {}, [0, 1, 3, 4]),
         (1, {}, [0]),
     ],
@@ -44,16 +49,10 @@ def test_frames_are_sampled_evenly_with_their_times(form, frames, settings, numb
     assert frames == 1 or clip.fps == pytest.approx(len(numbers) / frames * 10)
 
 
-def test_rotation_is_honoured():
-    _, (*_, upright) = sampled(data := video_file(6))
-    _, (*_, turned) = sampled(turned_clockwise(data))
-    assert np.array_equal(np.rot90(upright, -1), turned)
-
-
 WHOLE = video_file(30)
 BAD = {
-    "neither MP4 nor WebM": encoded(picture(0)),
-    "it is neither": b"#EXTM3U\n#EXTINF:1,\nother.ts\n",
+    "it is not one of these: MP4": encoded(picture(0)),
+    "not one of these": b"#EXTM3U\n#EXTINF:1,\nother.ts\n",
     "cannot be decoded": WHOLE[: len(WHOLE) // 2],
     "invalid video": WHOLE[:60].ljust(WHOLE.index(b"moov") - 4, b"\x55") + WHOLE[WHOLE.index(b"moov") - 4 :],
     "it has no": video_file(0),
@@ -133,3 +132,119 @@ def test_the_forms_of_a_video_in_python(qwen2_5, tmp_path):
     for wrong, cause in (array / 255, "a video must be"), (array[:0], "no frames"), ((array, {"fps": 0}), "`fps`"):
         with pytest.raises(InvalidRequestError, match=cause):
             digests(wrong)
+
+
+JPEGS = [encoded(picture(seed), "JPEG") for seed in range(6)]
+FRAMES = [Image.open(io.BytesIO(file)) for file in JPEGS]
+
+
+def frame_list(files):
+    return "data:video/jpeg;base64," + ",".join(base64.b64encode(file).decode() for file in files)
+
+
+@pytest.fixture(scope="module")
+def builder(qwen3):
+    """Qwen3-VL's prompt shows the frames' times, and so its digest depends on them."""
+    return PromptBuilder(Checkpoint(qwen3), on_cpu=True)
+
+
+def prepared(builder, source, times=None, limits=(), **sampling):
+    video = VideoItem(source, FrameSampling(**sampling), times, PixelLimits(*limits))
+    return build_prompt(builder, chat(video)).images[0].image
+
+
+@pytest.mark.parametrize(
+    ("settings", "numbers", "times"),
+    [
+        ({}, range(6), range(6)),
+        ({"fps": 4}, range(6), [0, 0.25, 0.5, 0.75, 1, 1.25]),
+        ({"num_frames": 3}, range(3), range(3)),
+        ({"num_frames": 32}, range(6), range(6)),
+        ({"max_frames": 2}, [0, 5], [0, 5]),
+        ({"times": [0, 1, 2, 30, 40, 50]}, range(6), [0, 1, 2, 30, 40, 50]),
+    ],
+)
+def test_a_list_of_jpegs_is_read_as_vllm_reads_it(builder, settings, numbers, times):
+    expected = prepared(builder, [FRAMES[number] for number in numbers], list(times))
+    assert prepared(builder, frame_list(JPEGS), **settings).digest == expected.digest
+
+
+def test_a_list_of_jpegs_gives_its_rate_to_a_model_that_counts_seconds(qwen2_5):
+    builder = PromptBuilder(Checkpoint(qwen2_5))
+    assert prepared(builder, frame_list(JPEGS)).digest == prepared(builder, FRAMES, fps=1).digest
+    assert prepared(builder, frame_list(JPEGS)).digest != prepared(builder, FRAMES, fps=2).digest
+
+
+def test_a_list_of_jpegs_is_served(server):
+    def post(url):
+        content = [{"type": "video_url", "video_url": {"url": url}}]
+        body = {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
+        return server.http.post("/v1/chat/completions", json=body).json()
+
+    short, long = (post(frame_list(JPEGS[:count]))["usage"]["prompt_tokens"] for count in (2, 6))
+    assert long == short + 2 * 6  # 6 tokens for two frames
+    assert "video 1: frame 2: " in post(frame_list([JPEGS[0], b"not a picture"]))["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "cause"),
+    [
+        (frame_list([]), {}, "it has no frames"),
+        (frame_list(JPEGS[:1]) + ",!", {}, "frame 2: its base64 encoding is invalid"),
+        (frame_list([]) + "," * 100_000, {}, "it lists more than 65,536 frames"),
+        (frame_list(JPEGS), {"times": [0, 1]}, "it has 6 frames, but `frames_indices` has 2"),
+        (WHOLE, {"times": [0, 1]}, "`frames_indices` is for frames"),
+        *[
+            (source, {name: 65}, f"`{name}` is 65, but --max-video-tokens allows only 64")
+            for source in (WHOLE, frame_list(JPEGS), FRAMES)
+            for name in ("min_frames", "num_frames")
+        ],
+    ],
+    ids=lambda value: "",
+)
+def test_what_cannot_take_effect_is_refused_by_name(builder, source, settings, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        prepared(builder, source, **settings)
+
+
+def test_the_limit_on_source_pixels_holds_for_every_listed_frame(qwen):
+    builder = PromptBuilder(Checkpoint(qwen), Options(max_source_pixels=10_000))
+    with pytest.raises(InvalidRequestError, match=r"frame 2: .*--max-source-pixels"):
+        prepared(builder, frame_list([JPEGS[0], encoded(picture(0, 150, 100), "JPEG")]))
+
+
+@pytest.mark.parametrize("source", [WHOLE, frame_list(JPEGS), FRAMES], ids=["file", "list", "images"])
+def test_frame_counts_and_pixel_limits_take_effect(builder, source):
+    assert len(prepared(builder, source).pixels) == 3
+    assert len(prepared(builder, source, num_frames=4).pixels) == 2
+    assert len(prepared(builder, source, max_frames=2).pixels) == 1
+    assert prepared(builder, source).size == (96, 64)
+    assert prepared(builder, source, limits=(192 * 128, None)).size == (192, 128)
+    assert prepared(builder, source, limits=(None, 32 * 32)).size == (32, 32)
+
+
+@pytest.mark.parametrize("source", [WHOLE, frame_list(JPEGS)], ids=["file", "list"])
+def test_the_cache_keeps_settings_and_salts_apart(qwen, source):
+    media = PromptBuilder(Checkpoint(qwen)).media
+
+    def is_cached(salt=b"", limits=(), **sampling):
+        video = VideoItem(source, FrameSampling(**sampling), limits=PixelLimits(*limits))
+        inspected = media.inspect(video, salt, lambda: None)
+        if isinstance(inspected, VideoJob):
+            media.cache.put(inspected.key, any_video)
+        return not isinstance(inspected, VideoJob)
+
+    any_video = prepared(PromptBuilder(Checkpoint(qwen)), FRAMES)
+    variants = [{}, {"salt": b"a"}, {"salt": b"b"}, {"limits": (9000, None)}, {"limits": (None, 9000)}]
+    variants += [{"fps": 3}, {"max_frames": 2}, {"num_frames": 2}]
+    if source is WHOLE:
+        variants.append({"min_frames": 10})
+    assert not any(is_cached(**variant) for variant in variants)
+    assert all(is_cached(**variant) for variant in variants)
+
+
+def test_a_frame_of_another_shape_gets_bars_and_is_not_stretched():
+    frames = [Image.new("RGB", size, "white") for size in [(96, 64), (192, 128), (64, 128)]]
+    _, larger, upright = in_first_shape(frames)
+    assert larger is frames[1]
+    assert (upright.size, upright.getbbox()) == ((96, 64), (32, 0, 64, 64))

@@ -1,4 +1,4 @@
-"""Reads the file in a data URI."""
+"""Reads the file in a data URI, or the files in vLLM's `video/jpeg` one, which lists a video's frames."""
 
 import base64
 import binascii
@@ -10,24 +10,42 @@ from urllib.parse import unquote_to_bytes
 from trifocal_models.processor import UnusableMediaError
 
 _HEADER = re.compile(r"\s{0,999}data:[^,]{0,9999};base64,", re.IGNORECASE)
+_FRAME_LIST_TYPE = re.compile(r"\s{0,999}data:video/jpeg;", re.IGNORECASE)
+_MAX_LISTED_FILES = 1 << 16
 _CHUNK_CHARACTERS = 1 << 18  # at a time, since each step holds the GIL and makes a copy
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def read_data_uri(uri: str, check_time: Callable[[], None]) -> bytes:
+    return read_base64(uri, range(_data_start(uri), len(uri)), check_time)
+
+
+def is_frame_list(uri: str) -> bool:
+    return bool(_FRAME_LIST_TYPE.match(uri))
+
+
+def listed_files(uri: str, max_files: int | None) -> list[range]:
+    """Return where in a data URI its first files are, which commas separate."""
+    spans: list[range] = []
+    start = _data_start(uri)
+    while start < len(uri) and len(spans) != max_files:
+        if len(spans) == _MAX_LISTED_FILES:
+            raise UnusableMediaError(f"it lists more than {_MAX_LISTED_FILES:,} frames")
+        comma = uri.find(",", start)
+        spans.append(range(start, comma if comma >= 0 else len(uri)))
+        start = spans[-1].stop + 1
+    return spans
+
+
+def read_base64(uri: str, span: range, check_time: Callable[[], None]) -> bytes:
     """People send base64 wrapped in lines, percent-encoded, without its padding, and in the URL-safe alphabet."""
-    header = _HEADER.match(uri)
-    if not header:
-        raise UnusableMediaError(
-            f"it must be an http URL or a data URI such as data:image/png;base64,..., not {uri[:40]!r}"
-        )
     file = io.BytesIO()
     digits = b""  # that are not decoded yet
-    start = header.end()
-    while start < len(uri):
+    start = span.start
+    while start < span.stop:
         check_time()
-        stop = start + _CHUNK_CHARACTERS
-        if (escape := uri.find("%", stop - 2, stop)) >= 0:
+        stop = min(start + _CHUNK_CHARACTERS, span.stop)
+        if stop < span.stop and (escape := uri.find("%", stop - 2, stop)) >= 0:
             stop = escape
         chunk = unquote_to_bytes(uri[start:stop].encode(errors="replace"))
         digits += chunk.translate(_FROM_URL_SAFE, delete=b" \t\r\n")
@@ -41,6 +59,15 @@ def read_data_uri(uri: str, check_time: Callable[[], None]) -> bytes:
     digits = digits.rstrip(b"=")
     file.write(_decode(digits + b"=" * (-len(digits) % 4)))
     return file.getvalue()
+
+
+def _data_start(uri: str) -> int:
+    header = _HEADER.match(uri)
+    if not header:
+        raise UnusableMediaError(
+            f"it must be an http URL or a data URI such as data:image/png;base64,..., not {uri[:40]!r}"
+        )
+    return header.end()
 
 
 def _decode(digits: bytes) -> bytes:

@@ -7,18 +7,17 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from trifocal_models.processor import PreparedImage, Processor
-from trifocal_router.intake.media.data_uri import read_data_uri
+from trifocal_models.processor import PreparedImage, Processor, UnusableMediaError
+from trifocal_router.intake.media.data_uri import is_frame_list, read_data_uri
 from trifocal_router.intake.media.files import PixelKey, digest_of, open_content
+from trifocal_router.intake.media.frame_lists import FrameFiles, clip_of_images, read_frame_files
+from trifocal_router.intake.media.frame_sampling import within_budget
 from trifocal_router.intake.media.images import check_size, open_image, pixels_held, upright_rgb
 from trifocal_router.intake.media.pixel_cache import PixelCache
-from trifocal_router.intake.media.video import DEFAULT_FPS, clip_of_frames
 from trifocal_router.intake.media.video_job import VideoJob
 from trifocal_router.options import Options
 from trifocal_router.request import FileSource, ImageItem, MediaItem, VideoItem
 
-_MAX_FRAMES = 768
-_MIN_TOKENS_PER_FRAME = 32  # a long video gets fewer frames, rather than frames too small to show anything
 _BYTES_PER_VIDEO_TOKEN = 6144  # at most: two frames of 32 by 32 pixels
 
 
@@ -44,7 +43,7 @@ class MediaPreparer:
     def inspect(self, item: MediaItem, cache_salt: bytes, check_time: Callable[[], None]) -> InspectedMedia | VideoJob:
         """Read the header of an item whose source is no URL. `check_time` raises to stop long work.
 
-        A video file that is not in the cache gives a job for the worker process.
+        A video file, or a list of frames' files, that is not in the cache gives a job for the worker process.
         """
         if isinstance(item, ImageItem):
             return self._inspect_image(item, cache_salt, check_time)
@@ -80,22 +79,29 @@ class MediaPreparer:
     ) -> InspectedMedia | VideoJob:
         limit = self._max_source_pixels
         source = video.source
-        fps = video.sampling.fps or DEFAULT_FPS
-        max_frames = min(video.sampling.max_frames or _MAX_FRAMES, self._max_video_tokens // _MIN_TOKENS_PER_FRAME)
+        sampling = within_budget(video.sampling, self._max_video_tokens)
         prepared_bytes = self._max_video_tokens * _BYTES_PER_VIDEO_TOKEN
 
         if not isinstance(source, FileSource):
-            clip = clip_of_frames(source, video.times, fps, max_frames, limit)
+            clip = clip_of_images(source, video.times, sampling, limit, check_time)
             return InspectedMedia(
                 max(1, source[0].width * source[0].height),
                 prepared_bytes,
                 lambda: self._processor.prepare_video(clip, self._max_video_tokens, video.limits),
             )
-        content = _content_of(source, check_time)
-        key = PixelKey(digest_of(content), (video.limits, fps, max_frames), cache_salt)
+        content: bytes | Path | FrameFiles
+        if isinstance(source, str) and is_frame_list(source):
+            content = read_frame_files(source, video.times, sampling, check_time)
+            digest = digest_of(b"".join(map(digest_of, content.files)))
+            key = PixelKey(digest, (video.limits, content.chosen), cache_salt)
+        else:
+            if video.times is not None:
+                raise UnusableMediaError("`frames_indices` is for frames that are sampled already, and not for a file")
+            content = _content_of(source, check_time)
+            key = PixelKey(digest_of(content), (video.limits, sampling), cache_salt)
         if cached := self.cache.get(key):
             return _already_prepared(cached)
-        return VideoJob(content, key, fps, max_frames, video.limits, self._max_video_tokens, limit, prepared_bytes)
+        return VideoJob(content, key, sampling, video.limits, self._max_video_tokens, limit, prepared_bytes)
 
 
 def _already_prepared(image: PreparedImage) -> InspectedMedia:
