@@ -176,6 +176,15 @@ async def test_slow_masks_count_as_more_rows_and_too_slow_ones_are_refused(engin
             await engine.start(greedy(chat("Hi"), 9, format=request.params.format, n=6))
 
 
+async def test_requests_with_different_salts_share_no_grammar(engine):
+    calls = []
+    for salt in b"a", b"b", b"a":
+        before = engine.grammars.shard_calls
+        await finished(engine, greedy(RawPrompt("Hi", cache_salt=salt), 9, format=Format(regex="salt(ed)?")))
+        calls.append(engine.grammars.shard_calls - before)
+    assert calls == [1, 1, 0]
+
+
 async def test_a_grammar_is_compiled_once_and_kept_while_it_is_needed(engine):
     def digits(count):
         return greedy(chat("Hi"), 50, format=Format(regex=f"[0-9]{{{count}}}"))

@@ -212,7 +212,6 @@ def test_each_field_for_a_videos_frames_takes_effect(ask):
 
 def test_requests_with_different_salts_share_no_cache(ask, server):
     content = [image_part(picture(1414, 250, 200)), {"type": "text", "text": "Whose is it?"}]
-    schema = {"type": "regex", "value": "salt(ed)?"}
 
     def work(content, salt):
         """Return the answer, the tokens that were cached, and whether the image was resized and encoded."""
@@ -220,7 +219,7 @@ def test_requests_with_different_salts_share_no_cache(ask, server):
             server.metric('trifocal_pixel_cache_lookups_total{result="miss"}'),
             server.shard_health().images_encoded,
         ]
-        reply = ask(content, cache_salt=salt, response_format=schema, logprobs=True)
+        reply = ask(content, cache_salt=salt, logprobs=True)
         after = [
             server.metric('trifocal_pixel_cache_lookups_total{result="miss"}'),
             server.shard_health().images_encoded,

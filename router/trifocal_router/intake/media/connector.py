@@ -33,4 +33,4 @@ class _BoundedHandler(ResponseHandler):
 class BoundedConnector(aiohttp.TCPConnector):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        self._factory = partial[ResponseHandler](_BoundedHandler, loop=asyncio.get_running_loop())
+        self._factory: Any = partial(_BoundedHandler, loop=asyncio.get_running_loop())
