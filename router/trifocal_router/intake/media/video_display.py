@@ -56,7 +56,8 @@ class Display:
 def _orientation_of(frame: av.VideoFrame) -> _Orientation | None:
     """Read the frame's display matrix, which takes (x, y) to (a x + c y, b x + d y), with y pointing down."""
     try:
-        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # in PyAV 17, `side_data` makes a reference cycle
+        # Not `frame.side_data`, which in PyAV 17 makes a reference cycle, and so keeps the frame in memory.
+        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
     except ValueError:  # PyAV 17 gives no side data at all if it has no name for one kind
         return _Orientation(is_mirrored=False, degrees=frame.rotation)
     if matrix is None:
