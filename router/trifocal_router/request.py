@@ -26,7 +26,7 @@ class FrameSampling:
     fps: float | None = None  # at which to sample a file, or at which given frames were sampled
     min_frames: int | None = None
     max_frames: int | None = None
-    num_frames: int | None = None  # exactly so many, whatever `fps` would give
+    num_frames: int | None = None  # so many, or fewer if `fps` is given and gives fewer
 
     def __post_init__(self) -> None:
         if self.fps is not None:

@@ -28,7 +28,7 @@ _FURTHER_READING = {
     Group.DEVICES: "See [splitting a model](deployment.md#several-gpus).",
     Group.SCHEDULING: "See [what a GPU has left for the KV cache](deployment.md#sizing).",
     Group.MEDIA: (
-        "See [each family's resolution](models.md#resolution), [video](models.md#video) and [fetching](images.md#urls)."
+        "See [each family's resolution](models.md#resolution), [video](video.md) and [fetching](images.md#urls)."
     ),
     Group.LIMITS: "See [the fixed limits](http.md#limits) and [structured output](structured.md).",
     Group.HTTP: "See [the HTTP API](http.md).",
