@@ -7,8 +7,6 @@ from trifocal_models.processor import NO_PIXEL_LIMITS, PixelLimits
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.request import FrameSampling, MediaItem, PromptT, VideoItem
 
-LOW_DETAIL_PIXELS = 512**2  # OpenAI's `"detail": "low"`
-
 
 @dataclass(frozen=True)
 class MediaSettings:

@@ -208,6 +208,7 @@ def test_a_system_message_that_would_be_lost_cannot_be_continued(instruct):
 def test_old_thoughts_leave_the_prompt_and_those_of_this_turn_stay(thinking):
     messages = [said("user", "Hi"), said("assistant", "Old idea\n</think>\n\nHello"), said("user", "Rain?")]
     assert thinking.ours(messages) == thinking.theirs(messages) and "Old idea" not in thinking.text(messages)
+    assert thinking.ours([each | {"reasoning_content": ""} for each in messages]) == thinking.ours(messages)
 
     expected = thinking.theirs([*messages, calling("Oslo") | {"reasoning_content": "New idea"}, result("Oslo")])
     assert "New idea" in thinking.tokenizer.decode(expected)
@@ -220,6 +221,9 @@ def test_a_model_that_always_thinks_refuses_any_reasoning_effort(instruct, think
     for chats, effort in (instruct, "high"), (thinking, "none"):
         with pytest.raises(InvalidRequestError, match="`reasoning_effort` is not supported"):
             chats.ours(CHAT, reasoning_effort=effort)
+    assert instruct.ours(CHAT, chat_template_kwargs={"enable_thinking": False}) == instruct.ours(CHAT)
+    with pytest.raises(InvalidRequestError, match="enable_thinking` cannot be false"):
+        thinking.ours(CHAT, chat_template_kwargs={"enable_thinking": False})
 
 
 def test_tool_results_are_paired_by_id(instruct):
@@ -230,6 +234,31 @@ def test_tool_results_are_paired_by_id(instruct):
     assert instruct.ours([*apart, result("B"), result("A")]) == instruct.theirs([*apart, result("A"), result("B")])
     for by_order in [calling("A", "A"), result("A", "1"), result("A", "2")], [calling("A"), result("other")]:
         assert instruct.ours([question, *by_order]) == instruct.theirs([question, *by_order])
+
+
+def test_results_without_ids_are_paired_by_name(instruct):
+    calls = [{"function": {"name": name, "arguments": {}}} for name in ("weather", "time", "weather")]
+    start = [said("user", "Rain?"), said("assistant", "", tool_calls=calls)]
+    noon, rain, sun = said("tool", "12", name="time"), *(said("tool", sky, name="weather") for sky in ("Rain", "Sun"))
+    assert instruct.ours([*start, noon, rain, sun]) == instruct.theirs([*start, rain, noon, sun])
+    with pytest.raises(InvalidRequestError, match="is 'time', but the earlier call 'weather' has no result"):
+        instruct.ours([*start, noon])
+
+
+def test_a_call_that_was_given_up_needs_no_result(instruct):
+    messages = [said("user", "Rain?"), calling("A"), calling("B"), result("B")]
+    assert instruct.ours(messages) == instruct.theirs(messages)
+
+
+@pytest.mark.parametrize("older", [{}, {"name": "", "arguments": ""}, {"name": "weather", "arguments": "{}"}], ids=str)
+def test_a_blank_or_repeated_function_call_adds_nothing(instruct, older):
+    question = said("user", "Rain?")
+    assert instruct.ours([question, calling("A") | {"function_call": older}]) == instruct.ours([question, calling("A")])
+
+
+def test_a_template_that_no_probe_passes_gets_parts(with_template):
+    chats = with_template(each_message(PARTS, head="{% if not ready %}{{ raise_exception('Not ready') }}{% endif %}"))
+    assert "Why?" in chats.text(CHAT, chat_template_kwargs={"ready": True})
 
 
 def test_images_move_with_their_results_and_are_reported_in_the_requests_order(instruct):

@@ -228,6 +228,7 @@ def test_every_field_that_others_define_has_been_decided_on(model):
             "media_io_kwargs.image.rgba_background_color",
         ),
         ({"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "messages.0.audio"),
+        ({"messages": [{"role": "user", "content": "Hi", "images": [IMAGE]}]}, "messages.0.images"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages"),
         ({"documents": [{"text": "a"}]}, "documents"),
         ({"reasoning_effort": "high"}, "reasoning_effort"),
@@ -245,6 +246,12 @@ def test_every_field_that_others_define_has_been_decided_on(model):
 def test_a_refusal_is_a_400_that_names_the_field(server, fields, name):
     response = server.http.post(ROUTES[ChatBody], json=CHAT | fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, name)
+
+
+def test_too_many_images_are_refused_before_each_is_read():
+    unsound = {"type": "video_url", "video_url": {"url": VIDEO, "fps": -1}}
+    with pytest.raises(InvalidRequestError, match="--max-images"):
+        ChatBody(messages=[{"role": "user", "content": [unsound] * 3}]).to_request({}, max_images=2)
 
 
 def test_a_refused_field_that_asks_for_nothing_is_accepted(server):

@@ -135,6 +135,11 @@ def test_an_evaluation_harness_can_score_a_prompt(client, oracle):
     assert chunk.choices == reply.choices
 
 
+def test_echoed_offsets_count_characters_that_take_several_tokens_once(client):
+    (choice,) = client.completions.create(model="", prompt="é日x", echo=True, logprobs=0, max_tokens=1).choices
+    assert choice.logprobs.text_offset == [0, 0, 1, 1, 1, 2, 3]
+
+
 def test_chunks_have_a_null_usage_or_a_running_one(server):
     def usages(**options):
         body = {"prompt": "Hi", "max_tokens": 3, "ignore_eos": True, "stream": True, "stream_options": options}

@@ -19,6 +19,7 @@ from tests.support.oracle import Oracle
 from tests.support.pictures import data_uri, encoded, picture
 from trifocal import LLM, BeamSearchParams, SamplingParams
 from trifocal.offline.inputs import raw_prompt
+from trifocal.offline.snapshots import FileSnapshots
 from trifocal_router.request import RawPrompt
 
 PROMPT = "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>What is it?<|im_end|>\n<|im_start|>assistant\n"
@@ -261,10 +262,14 @@ def test_an_input_means_what_it_held_when_it_was_handed_over(llm, tmp_path):
         assert ids(llm.generate(map(with_video, videos), GREEDY)) == expected
 
 
-def test_many_prompts_about_one_image_share_one_copy_of_it():
+def test_many_prompts_about_one_image_share_one_copy_of_it(tmp_path):
     image = picture(0)
     first, second = (raw_prompt(with_image(image)).media[0].source for _ in range(2))
     assert first is second and first is not image
+    image.save(tmp_path / "a.png")
+    files = FileSnapshots()
+    first, second = (files.read_files(raw_prompt(with_image(tmp_path / "a.png"))).media[0].source for _ in range(2))
+    assert first is second and first == (tmp_path / "a.png").read_bytes()
 
 
 def test_an_answer_that_cannot_fit_ends_with_the_context(llm):

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 from pydantic import TypeAdapter, ValidationError
 
-from trifocal.offline.snapshots import snapshot_array, snapshot_file, snapshot_image, undecoded_file
+from trifocal.offline.snapshots import snapshot_array, snapshot_image, undecoded_file
 from trifocal_router.api.openai.media_fields import ProcessorKwargs, VideoFields
 from trifocal_router.api.openai.messages import Message, chat_prompt
 from trifocal_router.errors import InvalidRequestError, describe
@@ -139,18 +139,13 @@ def _without_media(part: Any, items: list[MediaItem]) -> Any:
     return settings | {"type": f"{kind}_url", f"{kind}_url": {**fields, "url": ""}}
 
 
-def _read_file(file: str | bytes | os.PathLike) -> FileSource:
-    source = file_source(file)
-    return snapshot_file(source) if isinstance(source, Path) else source
-
-
 def _read_image(image: Any) -> ImageSource:
     """Return an image that was given in any of the accepted forms as a source that intake can read."""
     match image:
         case Image.Image():
             return undecoded_file(image) or snapshot_image(image)
         case str() | bytes() | os.PathLike():
-            return _read_file(image)
+            return file_source(image)
         case np.ndarray():
             return _array_image(snapshot_array(image))
     raise _not_an_image(image)
@@ -175,7 +170,7 @@ def _read_video(video: Any) -> VideoItem:
         case tuple([frames, Mapping() as metadata]):
             return _with_metadata(_read_video(frames), metadata)
         case str() | bytes() | os.PathLike():
-            return VideoItem(_read_file(video))
+            return VideoItem(file_source(video))
         case np.ndarray() | list() | tuple() if all(_is_frame(item) for item in video):
             return VideoItem(_LazyFrames(video))
     raise InvalidRequestError(

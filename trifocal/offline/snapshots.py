@@ -16,6 +16,7 @@ from PIL import Image
 
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.media.images import FORMATS, copy_image
+from trifocal_router.request import InputPrompt, map_sources
 
 T = TypeVar("T")
 
@@ -38,12 +39,32 @@ def snapshot_image(image: Image.Image) -> Image.Image:
     return _shared(image, copy, operator.eq)
 
 
-def snapshot_file(path: Path) -> bytes | Path:
-    """Return a file's content. If it is large or cannot be read, return its path, and leave any error to intake."""
+class FileSnapshots:
+    """Reads the files of one call's prompts. Prompts in a row about the same file share its content."""
+
+    def __init__(self) -> None:
+        self._latest: dict[Path, bytes] = {}
+
+    def read_files(self, prompt: InputPrompt) -> InputPrompt:
+        earlier = self._latest
+        self._latest = {}
+
+        def read(source: Any) -> Any:
+            content = _small_file(source) if isinstance(source, Path) else None
+            if content is None:
+                return source
+            self._latest[source] = earlier[source] if earlier.get(source) == content else content
+            return self._latest[source]
+
+        return map_sources(prompt, read)
+
+
+def _small_file(path: Path) -> bytes | None:
+    """Return a file's content, or None if it is large or cannot be read. Any error is left to intake."""
     with suppress(OSError, ValueError):
         if path.is_file() and path.stat().st_size <= _MAX_COPIED_FILE_BYTES:
             return path.read_bytes()
-    return path
+    return None
 
 
 def undecoded_file(image: Image.Image) -> bytes | None:

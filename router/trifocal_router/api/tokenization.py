@@ -44,7 +44,10 @@ async def _list_raw(exchange: Exchange, body: GenerateBody) -> Response:
 
 async def _list_chat(exchange: Exchange, body: ChatBody) -> Response:
     prompts = exchange.engine.prompts
-    request = await exchange.translate(partial(body.to_request, exchange.engine.checkpoint.generation_config))
+    engine = exchange.engine
+    request = await exchange.translate(
+        partial(body.to_request, engine.checkpoint.generation_config, engine.options.max_images)
+    )
     token_ids = await _token_ids(exchange, replace(request.prompt, keep_last=None))
     opening_count = len(prompts.tokenizer.opening_ids) if request.prompt.add_special_tokens else 0
 

@@ -19,11 +19,7 @@ _MAX_MASK_SECONDS = 0.5  # for all of a request's rows, in one step
 
 def check_counts(requests: Sequence[Request], options: Options, vocab_size: int) -> None:
     """Refuse what can be refused before any work is done. The requests share the limit on media."""
-    media_count = sum(len(request.prompt.media) for request in requests)
-    if media_count > options.max_images:
-        raise InvalidRequestError(
-            f"the request has {media_count} images, and the limit is {options.max_images} (--max-images)"
-        )
+    check_media_count(sum(len(request.prompt.media) for request in requests), options.max_images)
     for params in {id(request.params): request.params for request in requests}.values():
         _check_stop_counts(params, options.max_stop_sequences)
         _check_token_ids("logit_bias", params.logit_bias, vocab_size)
@@ -32,6 +28,11 @@ def check_counts(requests: Sequence[Request], options: Options, vocab_size: int)
     for request in requests:
         if isinstance(request.prompt, RawPrompt):
             _check_token_ids("prompt", request.prompt.token_ids or (), vocab_size)
+
+
+def check_media_count(count: int, limit: int) -> None:
+    if count > limit:
+        raise InvalidRequestError(f"the request has {count} images, and the limit is {limit} (--max-images)")
 
 
 def _check_stop_counts(params: Params, max_stop_sequences: int) -> None:

@@ -6,19 +6,22 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from trifocal_router.api.fields import Fields, Items, Json
 from trifocal_router.api.openai.media_fields import ImageFields, VideoFields
 from trifocal_router.errors import InvalidRequestError
-from trifocal_router.media_settings import LOW_DETAIL_PIXELS, PixelLimits
+from trifocal_router.media_settings import MediaSettings, PixelLimits
 from trifocal_router.request import ChatPrompt, ImageItem, MediaItem, VideoItem
 
 _CACHE_HINTS = frozenset({"prompt_cache_breakpoint", "uuid"})  # our caches go by content
+_MEDIA_KEYS = ["image", "image_url", "video", "video_url"]  # anywhere but in a part of their own, they would be lost
+_LOW_DETAIL = MediaSettings(PixelLimits(max_pixels=512**2))
 _TEMPLATE_ROLES = {"developer": "system", "function": "tool"}
 
 
 class TextPart(Fields):
+    refused = dict.fromkeys(_MEDIA_KEYS, ())
     harmless = _CACHE_HINTS
 
     type: Literal["text"]
@@ -34,12 +37,21 @@ class RefusalPart(Fields):
         return self.refusal
 
 
-class ImageUrl(ImageFields):
-    url: str
+class _ImageSettings(ImageFields):
     detail: Literal["auto", "low", "high", "original"] | None = None
 
+    def apply_to(self, item: MediaItem) -> MediaItem:
+        if self.detail == "low":
+            item = _LOW_DETAIL.apply_to_item(item)
+        return self.media_settings().apply_to_item(item)
 
-class ImagePart(ImageFields):
+
+class ImageUrl(_ImageSettings):
+    url: str
+
+
+class ImagePart(_ImageSettings):
+    refused = ImageFields.refused | {"text": ()}
     harmless = _CACHE_HINTS
 
     type: Literal["image_url"]
@@ -47,10 +59,7 @@ class ImagePart(ImageFields):
 
     def to_item(self) -> MediaItem:
         given = self.image_url
-        if isinstance(given, str):
-            return self.media_settings().apply_to_item(ImageItem(given))
-        item = ImageItem(given.url, PixelLimits(max_pixels=LOW_DETAIL_PIXELS if given.detail == "low" else None))
-        return self.media_settings().apply_to_item(given.media_settings().apply_to_item(item))
+        return self.apply_to(ImageItem(given) if isinstance(given, str) else given.apply_to(ImageItem(given.url)))
 
 
 class VideoUrl(VideoFields):
@@ -58,6 +67,7 @@ class VideoUrl(VideoFields):
 
 
 class VideoPart(VideoFields):
+    refused = VideoFields.refused | {"text": ()}
     harmless = _CACHE_HINTS
 
     type: Literal["video_url"]
@@ -97,8 +107,13 @@ class ToolCall(Fields):
         return call if self.id is None else {"id": str(self.id), **call}
 
 
+def _unless_blank(call: Any) -> Any:
+    """Clients that add up a stream's pieces leave a call with no name in a message that has none."""
+    return None if isinstance(call, dict) and not call.get("name") else call
+
+
 class Message(Fields):
-    refused = dict.fromkeys(["audio", "tools", "task"], ())
+    refused = dict.fromkeys(["audio", "tools", "task", "images", *_MEDIA_KEYS], ())
     harmless = frozenset({"annotations", "parsed"})  # which a reply has when it is sent back
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
@@ -106,7 +121,7 @@ class Message(Fields):
     refusal: str | None = None
     name: str | None = None
     tool_calls: Items[ToolCall] | None = None
-    function_call: FunctionCall | None = None
+    function_call: Annotated[FunctionCall | None, BeforeValidator(_unless_blank)] = None
     tool_call_id: str | int | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # vLLM's newer name for it
@@ -125,9 +140,9 @@ class Message(Fields):
     def for_template(self, media: list[MediaItem]) -> Json:
         """Return the message as chat templates expect it, and add its images and videos to `media`."""
         calls = list(self.tool_calls or ())
-        if self.function_call:
-            calls.append(ToolCall(function=self.function_call))
-        thoughts = self.reasoning if self.reasoning_content is None else self.reasoning_content
+        if self.function_call and all(call.function.name != self.function_call.name for call in calls):
+            calls.append(ToolCall(function=self.function_call))  # some clients send a call in both forms
+        thoughts = self.reasoning_content or self.reasoning or None
         fields = {
             "role": _TEMPLATE_ROLES.get(self.role, self.role),
             "content": self._content(media) or ([] if calls else ""),

@@ -17,6 +17,7 @@ from trifocal_router.choice import PromptToken, Token, plain_finish
 from trifocal_router.generation import Generation
 from trifocal_router.structured.tool_parser import ToolCallParser
 from trifocal_router.structured.tools import Tools
+from trifocal_router.text.stream import TextStream
 
 _FINGERPRINT = f"trifocal-{metadata.version('trifocal')}"  # TGI's client refuses a null
 
@@ -244,9 +245,11 @@ class CompletionReply(Reply):
 
         listed = []
         if echoes_prompt:
+            stream = TextStream(stops=(), keep_stop_text=False)  # a character may take several tokens
             for scored in generation.scored_prompt():
+                added_text = stream.add(self._tokenizer.token_bytes(scored.id))
                 top = scored.top[: self.body.logprobs]
-                listed.append(_ListedToken(scored.id, self._tokenizer.token_text(scored.id), scored.logprob, top))
+                listed.append(_ListedToken(scored.id, added_text, scored.logprob, top))
         listed += [_ListedToken(token.id, token.text, token.logprob, token.top) for token in tokens]
         return {"text": text, "logprobs": self._logprobs(index, listed)}
 

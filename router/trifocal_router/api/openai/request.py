@@ -8,10 +8,18 @@ from pydantic import Field, StrictInt, create_model
 
 from trifocal_router.api.fields import Biases, CallerFields, Fields, Items, check_repeats, sampling_fields
 from trifocal_router.api.openai.media_fields import MediaFields
-from trifocal_router.api.openai.messages import Message, TextPart, chat_prompt, with_template_settings
+from trifocal_router.api.openai.messages import (
+    ImagePart,
+    Message,
+    TextPart,
+    VideoPart,
+    chat_prompt,
+    with_template_settings,
+)
 from trifocal_router.api.openai.tool_fields import ToolFields
 from trifocal_router.api.tgi.request import markdown_prompt
 from trifocal_router.errors import InvalidRequestError
+from trifocal_router.intake.limits import check_media_count
 from trifocal_router.options import MAX_TOP_LOGPROBS, Options
 from trifocal_router.params import MAX_BEAM_WIDTH, Params
 from trifocal_router.request import PromptT, RawPrompt, Request, salt_digest, tokens_to_keep
@@ -140,7 +148,10 @@ class ChatBody(Body, ToolFields):
         """The length of the messages' text, for the header `x-compute-characters`."""
         return sum(len(part.text) for message in self.messages for part in message.parts if isinstance(part, TextPart))
 
-    def to_request(self, generation_config: Mapping[str, Any]) -> Request:
+    def to_request(self, generation_config: Mapping[str, Any], max_images: int | None = None) -> Request:
+        if max_images is not None:  # before any work is spent on each
+            parts = (part for message in self.messages for part in message.parts)
+            check_media_count(sum(isinstance(part, ImagePart | VideoPart) for part in parts), max_images)
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("`top_logprobs` needs `logprobs` to be true")
         prompt = replace(chat_prompt(self.messages), tools=self.offered_tools(), reasoning_effort=self.reasoning_effort)

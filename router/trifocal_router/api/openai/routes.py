@@ -88,7 +88,7 @@ async def _start(exchange: Exchange, body: ChatBody | CompletionBody) -> tuple[R
 def _translate(engine: Engine, body: ChatBody | CompletionBody) -> list[Request]:
     generation_config = engine.checkpoint.generation_config
     if isinstance(body, ChatBody):
-        return [body.to_request(generation_config)]
+        return [body.to_request(generation_config, engine.options.max_images)]
     return body.to_requests(generation_config, engine.prompts.processor.inline_marker, engine.options)
 
 

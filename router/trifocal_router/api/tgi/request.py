@@ -44,6 +44,7 @@ class Parameters(_SamplingFields):
     grammar: dict[str, Any] | None = None
     min_pixels: int | None = Field(default=None, ge=1)
     max_pixels: int | None = Field(default=None, ge=1)
+    cache_salt: str | None = None
     watermark: bool = False
 
     @property
@@ -133,7 +134,7 @@ class GenerateBody(CallerFields):
     def to_prompt(self, image_marker: str, options: Options) -> RawPrompt:
         """Return the whole prompt, before any truncation."""
         prompt = markdown_prompt(self.inputs, image_marker, options.max_images)
-        prompt = replace(prompt, cache_salt=salt_digest(self.cache_salt))
+        prompt = replace(prompt, cache_salt=salt_digest(self.cache_salt) + salt_digest(self.parameters.cache_salt))
         return MediaSettings(PixelLimits(self.parameters.min_pixels, self.parameters.max_pixels)).apply(prompt)
 
     def drop_inputs(self) -> bool:

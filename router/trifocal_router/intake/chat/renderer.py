@@ -35,7 +35,7 @@ _PROBE_CHATS: dict[str, list[dict[str, Any]]] = {
 
 
 class Renderer:
-    """A compiled template. In the text that it renders, only the template can have written a control token.
+    """A compiled template. In the text that it renders, only the template can have begun a control token.
 
     Some templates read a message's content only as a string, and some only as parts. Given the other form, they may
     fail, drop it, or print a list. Content goes in the request's own form where the template reads that.
@@ -49,10 +49,10 @@ class Renderer:
         video_marker = processor.inline_marker.replace(processor.marker, processor.video_marker or "")
         self._markers = {"image": processor.inline_marker, "video": video_marker}
 
-        self._needs_string: dict[str, bool] = {}  # by role, where the template reads only one form
+        self._needs_string: dict[str, bool] = {}  # by role, unless the template reads both forms
         for role, chat in _PROBE_CHATS.items():
             reads_string = self._reads(chat, role, as_string=True)
-            if reads_string != self._reads(chat, role, as_string=False):
+            if not (reads_string and self._reads(chat, role, as_string=False)):
                 self._needs_string[role] = reads_string
 
     def render(self, turns: list[Turn], variables: Mapping[str, Any], continues: bool = False) -> str:

@@ -36,7 +36,8 @@ class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer, processor: Processor) -> None:
         self._renderer = Renderer(source, tokenizer, processor)
         first_turn = self._probe([_PROBE_QUESTION])
-        self._opens_thoughts = first_turn.rstrip().endswith("<think>")
+        opens_thoughts = first_turn.rstrip().endswith("<think>")
+        self._always_thinks = opens_thoughts and "enable_thinking" not in self._renderer.variables
 
         # SmolVLM's template puts a space before an earlier answer, but leaves a new one's to the model. That space is
         # then no part of the answer: sent back in the next turn, it would be doubled.
@@ -67,6 +68,10 @@ class ChatTemplate:
             variables["tools"] = list(prompt.tools.offered)
         if prompt.template_kwargs.get("documents") and "documents" not in known:
             raise InvalidRequestError("`documents` is not supported: this model's chat template has no place for them")
+        if prompt.template_kwargs.get("enable_thinking") is False and self._always_thinks:
+            raise InvalidRequestError(
+                "`chat_template_kwargs.enable_thinking` cannot be false: this model always thinks"
+            )
         if prompt.reasoning_effort:
             variables = self._effort_variables(prompt.reasoning_effort) | variables
         return variables
@@ -74,7 +79,7 @@ class ChatTemplate:
     def _effort_variables(self, effort: str) -> dict[str, Any]:
         variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         has_effect = not self._renderer.variables.isdisjoint(variables)
-        holds_anyway = effort == "none" and not self._opens_thoughts
+        holds_anyway = effort == "none" and not self._always_thinks
         if not (has_effect or holds_anyway):
             raise InvalidRequestError("`reasoning_effort` is not supported: this model's chat template cannot set it")
         return variables
