@@ -20,9 +20,8 @@ class MediaSettings:
     def of(cls, item: MediaItem) -> "MediaSettings":
         return cls(item.limits, item.sampling) if isinstance(item, VideoItem) else cls(item.limits)
 
-    def apply(self, prompt: PromptT, kind: str | None = None) -> PromptT:
-        """Return the prompt with the settings given to all its media, or to those of one kind."""
-        media = [self.apply_to_item(item) if kind in (None, item.kind) else item for item in prompt.media]
+    def apply(self, prompt: PromptT) -> PromptT:
+        media = [self.apply_to_item(item) for item in prompt.media]
         video_indexes = [index for index, item in enumerate(media) if item.kind == "video"]
         if self.fps_of_each and video_indexes:
             if len(self.fps_of_each) != len(video_indexes):

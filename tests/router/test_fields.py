@@ -35,6 +35,7 @@ PARTS = [
     {"type": "image_url", "image_url": {"url": IMAGE}},
     {"type": "video_url", "video_url": {"url": VIDEO}},
 ]
+SAMPLED = {"fps": 30, "frames_indices": [0, 15]}
 CALLS = {"tool_calls": [{"function": {"name": "f"}}], "function_call": {"name": "f"}}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]} | SAMPLING
 FUNCTIONS = [{"name": "f"}, {"name": "other"}]
@@ -52,6 +53,7 @@ BODIES = [
     (ChatBody, CHAT | {"guided_json": SCHEMA, "ignore_eos": False}),
     (ChatBody, CHAT | IO_KWARGS | {"messages": [{"role": "user", "content": PARTS}]}),
     (ChatBody, CHAT | {"messages": [{"role": "assistant", **CALLS}]}),
+    (ChatBody, CHAT | {"messages": [{"role": "user", "content": PARTS}], "media_io_kwargs": {"video": SAMPLED}}),
     (ChatBody, WITH_TOOLS),
     (ChatBody, WITH_TOOLS | {"tool_choice": {"function": {"name": "f"}}}),
     (ChatBody, WITH_TOOLS | {"tool_choice": ALLOWED}),

@@ -11,7 +11,7 @@ from PIL import Image
 from pydantic import TypeAdapter, ValidationError
 
 from trifocal.offline.snapshots import snapshot_array, snapshot_image, undecoded_file
-from trifocal_router.api.openai.media_fields import ProcessorKwargs, VideoFields
+from trifocal_router.api.openai.media_fields import ProcessorKwargs, VideoIoKwargs
 from trifocal_router.api.openai.messages import Message, chat_prompt
 from trifocal_router.errors import InvalidRequestError, describe
 from trifocal_router.intake.media.fetch import is_url
@@ -34,7 +34,7 @@ Conversation = Sequence[Mapping[str, Any]]
 
 _MESSAGES = TypeAdapter(list[Message])
 _PROCESSOR_KWARGS = TypeAdapter(ProcessorKwargs)
-_VIDEO_FIELDS = TypeAdapter(VideoFields)
+_VIDEO_METADATA = TypeAdapter(VideoIoKwargs)
 _KIND_BY_PART_TYPE = {
     "image": "image",
     "image_pil": "image",
@@ -42,16 +42,7 @@ _KIND_BY_PART_TYPE = {
     "video": "video",
     "video_url": "video",
 }
-# Of vLLM's metadata for a video, what `_with_metadata` reads itself, and what only describes the video.
-_OTHER_METADATA = {
-    "frames_indices",
-    "total_num_frames",
-    "do_sample_frames",
-    "duration",
-    "width",
-    "height",
-    "video_backend",
-}
+_DESCRIPTIVE_METADATA = {"do_sample_frames", "width", "height", "video_backend"}  # of how vLLM loaded a video
 
 
 def read_any_prompt(given: Any) -> InputPrompt:
@@ -182,17 +173,8 @@ def _with_metadata(video: VideoItem, metadata: Mapping[str, Any]) -> VideoItem:
     """Apply vLLM's metadata: `fps`, and for frames sampled from a longer video, `frames_indices` and its length."""
     if metadata.get("do_sample_frames") and isinstance(video.source, _LazyFrames):
         raise InvalidRequestError("a video's `do_sample_frames` is not supported: frames are taken as already sampled")
-    settings = {key: value for key, value in metadata.items() if key not in _OTHER_METADATA}
-    video = _validated("a video's metadata", _VIDEO_FIELDS, settings).media_settings().apply_to_video(video)
-    fps = video.sampling.fps
-    indexes = metadata.get("frames_indices")
-    if indexes is None or not isinstance(video.source, _LazyFrames):
-        return video
-    if fps is None or len(indexes) != len(video.source) or not len(indexes):
-        raise InvalidRequestError("a video's `frames_indices` must have one for each frame, and need its `fps`")
-    total_frames = metadata.get("total_num_frames") or indexes[-1] + 1
-    sampling = replace(video.sampling, fps=len(indexes) / total_frames * fps)
-    return replace(video, sampling=sampling, times=[index / fps for index in indexes])
+    settings = {key: value for key, value in metadata.items() if key not in _DESCRIPTIVE_METADATA}
+    return _validated("a video's metadata", _VIDEO_METADATA, settings).apply_to(video)
 
 
 def _is_frame(item: Any) -> bool:

@@ -1,16 +1,17 @@
 """The fields that say how images are resized and videos sampled: vLLM's for a request, and Qwen's for one part."""
 
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from trifocal_router.api.fields import Fields, Items
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.media_settings import MediaSettings, PixelLimits
-from trifocal_router.request import FrameSampling, PromptT
+from trifocal_router.request import FrameSampling, MediaItem, PromptT, VideoItem
 
 _UNLIMITED = -1  # in vLLM's `media_io_kwargs`
+_MAX_FRAME_INDEX = 10**9
 
 # What qwen-vl-utils reads in a part, and we do not.
 _QWEN_KEYS = ["resized_height", "resized_width", "total_pixels", "nframes", "video_start", "video_end", "sample_fps"]
@@ -76,21 +77,36 @@ class ImageIoKwargs(ImageFields):
 
 
 class VideoIoKwargs(VideoFields):
+    """`media_io_kwargs.video`, and in Python a video's metadata."""
+
     refused = ImageFields.refused | {
-        **dict.fromkeys(["frames_indices", "total_num_frames", "duration", "max_duration"], ()),
+        "max_duration": (),
         "video_backend": ("opencv",),  # the others sample in other ways
         "do_sample_frames": (False,),
     }
-    harmless = frozenset({"backend", "frame_recovery"})
+    harmless = frozenset({"backend", "frame_recovery", "duration"})
+
+    # For a list of frames that were sampled from a longer video, whose rate is then `fps`.
+    frames_indices: Items[Annotated[int, Field(ge=0, lt=_MAX_FRAME_INDEX)]] | None = Field(None, max_length=1 << 16)
+    total_num_frames: int | None = Field(default=None, ge=1, le=_MAX_FRAME_INDEX)
 
     def media_settings(self) -> MediaSettings:
-        """As in vLLM, `num_frames` beside `fps` is only the most frames."""
         fps = None if self.fps == _UNLIMITED else self.fps
         num_frames = None if self.num_frames == _UNLIMITED else self.num_frames
         sampling = FrameSampling(fps, self.min_frames, self.max_frames, num_frames)
-        if fps and num_frames:
-            sampling = FrameSampling(fps, self.min_frames, max_frames=num_frames)
         return MediaSettings(PixelLimits(self.min_pixels, self.max_pixels), sampling)
+
+    def apply_to(self, video: VideoItem) -> VideoItem:
+        video = self.media_settings().apply_to_video(video)
+        indexes = self.frames_indices
+        if indexes is None:
+            return video
+        fps = video.sampling.fps
+        if fps is None or not indexes:
+            raise InvalidRequestError("`frames_indices` must have one for each frame, and needs the video's `fps`")
+        total_frames = self.total_num_frames or indexes[-1] + 1
+        sampling = replace(video.sampling, fps=len(indexes) / total_frames * fps)
+        return replace(video, sampling=sampling, times=[index / fps for index in indexes])
 
 
 class MediaIoKwargs(Fields):
@@ -98,6 +114,11 @@ class MediaIoKwargs(Fields):
 
     image: ImageIoKwargs | None = None
     video: VideoIoKwargs | None = None
+
+    def apply_to(self, item: MediaItem) -> MediaItem:
+        if isinstance(item, VideoItem):
+            return self.video.apply_to(item) if self.video else item
+        return self.image.media_settings().apply_to_item(item) if self.image else item
 
 
 class MediaFields(ImageFields):
@@ -110,12 +131,9 @@ class MediaFields(ImageFields):
         """Return the prompt with the settings given to its media. The more specific come first."""
         for_processor = self.mm_processor_kwargs.media_settings() if self.mm_processor_kwargs else MediaSettings()
         io_kwargs = self.media_io_kwargs or MediaIoKwargs()
-        if io_kwargs.image:
-            prompt = io_kwargs.image.media_settings().apply(prompt, kind="image")
         if io_kwargs.video:
-            for_video = io_kwargs.video.media_settings()
-            _check_agreement(for_video.sampling, for_processor.sampling)
-            prompt = for_video.apply(prompt, kind="video")
+            _check_agreement(io_kwargs.video.media_settings().sampling, for_processor.sampling)
+        prompt = replace(prompt, media=[io_kwargs.apply_to(item) for item in prompt.media])
         return self.media_settings().apply(for_processor.apply(prompt))
 
 
