@@ -1,5 +1,7 @@
 """Tensor parallelism, on CPU ranks."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -57,7 +59,8 @@ async def test_ranks_give_the_answers_of_one(family, ranks, request):
         joined = await staggered(engine, requests())
         # Each of these outgrows the pages that it is admitted with.
         hungry = greedy(chat("Hi"), 90, n=engine.info.pages // 5, ignore_eos=True)
-        crowded = await together(engine, [hungry] * 3 + requests())
+        # One caller's requests go in order. Lighter callers would go ahead, and might keep the hungry ones apart.
+        crowded = await together(engine, [replace(each, ticket=hungry.ticket) for each in [hungry] * 3 + requests()])
         await finished(engine, requests()[1])
         cached = await finished(engine, requests()[1])
         health = await engine.health()
