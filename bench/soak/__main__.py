@@ -39,8 +39,7 @@ def kills_part(arguments: argparse.Namespace, flags: Sequence[str], log: IO[byte
 
 
 async def soak_server(server: Server, target: Target, arguments: argparse.Namespace, log: Path) -> bool:
-    # The server closes a connection that has been idle for five seconds, which would lose a request sent just then.
-    async with httpx.AsyncClient(base_url=server.url, timeout=None, limits=httpx.Limits(keepalive_expiry=1)) as http:
+    async with httpx.AsyncClient(base_url=server.url, timeout=None) as http:
         soak = Soak(server, http, 60 * arguments.minutes, arguments.seed)
         names = [name for name in arguments.case if name in CASES and CASES[name].is_mixed]
         soak.costly_requests = {name: CASES[name].build(target) for name in names}
