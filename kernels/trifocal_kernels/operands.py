@@ -97,6 +97,7 @@ class AttentionMetadata:
     page_table: Tensor  # [sequences, pages], int32. vLLM calls it the block table.
     max_queries: int  # in any one sequence
     causal: bool
+    decode_count: int = 0  # so many of the first sequences are known to have one query each
 
 
 @dataclass(frozen=True)

@@ -53,11 +53,13 @@ class WarmupCall(_message.Message):
     MAX_BATCH_PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
     PREFIX_CACHING_FIELD_NUMBER: _builtins.int
     ENCODER_CACHE_BYTES_FIELD_NUMBER: _builtins.int
+    MAX_BATCH_ROWS_FIELD_NUMBER: _builtins.int
     DECODE_GRAPHS_FIELD_NUMBER: _builtins.int
     OVERLAP_SCHEDULING_FIELD_NUMBER: _builtins.int
     CUDA_MEMORY_FRACTION_FIELD_NUMBER: _builtins.int
     FRACTION_IS_PER_INSTANCE_FIELD_NUMBER: _builtins.int
     LARGEST_IMAGE_SHAPE_FIELD_NUMBER: _builtins.int
+    LARGEST_VIDEO_SHAPE_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
     INT8_FIELD_NUMBER: _builtins.int
     RENDEZVOUS_ID_FIELD_NUMBER: _builtins.int
@@ -66,10 +68,12 @@ class WarmupCall(_message.Message):
     max_batch_prefill_tokens: _builtins.int
     prefix_caching: _builtins.bool
     encoder_cache_bytes: _builtins.int
+    """if unset, it follows the device's memory"""
+    max_batch_rows: _builtins.int
     decode_graphs: _builtins.bool
     """pad decode steps into static buffers; on a GPU, replay CUDA graphs on them"""
     overlap_scheduling: _builtins.bool
-    """launch a decode step before the one before is committed, across calls too"""
+    """launch a step before the one before is committed, across calls too"""
     cuda_memory_fraction: _builtins.float
     fraction_is_per_instance: _builtins.bool
     """other programs' memory does not count against it"""
@@ -82,6 +86,10 @@ class WarmupCall(_message.Message):
         """for a GPU's profile run"""
 
     @_builtins.property
+    def largest_video_shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """likewise; empty if the model takes no videos"""
+
+    @_builtins.property
     def vocabulary(self) -> Global___Vocabulary:
         """unset if there will be no grammars"""
 
@@ -92,24 +100,30 @@ class WarmupCall(_message.Message):
         max_batch_total_tokens: _builtins.int | None = ...,
         max_batch_prefill_tokens: _builtins.int = ...,
         prefix_caching: _builtins.bool = ...,
-        encoder_cache_bytes: _builtins.int = ...,
+        encoder_cache_bytes: _builtins.int | None = ...,
+        max_batch_rows: _builtins.int = ...,
         decode_graphs: _builtins.bool = ...,
         overlap_scheduling: _builtins.bool = ...,
         cuda_memory_fraction: _builtins.float = ...,
         fraction_is_per_instance: _builtins.bool = ...,
         largest_image_shape: _abc.Iterable[_builtins.int] | None = ...,
+        largest_video_shape: _abc.Iterable[_builtins.int] | None = ...,
         vocabulary: Global___Vocabulary | None = ...,
         int8: _builtins.bool = ...,
         rendezvous_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes", "_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "encoder_cache_bytes", b"encoder_cache_bytes", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "vocabulary", b"vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "encoder_cache_bytes", b"encoder_cache_bytes", "fraction_is_per_instance", b"fraction_is_per_instance", "int8", b"int8", "largest_image_shape", b"largest_image_shape", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "prefix_caching", b"prefix_caching", "rendezvous_id", b"rendezvous_id", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes", "_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "encoder_cache_bytes", b"encoder_cache_bytes", "fraction_is_per_instance", b"fraction_is_per_instance", "int8", b"int8", "largest_image_shape", b"largest_image_shape", "largest_video_shape", b"largest_video_shape", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_rows", b"max_batch_rows", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "prefix_caching", b"prefix_caching", "rendezvous_id", b"rendezvous_id", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__encoder_cache_bytes: _TypeAlias = _typing.Literal["encoder_cache_bytes"]  # noqa: Y015
+    _WhichOneofArgType__encoder_cache_bytes: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes"]  # noqa: Y015
     _WhichOneofReturnType__max_batch_total_tokens: _TypeAlias = _typing.Literal["max_batch_total_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_batch_total_tokens: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens"]  # noqa: Y015
     _WhichOneofReturnType__max_total_tokens: _TypeAlias = _typing.Literal["max_total_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_total_tokens: _TypeAlias = _typing.Literal["_max_total_tokens", b"_max_total_tokens"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__encoder_cache_bytes) -> _WhichOneofReturnType__encoder_cache_bytes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_batch_total_tokens) -> _WhichOneofReturnType__max_batch_total_tokens | None: ...
     @_typing.overload
@@ -242,6 +256,7 @@ class ShardInfo(_message.Message):
     DECODE_STEP_SECONDS_FIELD_NUMBER: _builtins.int
     PROMPT_FLOPS_PER_SECOND_FIELD_NUMBER: _builtins.int
     DECODER_BYTES_FIELD_NUMBER: _builtins.int
+    OVERLAP_SCHEDULING_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
@@ -258,6 +273,8 @@ class ShardInfo(_message.Message):
     prompt_flops_per_second: _builtins.float
     decoder_bytes: _builtins.int
     """this rank's weights, less the vision tower's"""
+    overlap_scheduling: _builtins.bool
+    """a call then ends with its last step still on the device"""
     rank: _builtins.int
     """Known before the warm-up, as `device` and the `dtype` that was asked for are."""
     ranks: _builtins.int
@@ -278,6 +295,7 @@ class ShardInfo(_message.Message):
         decode_step_seconds: _builtins.float = ...,
         prompt_flops_per_second: _builtins.float = ...,
         decoder_bytes: _builtins.int = ...,
+        overlap_scheduling: _builtins.bool = ...,
         rank: _builtins.int = ...,
         ranks: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
@@ -285,7 +303,7 @@ class ShardInfo(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "decode_step_seconds", b"decode_step_seconds", "decoder_bytes", b"decoder_bytes", "device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "kernels", b"kernels", "max_total_tokens", b"max_total_tokens", "page_size", b"page_size", "pages", b"pages", "prompt_flops_per_second", b"prompt_flops_per_second", "rank", b"rank", "ranks", b"ranks", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "decode_step_seconds", b"decode_step_seconds", "decoder_bytes", b"decoder_bytes", "device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "kernels", b"kernels", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "page_size", b"page_size", "pages", b"pages", "prompt_flops_per_second", b"prompt_flops_per_second", "rank", b"rank", "ranks", b"ranks", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -312,6 +330,7 @@ class ShardHealth(_message.Message):
 
     FREE_PAGES_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
+    OVERLAPPED_STEPS_FIELD_NUMBER: _builtins.int
     MERGES_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     IMAGES_ENCODED_FIELD_NUMBER: _builtins.int
@@ -319,6 +338,8 @@ class ShardHealth(_message.Message):
     free_pages: _builtins.int
     steps: _builtins.int
     """Totals since the start."""
+    overlapped_steps: _builtins.int
+    """launched before the step before them was read"""
     merges: _builtins.int
     """Concatenate calls that joined rows of more than one batch"""
     preemptions: _builtins.int
@@ -329,6 +350,7 @@ class ShardHealth(_message.Message):
         *,
         free_pages: _builtins.int = ...,
         steps: _builtins.int = ...,
+        overlapped_steps: _builtins.int = ...,
         merges: _builtins.int = ...,
         preemptions: _builtins.int = ...,
         images_encoded: _builtins.int = ...,
@@ -336,7 +358,7 @@ class ShardHealth(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_pages", b"free_pages", "images_encoded", b"images_encoded", "merges", b"merges", "preemptions", b"preemptions", "prompt_tokens_computed", b"prompt_tokens_computed", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_pages", b"free_pages", "images_encoded", b"images_encoded", "merges", b"merges", "overlapped_steps", b"overlapped_steps", "preemptions", b"preemptions", "prompt_tokens_computed", b"prompt_tokens_computed", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

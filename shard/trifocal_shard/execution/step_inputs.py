@@ -128,12 +128,15 @@ class StepInputs(NamedTuple):
     def forward_batch(self, buffer: Tensor, image_embeddings: Tensor | None = None) -> ForwardBatch:
         """Return views into a device buffer that holds, or will hold, `packed()`."""
         layout = self.layout()
+        query_counts = np.diff(self.query_starts)
+        is_decode = query_counts == 1
         attention = AttentionMetadata(
             query_starts=buffer[layout["query_starts"]],
             key_counts=buffer[layout["key_counts"]],
             page_table=buffer[layout["page_table"]].view(self.page_table.shape),
-            max_queries=int(np.diff(self.query_starts).max()),
+            max_queries=int(query_counts.max()),
             causal=True,
+            decode_count=len(is_decode) if is_decode.all() else int(is_decode.argmin()),
         )
         return ForwardBatch(
             input_ids=buffer[layout["input_ids"]],
