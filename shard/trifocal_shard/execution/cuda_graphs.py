@@ -3,10 +3,13 @@
 All but the capture also runs on a CPU, where the tests use it.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,58 +17,92 @@ from trifocal_kernels.transfer import upload
 from trifocal_models.layers.decoder import Decoder, DecoderCache, ForwardBatch
 from trifocal_shard.execution.step_inputs import StepInputs
 
-_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256]  # tokens
+_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512]  # tokens
 MAX_GRAPH_TOKENS = _SIZES[-1]
 
-
-class _Graph(NamedTuple):
-    buffer: Tensor
-    inputs: ForwardBatch  # views into the buffer
-    replay: Callable[[], Tensor]
+_Forward: TypeAlias = Callable[[], Tensor]
 
 
 class DecodeGraphs:
     """A graph for each size. A step is padded to the next size with rows that use only the spare page."""
 
     def __init__(self, decoder: Decoder, cache: DecoderCache, table_width: int, spare_page: int) -> None:
-        self._device = decoder.kernels.device
-        self._spare_page = spare_page
-        self._graphs: dict[int, _Graph] = {}
-        memory_pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
+        device = decoder.kernels.device
+        # The page table is as wide as the context, which can be megabytes, so all sizes use the first rows of one.
+        page_table = torch.full((_SIZES[-1], table_width), spare_page, dtype=torch.int32, device=device)
+        self._inputs = {size: _StaticInputs(page_table[:size], spare_page) for size in _SIZES}
+        self._replays: dict[int, _Forward] = {}
+        capture = _capturer(device)
         for size in reversed(_SIZES):  # largest first, so that the others fit in its memory
-            padding = StepInputs.padding(size, table_width, spare_page)
-            buffer = upload(padding.packed(), self._device)
-            inputs = padding.forward_batch(buffer)
-            forward = partial(decoder.forward, inputs, cache)
-            replay = forward if memory_pool is None else _capture(forward, memory_pool)
-            self._graphs[size] = _Graph(buffer, inputs, replay)
+            self._replays[size] = capture(partial(_forward, decoder, self._inputs[size].batch, cache))
 
     def forward(self, inputs: StepInputs, pending_token_ids: Tensor | None) -> Tensor:  # [tokens, hidden]
         """Return hidden states that are valid until the next call. Pending tokens replace the `input_ids`."""
         tokens = len(inputs.input_ids)
-        size = next(size for size in _SIZES if size >= tokens)
-        graph = self._graphs[size]
-        padded = inputs.with_a_row_for_each_token().padded(size, self._spare_page)
-
-        # The static page table is as wide as the context, which can be megabytes. Only the columns in use travel.
-        sent = upload(padded.packed(), self._device)
-        table = padded.layout()["page_table"]
-        width = padded.page_table.shape[1]
-        graph.buffer[: table.start] = sent[: table.start]
-        graph.inputs.attention.page_table[:, :width] = sent[table].view(size, width)
+        size = _SIZES[bisect_left(_SIZES, tokens)]
+        static = self._inputs[size]
+        static.write(inputs.with_a_row_for_each_token())
         if pending_token_ids is not None:
-            graph.inputs.input_ids[:tokens] = pending_token_ids
-        return graph.replay()[:tokens]
+            static.batch.input_ids[:tokens] = pending_token_ids
+        return self._replays[size]()[:tokens]
 
 
-def _capture(forward: Callable[[], Tensor], memory_pool: Any) -> Callable[[], Tensor]:
-    forward()  # kernels must be compiled and libraries set up before a capture
+class _StaticInputs:
+    """The device memory from which the graph of one size reads its step. At first, all of its rows are padding."""
+
+    def __init__(self, page_table: Tensor, spare_page: int) -> None:
+        self._size = len(page_table)
+        self._spare_page = spare_page
+        padding = StepInputs.padding(self._size, 0, spare_page)  # with no page table, which stands apart
+        self._layout = padding.layout()
+        self._padding = padding.packed()
+        self._buffer = upload(self._padding.copy(), page_table.device)  # a CPU would share the array
+        batch = padding.forward_batch(self._buffer)
+        self.batch = replace(batch, attention=replace(batch.attention, page_table=page_table))
+
+    def write(self, rows: StepInputs) -> None:
+        """Start copying a step of one-token rows, and padding after them. Only the table's columns in use travel."""
+        count, width = rows.page_table.shape
+        packed = self._padding.copy()
+        packed[self._layout["input_ids"]][:count] = rows.input_ids
+        packed[self._layout["position_ids"]].reshape(3, self._size)[:, :count] = rows.position_ids
+        packed[self._layout["slot_mapping"]][:count] = rows.slot_mapping
+        packed[self._layout["key_counts"]][:count] = rows.key_counts
+        spare_pages = np.full((self._size - count) * width, self._spare_page, np.int32)
+
+        joined = np.concatenate([packed, rows.page_table.ravel(), spare_pages], dtype=np.int32)
+        sent = upload(joined, self._buffer.device)
+        self._buffer.copy_(sent[: len(packed)])
+        self.batch.attention.page_table[:, :width] = sent[len(packed) :].view(self._size, width)
+
+
+def _forward(decoder: Decoder, batch: ForwardBatch, cache: DecoderCache) -> Tensor:
+    # On new metadata. What a backend had derived from it and kept there in the warm-up would be left out of the graph.
+    return decoder.forward(replace(batch, attention=replace(batch.attention)), cache)
+
+
+def _capturer(device: torch.device) -> Callable[[_Forward], _Forward]:
+    """Return a function that captures a forward pass and returns its replay. Without a GPU, the pass just runs anew."""
+    if device.type != "cuda":
+        return lambda forward: forward
+    # Graphs can share their memory only if they are captured on one stream.
+    return partial(_capture, stream=torch.cuda.Stream(device), memory_pool=torch.cuda.graph_pool_handle())
+
+
+def _capture(forward: _Forward, stream: torch.cuda.Stream, memory_pool: Any) -> _Forward:
+    # Kernels must be compiled before a capture, and cuBLAS must have set up its workspace for this very stream.
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        forward()
+
+    # This waits for the device first. Other threads, such as NCCL's watchdog, may go on calling CUDA meanwhile.
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, memory_pool, capture_error_mode="thread_local"):
+    with torch.cuda.graph(graph, pool=memory_pool, stream=stream, capture_error_mode="thread_local"):
         output = forward()
 
     def replay() -> Tensor:
         graph.replay()
         return output
 
+    replay()  # the first one also sends the graph to the device, which no request should wait for
     return replay

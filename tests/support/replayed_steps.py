@@ -1,0 +1,139 @@
+"""Decodes with the Triton kernels in their interpreter: eagerly, and from recorded graphs with and without a fault.
+
+Triton reads `TRITON_INTERPRET` as it is imported, so `compare_with_eager` runs this module in a process of its own.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from tests.support import replay
+from trifocal_kernels.gpu.backend import TritonKernels
+from trifocal_kernels.transfer import upload
+from trifocal_models.loading.checkpoint import Checkpoint
+from trifocal_models.model import ModelConfig
+from trifocal_models.ranks import ONE_RANK
+from trifocal_models.vision.data_parallel import DataParallelEncoder
+from trifocal_proto import generate_pb2 as pb
+from trifocal_shard.core import EngineCore
+from trifocal_shard.execution import cuda_graphs
+from trifocal_shard.execution.model_runner import ModelRunner
+
+PAGES = 8
+TOLERANCE = 1e-4  # of a log-probability in float32. A graph's wider page table may split the keys differently.
+# The lengths of prompts and answers. Three rows and a padding row decode, then two, then one. The first starts a page.
+REQUESTS = [(29, 7), (2, 5), (5, 3)]
+ONE_REQUEST = [(2, 3)]  # which is enough to show a fault
+
+
+def limit_keys_by_tolist(metadata, kept):
+    return metadata.key_counts.clamp(max=max(metadata.key_counts.tolist()))
+
+
+def limit_keys_by_item(metadata, kept):
+    return metadata.key_counts.clamp(max=metadata.key_counts.max().item())
+
+
+def keep_a_tensor_for_the_step(metadata, kept):
+    """The host tells a new step by its key counts. The capture has those of the warm-up, and so computes nothing."""
+    step = metadata.key_counts.numpy().tobytes()
+    if step not in kept:
+        kept[step] = metadata.key_counts.clone()
+    return kept[step]
+
+
+def add_an_uploaded_tensor(metadata, kept):
+    return metadata.key_counts + upload(np.zeros(1, np.int32), metadata.key_counts.device)
+
+
+def keep_a_tensor_on_the_metadata(metadata, kept):
+    """As a `cached_property` would. This is no fault, since each forward pass gets new metadata."""
+    return vars(metadata).setdefault("derived", metadata.key_counts.clone())
+
+
+# Ways for attention to get its key counts, all of which are right when run eagerly.
+PLANTED = {
+    "tolist": limit_keys_by_tolist,
+    "item": limit_keys_by_item,
+    "stale tensor": keep_a_tensor_for_the_step,
+    "freed tensor": add_an_uploaded_tensor,
+    "cached property": keep_a_tensor_on_the_metadata,
+}
+
+
+def compare_with_eager(folder):
+    """Return how replayed answers compare with eager ones: under "nothing", and under each name in `PLANTED`."""
+    command = [sys.executable, "-m", __name__, str(folder)]
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
+
+
+def planting(key_counts_of):
+    attend = TritonKernels.attend
+    kept = {}
+
+    def planted(kernels, qkv, cache, metadata):
+        return attend(kernels, qkv, cache, replace(metadata, key_counts=key_counts_of(metadata, kept)))
+
+    return patch.object(TritonKernels, "attend", planted)
+
+
+def new_request(number, prompt_tokens, new_tokens):
+    rng = np.random.default_rng(number)
+    return pb.NewRequest(
+        id=number,
+        prompt=rng.integers(0, 256, prompt_tokens, np.int32).tobytes(),
+        position_ids=rng.integers(0, 20, (3, prompt_tokens), np.int32).tobytes(),  # as after an image
+        max_new_tokens=new_tokens,
+        choices=[pb.Choice()],
+    )
+
+
+def answers(model, lengths, capture=None):
+    """Return each token's request, id and log-probability. Decode steps are eager unless there is a way to capture."""
+    runner = ModelRunner(model.decoder, PAGES)
+    if capture:
+        with patch.object(cuda_graphs, "_capturer", lambda device: capture):
+            runner.capture_graphs(PAGES // 2)
+    config = pb.WarmupCall(max_batch_prefill_tokens=256, max_batch_rows=len(lengths))
+    core = EngineCore(runner, DataParallelEncoder(model.tower, ONE_RANK), PAGES, config)
+    requests = [new_request(number, *pair) for number, pair in enumerate(lengths)]
+    replies = [*core.prefill(pb.PrefillCall(new_batch_id=1, requests=requests, flops=1e18, idle_flops=1e18))]
+    replies += core.decode(pb.DecodeCall(batch_id=1, steps=100))
+    tokens = [(token.request_id, token.id, token.logprob) for reply in replies for token in reply.tokens]
+    assert len(tokens) == sum(new_tokens for _, new_tokens in lengths)
+    return np.array(tokens)
+
+
+def verdict(model, lengths, eager, planted):
+    sizes = [size for size in (1, 2, 4) if size < 2 * len(lengths)]  # the interpreter would take minutes over all
+    with patch.object(cuda_graphs, "_SIZES", sizes), planted:
+        try:
+            replayed = answers(model, lengths, replay.capture)
+        except replay.FreedMemoryError:
+            return "uses freed memory"
+    return "equal" if np.allclose(replayed, eager, rtol=0, atol=TOLERANCE) else "different"
+
+
+@torch.inference_mode()
+def main():
+    model = ModelConfig(Checkpoint(Path(sys.argv[1]))).load(TritonKernels(torch.device("cpu"), torch.float32))
+    verdicts = {"nothing": verdict(model, REQUESTS, answers(model, REQUESTS), nullcontext())}
+    eager = answers(model, ONE_REQUEST)
+    for name, key_counts_of in PLANTED.items():
+        with planting(key_counts_of):
+            assert np.array_equal(answers(model, ONE_REQUEST), eager), f"{name} is wrong even without a graph"
+        verdicts[name] = verdict(model, ONE_REQUEST, eager, planting(key_counts_of))
+    print(json.dumps(verdicts))
+
+
+if __name__ == "__main__":
+    main()
