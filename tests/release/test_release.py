@@ -11,7 +11,10 @@ from tests.release.surface import RELEASES, SURFACE, describe
 TOPICS = ["routes", "requests", "replies", "metrics", "installation", "flags", "variables", "python"]
 
 # Defaults that were raised on purpose, so that less is refused: the pinned value, and the one that stands for it now.
-WIDENED = {("max-concurrent-requests", "default 128"): "default None"}
+WIDENED = {
+    ("max-concurrent-requests", "default 128"): "default None",
+    ("image-cache-mb", "default 128"): "default None",
+}
 
 each_release = pytest.mark.parametrize(
     "release", sorted(file.parent for file in RELEASES.glob(f"*/{SURFACE}")), ids=lambda folder: folder.name

@@ -22,6 +22,10 @@ _DEFAULT_CPU_INTAKE_MB = 256
 _DEFAULT_GPU_INTAKE_MB = 2048
 _DEFAULT_CPU_VIDEO_MB = 640
 _DEFAULT_GPU_VIDEO_MB = 2048
+_DEFAULT_CPU_VIDEO_TOKENS = 2048
+_DEFAULT_GPU_VIDEO_TOKENS = 16384
+_DEFAULT_CPU_PIXEL_CACHE_MB = 128
+_DEFAULT_GPU_PIXEL_CACHE_MB = 1024
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class Options:
         Group.MODEL,
         str,
         "auto",
-        "The type of the weights and the KV cache. `auto` is the checkpoint's.",
+        "The type of the weights and the KV cache. `auto` is the checkpoint's, or float16 where a GPU lacks bfloat16.",
         choices=("auto", "bfloat16", "float16", "float32"),
     )
     quantize: str | None = option(
@@ -111,11 +115,15 @@ class Options:
     prefix_caching: bool = option(
         Group.SCHEDULING, bool, True, "Reuse the keys and values of earlier prompts and answers."
     )
-    image_cache_mb: int = option(
+    image_cache_mb: int | None = option(
         Group.SCHEDULING,
         int,
-        128,
+        None,
         "The size in MiB of each image cache: the router's pixels, and the shard's embeddings. 0 turns them off.",
+        default_help=(
+            f"{_DEFAULT_CPU_PIXEL_CACHE_MB} with a CPU; with a GPU {_DEFAULT_GPU_PIXEL_CACHE_MB} of pixels, and of "
+            "embeddings a sixteenth of the GPU's memory for caches, at least 128"
+        ),
         minimum=0,
     )
     intake_memory_mb: int | None = option(
@@ -144,7 +152,7 @@ class Options:
         int,
         None,
         "The most tokens in a video.",
-        default_help="16384 on a GPU, 2048 on a CPU",
+        default_help=f"{_DEFAULT_GPU_VIDEO_TOKENS} on a GPU, {_DEFAULT_CPU_VIDEO_TOKENS} on a CPU",
         minimum=64,
     )
     video_memory_mb: int | None = option(
@@ -285,6 +293,16 @@ class Options:
     def video_bytes(self, device: str) -> int:
         """Return the most memory for decoding one video file, on a host with a kind of device."""
         return (self.video_memory_mb or (_DEFAULT_CPU_VIDEO_MB if device == "cpu" else _DEFAULT_GPU_VIDEO_MB)) << 20
+
+    def video_token_limit(self, device: str) -> int:
+        """Return the most tokens in a video, for a kind of device."""
+        return self.max_video_tokens or (_DEFAULT_CPU_VIDEO_TOKENS if device == "cpu" else _DEFAULT_GPU_VIDEO_TOKENS)
+
+    def pixel_cache_bytes(self, device: str) -> int:
+        """Return the size of the router's cache of resized images, on a host with a kind of device."""
+        if self.image_cache_mb is not None:
+            return self.image_cache_mb << 20
+        return (_DEFAULT_CPU_PIXEL_CACHE_MB if device == "cpu" else _DEFAULT_GPU_PIXEL_CACHE_MB) << 20
 
     @classmethod
     def from_text(cls, settings: Mapping[str, Any]) -> "Options":

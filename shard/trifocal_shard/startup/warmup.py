@@ -26,6 +26,8 @@ _RANK_TIMEOUT = timedelta(hours=2)  # one host may load a large model much more 
 
 
 def warm_up(config: ShardConfig, call: pb.WarmupCall) -> tuple[EngineCore, pb.ShardInfo]:
+    if not call.HasField("encoder_cache_bytes"):
+        call.encoder_cache_bytes = 128 << 20
     ranks = config.ranks
     model_config = ModelConfig(config.checkpoint, ranks, call.int8)
     context = model_config.decoder.context_length
@@ -67,6 +69,7 @@ def warm_up(config: ShardConfig, call: pb.WarmupCall) -> tuple[EngineCore, pb.Sh
     info.pages = pages
     info.decode_step_seconds = times.decode_step_seconds
     info.prompt_flops_per_second = times.prompt_flops_per_second
+    info.overlap_scheduling = call.overlap_scheduling
     return core, info
 
 

@@ -33,7 +33,7 @@ class MediaPreparer:
     """Turns an image or a video into pixels, placeholder tokens and positions. Several threads may call it."""
 
     def __init__(self, processor: Processor, options: Options, on_cpu: bool) -> None:
-        self.cache = PixelCache(options.image_cache_mb << 20)
+        self.cache = PixelCache(options.pixel_cache_bytes("cpu" if on_cpu else "cuda"))
         self._processor = processor
         self._max_source_pixels = options.max_source_pixels
         self._max_video_tokens = options.max_video_tokens or (2048 if on_cpu else 16384)
