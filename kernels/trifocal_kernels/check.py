@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from trifocal_kernels.operands import Activation, AttentionMetadata, ForwardContext, Linear, Norm, QkNorm, Rotation
+from trifocal_kernels.patch_attention import PatchSequences
 from trifocal_kernels.quantization import quantize_int8
 from trifocal_kernels.reference import Kernels
 
@@ -18,6 +19,10 @@ _INT8_PRECISION = 2**-14  # beside int8 weights, a CPU's activations are int16
 # The new tokens of each sequence, step by step. Each ends with a decode step: one whose keys a GPU splits, and one
 # that is too short for that.
 _ATTENTION_STEPS = {"long": [[197, 1, 19], [7, 33, 1], [1, 1, 1]], "short": [[5, 2], [1, 1]]}
+# A tower's patches, as frames and as windows, and where it pauses: inside a sequence, after one patch, between two.
+_FRAMES = [204, 1, 35]
+_WINDOWS = [64, 64, 48, 28, 1, 4, 31]
+_PAUSES = [0, 71, 72, 205, 240]
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,12 @@ class _Inputs:
 
     def norm(self, width: int, has_bias: bool = False) -> Norm:
         return Norm(self.floats(width), self.floats(width) if has_bias else None, _EPSILON)
+
+    def rotation(self, tokens: int, head_dim: int) -> Rotation:
+        half = head_dim // 2
+        positions = self.integers(torch.randint(5000, (3, tokens), generator=self.generator))
+        frequencies = (50.0 ** -(torch.arange(half) / half)).to(self.kernels.device)
+        return Rotation(positions, frequencies, axes=self.integers(torch.arange(half) % 3))
 
     def qk_norm(self, shape: AttentionShape) -> QkNorm | None:
         if not shape.is_normed:
@@ -118,10 +129,13 @@ def cases(kernels: Kernels, shapes: list[AttentionShape], int8: bool = True) -> 
 
     has_own_fusion = type(kernels).fuse is not Kernels.fuse
     for shape in shapes:
+        if not shape.causal:
+            yield Case(f"a tower's rotary and attention, {shape}", partial(_patch_attention, shape), cache_precision)
+            continue
         for length, steps in _ATTENTION_STEPS.items():
             name = f"rotary, cache write and {length} attention, {shape}"
             yield Case(name, partial(_attention, shape, steps), cache_precision)
-        if shape.causal and has_own_fusion:
+        if has_own_fusion:
             name = f"fused {'int8 ' if int8 else ''}products and attention, {shape}"
             precision = max(_INT8_PRECISION, cache_precision) if int8 else cache_precision
             yield Case(name, partial(_fused, shape, int8), precision)
@@ -170,35 +184,45 @@ def _attention(shape: AttentionShape, steps: list[list[int]], kernels: Kernels, 
     sequences = len(steps[0])
     longest = max(sum(counts) for counts in zip(*steps, strict=True))
     pages = sequences * -(-longest // shape.page_size)
-    dtype = inputs.dtype if shape.causal else kernels.activation_dtype
-    cache = kernels.new_cache(pages, shape.page_size, shape.kv_heads, shape.head_dim, dtype)
+    cache = kernels.new_cache(pages, shape.page_size, shape.kv_heads, shape.head_dim, inputs.dtype)
     page_table = torch.randperm(pages, generator=inputs.generator).view(sequences, -1)
     slots = (page_table[:, :, None] * shape.page_size + torch.arange(shape.page_size)).flatten(1)
-    half = shape.head_dim // 2
-    frequencies = (50.0 ** -(torch.arange(half) / half)).to(kernels.device)
-    axes = inputs.integers(torch.arange(half) % 3)
 
     key_counts = [0] * sequences
     outputs = []
-    for step, query_counts in enumerate(steps):
+    for query_counts in steps:
         new_slots = []
         for sequence, count in enumerate(query_counts):
             new_slots.append(slots[sequence, key_counts[sequence] :][:count])
             key_counts[sequence] += count
         slot_mapping = inputs.integers(torch.cat(new_slots))
         qkv = inputs.floats(len(slot_mapping), shape.qkv_width)
-        positions = inputs.integers(torch.randint(5000, (3, len(qkv)), generator=inputs.generator))
-        is_rotated = shape.causal or step > 0  # some towers have no rotary positions
-        rotation = Rotation(positions, frequencies, axes) if is_rotated else None
+        rotation = inputs.rotation(len(qkv), shape.head_dim)
         kernels.rotate_and_cache(qkv, rotation, cache, slot_mapping, inputs.qk_norm(shape))
         metadata = AttentionMetadata(
             query_starts=inputs.integers([0, *accumulate(query_counts)]),
             key_counts=inputs.integers(key_counts),
             page_table=inputs.integers(page_table),
             max_queries=max(query_counts),
-            causal=shape.causal,
+            causal=True,
         )
         outputs.append(kernels.attend(qkv, cache, metadata))
+    return torch.cat(outputs)
+
+
+def _patch_attention(shape: AttentionShape, kernels: Kernels, inputs: _Inputs) -> Tensor:
+    """Run a block over frames with no rotary positions, and then one over windows with them, pausing in both."""
+    frames = PatchSequences(_FRAMES)
+    windows = PatchSequences(_WINDOWS)
+    attention = kernels.new_patch_attention([frames, windows], shape.heads, shape.head_dim, shape.page_size)
+    ranges = [slice(start, stop) for start, stop in pairwise(_PAUSES)]
+    outputs = []
+    for sequences in frames, windows:
+        qkv = inputs.floats(_PAUSES[-1], shape.qkv_width)
+        for rows in ranges:
+            rotation = inputs.rotation(len(qkv[rows]), shape.head_dim) if sequences is windows else None
+            attention.store(qkv[rows], rotation, sequences, rows)
+        outputs += [attention.attend(qkv, sequences, rows) for rows in ranges]
     return torch.cat(outputs)
 
 

@@ -1,6 +1,6 @@
 """The kernels' interface, and its definition in plain torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -19,6 +19,7 @@ from trifocal_kernels.operands import (
     QkNorm,
     Rotation,
 )
+from trifocal_kernels.patch_attention import PagedPatchAttention, PatchAttention, PatchSequences
 from trifocal_kernels.transfer import upload
 
 # Each takes hidden states of [tokens, width], may overwrite them, and returns the new ones.
@@ -155,6 +156,15 @@ class Kernels:
             output = functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
             outputs.append(output[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+    def new_patch_attention(
+        self, divisions: Sequence[PatchSequences], heads: int, head_dim: int, page_size: int
+    ) -> PatchAttention:
+        """Return the attention for a vision tower, each of whose blocks divides the patches in one of these ways.
+
+        `page_size` is for a backend that copies their keys into pages.
+        """
+        return PagedPatchAttention(self, divisions, heads, head_dim, page_size)
 
     def fuse(self, forward: Forward, width: int) -> FusedForward:
         """Return a function that computes `forward(self, x, context)`, for any `x` of [tokens, width].

@@ -30,10 +30,12 @@ REAL_SHAPES = [
 
 INTERPRETED = """
 import sys, torch
+from tests.support.varlen_attention import varlen_attention_on_the_cpu
 from trifocal_kernels.check import AttentionShape, compare_with_reference
 from trifocal_kernels.gpu.backend import TritonKernels
 shapes = [AttentionShape(6, 2, 24, 32, True, True), AttentionShape(1, 1, 80, 128, False)]
-results = list(compare_with_reference(TritonKernels(torch.device("cpu"), getattr(torch, sys.argv[1])), shapes))
+with varlen_attention_on_the_cpu():
+    results = list(compare_with_reference(TritonKernels(torch.device("cpu"), getattr(torch, sys.argv[1])), shapes))
 assert results and all(result.passed for result in results), results
 """
 

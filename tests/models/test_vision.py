@@ -59,10 +59,10 @@ def test_the_profile_runs_budget_ends_in_the_second_block(tower_and_images, monk
     tower, images = tower_and_images
     rows_done = [0] * len(tower.blocks)
 
-    def count_rows(block, x, *rest):
+    def count_rows(block, x):
         rows_done[[id(each) for each in tower.blocks].index(id(block))] += len(x)
 
-    monkeypatch.setattr(tower, "_attend_and_mlp", count_rows)
+    monkeypatch.setattr(tower, "_add_mlp", count_rows)
     budget = Budget(tower.flops_until_peak(images[-1].shape))
     for _ in tower.encode(images[-1:], budget):
         if budget.left <= 0:

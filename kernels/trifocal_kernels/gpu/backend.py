@@ -1,16 +1,20 @@
 """The Triton kernels behind the common interface."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
 from torch import Tensor
 
 from trifocal_kernels.gpu.attention import attend, join_splits
+from trifocal_kernels.gpu.card import Card, find_card
 from trifocal_kernels.gpu.int8 import multiply_int8
-from trifocal_kernels.gpu.rotary import rotate_and_cache
+from trifocal_kernels.gpu.patch_attention import VarlenPatchAttention
+from trifocal_kernels.gpu.rotary import rotate_into_pages
 from trifocal_kernels.gpu.rowwise import cutoff, gated_silu, rms_norm
 from trifocal_kernels.operands import Activation, AttentionMetadata, KvCache, Linear, Norm, QkNorm, Rotation
+from trifocal_kernels.patch_attention import PatchAttention, PatchSequences
 from trifocal_kernels.reference import Kernels
 
 _PROGRAMS = 264  # two for each multiprocessor of an H100
@@ -27,6 +31,10 @@ class TritonKernels(Kernels):
 
     name = "triton"
     best_rows = 16384
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, card: Card | None = None) -> None:
+        super().__init__(device, dtype)
+        self.card = card or find_card(device)
 
     def describe(self) -> str:
         return f"triton (Triton {triton.__version__}, with cuBLAS for matrix products)"
@@ -76,26 +84,7 @@ class TritonKernels(Kernels):
     def rotate_and_cache(
         self, qkv: Tensor, rotation: Rotation | None, cache: KvCache, slot_mapping: Tensor, norm: QkNorm | None = None
     ) -> None:
-        all_heads = qkv.shape[1] // cache.head_dim
-        half = cache.head_dim // 2
-        block_heads = 16
-        rotate_and_cache[len(qkv), triton.cdiv(all_heads, block_heads)](
-            qkv,
-            cache.keys,
-            cache.values,
-            slot_mapping,
-            positions=rotation.positions if rotation else None,
-            frequencies=rotation.frequencies if rotation else None,
-            axes=rotation.axes if rotation else None,
-            axis_stride=rotation.positions.stride(0) if rotation else 0,
-            norms=norm.weights if norm else None,
-            epsilon=norm.epsilon if norm else 0.0,
-            HEADS=all_heads - 2 * cache.kv_heads,
-            KV_HEADS=cache.kv_heads,
-            HALF=half,
-            BLOCK_HEADS=block_heads,
-            BLOCK_HALF=triton.next_power_of_2(half),
-        )
+        rotate_into_pages(qkv, rotation, cache, slot_mapping, norm)
 
     def attend(self, qkv: Tensor, cache: KvCache, metadata: AttentionMetadata) -> Tensor:
         tokens, width = qkv.shape
@@ -141,6 +130,11 @@ class TritonKernels(Kernels):
         if is_split:
             join_splits[(tokens * heads,)](out, parts, log_totals, splits, cache.head_dim, _MAX_SPLITS, block_d)
         return out
+
+    def new_patch_attention(
+        self, divisions: Sequence[PatchSequences], heads: int, head_dim: int, page_size: int
+    ) -> PatchAttention:
+        return VarlenPatchAttention(self.card, heads, head_dim)
 
     def cutoff(self, scores: Tensor, weights: Tensor, targets: Tensor) -> Tensor:
         rows, width = scores.shape

@@ -48,10 +48,13 @@ class DataParallelEncoder:
         dtype = self.tower.kernels.activation_dtype
         embeddings = torch.zeros(sum(counts), *self.tower.embedding_shape, dtype=dtype, device=self.device)
         by_frame = embeddings.split(counts)
-        for index, own in zip(assignment.own_frames, own_embeddings, strict=True):
-            by_frame[index].copy_(own)
-        by_image = self.ranks.all_reduce(embeddings).split([self.tower.tokens(image.shape) for image in images])
-        return [part.clone() for part in by_image]
+        for index in reversed(assignment.own_frames):
+            by_frame[index].copy_(own_embeddings.pop())
+        embeddings = self.ranks.all_reduce(embeddings)
+        if len(images) == 1:
+            return [embeddings]
+        by_image = embeddings.split([self.tower.tokens(image.shape) for image in images])
+        return [part.clone() for part in by_image]  # each is cached and freed on its own
 
     def _assign(self, shapes: Sequence[Sequence[int]]) -> _Assignment:
         """Give each frame of these images, the largest first, to the rank with the least work so far."""

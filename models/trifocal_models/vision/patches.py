@@ -1,17 +1,16 @@
 """Cuts frames into patches, and lays their sequences out for attention."""
 
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import AttentionMetadata
+from trifocal_kernels.patch_attention import PatchSequences
 from trifocal_kernels.transfer import upload
 
-VISION_PAGE_SIZE = 128  # of the temporary cache that holds one block's keys and values
+VISION_PAGE_SIZE = 128  # of the temporary cache in which a CPU holds one block's keys and values
 
 
 class FrameCounts(NamedTuple):
@@ -48,45 +47,10 @@ class PatchConfig:
         )
 
 
-class PatchSequences:
-    """Divides patches that stand end to end into sequences. Each attends within itself, and has pages of its own."""
-
-    def __init__(self, lengths: list[int], device: torch.device) -> None:
-        self.lengths = np.array(lengths, np.int32)
-        page_counts = -(-self.lengths // VISION_PAGE_SIZE)
-        first_pages = np.cumsum(page_counts) - page_counts
-        first_slots = first_pages * VISION_PAGE_SIZE
-        slots = [first + np.arange(length) for first, length in zip(first_slots, lengths, strict=True)]
-        page_table = first_pages[:, None] + np.arange(page_counts.max())
-
-        self.pages = int(page_counts.sum())
-        self.slot_mapping = upload(np.concatenate(slots).astype(np.int32), device)  # [patches]
-        self._device = device
-        self._key_counts = upload(self.lengths, device)
-        self._page_table = upload(page_table.astype(np.int32), device)
-        self._metadata: dict[range, AttentionMetadata] = {}  # later blocks mostly ask for the same rows again
-
-    def attention_metadata(self, rows: slice) -> AttentionMetadata:
-        """Return the metadata in which the patches in `rows` are the queries."""
-        key = range(rows.start, rows.stop)
-        if key not in self._metadata:
-            boundaries = np.clip([0, *accumulate(self.lengths)], rows.start, rows.stop)
-            query_starts = boundaries.astype(np.int32) - rows.start
-            self._metadata[key] = AttentionMetadata(
-                query_starts=upload(query_starts, self._device),
-                key_counts=self._key_counts,
-                page_table=self._page_table,
-                max_queries=int(np.diff(query_starts).max()),
-                causal=False,
-            )
-        return self._metadata[key]
-
-
 @dataclass(frozen=True)
 class Patches:
     """The patches of some frames, end to end: frame by frame, in it window by window, and in it token by token."""
 
-    pixels: Tensor  # [patches, temporal_patch_size * patch_size * patch_size, 3], uint8
     positions: Tensor  # [3, patches]: 1 for a class token and otherwise 0; the row; the column
     grid_sizes: Tensor  # [2, patches]: the rows and the columns of the patch's frame
     by_token: Tensor  # [tokens, patches_per_token]: each token's patches, the tokens in reading order
@@ -94,8 +58,11 @@ class Patches:
     windows: PatchSequences
 
 
-def patchify(frames: list[Tensor], config: PatchConfig, device: torch.device) -> Patches:
-    """Cut frames of [height, width, 3 or 3 * temporal_patch_size]. Pixels beyond the last whole patch are dropped."""
+def patchify(frames: list[Tensor], config: PatchConfig, device: torch.device) -> tuple[Tensor, Patches]:
+    """Cut frames of [height, width, 3 or 3 * temporal_patch_size]. Pixels beyond the last whole patch are dropped.
+
+    Returns the pixels, as uint8 of [patches, temporal_patch_size * patch_size * patch_size, 3], and their layout.
+    """
     side = config.patch_size
     pixels = []
     coordinates = []  # of each frame, [5, patches]: its positions above its grid sizes
@@ -117,13 +84,12 @@ def patchify(frames: list[Tensor], config: PatchConfig, device: torch.device) ->
         patches = patches.expand(-1, config.temporal_patch_size, -1, -1, -1)
         pixels.append(patches.movedim(2, -1).flatten(1, 3))
     positions, grid_sizes = upload(np.concatenate(coordinates, axis=1).astype(np.int32), device).split([3, 2])
-    return Patches(
-        pixels=torch.cat(pixels),
+    return torch.cat(pixels), Patches(
         positions=positions,
         grid_sizes=grid_sizes,
         by_token=upload(np.concatenate(by_token), device),
-        frames=PatchSequences(frame_lengths, device),
-        windows=PatchSequences(window_lengths, device),
+        frames=PatchSequences(frame_lengths),
+        windows=PatchSequences(window_lengths),
     )
 
 

@@ -8,10 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import Activation, AttentionMetadata, KvCache, Linear, Norm, Rotation
+from trifocal_kernels.operands import Activation, Linear, Norm, Rotation
+from trifocal_kernels.patch_attention import PatchAttention, PatchSequences
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
 from trifocal_models.loading.weights import Weights
 from trifocal_models.vision.budget import Budget
+from trifocal_models.vision.embeddings import EmbeddingWriter
 from trifocal_models.vision.patches import VISION_PAGE_SIZE, FrameCounts, PatchConfig, Patches, patchify
 
 _ACTIVATIONS = {
@@ -147,12 +149,14 @@ class VisionTower(ABC):
         Yields after each range of patches, having charged it to the budget.
         """
         frames = [frame for image in images for frame in image]
-        outputs = []
+        # Each image has a tensor of its own, as each is cached and freed on its own.
+        shapes = [(self.tokens(image.shape), *self.embedding_shape) for image in images]
+        dtype = self.kernels.activation_dtype
+        embeddings = [torch.empty(shape, dtype=dtype, device=self.kernels.device) for shape in shapes]
+        writer = EmbeddingWriter(embeddings, self.embedding_shape.vectors)
         for group in self._groups([self.config.patch_config.frame_counts(*frame.shape[:2]) for frame in frames]):
-            embeddings = yield from self._encode_frames(frames[group], budget)
-            outputs.append(embeddings)
-        counts = [self.tokens(image.shape) for image in images]
-        return [part.clone() for part in torch.cat(outputs).split(counts)]  # each is cached and freed on its own
+            yield from self._encode_frames(frames[group], writer, budget)
+        return embeddings
 
     def _groups(self, frames: list[FrameCounts]) -> Iterator[slice]:
         """Group frames to go through the tower together, as far as that makes the kernels faster."""
@@ -184,75 +188,83 @@ class VisionTower(ABC):
         per_token = block.deepstack_merger.flops_per_token if block.deepstack_merger else 0
         return sum(frame.patches * per_patch + frame.tokens * per_token for frame in frames)
 
-    def _encode_frames(self, frames: list[Tensor], budget: Budget) -> Generator[None, None, Tensor]:
-        kernels = self.kernels
+    def _encode_frames(self, frames: list[Tensor], writer: EmbeddingWriter, budget: Budget) -> Iterator[None]:
         config = self.config
-        patches = patchify(frames, config.patch_config, kernels.device)
-        x = yield from self._embed_patches(patches, budget)  # [patches, width]
-        pages = max(patches.frames.pages, patches.windows.pages)
-        cache = kernels.new_cache(pages, VISION_PAGE_SIZE, config.heads, config.head_dim, kernels.activation_dtype)
-        deepstack = []
+        x, patches = yield from self._embed_frames(frames, budget)  # x: [patches, width]
+        divisions = [patches.frames, patches.windows]
+        attention = self.kernels.new_patch_attention(divisions, config.heads, config.head_dim, VISION_PAGE_SIZE)
+        vector = 0
         for block in self.blocks:
-            yield from self._run_block(block, x, patches, cache, budget)
+            yield from self._run_block(block, x, patches, attention, budget)
             if block.deepstack_merger:
-                features = yield from self._merge(block.deepstack_merger, x, patches, budget)
-                deepstack.append(features)
-        embeddings = yield from self._merge(self.merger, x, patches, budget)
-        return torch.stack([embeddings, *deepstack], dim=1)
+                vector += 1
+                yield from self._merge(block.deepstack_merger, x, patches, writer, vector, budget)
+        yield from self._merge(self.merger, x, patches, writer, 0, budget)
 
-    def _embed_patches(self, patches: Patches, budget: Budget) -> Generator[None, None, Tensor]:
-        parts = []
-        for rows in self._ranges(budget, len(patches.pixels), self.patch_embedding.flops_per_row):
-            pixels = (patches.pixels[rows] * self._rescale - self._mean) / self._std
-            pixels = pixels.to(self.kernels.activation_dtype).flatten(1).contiguous()
-            parts.append(self.embed(pixels, patches.positions[:, rows], patches.grid_sizes[:, rows]))
+    def _embed_frames(self, frames: list[Tensor], budget: Budget) -> Generator[None, None, tuple[Tensor, Patches]]:
+        pixels, patches = patchify(frames, self.config.patch_config, self.kernels.device)
+        x = None
+        for rows in self._ranges(budget, len(pixels), self.patch_embedding.flops_per_row):
+            x = _fill(x, len(pixels), rows, self._embed_rows(pixels, patches, rows))
             yield
-        return _concatenate(parts)
+        assert x is not None
+        return x, patches
 
     def _run_block(
-        self, block: VisionBlock, x: Tensor, patches: Patches, cache: KvCache, budget: Budget
+        self, block: VisionBlock, x: Tensor, patches: Patches, attention: PatchAttention, budget: Budget
     ) -> Iterator[None]:
         """Add the block's attention and then its MLP to `x`, in place."""
         sequences = patches.windows if block.is_windowed else patches.frames
-        # Every key must be in the cache before the first query can attend.
-        parts = []
+        # Every key must be ready before the first query can attend.
+        qkv = None
         for rows in self._ranges(budget, len(x), block.qkv.flops_per_row):
-            positions = patches.positions[:, rows]
-            parts.append(self._cache_keys(block, x[rows], positions, cache, sequences.slot_mapping[rows]))
+            qkv = _fill(qkv, len(x), rows, self._store_keys(block, x, patches.positions, attention, sequences, rows))
             yield
-        qkv = _concatenate(parts)
-        parts.clear()
+        assert qkv is not None
         keys = int(sequences.lengths.max())
         for rows in self._ranges(budget, len(x), self._flops_after_qkv(block, keys)):
-            self._attend_and_mlp(block, x[rows], qkv[rows], cache, sequences.attention_metadata(rows))
+            self.kernels.linear(attention.attend(qkv, sequences, rows), block.output, residual=x[rows])
+            self._add_mlp(block, x[rows])
             yield
 
-    # The two halves of a block are functions of their own, so that a paused tower holds none of their temporaries.
-    def _cache_keys(self, block: VisionBlock, x: Tensor, positions: Tensor, cache: KvCache, slots: Tensor) -> Tensor:
-        """Store the keys and values of `x`, and return its qkv with the queries rotated: [rows, 3 * width]."""
-        qkv = self.kernels.linear(x, block.qkv, block.attention_norm)
+    def _merge(
+        self, merger: Merger, x: Tensor, patches: Patches, writer: EmbeddingWriter, vector: int, budget: Budget
+    ) -> Iterator[None]:
+        for rows in self._ranges(budget, len(patches.by_token), merger.flops_per_token):
+            writer.append(vector, self._merge_tokens(merger, x, patches.by_token[rows]))
+            yield
+
+    # The work on one range is in functions of its own, so that a paused tower holds none of their temporaries.
+    def _embed_rows(self, pixels: Tensor, patches: Patches, rows: slice) -> Tensor:
+        normalized = (pixels[rows] * self._rescale - self._mean) / self._std
+        normalized = normalized.to(self.kernels.activation_dtype).flatten(1).contiguous()
+        return self.embed(normalized, patches.positions[:, rows], patches.grid_sizes[:, rows])
+
+    def _store_keys(
+        self,
+        block: VisionBlock,
+        x: Tensor,
+        positions: Tensor,
+        attention: PatchAttention,
+        sequences: PatchSequences,
+        rows: slice,
+    ) -> Tensor:
+        """Give the attention the qkv of the patches in `rows`, and return it: [rows, 3 * width]."""
+        qkv = self.kernels.linear(x[rows], block.qkv, block.attention_norm)
         for part, norm in zip(qkv.chunk(3, dim=1), block.qk_norms, strict=False):
             part.copy_(self.kernels.normalize(part.contiguous(), norm))
-        self.kernels.rotate_and_cache(qkv, self.rotation(positions), cache, slots)
+        attention.store(qkv, self.rotation(positions[:, rows]), sequences, rows)
         return qkv
 
-    def _attend_and_mlp(
-        self, block: VisionBlock, x: Tensor, qkv: Tensor, cache: KvCache, metadata: AttentionMetadata
-    ) -> None:
-        kernels = self.kernels
-        kernels.linear(kernels.attend(qkv, cache, metadata), block.output, residual=x)
-        kernels.linear(kernels.linear(x, block.up, block.mlp_norm), block.down, residual=x)
+    def _add_mlp(self, block: VisionBlock, x: Tensor) -> None:
+        self.kernels.linear(self.kernels.linear(x, block.up, block.mlp_norm), block.down, residual=x)
 
-    def _merge(self, merger: Merger, x: Tensor, patches: Patches, budget: Budget) -> Generator[None, None, Tensor]:
-        parts = []
-        for rows in self._ranges(budget, len(patches.by_token), merger.flops_per_token):
-            part = x[patches.by_token[rows]]  # [tokens, patches_per_token, width]
-            part = self.kernels.normalize(part.view(-1, len(merger.norm.weight)), merger.norm)
-            for layer in merger.layers:
-                part = self.kernels.linear(part.view(-1, layer.inputs), layer)
-            parts.append(part)
-            yield
-        return _concatenate(parts)
+    def _merge_tokens(self, merger: Merger, x: Tensor, by_token: Tensor) -> Tensor:  # [tokens, hidden]
+        part = x[by_token]  # [tokens, patches_per_token, width]
+        part = self.kernels.normalize(part.view(-1, len(merger.norm.weight)), merger.norm)
+        for layer in merger.layers:
+            part = self.kernels.linear(part.view(-1, layer.inputs), layer)
+        return part
 
     def _flops_after_qkv(self, block: VisionBlock, keys: int) -> int:
         """Return the work for one patch to attend to so many keys, and to pass through the rest of the block."""
@@ -264,6 +276,11 @@ class VisionTower(ABC):
         return budget.ranges(rows, flops_per_row, max_rows=self.kernels.best_rows * 9 // 8)
 
 
-def _concatenate(parts: list[Tensor]) -> Tensor:
-    """Concatenate tensors, without the copy that `torch.cat` makes of a single one."""
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+def _fill(whole: Tensor | None, row_count: int, rows: slice, part: Tensor) -> Tensor:
+    """Put `part` into a tensor of `row_count` rows, which the first part makes. A part that is all is not copied."""
+    if len(part) == row_count:
+        return part
+    if whole is None:
+        whole = part.new_empty(row_count, part.shape[1])
+    whole[rows] = part
+    return whole
