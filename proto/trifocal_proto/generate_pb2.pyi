@@ -653,25 +653,62 @@ class NewRequest(_message.Message):
 Global___NewRequest: _TypeAlias = NewRequest  # noqa: Y015
 
 @_typing.final
-class Pixels(_message.Message):
+class UploadPiece(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    DIGEST_FIELD_NUMBER: _builtins.int
+    UPLOAD_ID_FIELD_NUMBER: _builtins.int
+    TOTAL_BYTES_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
-    digest: _builtins.bytes
+    upload_id: _builtins.int
+    """from 1, and never used twice"""
+    total_bytes: _builtins.int
+    """of all the pieces"""
     data: _builtins.bytes
     """uint8"""
     def __init__(
         self,
         *,
-        digest: _builtins.bytes = ...,
+        upload_id: _builtins.int = ...,
+        total_bytes: _builtins.int = ...,
         data: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "digest", b"digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "total_bytes", b"total_bytes", "upload_id", b"upload_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UploadPiece: _TypeAlias = UploadPiece  # noqa: Y015
+
+@_typing.final
+class Pixels(_message.Message):
+    """The router sends a request's pixels with it, unless it guesses that the shard has the image in a cache, or has
+    sent many ahead. The shard drops those that it does not need, and asks for those that it lacks.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    UPLOAD_ID_FIELD_NUMBER: _builtins.int
+    digest: _builtins.bytes
+    data: _builtins.bytes
+    """uint8"""
+    upload_id: _builtins.int
+    def __init__(
+        self,
+        *,
+        digest: _builtins.bytes = ...,
+        data: _builtins.bytes = ...,
+        upload_id: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "upload_id", b"upload_id"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "digest", b"digest", "source", b"source", "upload_id", b"upload_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "upload_id"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
 
 Global___Pixels: _TypeAlias = Pixels  # noqa: Y015
 
@@ -823,21 +860,25 @@ class FilterCall(_message.Message):
     NUMBER_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
     GRAMMAR_IDS_FIELD_NUMBER: _builtins.int
+    UPLOAD_IDS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     @_builtins.property
     def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___FilterCall.Rows]: ...
     @_builtins.property
     def grammar_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def upload_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         number: _builtins.int = ...,
         rows: _abc.Iterable[Global___FilterCall.Rows] | None = ...,
         grammar_ids: _abc.Iterable[_builtins.int] | None = ...,
+        upload_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar_ids", b"grammar_ids", "number", b"number", "rows", b"rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar_ids", b"grammar_ids", "number", b"number", "rows", b"rows", "upload_ids", b"upload_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1055,7 +1096,7 @@ class StepReply(_message.Message):
     def failures(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepReply.Failure]: ...
     @_builtins.property
     def wanted_images(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepReply.WantedImage]:
-        """pixels to send with the next Prefill"""
+        """pixels to send with a Prefill, as soon as may be"""
 
     @_builtins.property
     def suspects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...

@@ -64,6 +64,11 @@ class ShardStub:
                 request_serializer=trifocal__proto_dot_generate__pb2.CompileCall.SerializeToString,
                 response_deserializer=trifocal__proto_dot_generate__pb2.Compiled.FromString,
                 _registered_method=True)
+        self.Upload = channel.stream_unary(
+                '/trifocal.v1.Shard/Upload',
+                request_serializer=trifocal__proto_dot_generate__pb2.UploadPiece.SerializeToString,
+                response_deserializer=trifocal__proto_dot_generate__pb2.Done.FromString,
+                _registered_method=True)
         self.Prefill = channel.unary_unary(
                 '/trifocal.v1.Shard/Prefill',
                 request_serializer=trifocal__proto_dot_generate__pb2.PrefillCall.SerializeToString,
@@ -131,6 +136,14 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Upload(self, request_iterator, context):
+        """Takes an image's pixels beside the model's work, and keeps them until a Prefill or a Filter names the upload. Those
+        may name it only once it has returned on every rank, so no step waits for pixels.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Prefill(self, request, context):
         """Do one slice of prompt work. The running batch decodes in the same step.
         """
@@ -152,7 +165,7 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Filter(self, request, context):
-        """Drop rows and grammars, and free what they hold.
+        """Drop rows, grammars and uploads, and free what they hold.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -190,6 +203,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Compile,
                     request_deserializer=trifocal__proto_dot_generate__pb2.CompileCall.FromString,
                     response_serializer=trifocal__proto_dot_generate__pb2.Compiled.SerializeToString,
+            ),
+            'Upload': grpc.stream_unary_rpc_method_handler(
+                    servicer.Upload,
+                    request_deserializer=trifocal__proto_dot_generate__pb2.UploadPiece.FromString,
+                    response_serializer=trifocal__proto_dot_generate__pb2.Done.SerializeToString,
             ),
             'Prefill': grpc.unary_unary_rpc_method_handler(
                     servicer.Prefill,
@@ -374,6 +392,33 @@ class Shard:
             '/trifocal.v1.Shard/Compile',
             trifocal__proto_dot_generate__pb2.CompileCall.SerializeToString,
             trifocal__proto_dot_generate__pb2.Compiled.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Upload(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/trifocal.v1.Shard/Upload',
+            trifocal__proto_dot_generate__pb2.UploadPiece.SerializeToString,
+            trifocal__proto_dot_generate__pb2.Done.FromString,
             options,
             channel_credentials,
             insecure,

@@ -48,6 +48,7 @@ class EngineCore:
         self.running = RunningRequests(pages, config.prefix_caching)
         self.grammars = grammars
         self._encoder_cache = EncoderCache(config.encoder_cache_bytes)
+        self.uploads = self._encoder_cache.uploads
         self._prefill_planner = PrefillPlanner(
             self.running,
             EncoderPlanner(self._encoder_cache, encoder.joint_flops, encoder.ranks.count),

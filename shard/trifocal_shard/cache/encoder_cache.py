@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from cachetools import LRUCache
 from torch import Tensor
 
+from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.state.group import EncodingTime, ImageSpan
 
 _PIXEL_BYTES_AHEAD = 64 << 20  # asked of the router before the vision tower needs them
@@ -41,6 +43,7 @@ class EncoderCache:
 
     def __init__(self, max_bytes: int) -> None:
         self.needed: dict[bytes, NeededImage] = {}  # by digest
+        self.uploads: dict[int, np.ndarray] = {}  # by id. The service adds them, and drops them once they are named.
         self.images_encoded = 0
         self._embeddings: LRUCache[bytes, Tensor] = LRUCache(max_bytes, getsizeof=lambda tensor: tensor.nbytes)
 
@@ -68,10 +71,12 @@ class EncoderCache:
                     digests.append(digest)
         return digests
 
-    def receive_pixels(self, digest: bytes, data: bytes) -> None:
-        image = self.needed.get(digest)
-        if image and image.embeddings is None:
-            image.pixels = torch.frombuffer(bytearray(data), dtype=torch.uint8).view(image.span.shape)
+    def receive_pixels(self, message: pb.Pixels) -> None:
+        """Take an image's pixels, if they are needed. Those of an upload are not copied."""
+        image = self.needed.get(message.digest)
+        if image and image.embeddings is None and image.pixels is None:
+            data = self.uploads[message.upload_id] if message.upload_id else bytearray(message.data)
+            image.pixels = torch.frombuffer(data, dtype=torch.uint8).view(image.span.shape)
 
     def store(self, image: NeededImage, embeddings: Tensor, time: EncodingTime) -> None:
         image.embeddings = embeddings

@@ -53,7 +53,7 @@ class PrefillPlanner:
             row.group.cached_tokens += self._running.kv_cache.match_prefix(row)
         self.retain_images()
         for pixels in call.pixels:
-            self._encoder.cache.receive_pixels(pixels.digest, pixels.data)
+            self._encoder.cache.receive_pixels(pixels)
 
         # The router's figure rests on earlier steps, and the batch may have grown since.
         least_flops = running_rows * _LEAST_PROMPT_TOKENS_PER_RUNNING_ROW * self._limits.flops_per_token

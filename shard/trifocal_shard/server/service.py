@@ -4,11 +4,12 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import grpc
+import numpy as np
 
 from trifocal_models.loading.checkpoint import CheckpointError
 from trifocal_proto import generate_pb2 as pb
@@ -86,6 +87,24 @@ class ShardService(ShardServicer):
         error = await loop.run_in_executor(self._grammar_threads, self._core.grammars.compile, call)
         return pb.Compiled(error=error)
 
+    async def Upload(self, pieces: AsyncIterator[pb.UploadPiece], context: Context) -> pb.Done:
+        if not self._info.pages:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the shard is not warmed up")
+        upload_id = 0
+        pixels = np.empty(0, np.uint8)
+        filled = 0
+        async for piece in pieces:
+            if not upload_id:
+                upload_id = piece.upload_id
+                pixels = np.empty(piece.total_bytes, np.uint8)
+            data = np.frombuffer(piece.data, np.uint8)
+            pixels[filled : filled + len(data)] = data
+            filled += len(data)
+        if not filled or filled != len(pixels):
+            await context.abort(grpc.StatusCode.DATA_LOSS, f"an upload ended after {filled} of {len(pixels)} bytes")
+        self._core.uploads[upload_id] = pixels
+        return pb.Done()
+
     async def Prefill(self, call: pb.PrefillCall, context: Context) -> pb.StepReply:
         return await self._model_thread.call(call.number, lambda: self._prefill(call))
 
@@ -106,7 +125,8 @@ class ShardService(ShardServicer):
         for message in call.requests:
             self._tracer.admit(message)
         request_ids = _request_ids(self._core.running.prefilling) + [message.id for message in call.requests]
-        return self._run_steps("Prefill", request_ids, self._core.prefill(call))
+        yield from self._run_steps("Prefill", request_ids, self._core.prefill(call))
+        self._drop_uploads(pixels.upload_id for pixels in call.pixels)
 
     def _decode(self, call: pb.DecodeCall) -> Iterator[pb.StepReply]:
         request_ids = _request_ids(self._core.running.batch(call.batch_id).rows)
@@ -120,8 +140,13 @@ class ShardService(ShardServicer):
         yield done
 
     def _filter(self, call: pb.FilterCall) -> Iterator[pb.Done]:
+        self._drop_uploads(call.upload_ids)
         yield from _timed(self._core.filter(call))
         self._tracer.end_all_but(self._core.running.groups)
+
+    def _drop_uploads(self, upload_ids: Iterable[int]) -> None:
+        for upload_id in upload_ids:
+            self._core.uploads.pop(upload_id, None)
 
     def _run_steps(self, name: str, request_ids: list[int], replies: Iterator[pb.StepReply]) -> Iterator[pb.StepReply]:
         for reply in _timed(self._aborting_on_error(replies)):
