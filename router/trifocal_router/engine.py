@@ -23,6 +23,7 @@ from trifocal_router.intake.pipeline import Intake
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.options import Options
 from trifocal_router.request import InputPrompt, Request
+from trifocal_router.scheduling.pixel_transfers import Upload
 from trifocal_router.scheduling.scheduler import Call, Scheduler
 from trifocal_router.shard_client import ShardClient
 from trifocal_router.structured.grammar import Grammar
@@ -66,7 +67,8 @@ class Engine:
         self.calls = 0
         self.replies = 0
         self._shard: ShardClient | None = None
-        self._sent_calls: asyncio.Queue[_SentCall] = asyncio.Queue()
+        self._sent_calls: asyncio.Queue[_SentCall | Exception] = asyncio.Queue()  # or why an upload failed
+        self._uploads: set[asyncio.Task[None]] = set()
         self._is_send_scheduled = False
         self._requests_in_intake = 0
         self._requests_by_caller: Counter[int] = Counter()  # in intake, waiting or running
@@ -154,13 +156,18 @@ class Engine:
         try:
             while True:
                 self._send_calls()
-                call, replies = await self._sent_calls.get()
+                sent = await self._sent_calls.get()
+                if isinstance(sent, Exception):
+                    raise sent
+                call, replies = sent
                 async for reply in replies:
                     self._handle_reply(call, reply)
                 if isinstance(call, pb.PrefillCall | pb.DecodeCall):
                     self.scheduler.end_call()
         finally:
             self._shard = None
+            for task in self._uploads:
+                task.cancel()
             self.grammars.set_shard(None)
 
     def refuse_newcomers(self) -> None:
@@ -218,15 +225,30 @@ class Engine:
             asyncio.get_running_loop().call_soon(self._send_calls)
 
     def _send_calls(self) -> None:
-        """Make the calls that the scheduler wants now, if any. `run` reads their replies."""
+        """Make the uploads and calls that the scheduler wants now, if any. `run` reads the calls' replies."""
         self._is_send_scheduled = False
         if not self._shard:
             return
+        for upload in self.scheduler.pixels.take_new_uploads():
+            self.calls += 1
+            task = asyncio.create_task(self._upload(self._shard, upload))
+            self._uploads.add(task)
+            task.add_done_callback(self._uploads.discard)
         for call in self.scheduler.next_calls():
             self.calls += 1
             self._sent_calls.put_nowait(_SentCall(call, self._shard.send(call)))
             if isinstance(call, pb.PrefillCall) and call.requests:
                 metrics.NEXT_SIZE.observe(len(call.requests))
+
+    async def _upload(self, shard: ShardClient, upload: Upload) -> None:
+        try:
+            await shard.upload(upload)
+        except Exception as error:
+            self._sent_calls.put_nowait(error)
+            return
+        self.replies += 1
+        self.scheduler.pixels.end_upload(upload.id)
+        self._send_calls()
 
     def _handle_reply(self, call: Call, reply: pb.StepReply | pb.Done) -> None:
         self.replies += 1

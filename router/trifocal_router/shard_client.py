@@ -2,16 +2,21 @@
 
 import asyncio
 import logging
+import threading
 from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 import grpc
+import numpy as np
 
 from trifocal_proto import CHANNEL_OPTIONS, KEEPALIVE_OPTIONS, token_metadata
 from trifocal_proto import generate_pb2 as pb
 from trifocal_proto.generate_pb2_grpc import ShardStub
+from trifocal_proto.uploads import UPLOAD_METHOD, serialized_pieces
 from trifocal_router.errors import UnavailableError
+from trifocal_router.scheduling.pixel_transfers import Upload
 from trifocal_router.scheduling.scheduler import Call
 
 logger = logging.getLogger(__name__)
@@ -26,22 +31,41 @@ _CLIENT_OPTIONS = [
 ]
 _TIMEOUT_SECONDS = 10  # of `Info` and `Health`
 _DETACH_TIMEOUT_SECONDS = 2
+_UPLOADS_AT_ONCE = 4  # so that a small image does not wait for a large one
 _REFUSAL_CODES = grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED
 
 
 class Connection:
-    """The gRPC channel to one rank, on a Unix socket or TCP. It uses TLS if it is given certificates to trust."""
+    """The gRPC channels to one rank, on a Unix socket or TCP. They use TLS if there are certificates to trust.
+
+    Uploads have a channel of their own, which threads drive, so that neither the event loop nor a call waits for them.
+    """
 
     def __init__(self, address: str, token: str = "", trusted_certificates: bytes | None = None) -> None:
         self._is_local = address.startswith("unix:")
         self.name = "the shard" if self._is_local else f"the shard at {address}"
         options = _CLIENT_OPTIONS if self._is_local else _CLIENT_OPTIONS + KEEPALIVE_OPTIONS
+        upload_options = [*options, ("grpc.use_local_subchannel_pool", 1)]  # or the two might share a socket
         if trusted_certificates is None:
-            self.channel = grpc.aio.insecure_channel(address, options)
+            self._channel = grpc.aio.insecure_channel(address, options)
+            self._upload_channel = grpc.insecure_channel(address, upload_options)
         else:
-            self.channel = grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(trusted_certificates), options)
-        self._stub = ShardStub(self.channel)
+            credentials = grpc.ssl_channel_credentials(trusted_certificates)
+            self._channel = grpc.aio.secure_channel(address, credentials, options)
+            self._upload_channel = grpc.secure_channel(address, credentials, upload_options)
+        self._stub = ShardStub(self._channel)
+        self._upload: Any = self._upload_channel.stream_unary(UPLOAD_METHOD)  # with no serializer, it takes bytes
         self._metadata = token_metadata(token)
+
+    async def close(self) -> None:
+        """Close the channels, which fails the calls and uploads on them."""
+        # This blocks while an upload is stuck in the socket of a rank that hangs.
+        threading.Thread(target=self._upload_channel.close, name="close", daemon=True).start()
+        await self._channel.close()
+
+    def start_upload(self, pieces: list[bytes]) -> grpc.Future:
+        """Start an `Upload` of messages that are serialized already."""
+        return self._upload.future(iter(pieces), metadata=tuple(self._metadata))
 
     def send(self, call: Any, **options: Any) -> Any:
         """Start the RPC that a message is named for, such as `Prefill` for a `PrefillCall`, and return it."""
@@ -65,14 +89,18 @@ class Connection:
                 if not self._is_local:
                     logger.info("Waiting for %s; if it is running, check its address and its TLS settings", self.name)
 
+    def failure(self, error: grpc.RpcError) -> UnavailableError:
+        """Return an RPC's error as one that names the shard."""
+        verb = "refused" if error.code() in _REFUSAL_CODES else "failed"
+        return UnavailableError(f"{self.name} {verb}: {error.details()}")
+
     @contextmanager
     def translating_errors(self) -> Iterator[None]:
         """Turn the failure of an RPC inside the block into an `UnavailableError` that names the shard."""
         try:
             yield
         except grpc.aio.AioRpcError as error:
-            verb = "refused" if error.code() in _REFUSAL_CODES else "failed"
-            raise UnavailableError(f"{self.name} {verb}: {error.details()}") from error
+            raise self.failure(error) from error
         except asyncio.CancelledError:
             task = asyncio.current_task()
             if task and task.cancelling():
@@ -90,6 +118,7 @@ class ShardClient:
     def __init__(self, connections: list[Connection]) -> None:
         self._connections = connections
         self._attach_rpcs: list[Any] = []  # held open, so that either side learns when the other is gone
+        self._upload_threads = ThreadPoolExecutor(_UPLOADS_AT_ONCE, "upload")
 
     async def __aenter__(self) -> Self:
         return self
@@ -99,8 +128,9 @@ class ShardClient:
         if error_type is asyncio.CancelledError and self._attach_rpcs:
             with suppress(UnavailableError):
                 await self._ask_all(pb.DetachCall(), timeout=_DETACH_TIMEOUT_SECONDS)
+        self._upload_threads.shutdown(wait=False, cancel_futures=True)
         for connection in self._connections:
-            await connection.channel.close()
+            await connection.close()
 
     async def attach(self, fingerprint: str, timeout_seconds: float | None) -> pb.ShardInfo:
         """Check that these are all the ranks of the right model, and only then claim them.
@@ -146,6 +176,22 @@ class ShardClient:
         """Make one of the scheduler's calls at once. Its replies can be read later."""
         rpcs = [connection.send(call) for connection in self._connections]
         return self._read_replies(rpcs)
+
+    async def upload(self, upload: Upload) -> None:
+        """Return once every rank has the pixels."""
+        await asyncio.get_running_loop().run_in_executor(self._upload_threads, self._upload, upload)
+
+    def _upload(self, upload: Upload) -> None:
+        pixels = np.ascontiguousarray(upload.pixels).reshape(-1)
+        pieces = list(serialized_pieces(upload.id, pixels.data))
+        rpcs = [connection.start_upload(pieces) for connection in self._connections]
+        for connection, rpc in zip(self._connections, rpcs, strict=True):
+            try:
+                rpc.result()
+            except grpc.RpcError as error:
+                raise connection.failure(error) from error
+        while pieces:
+            pieces.pop()  # freeing them all at once would hold the GIL
 
     def _check_ranks(self, infos: list[pb.ShardInfo], fingerprint: str) -> None:
         """Raise unless each rank of the model is there once, and all have our checkpoint and the same settings."""

@@ -8,7 +8,7 @@ from trifocal_telemetry.tracing import traceparent_of
 
 
 def new_request(generation: Generation, request_id: int) -> pb.NewRequest:
-    """Return the request with what it has generated so far. Its pixels follow when the shard asks for them."""
+    """Return the request with what it has generated so far. Its pixels go apart from it."""
     params = generation.params
     prompt = generation.prompt
     message = pb.NewRequest(

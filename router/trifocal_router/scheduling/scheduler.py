@@ -11,6 +11,7 @@ from trifocal_router.generation import Generation
 from trifocal_router.scheduling.admission import Admission
 from trifocal_router.scheduling.new_request import new_request
 from trifocal_router.scheduling.pace import Pace
+from trifocal_router.scheduling.pixel_transfers import PixelTransfers
 from trifocal_router.scheduling.quarantine import Quarantine
 from trifocal_router.scheduling.queue import WaitingQueue
 from trifocal_router.scheduling.step_share import share_step
@@ -40,11 +41,11 @@ class Scheduler:
     """Owns every request from the end of its intake to its last token. Each is either `waiting` or `running`.
 
     It keeps one call queued behind the one that the shard is on, so that the model never waits for the router. It
-    does no I/O: the `Engine` sends its calls and brings the replies.
+    does no I/O: the `Engine` sends its calls and the uploads of its `pixels`, and brings the replies.
     """
 
     def __init__(self, shard: pb.ShardInfo, max_stall_seconds: float, max_rows: int) -> None:
-        # By request id. One that waits is in the queue, unless it is a suspect or its grammar is not compiled.
+        # By request id. One that waits is in the queue, unless it is a suspect or is not ready.
         self.waiting: dict[int, Generation] = {}
         self.running: dict[int, Generation] = {}  # those that the shard has, or is being sent
         self.quarantine = Quarantine()
@@ -62,6 +63,7 @@ class Scheduler:
         self._last_reply = pb.StepReply(free_pages=shard.pages)
         self._capacity = Capacity(self._max_rows, shard.pages, shard.page_size)
         self._pace = Pace(shard, self._max_stall_seconds)
+        self.pixels = PixelTransfers(shard.pages * shard.page_size)
         self._call_numbers = count()
         self._queue = WaitingQueue(self._capacity)
         self._unqueued = [request_id for request_id in self.waiting if request_id not in self.quarantine]
@@ -72,11 +74,13 @@ class Scheduler:
         """Queue a request, and return its id."""
         request_id = next(self._request_ids)
         self._enqueue(request_id, generation)
+        self.pixels.offer(request_id, (placed.image for placed in generation.prompt.images))
         return request_id
 
     def forget(self, request_id: int) -> None:
         """Remove a request that has ended, for whatever reason."""
         self.quarantine.discard(request_id)
+        self.pixels.release(request_id)
         if generation := self.waiting.pop(request_id, None):
             self._queue.discard(request_id, generation)
         generation = self.running.pop(request_id, None)
@@ -108,7 +112,7 @@ class Scheduler:
 
     @property
     def awaits_reply(self) -> bool:
-        return bool(self._in_flight)
+        return bool(self._in_flight) or self.pixels.is_uploading
 
     def next_calls(self) -> list[Call]:
         """Return the calls to make now, in order, if any. Ask again whenever something has happened."""
@@ -116,7 +120,8 @@ class Scheduler:
             return []
         self._queue_the_ready()
         calls: list[Call] = []
-        if self._filter.rows or self._filter.grammar_ids:
+        self._filter.upload_ids.extend(self.pixels.take_unused_upload_ids())
+        if self._filter.rows or self._filter.grammar_ids or self._filter.upload_ids:
             calls.append(self._filter)
             self._filter = pb.FilterCall()
         if self.quarantine.clear_if_passed():
@@ -144,6 +149,7 @@ class Scheduler:
         for done in reply.prompts_done:
             if generation := self.running.get(done.request_id):
                 generation.note_prompt(done)
+                self.pixels.release(done.request_id)
         for token in reply.tokens:
             if generation := self.running.get(token.request_id):
                 finish = generation.add(token)
@@ -160,6 +166,8 @@ class Scheduler:
                 self._requeue(request_id, "preemption")
         if reply.error:
             self.suspect(reply.suspects, reply.error)
+        for wanted in reply.wanted_images:
+            self._send_wanted(wanted)
 
     def end_call(self) -> None:
         """Note that the oldest Prefill or Decode in flight has sent its last reply."""
@@ -175,6 +183,13 @@ class Scheduler:
             self._requeue(failure.request_id, "grammar failure")
         else:
             generation.end(InvalidRequestError(failure.message))
+
+    def _send_wanted(self, wanted: pb.StepReply.WantedImage) -> None:
+        generation = self.running.get(wanted.request_id)
+        is_on_its_way = any(wanted.digest in call.pixel_digests for call in self._in_flight)
+        if generation and not is_on_its_way:
+            image = next(image for _, image in generation.prompt.images if image.digest == wanted.digest)
+            self.pixels.demand(wanted.request_id, image)
 
     def _is_call_due(self) -> bool:
         if not self._in_flight:
@@ -196,15 +211,17 @@ class Scheduler:
     def _requeue(self, request_id: int, cause: str) -> None:
         self._leaving.discard(request_id)
         self.quarantine.interrupt(request_id)
+        self.pixels.release(request_id)
         self.running[request_id].beam_length = 0
         self._enqueue(request_id, self.running.pop(request_id), cause)
 
     def _queue_the_ready(self) -> None:
-        """Put the requests that have come or come back in the queue, but for those whose grammar is not compiled."""
+        """Put the requests that have come or come back in the queue, once the shard has their grammar and uploads."""
         if not self._unqueued:
             return
         unqueued = {key: self.waiting[key] for key in self._unqueued if key in self.waiting}
-        ready = {key: generation for key, generation in unqueued.items() if generation.is_ready}
+        uploading = self.pixels.awaiting_uploads()
+        ready = {key: each for key, each in unqueued.items() if each.is_ready and key not in uploading}
         self._unqueued = [key for key in unqueued if key not in ready]
         if ready:
             not_ready = [unqueued[key] for key in self._unqueued]
@@ -227,6 +244,8 @@ class Scheduler:
             admission.admit_waiting(self._queue, on_trial)
         has_admitted = bool(admission and admission.admitted)
         if not has_admitted and all(request_id == on_trial for request_id in self.running):
+            return []
+        if not has_admitted and self._only_awaits_upload():
             return []
         self._take_in(admission)
         others = [generation for request_id, generation in self.running.items() if request_id != on_trial]
@@ -266,6 +285,14 @@ class Scheduler:
     def _has_prompt_work(self) -> bool:
         return self._last_reply.prefilling_rows > 0 or any(call.has_new_requests for call in self._in_flight)
 
+    def _only_awaits_upload(self) -> bool:
+        """Return whether steps would be empty until an upload ends. A suspect's go on, so that it can be blamed."""
+        if self.quarantine or self._last_reply.prompt_flops or not self._last_reply.wanted_images:
+            return False
+        if self.pixels.awaiting_uploads().isdisjoint(self.running) or self.pixels.ready_for(self.running):
+            return False
+        return not any(generation.has_started for generation in self.running.values())
+
     def _prefill_calls(self, prefill: pb.PrefillCall, admission: Admission | None, call: _CallInFlight) -> list[Call]:
         """Fill in a Prefill, and return it with a Concatenate for the rows that may join its batch."""
         if admission:
@@ -280,19 +307,9 @@ class Scheduler:
         has_two_batches = self.quarantine.on_trial is not None and len(self.running) > 1  # so the other one waits
         joins_other_prompts = call.has_new_requests and self._last_reply.prefilling_rows > 0
         prefill.idle_flops = prefill.flops if has_two_batches or joins_other_prompts else self._pace.idle_flops
-        self._add_pixels(prefill, call)
+        call.pixel_digests = self.pixels.add_to(prefill, self.running)
         self._begin_call(call)
         return [prefill, pb.ConcatenateCall(batch_ids=[prefill.batch_id, _JOINING_BATCH])]
-
-    def _add_pixels(self, prefill: pb.PrefillCall, call: _CallInFlight) -> None:
-        """Add the pixels that the shard has asked for."""
-        for wanted in self._last_reply.wanted_images:
-            generation = self.running.get(wanted.request_id)
-            is_on_its_way = any(wanted.digest in earlier.pixel_digests for earlier in self._in_flight)
-            if generation and not is_on_its_way:
-                image = next(image for _, image in generation.prompt.images if image.digest == wanted.digest)
-                prefill.pixels.add(digest=image.digest, data=image.pixels.tobytes())
-                call.pixel_digests.add(image.digest)
 
     def _begin_call(self, call: _CallInFlight) -> None:
         call.pages -= self._filtered_pages
