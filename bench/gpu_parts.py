@@ -1,183 +1,290 @@
-"""The parts of `make gpu-bench`. `gpu_check.py` runs each as `python -m bench.gpu_parts PART DEVICE FOLDER`.
+"""The parts of `make gpu-bench`. `gpu_check.py` runs them as `python -m bench.gpu_parts DEVICE FOLDER PART...`.
 
 A part imports torch or transformers only if it needs them, since they take seconds.
 """
 
 import asyncio
-import inspect
 import json
+import subprocess
 import sys
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
-from itertools import count
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from typing import Any
 
+from bench import gpu_profile
 from bench.figures import TokenClock, decode_rate
-from bench.workload import QWEN2_VL_2B
-from tests.support.engines import greedy, running, together
+from bench.gpu_clients import (
+    Answer,
+    Size,
+    ask_all,
+    decoding,
+    measure_decoding,
+    new_photo,
+    new_text,
+    sending_photos,
+)
+from bench.gpu_model import DEFAULT_SAMPLING, QWEN3_VL_8B, TOY_MODEL, Architecture, write_model
+from tests.support.engines import chat, running
 from tests.support.pictures import picture
 from trifocal_router.engine import Engine
-from trifocal_router.params import Params
-from trifocal_router.request import RawPrompt, Request
+from trifocal_router.request import InputPrompt
+from trifocal_router.structured.formats import Format
 
+BANDWIDTH_TARGET = 0.70
+PRODUCT_RATE_TARGET = 0.55
 ROUNDS = 3  # after one that warms up
-SHORT_PROMPT_TOKENS = 32
-SAMPLING = {
+LONG_LIST = Format({"type": "array", "items": {"type": "string"}, "minItems": 99})  # which no answer gets to the end of
+OTHER_SAMPLINGS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
-    "top-k and top-p": {"temperature": 0.7, "top_k": 20, "top_p": 0.8},
-    "a repetition penalty": {"temperature": 0, "repetition_penalty": 1.05},
+    "a repetition penalty": {"temperature": 0, "repetition_penalty": 1.05},  # Qwen2.5-VL's default
+    "top-p alone": {"temperature": 1, "top_p": 0.95},
+    "a JSON schema": DEFAULT_SAMPLING | {"format": LONG_LIST},
 }
-_seeds = count(1)
 
 
 @dataclass(frozen=True)
 class Sizes:
-    config: dict[str, Any]  # changes to the Qwen2-VL twin's
+    model: Architecture
     matrix_side: int
+    clients: tuple[int, int, int]  # one, some and many
+    context_tokens: int  # of each client that only decodes
+    long_context_tokens: int
     prompt_tokens: int
-    new_tokens: int
-    photos: list[tuple[int, int]]
+    answer_tokens: int
+    photo: Size
+    large_photo: Size
+    photos_at_once: int
+    seconds: float  # for which decoding is measured
 
 
-FULL = Sizes(QWEN2_VL_2B, matrix_side=8192, prompt_tokens=4096, new_tokens=256, photos=[(784, 588), (1920, 1080)])
-TOY = Sizes({}, matrix_side=512, prompt_tokens=256, new_tokens=16, photos=[(784, 588)])
+FULL = Sizes(
+    QWEN3_VL_8B,
+    matrix_side=8192,
+    clients=(1, 64, 256),
+    context_tokens=512,
+    long_context_tokens=32_768,
+    prompt_tokens=4096,
+    answer_tokens=128,
+    photo=Size(1920, 1080),
+    large_photo=Size(4032, 3024),
+    photos_at_once=32,
+    seconds=2,
+)
+TOY = Sizes(
+    TOY_MODEL,
+    matrix_side=512,
+    clients=(1, 4, 16),
+    context_tokens=32,
+    long_context_tokens=512,
+    prompt_tokens=256,
+    answer_tokens=8,
+    photo=Size(320, 240),
+    large_photo=Size(640, 480),
+    photos_at_once=4,
+    seconds=0.05,
+)
 
 
 @dataclass(frozen=True)
-class Setup:
-    """Where a part runs, and the folder in which the first parts leave the model and the device's limits."""
+class Run:
+    """Where the parts run, and the folder in which they find the model and leave figures for those after them."""
 
     device: str
     folder: Path
+    shards: list[subprocess.Popen] = field(default_factory=list)  # those that this process has started
 
     @property
     def sizes(self) -> Sizes:
         return FULL if self.device == "cuda" else TOY
 
-    @property
-    def config(self) -> dict[str, Any]:
-        return json.loads((self.folder / "config.json").read_text())
+    def figures(self) -> dict[str, float]:
+        file = self.folder / "figures.json"
+        return json.loads(file.read_text()) if file.exists() else {}
 
-    def engine(self, eager: bool = False) -> AbstractAsyncContextManager[Engine]:
-        return running(self.folder, self.device, as_on_a_gpu=not eager, enforce_eager=eager)
+    def keep(self, name: str, value: float) -> None:
+        (self.folder / "figures.json").write_text(json.dumps(self.figures() | {name: value}))
 
-    def share_of(self, limit: str, value: float) -> str:
-        file = self.folder / "limits.json"
-        return f"{value / json.loads(file.read_text())[limit]:.0%}" if file.exists() else "an unknown share"
-
-
-def new_text(tokens: int) -> RawPrompt:
-    return RawPrompt(f"{next(_seeds):04}" + "1" * (tokens - 4))  # a digit is a token; the first four defeat the cache
-
-
-def new_photo(width: int, height: int) -> RawPrompt:
-    return RawPrompt("<|vision_start|><|image_pad|><|vision_end|>1", [picture(next(_seeds), width, height)])
+    def compare_speed(self, name: str, speed: float, is_default: bool) -> str:
+        """Keep a speed of the default settings, or say how another compares with it, if that has been measured."""
+        if is_default:
+            self.keep(name, speed)
+            return ""
+        default = self.figures().get(name)
+        return f"; {speed / default:.2f}x Trifocal's usual speed" if default else ""
 
 
-async def median_of_rounds(measure: Callable[..., Awaitable[float]], *args: Any, **keywords: Any) -> float:
-    await measure(*args, **keywords)
-    return median([await measure(*args, **keywords) for _ in range(ROUNDS)])
+# The measurements.
 
 
-async def first_token_seconds(engine: Engine, new_prompt: Callable[..., RawPrompt], *size: int) -> float:
-    request = greedy(new_prompt(*size), 1)
-    started = time.perf_counter()
-    generation = await engine.start(request)
-    await generation.result()
-    return time.perf_counter() - started
-
-
-async def one_client_rate(engine: Engine, tokens: int) -> float:
-    generation = await engine.start(greedy(new_text(SHORT_PROMPT_TOKENS), tokens, ignore_eos=True))
-    return decode_rate([time.perf_counter() async for _ in generation], tokens)
-
-
-async def many_clients_rate(engine: Engine, clients: int, tokens: int, **sampling: Any) -> float:
-    params = Params(max_tokens=tokens, ignore_eos=True, **sampling)
-    requests = [Request(new_text(SHORT_PROMPT_TOKENS), params) for _ in range(clients)]
-    started = time.perf_counter()
-    await together(engine, requests)
-    return clients * tokens / (time.perf_counter() - started)
-
-
-def head_and_layer_bytes(engine: Engine, config: dict[str, Any]) -> tuple[int, int]:
-    """Return the bytes of the head's weights, and of all the layers'."""
-    head = 2 * config["vocab_size"] * config["hidden_size"]
-    embeddings = 0 if config["tie_word_embeddings"] else head
-    return head, engine.info.decoder_bytes - head - embeddings
-
-
-def limits(setup: Setup) -> None:
+def measure_limits(run: Run) -> None:
     import torch
 
     from bench.limits import fastest
 
-    is_gpu = setup.device == "cuda"
-    side = setup.sizes.matrix_side
-    memory = torch.ones(16 * side * side, device=setup.device)
-    matrix = torch.randn(side, side, dtype=torch.bfloat16 if is_gpu else torch.float32, device=setup.device)
-    # Reading a value back waits for the device.
-    bandwidth = memory.nbytes / fastest(lambda: memory.sum().item(), tries=10)
+    is_gpu = run.device == "cuda"
+    side = run.sizes.matrix_side
+    # Random values, since a GPU is faster on zeros. Reading one back waits for the device.
+    memory = torch.rand(16 * side * side, device=run.device)
+    copy = torch.empty_like(memory)
+    matrix = torch.randn(side, side, dtype=torch.bfloat16 if is_gpu else torch.float32, device=run.device)
+    reading = memory.nbytes / fastest(lambda: memory.sum().item(), tries=10)
+    copying = 2 * memory.nbytes / fastest(lambda: copy.copy_(memory)[0].item(), tries=10)
+    bandwidth = max(reading, copying)
     product_rate = 2 * side**3 / fastest(lambda: (matrix @ matrix)[0, 0].item(), tries=10)
-    (setup.folder / "limits.json").write_text(json.dumps({"bandwidth": bandwidth, "product_rate": product_rate}))
+    run.keep("bandwidth", bandwidth)
+    run.keep("product rate", product_rate)
     print(f"{torch.cuda.get_device_name() if is_gpu else 'CPU, toy size'}; torch {torch.__version__}")
-    print(f"Limits: {bandwidth / 1e9:.0f} GB/s read, {product_rate / 1e12:.3g} TFLOP/s in a large product")
+    print(f"Limits: {bandwidth / 1e9:.0f} GB/s of bandwidth, {product_rate / 1e12:.3g} TFLOP/s in a large product")
 
 
-def model(setup: Setup) -> None:
-    from tests.support import twins
-
-    twins.write_qwen2_vl(setup.folder, deviation=0.02, image={"max_pixels": 2048**2}, **setup.sizes.config)
-
-
-async def decode(setup: Setup) -> None:
-    async with setup.engine() as engine:
-        print(f"Kernels: {engine.info.kernels}")
-        rate = await median_of_rounds(one_client_rate, engine, setup.sizes.new_tokens)
-        step_bytes = sum(head_and_layer_bytes(engine, setup.config))  # a step reads each once
-        share = setup.share_of("bandwidth", rate * step_bytes)
-        print(f"Decode, one client: {rate:.0f} tokens/s, {share} of the bandwidth (target on an H100: 60%)")
-        rate = await median_of_rounds(many_clients_rate, engine, 32, setup.sizes.new_tokens, temperature=0)
-        print(f"Decode, 32 clients: {rate:.0f} tokens/s")
+def has_room(engine: Engine, title: str, prompt_lengths: list[int]) -> bool:
+    """Return whether the KV cache holds these prompts with answers of 512 tokens. A small card's may not."""
+    needed = sum(length + 512 for length in prompt_lengths)
+    room = engine.info.pages * engine.info.page_size
+    if needed > room:
+        print(f"{title}: skipped, since it needs {needed} tokens and the KV cache holds {room}")
+    return needed <= room
 
 
-async def prefill(setup: Setup) -> None:
-    tokens = setup.sizes.prompt_tokens
-    config = setup.config
-    async with setup.engine() as engine:
-        seconds = await median_of_rounds(first_token_seconds, engine, new_text, tokens)
-        # A token passes the layers, at two operations for a weight of two bytes, and attends to those before it.
-        _, layer_flops = head_and_layer_bytes(engine, config)
-        attention_flops = 2 * tokens * config["hidden_size"] * config["num_hidden_layers"]
-        share = setup.share_of("product_rate", tokens * (layer_flops + attention_flops) / seconds)
-        print(f"Prefill, {tokens} tokens: {1e3 * seconds:.0f} ms, {share} of the product rate (target on an H100: 50%)")
+async def report_decoding(
+    run: Run,
+    engine: Engine,
+    clients: int,
+    variant: str = "",
+    sampling: dict[str, Any] = DEFAULT_SAMPLING,
+    has_long_row: bool = False,
+) -> None:
+    sizes = run.sizes
+    name = f"Decode, {clients} at once"
+    title = f"{name}, {variant}" if variant else name
+    prompt_lengths = [sizes.context_tokens] * clients
+    if has_long_row:
+        prompt_lengths[0] = sizes.long_context_tokens
+    if not has_room(engine, title, prompt_lengths):
+        return
+    async with decoding(engine, prompt_lengths, sampling) as generations:
+        decoded = await measure_decoding(engine, generations, sizes.seconds)
+    read = sizes.model.decode_bytes(decoded.steps, decoded.keys, bytes_per_weight=1 if engine.options.quantize else 2)
+    share = read / decoded.seconds / run.figures()["bandwidth"]
+    print(
+        f"{title}: {decoded.rate:.0f} tokens/s, {share:.0%} of the bandwidth, "
+        f"{decoded.shard.overlapped_share:.0%} of steps overlapped"
+        + run.compare_speed(name, decoded.rate, is_default=not variant)
+    )
 
 
-async def photo(setup: Setup) -> None:
-    async with setup.engine() as engine:
-        for width, height in setup.sizes.photos:
-            seconds = await median_of_rounds(first_token_seconds, engine, new_photo, width, height)
-            print(f"First token for a {width}x{height} photo: {1e3 * seconds:.0f} ms")
+def flops_of(model: Architecture, answer: Answer) -> int:
+    tower = sum(model.tower_flops(height, width) for _, height, width, _ in answer.image_shapes)
+    return tower + model.prompt_flops(answer.prompt_tokens)
 
 
-async def eager(setup: Setup) -> None:
-    async with setup.engine(eager=True) as engine:
-        rate = await median_of_rounds(one_client_rate, engine, setup.sizes.new_tokens)
-        print(f"Decode, one client, without CUDA graphs: {rate:.0f} tokens/s")
+async def report_prefill(
+    run: Run, engine: Engine, what: str, new_prompt: Callable[[], InputPrompt], clients: int = 1, variant: str = ""
+) -> None:
+    """Time prompts from their arrival to the last one's first token: with the JPEG files' decoding and all copies."""
+    times = []
+    for _ in range(1 + ROUNDS):
+        prompts = [new_prompt() for _ in range(clients)]
+        answers, _ = await ask_all(engine, prompts, clients, tokens=1)
+        times.append(max(answer.arrivals[0] for answer in answers) - min(answer.asked for answer in answers))
+    seconds = median(times[1:])
+    share = sum(flops_of(run.sizes.model, answer) for answer in answers) / seconds / run.figures()["product rate"]
+    name = f"Prefill, {what}"
+    title = f"{name}, {variant}" if variant else name
+    comparison = run.compare_speed(name, 1 / seconds, is_default=not variant)
+    print(f"{title}: {1e3 * seconds:.0f} ms, {share:.0%} of the product rate{comparison}")
 
 
-async def sampling(setup: Setup) -> None:
-    async with setup.engine() as engine:
-        for name, settings in SAMPLING.items():
-            rate = await median_of_rounds(many_clients_rate, engine, 64, setup.sizes.new_tokens, **settings)
-            print(f"Decode, 64 clients, {name}: {rate:.0f} tokens/s")
+async def report_text_prefill(run: Run, engine: Engine, variant: str = "") -> None:
+    tokens = run.sizes.prompt_tokens
+    await report_prefill(run, engine, f"{tokens} tokens", lambda: new_text(tokens), variant=variant)
 
 
-def transformers(setup: Setup) -> None:
+# The parts.
+
+
+def setup(run: Run) -> None:
+    measure_limits(run)
+    write_model(run.folder, run.sizes.model, run.device)
+
+
+async def decode(run: Run, engine: Engine) -> None:
+    sizes = run.sizes
+    print(
+        f"Decoding after {sizes.context_tokens} tokens each, with the model's default sampling. The weights and the "
+        f"KV cache count as read; the target is {BANDWIDTH_TARGET:.0%} of the bandwidth."
+    )
+    for clients in sizes.clients:
+        await report_decoding(run, engine, clients)
+    variant = f"one of them after {sizes.long_context_tokens} tokens"
+    await report_decoding(run, engine, sizes.clients[1], variant, has_long_row=True)
+
+
+async def prefill(run: Run, engine: Engine) -> None:
+    sizes = run.sizes
+    print(f"The target for many photos is {PRODUCT_RATE_TARGET:.0%} of the product rate.")
+    many = f"{sizes.photos_at_once} photos of {sizes.photo}"
+    await report_prefill(run, engine, many, lambda: new_photo(sizes.photo), sizes.photos_at_once)
+    await report_prefill(run, engine, f"a photo of {sizes.photo}", lambda: new_photo(sizes.photo))
+    await report_prefill(run, engine, f"a photo of {sizes.large_photo}", lambda: new_photo(sizes.large_photo))
+    await report_text_prefill(run, engine)
+
+
+async def traffic(run: Run, engine: Engine) -> None:
+    sizes = run.sizes
+    print(f"Each request of the traffic has a new photo of {sizes.photo}, and gets {sizes.answer_tokens} tokens.")
+    one, some, many = sizes.clients
+    for clients, requests in (one, 4), (some, 2 * some), (many, many):
+        prompts = [new_photo(sizes.photo) for _ in range(requests)]
+        answers, work = await ask_all(engine, prompts, clients, sizes.answer_tokens)
+        first_token = median(answer.first_token_seconds for answer in answers)
+        gaps = [later - earlier for answer in answers for earlier, later in pairwise(answer.arrivals)]
+        long_gap = quantiles(gaps, n=100, method="inclusive")[-1]
+        print(
+            f"Traffic, {clients} at once: {requests / work.seconds:.2f} requests/s, "
+            f"first token after {1e3 * first_token:.0f} ms (median), gaps of {1e3 * median(gaps):.1f} ms (median) and "
+            f"{1e3 * long_gap:.1f} ms (99%), {work.overlapped_share:.0%} of steps overlapped, "
+            f"{work.preemptions} preemptions"
+        )
+
+
+async def sampling(run: Run, engine: Engine) -> None:
+    for clients in run.sizes.clients[1:]:
+        for name, settings in OTHER_SAMPLINGS.items():
+            await report_decoding(run, engine, clients, name, settings)
+
+
+async def profile(run: Run, engine: Engine) -> None:
+    sizes = run.sizes
+    clients = sizes.clients[1]
+    prompt_lengths = [sizes.context_tokens] * clients
+    if not has_room(engine, "Profile", prompt_lengths):
+        return
+    async with decoding(engine, prompt_lengths):
+        measured = await gpu_profile.profile(engine, run.shards[-1], sizes.seconds / 2)
+    gpu_profile.print_profile(f"{clients} clients decoding", *measured)
+    async with decoding(engine, prompt_lengths), sending_photos(engine, sizes.photo, clients=8):
+        measured = await gpu_profile.profile(engine, run.shards[-1], sizes.seconds)
+    gpu_profile.print_profile(f"{clients} clients decoding beside photos", *measured)
+
+
+async def int8(run: Run, engine: Engine) -> None:
+    for clients in run.sizes.clients:
+        await report_decoding(run, engine, clients, "int8")
+    await report_text_prefill(run, engine, "int8")
+
+
+async def eager(run: Run, engine: Engine) -> None:
+    for clients in run.sizes.clients[:2]:
+        await report_decoding(run, engine, clients, "without CUDA graphs")
+
+
+def transformers(run: Run) -> None:
     import torch
     from transformers import logging
 
@@ -185,42 +292,72 @@ def transformers(setup: Setup) -> None:
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    oracle = Oracle(setup.folder, torch.bfloat16)
-    their_model = oracle.model.to(setup.device)
+    sizes = run.sizes
+    oracle = Oracle(run.folder, torch.bfloat16)
+    their_model = oracle.model.to(run.device)
 
-    def token_times(prompt: RawPrompt, tokens: int) -> list[float]:
+    def token_times(prompt: InputPrompt, tokens: int) -> list[float]:
         started = time.perf_counter()
         clock = TokenClock()
-        inputs = {name: value.to(setup.device) for name, value in oracle.inputs(prompt).items()}
-        their_model.generate(**inputs, do_sample=False, max_new_tokens=tokens, min_new_tokens=tokens, streamer=clock)
+        inputs = {name: value.to(run.device) for name, value in oracle.inputs(prompt).items()}
+        lengths = {"max_new_tokens": tokens, "min_new_tokens": tokens}
+        their_model.generate(**inputs, **lengths, **DEFAULT_SAMPLING, do_sample=True, streamer=clock)
         return [moment - started for moment in clock.times]
 
-    def first_token_ms(new_prompt: Callable[..., RawPrompt], *size: int) -> float:
-        times = [token_times(new_prompt(*size), 1)[0] for _ in range(1 + ROUNDS)]
-        return 1e3 * median(times[1:])
+    def rounds(prompt: InputPrompt, tokens: int) -> list[list[float]]:
+        token_times(prompt, min(tokens, 2))  # which warms up
+        return [token_times(prompt, tokens) for _ in range(ROUNDS)]
 
-    sizes = setup.sizes
-    runs = [token_times(new_text(SHORT_PROMPT_TOKENS), sizes.new_tokens) for _ in range(1 + ROUNDS)]
-    rate = median(decode_rate(times, sizes.new_tokens) for times in runs[1:])
-    print(f"transformers, decode, one client: {rate:.0f} tokens/s")
-    milliseconds = first_token_ms(new_text, sizes.prompt_tokens)
-    print(f"transformers, prefill, {sizes.prompt_tokens} tokens: {milliseconds:.0f} ms")
-    for width, height in sizes.photos:
-        milliseconds = first_token_ms(new_photo, width, height)
-        print(f"transformers, first token for a {width}x{height} photo: {milliseconds:.0f} ms")
+    runs = rounds(new_text(sizes.context_tokens), sizes.answer_tokens)
+    rate = median(decode_rate(times, sizes.answer_tokens) for times in runs)
+    comparison = run.compare_speed("Decode, 1 at once", rate, is_default=False)
+    print(f"Decode, 1 at once, transformers: {rate:.0f} tokens/s{comparison}")
+    prompts = {
+        f"Prefill, a photo of {sizes.photo}": chat(picture(0, *sizes.photo), "Describe this picture."),
+        f"Prefill, {sizes.prompt_tokens} tokens": new_text(sizes.prompt_tokens),
+    }
+    for name, prompt in prompts.items():
+        seconds = median(times[0] for times in rounds(prompt, 1))
+        print(f"{name}, transformers: {1e3 * seconds:.0f} ms{run.compare_speed(name, 1 / seconds, is_default=False)}")
 
 
-PARTS = {part.__name__: part for part in (limits, model, decode, prefill, photo, eager, sampling, transformers)}
+WITHOUT_ENGINE = {part.__name__: part for part in (setup, transformers)}
+WITH_ENGINE = {part.__name__: part for part in (decode, prefill, traffic, sampling, profile, int8, eager)}
+ENGINE_OPTIONS: dict[str, dict[str, Any]] = {
+    "int8": {"as_on_a_gpu": True, "quantize": "int8"},
+    "eager": {"enforce_eager": True},
+}
+
+
+async def run_on_one_engine(run: Run, names: list[str]) -> bool:
+    """Return whether all the parts succeeded. After a crash, the supervisor gives the next one a new shard."""
+    options = ENGINE_OPTIONS.get(names[0], {"as_on_a_gpu": True})
+    have_succeeded = True
+    started = time.perf_counter()
+    with gpu_profile.profilable_shards():
+        async with running(run.folder, run.device, spawned=run.shards, **options) as engine:
+            info = engine.info
+            seconds = time.perf_counter() - started
+            print(
+                f"Started in {seconds:.0f} s, with a KV cache of {info.pages * info.page_size} tokens: {info.kernels}"
+            )
+            for name in names:
+                try:
+                    await WITH_ENGINE[name](run, engine)
+                except Exception:
+                    traceback.print_exc()
+                    print(f"FAILED  {name}")
+                    have_succeeded = False
+    return have_succeeded
 
 
 def main() -> None:
-    name, device, folder = sys.argv[1:]
-    part = PARTS[name]
-    setup = Setup(device, Path(folder))
-    if inspect.iscoroutinefunction(part):
-        asyncio.run(part(setup))
-    else:
-        part(setup)
+    device, folder, *names = sys.argv[1:]
+    run = Run(device, Path(folder))
+    if names[0] in WITHOUT_ENGINE:
+        WITHOUT_ENGINE[names[0]](run)
+    elif not asyncio.run(run_on_one_engine(run, names)):
+        sys.exit(1)
 
 
 if __name__ == "__main__":

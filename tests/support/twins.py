@@ -7,6 +7,8 @@ Hence a theta of 50, and weights with a standard deviation of 0.08.
 import json
 import shutil
 from functools import reduce
+from itertools import count, product
+from string import ascii_lowercase
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -44,8 +46,11 @@ def write_json(folder, name, content):
     (folder / name).write_text(json.dumps(content))
 
 
-def write_vocabulary(folder, kind, specials, eos):
-    """Only vocab.json and merges.txt, as some real checkpoints have. Returns the special tokens' ids."""
+def write_vocabulary(folder, kind, specials, eos, words=0):
+    """Only vocab.json and merges.txt, as some real checkpoints have. Returns the special tokens' ids.
+
+    Made-up tokens, which no text is split into, fill the vocabulary up to `words`.
+    """
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -53,7 +58,13 @@ def write_vocabulary(folder, kind, specials, eos):
         CORPUS, trainers.BpeTrainer(vocab_size=300, initial_alphabet=alphabet, show_progress=False)
     )
     tokenizer.model.save(str(folder))
-    ids = {token: tokenizer.get_vocab_size() + index for index, token in enumerate(specials)}
+    vocabulary = tokenizer.get_vocab()
+    if len(vocabulary) < words:
+        spellings = ("Ġ" + "".join(letters) for size in count(1) for letters in product(ascii_lowercase, repeat=size))
+        while len(vocabulary) < words:
+            vocabulary.setdefault(next(spellings), len(vocabulary))
+        write_json(folder, "vocab.json", vocabulary)
+    ids = {token: len(vocabulary) + index for index, token in enumerate(specials)}
     added = {str(id_): {"content": token, "special": True, "normalized": False} for token, id_ in ids.items()}
     config = {"tokenizer_class": kind, "added_tokens_decoder": added, "eos_token": eos, "pad_token": "<|endoftext|>"}
     write_json(folder, "tokenizer_config.json", config)
@@ -61,18 +72,24 @@ def write_vocabulary(folder, kind, specials, eos):
     return ids
 
 
-def write_weights(folder, stored_name=lambda name: name, deviation=0.08):
-    """Random bfloat16 weights for the folder's config, in two files with an index."""
+def weight_shapes(folder):
+    """The weights of the folder's config, under transformers' names."""
     config = AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
-        shapes = {name: p.shape for name, p in AutoModelForImageTextToText.from_config(config).named_parameters()}
+        return {name: p.shape for name, p in AutoModelForImageTextToText.from_config(config).named_parameters()}
+
+
+def random_weight(name, shape, deviation, generator):
+    is_scale = len(shape) == 1 and (name.endswith("weight") or "lambda" in name)
+    return (torch.randn(shape, generator=generator, device=generator.device) * deviation + is_scale).bfloat16()
+
+
+def write_weights(folder, stored_name=lambda name: name, deviation=0.08):
+    """Random bfloat16 weights for the folder's config, in two files with an index."""
     generator = torch.Generator().manual_seed(0)
     files, index = [{}, {}], {}
-    for number, (name, shape) in enumerate(shapes.items()):
-        is_scale = len(shape) == 1 and (name.endswith("weight") or "lambda" in name)
-        files[number % 2][stored_name(name)] = (
-            torch.randn(shape, generator=generator) * deviation + is_scale
-        ).bfloat16()
+    for number, (name, shape) in enumerate(weight_shapes(folder).items()):
+        files[number % 2][stored_name(name)] = random_weight(name, shape, deviation, generator)
     for number, tensors in enumerate(files, start=1):
         save_file(tensors, folder / (file := f"model-0000{number}-of-00002.safetensors"), {"format": "pt"})
         index |= dict.fromkeys(tensors, file)
@@ -84,8 +101,15 @@ def qwen_hub_name(name):
 
 
 def write_qwen2_vl(folder, deviation=0.08, image=(), stored_name=qwen_hub_name, **changes):
+    write_qwen2_vl_settings(folder, image, **changes)
+    write_weights(folder, stored_name, deviation)
+    return folder
+
+
+def write_qwen2_vl_settings(folder, image=(), words=0, **changes):
+    """All the files but the weights."""
     marks = ["endoftext", "im_start", "im_end", "box_start", "vision_start", "vision_end", "image_pad", "video_pad"]
-    ids = write_vocabulary(folder, "Qwen2Tokenizer", [f"<|{mark}|>" for mark in marks], eos="<|im_end|>")
+    ids = write_vocabulary(folder, "Qwen2Tokenizer", [f"<|{mark}|>" for mark in marks], "<|im_end|>", words)
     config = TEXT_SIZES | {
         "model_type": "qwen2_vl",
         "architectures": ["Qwen2VLForConditionalGeneration"],
@@ -112,8 +136,6 @@ def write_qwen2_vl(folder, deviation=0.08, image=(), stored_name=qwen_hub_name, 
         "<|im_start|>", "<|im_end|>", *(f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video"))
     )
     write_json(folder, "chat_template.json", {"chat_template": chat})
-    write_weights(folder, stored_name, deviation)
-    return folder
 
 
 def write_qwen2_5_vl(folder):
@@ -129,14 +151,20 @@ def write_qwen3_vl(folder):
     text = TEXT_SIZES | {"num_hidden_layers": 3, "head_dim": 32, "vocab_size": 320, "rope_scaling": rotary}
     vision = {"depth": 3, "hidden_size": 80, "num_heads": 2, "intermediate_size": 100, "out_hidden_size": 96}
     vision |= {"patch_size": 16, "num_position_embeddings": 49, "deepstack_visual_indexes": [0, 1]}
+    write_qwen3_vl_settings(folder, text, vision)
+    write_weights(folder)
+    return folder
+
+
+def write_qwen3_vl_settings(folder, text, vision, image=(), words=0):
+    """All the files but the weights."""
     changes = dict.fromkeys([*TEXT_SIZES, "vocab_size", "rope_scaling"]) | {
         "text_config": text,
         "vision_config": vision,
     }
     changes |= {"model_type": "qwen3_vl", "architectures": ["Qwen3VLForConditionalGeneration"]}
-    write_qwen2_vl(folder, image={"patch_size": 16}, stored_name=str, **changes)
+    write_qwen2_vl_settings(folder, {"patch_size": 16} | dict(image), words, **changes)
     write_json(folder, "video_preprocessor_config.json", {"size": {"shortest_edge": 4096, "longest_edge": 25_165_824}})
-    return folder
 
 
 INTERNVL_VISION = {"hidden_size": 48, "intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 2}
