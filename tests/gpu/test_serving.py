@@ -1,16 +1,18 @@
-"""Whole requests on the device, beside transformers, beside eager decoding, and on two ranks beside one."""
+"""Whole requests on the device: beside transformers, and beside eager, unoverlapped, lone or one-rank answers."""
 
 import numpy as np
 import pytest
 import torch
 
-from tests.support.engines import chat, finished, greedy, outcome, running, together
+from tests.support.engines import chat, finished, greedy, outcome, running, staggered, together
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
 from tests.support.twins import TWINS
+from trifocal.runtime import supervisor
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_router.params import Params
 from trifocal_router.request import Request
+from trifocal_router.structured.formats import Format
 
 
 async def test_graphs_match_eager_decoding(device, qwen):
@@ -28,6 +30,62 @@ async def test_graphs_match_eager_decoding(device, qwen):
     graphed = await outcomes(as_on_a_gpu=True)
     for actual, expected in zip(graphed, eager, strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-3, rtol=0)
+
+
+def requests_of_every_kind():
+    """Each kind takes its own way through the sampler, and the first runs for as long as the others arrive."""
+
+    def sampled(prompt, max_tokens, **params):
+        return Request(prompt, Params(max_tokens=max_tokens, seed=max_tokens, **params))
+
+    return [
+        sampled(chat("Tell a story."), 90, temperature=0.7, top_k=20, top_p=0.8, ignore_eos=True),
+        sampled(chat(picture(1, 210, 120), "What?"), 30, format=Format(regex="([a-z]{2,5} ){30}")),
+        sampled(chat(picture(2), "And?"), 31, n=3, top_p=0.9, frequency_penalty=0.5, ignore_eos=True, top_logprobs=2),
+        greedy(chat("Go on."), 32, repetition_penalty=1.3, presence_penalty=0.5, ignore_eos=True, prompt_logprobs=1),
+        greedy(chat(picture(3, 70, 190), "Describe it."), 12, beam_width=3, n=3),
+        sampled(chat("Stop soon."), 33, n=2, min_p=0.05, typical_p=0.9, stop_token_ids=range(0, 300, 9)),
+    ]
+
+
+async def test_overlapped_steps_match_steps_that_wait(device, qwen3, monkeypatch):
+    """Only a GPU really runs behind the host, so only there can a step read what the host has already changed."""
+
+    async def serve(**options):
+        async with running(qwen3, device, dtype="float32", max_batch_total_tokens=4096, **options) as engine:
+            generations = await staggered(engine, requests_of_every_kind())
+            return [choice for generation in generations for choice in outcome(generation)], await engine.health()
+
+    def warmup_call_without_overlap(*args, usual=supervisor.warmup_call):
+        call = usual(*args)
+        call.overlap_scheduling = False
+        return call
+
+    overlapped, _ = await serve(as_on_a_gpu=True)
+    monkeypatch.setattr(supervisor, "warmup_call", warmup_call_without_overlap)
+    waiting, waiting_health = await serve(enforce_eager=True)
+    for actual, expected in zip(overlapped, waiting, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-3, rtol=0)
+    assert waiting_health.overlapped_steps == 0
+
+
+def crowd_of(rows, request):
+    """Return copies of a request with so many choices in all."""
+    counts = [min(64, rows - start) for start in range(0, rows, 64)]
+    return [Request(request.prompt, request.params.model_copy(update={"n": count})) for count in counts]
+
+
+async def test_int8_at_many_rows_matches_one_row(device, qwen):
+    """A bias fixes the tokens, so that a near tie does not derail the comparison. Log-probabilities ignore it."""
+    request = greedy(chat("Tell a story."), 6, logit_bias={70: 100})
+    options = {"quantize": "int8", "max_batch_rows": 512, "max_batch_total_tokens": 32_768}
+    async with running(qwen, device, as_on_a_gpu=True, **options) as engine:
+        (expected,) = outcome(await finished(engine, request))
+        assert all(logprob < -1 for _, logprob in expected)
+        for rows in 40, 100, 300:
+            generations = await together(engine, crowd_of(rows, request))
+            choices = [choice for generation in generations for choice in outcome(generation)]
+            np.testing.assert_allclose(choices, [expected] * rows, atol=0.15, rtol=0)  # in bfloat16
 
 
 @pytest.mark.parametrize("family", TWINS)
@@ -55,6 +113,21 @@ def bias_against_markers(folder):
     """Return a logit bias that forbids the media markers, behind which transformers would look for an image."""
     config = Checkpoint(folder).config
     return {config[name]: -100 for name in ("image_token_id", "video_token_id") if name in config}
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+async def test_triton_compiles_nothing_after_the_warm_up(device, qwen3, quantize, tmp_path, monkeypatch):
+    """The shard starts with an empty cache of Triton's, in which each compile leaves files. A CPU leaves none."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    request = Request(chat("Tell a story."), Params(max_tokens=3, temperature=0.7, top_k=20, top_p=0.8, seed=0))
+    options = {"quantize": quantize, "max_batch_rows": 512, "max_batch_total_tokens": 32_768}
+    async with running(qwen3, device, as_on_a_gpu=True, **options) as engine:
+        after_warm_up = set(tmp_path.rglob("*.*"))
+        assert any(file.suffix == ".cubin" for file in after_warm_up) == (device == "cuda")
+        await staggered(engine, [*requests_of_every_kind(), greedy(chat("1" * 1500), 3)])
+        for rows in 1, 16, 17, 65, 300:
+            await together(engine, crowd_of(rows, request))
+        assert sorted(file.name for file in set(tmp_path.rglob("*.*")) - after_warm_up) == []
 
 
 async def test_two_ranks_match_one(device, qwen):
