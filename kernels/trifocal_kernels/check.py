@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, takewhile
 
 import torch
 from torch import Tensor
@@ -16,9 +16,9 @@ from trifocal_kernels.reference import Kernels
 _EPSILON = 1e-6
 _INT8_PRECISION = 2**-14  # beside int8 weights, a CPU's activations are int16
 
-# The new tokens of each sequence, step by step. Each ends with a decode step: one whose keys a GPU splits, and one
-# that is too short for that.
-_ATTENTION_STEPS = {"long": [[197, 1, 19], [7, 33, 1], [1, 1, 1]], "short": [[5, 2], [1, 1]]}
+# The new tokens of each sequence, step by step. In the long steps a GPU splits the keys: of a short chunk after a long
+# one, and of sequences that decode, beside chunks and alone.
+_ATTENTION_STEPS = {"long": [[530, 1, 19], [7, 1, 70], [1, 1, 33], [1, 1, 1]], "short": [[5, 2], [1, 1]]}
 # A tower's patches, as frames and as windows, and where it pauses: inside a sequence, after one patch, between two.
 _FRAMES = [204, 1, 35]
 _WINDOWS = [64, 64, 48, 28, 1, 4, 31]
@@ -107,10 +107,14 @@ def cases(kernels: Kernels, shapes: list[AttentionShape], int8: bool = True) -> 
     """List the cases that cover a backend, with attention at these shapes."""
     activation_precision = torch.finfo(kernels.activation_dtype).eps
     cache_precision = torch.finfo(kernels.dtype).eps
-    yield Case("RMSNorm", partial(_norm, False), activation_precision)
-    yield Case("LayerNorm", partial(_norm, True), activation_precision)
+    # A GPU compiles for each of these kinds of width, and a start need not run the tower that has one.
+    for width in 1280, 2100, 3200:
+        yield Case(f"RMSNorm, {width} wide", partial(_norm, width, False), activation_precision)
+    yield Case("LayerNorm", partial(_norm, 2100, True), activation_precision)
+    yield Case("gated activation", _gated_activation, activation_precision)
     yield Case("lookup", _embedding, kernels.product_precision)
-    yield Case("cutoff", _cutoff, activation_precision)
+    for width in 8300, 8304:
+        yield Case(f"cutoff, {width} wide", partial(_cutoff, width), activation_precision)
 
     for activation in Activation:
         row_counts = [1, 2, 3, 4, 5, 7, 29] if activation == Activation.NONE else [1, 29]  # each has its own tile
@@ -121,8 +125,8 @@ def cases(kernels: Kernels, shapes: list[AttentionShape], int8: bool = True) -> 
     if int8:
         yield Case("int8 lookup", _int8_embedding, activation_precision)
         sizes = [(rows, 172, 600) for rows in (1, 2, 29, 70)]
-        if kernels.device.type == "cuda":
-            sizes += [(rows, 17_000, 300) for rows in (1, 29)]  # so many outputs take wider blocks
+        if kernels.name == "triton":  # each of its tiles, and a second band of the largest
+            sizes += [(rows, outputs, 304) for rows in (1, 29) for outputs in (176, 17_008)] + [(1100, 4000, 304)]
         precision = max(_INT8_PRECISION, activation_precision)
         for size in sizes:
             yield Case(f"int8 product, {size}", partial(_int8_linear, *size), precision)
@@ -141,9 +145,13 @@ def cases(kernels: Kernels, shapes: list[AttentionShape], int8: bool = True) -> 
             yield Case(name, partial(_fused, shape, int8), precision)
 
 
-def _norm(has_bias: bool, kernels: Kernels, inputs: _Inputs) -> Tensor:
-    norm = inputs.norm(2100, has_bias)
-    return kernels.normalize(inputs.floats(5, 2100), norm)
+def _norm(width: int, has_bias: bool, kernels: Kernels, inputs: _Inputs) -> Tensor:
+    norm = inputs.norm(width, has_bias)
+    return kernels.normalize(inputs.floats(5, width), norm)
+
+
+def _gated_activation(kernels: Kernels, inputs: _Inputs) -> Tensor:
+    return kernels.activate(inputs.floats(3, 2 * 1040), Activation.GATED_SILU)
 
 
 def _embedding(kernels: Kernels, inputs: _Inputs) -> Tensor:
@@ -157,8 +165,8 @@ def _int8_embedding(kernels: Kernels, inputs: _Inputs) -> Tensor:
     return kernels.embedding(table, inputs.integers(torch.arange(70).flip(0)))
 
 
-def _cutoff(kernels: Kernels, inputs: _Inputs) -> Tensor:
-    scores = inputs.floats(4, 8300).float()
+def _cutoff(width: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
+    scores = inputs.floats(4, width).float()
     targets = torch.tensor([0.5, 40.0, 8200.0, 9000.0], device=kernels.device)
     uneven = inputs.integers(torch.randint(3, scores.shape, generator=inputs.generator)).float()  # whose sums are exact
     cutoffs = [kernels.cutoff(scores, weights, targets) for weights in (torch.ones_like(scores), uneven)]
@@ -205,8 +213,9 @@ def _attention(shape: AttentionShape, steps: list[list[int]], kernels: Kernels, 
             page_table=inputs.integers(page_table),
             max_queries=max(query_counts),
             causal=True,
+            decode_count=len(list(takewhile(lambda count: count == 1, query_counts))),
         )
-        outputs.append(kernels.attend(qkv, cache, metadata))
+        outputs.append(kernels.attend(qkv, cache, kernels.begin_attention(metadata)))
     return torch.cat(outputs)
 
 

@@ -138,6 +138,13 @@ class Kernels:
         cache.keys.flatten(0, 1)[slot_mapping] = keys.to(cache.keys.dtype)
         cache.values.flatten(0, 1)[slot_mapping] = values.to(cache.values.dtype)
 
+    def begin_attention(self, metadata: AttentionMetadata) -> AttentionMetadata:
+        """Return the metadata for the layers of one forward pass, in which a backend may keep what they can share.
+
+        It is valid only while the tensors keep their values, so each pass asks anew, even one that a graph captures.
+        """
+        return metadata
+
     def attend(self, qkv: Tensor, cache: KvCache, metadata: AttentionMetadata) -> Tensor:
         """Compute paged attention of the queries in `qkv` over the cache. Returns [tokens, heads * head_dim]."""
         queries, _, _ = _split_heads(qkv, cache)

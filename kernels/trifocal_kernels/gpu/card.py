@@ -9,10 +9,12 @@ class Card(NamedTuple):
     capability: int  # 90 for sm_90
     multiprocessors: int
 
-    @property
-    def is_ampere_or_later(self) -> bool:
-        """Before Ampere, torch has no FlashAttention, and Triton does not use the tensor cores."""
-        return self.capability >= 80
+    def has_flash_attention(self, dtype: torch.dtype) -> bool:
+        return self.capability >= 80 and dtype != torch.float32
+
+    def has_triton_tensor_cores(self, dtype: torch.dtype) -> bool:
+        """Say whether `tl.dot` uses them. Triton has dropped a T4's, and they would round float32 to TF32."""
+        return self.capability >= 80 and dtype != torch.float32
 
 
 H100 = Card(capability=90, multiprocessors=132)

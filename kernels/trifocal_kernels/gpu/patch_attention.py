@@ -55,8 +55,7 @@ class VarlenPatchAttention:
         padding = -self._head_dim % _HEAD_MULTIPLE
         if padding:
             operands = [functional.pad(operand, (0, padding)) for operand in operands]
-        has_flash = self._card.is_ampere_or_later and qkv.dtype != torch.float32
-        kernel = _flash if has_flash else _memory_efficient
+        kernel = _flash if self._card.has_flash_attention(qkv.dtype) else _memory_efficient
         out = kernel(operands, batch, scale=self._head_dim**-0.5)
         return out[:, :, : self._head_dim].flatten(1).contiguous()
 

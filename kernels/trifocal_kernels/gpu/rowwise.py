@@ -1,4 +1,7 @@
-"""Kernels in which a program works on one row."""
+"""Kernels in which a program works on one row.
+
+A width is no constant: Triton then compiles only for those that are multiples of 16, and for the others.
+"""
 
 import triton
 import triton.language as tl
@@ -6,23 +9,23 @@ import triton.language as tl
 
 @triton.jit
 def rms_norm(
-    out: tl.tensor, x: tl.tensor, weight: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, epsilon: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    start = tl.program_id(0).to(tl.int64) * WIDTH
+    start = tl.program_id(0).to(tl.int64) * width
     columns = tl.arange(0, BLOCK)
-    row = tl.load(x + start + columns, columns < WIDTH, 0.0).to(tl.float32)
-    row *= tl.rsqrt(tl.sum(row * row, 0) / WIDTH + epsilon)
-    tl.store(out + start + columns, row * tl.load(weight + columns, columns < WIDTH, 0.0), columns < WIDTH)
+    row = tl.load(x + start + columns, columns < width, 0.0).to(tl.float32)
+    row *= tl.rsqrt(tl.sum(row * row, 0) / width + epsilon)
+    tl.store(out + start + columns, row * tl.load(weight + columns, columns < width, 0.0), columns < width)
 
 
 @triton.jit
-def gated_silu(out: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """Set [rows, WIDTH] `out` to `silu(gate) * up`. x: [rows, 2 * WIDTH], the gates first."""
-    start = tl.program_id(0).to(tl.int64) * WIDTH
+def gated_silu(out: tl.tensor, x: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Set [rows, width] `out` to `silu(gate) * up`. x: [rows, 2 * width], the gates first."""
+    start = tl.program_id(0).to(tl.int64) * width
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(x + 2 * start + columns, columns < WIDTH, 0.0).to(tl.float32)
-    up = tl.load(x + 2 * start + WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
-    tl.store(out + start + columns, gate * tl.sigmoid(gate) * up, columns < WIDTH)
+    gate = tl.load(x + 2 * start + columns, columns < width, 0.0).to(tl.float32)
+    up = tl.load(x + 2 * start + width + columns, columns < width, 0.0).to(tl.float32)
+    tl.store(out + start + columns, gate * tl.sigmoid(gate) * up, columns < width)
 
 
 @triton.jit
@@ -31,9 +34,9 @@ def _float_ranked(rank: tl.tensor) -> tl.tensor:
     return tl.where(rank < 0, -1.0, 1.0) * tl.abs(rank).to(tl.int32).to(tl.float32, bitcast=True)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["targets"])
 def cutoff(
-    out: tl.tensor, scores: tl.tensor, weights: tl.tensor, targets: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    out: tl.tensor, scores: tl.tensor, weights: tl.tensor, targets: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     """Compute `Kernels.cutoff` by bisection over the ranks of all float32 values, from minus to plus infinity."""
     row = tl.program_id(0).to(tl.int64)
@@ -44,10 +47,10 @@ def cutoff(
         middle = low + (high - low) // 2
         threshold = _float_ranked(middle)
         total = tl.zeros([BLOCK], tl.float32)
-        for first in range(0, WIDTH, BLOCK):
+        for first in range(0, width, BLOCK):
             columns = first + tl.arange(0, BLOCK)
-            score = tl.load(scores + row * WIDTH + columns, columns < WIDTH, 0.0)
-            total += tl.where(score >= threshold, tl.load(weights + row * WIDTH + columns, columns < WIDTH, 0.0), 0.0)
+            score = tl.load(scores + row * width + columns, columns < width, 0.0)
+            total += tl.where(score >= threshold, tl.load(weights + row * width + columns, columns < width, 0.0), 0.0)
         reached = tl.sum(total, 0) >= target
         low = tl.where(reached, middle, low)
         high = tl.where(reached, high, middle)

@@ -81,7 +81,8 @@ class Decoder:
 
     def forward(self, batch: ForwardBatch, cache: DecoderCache) -> Tensor:
         """Write the batch's keys and values to the cache, and return its hidden states: [tokens, hidden]."""
-        context = ForwardContext(self.mrope.rotation(batch.position_ids), batch.slot_mapping, batch.attention)
+        attention = self.kernels.begin_attention(batch.attention)
+        context = ForwardContext(self.mrope.rotation(batch.position_ids), batch.slot_mapping, attention)
         x = vocab_parallel_embedding(self.kernels, self.ranks, self.embeddings, batch.input_ids)
         deepstack: list[Tensor] = []
         if batch.image_embeddings is not None:
