@@ -1,16 +1,18 @@
 """Decides what the vision tower does in a step."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from trifocal_models.vision.budget import Budget
 from trifocal_shard.cache.encoder_cache import EncoderCache, EncoderJob, NeededImage
+from trifocal_shard.scheduling.image_room import ImageRoom, is_at_hand, token_count
 from trifocal_shard.scheduling.plan import EncoderWork
 from trifocal_shard.state.group import ImageSpan
+from trifocal_shard.state.row import Row
 
-MAX_PAUSED_JOBS = 2  # each can hold a gigabyte of activations
-_SMALL_JOB_SHARE = 1 / 8  # of the pixels of each of those. One job so small may pause beside them.
+MAX_PAUSED_JOBS = 2  # more would only make each end later
+_SMALL_JOB_SHARE = 1 / 8  # of the tokens of each of those. One job so small may pause beside them.
 
 
 @dataclass
@@ -18,19 +20,55 @@ class EncoderSlice:
     """The tower's work in one step, while it is being planned for one row after another, the most urgent first."""
 
     budget: Budget
-    digests: set[bytes]  # of the images that the step may work on
+    rows: list[Row]  # whose images the step may work on
+    is_trial: bool  # of a suspect, which has steps of its own
     work: list[EncoderWork] = field(default_factory=list)
     # A row could not start an image, as too many are paused. The place of the next that ends is kept for it.
     is_pause_awaited: bool = False
 
+    @cached_property
+    def first_in_order(self) -> Row:
+        return min(self.rows, key=lambda row: row.group.order_key)
 
-@dataclass(frozen=True)
+
+@dataclass
 class EncoderPlanner:
-    """Shares a step's budget out between jobs. An image that fits is finished, and a larger one is paused."""
+    """Shares a step's budget out between jobs. An image that fits is finished, and a larger one is paused.
+
+    Only the images that have a place in the `room` keep embeddings while a step runs.
+    """
 
     cache: EncoderCache
     joint_flops: Callable[[Sequence[Sequence[int]]], float]  # of encoding images of these shapes together
     rank_count: int
+    room: ImageRoom = field(default_factory=ImageRoom)
+    _dropped: set[bytes] = field(default_factory=set, init=False)  # digests of embeddings to look up in the cache again
+
+    def retain(self, rows: list[Row]) -> None:
+        """Keep the images that these prefilling rows need, and abandon the others."""
+        spans = [span for row in rows for span in row.images_ahead()]
+        if self._dropped:
+            self.cache.retain(span for span in spans if span.digest not in self._dropped)
+            self._dropped = set()
+        self.cache.retain(spans)
+        self.room.release(rows, self.cache.needed)
+
+    def drop_unclaimed_embeddings(self) -> None:
+        """Once a step is planned, leave the embeddings that have no room to the cache, which may evict them."""
+        claimed = self.room.claimed_digests()
+        for digest, image in self.cache.needed.items():
+            if image.embeddings is not None and digest not in claimed:
+                image.embeddings = None
+                self._dropped.add(digest)
+
+    def count_encodings_once(self, row: Row) -> None:
+        """Keep a request from reporting more encodings than it has images.
+
+        With each chunk it takes the times of all its images ahead, and one of those may be dropped and encoded again.
+        """
+        images = [self.cache.needed[span.digest] for span in row.images_ahead()]
+        to_come = sum(image.embeddings is None or image.encoding_time is not None for image in images)
+        del row.group.encoding_times[len(row.group.images) - to_come :]
 
     def flops_left(self, span: ImageSpan) -> float:
         image = self.cache.needed[span.digest]
@@ -39,60 +77,93 @@ class EncoderPlanner:
         alone = self._flops_alone(image)
         return min(alone, image.job.flops_left) if image.job else alone
 
-    def plan(self, spans: list[ImageSpan], step: EncoderSlice) -> bool:
-        """Add to the step what its budget allows, and return whether it will have all these images' embeddings."""
-        images = [self.cache.needed[span.digest] for span in spans]
-        # Paused images first: until they end, the others may not be allowed to start.
-        images.sort(key=lambda image: image.job is None)
-        return all(self._plan_image(image, step) for image in images)
+    def plan(self, row: Row, span: ImageSpan, step: EncoderSlice) -> bool:
+        """Add to the step what its budget allows, and return whether it will have the embeddings of a row's image.
 
-    def _plan_image(self, image: NeededImage, step: EncoderSlice) -> bool:
-        budget = step.budget
-        if image.embeddings is not None or (image.job and image.job.is_end_planned):
+        It must have those of the row's earlier images, and have budget left.
+        """
+        image = self.cache.needed[span.digest]
+        if not is_at_hand(image):
+            return False
+        if not self.room.has_claim(row, span) and not self._let_in(row, span, step):
+            self._wait(row, span, step)
+            return False
+        if image.embeddings is not None:
             return True
-        if image.pixels is None or budget.left <= 0:
-            return False
-        job = image.job or self._new_job(image, step)
-        if job is None:
-            return False
-        flops = min(job.flops_left, budget.left)
-        job.flops_left -= flops
-        budget.left -= flops
-        job.is_end_planned = job.flops_left == 0
-        step.work.append(EncoderWork(job, flops))
-        return job.is_end_planned
+        return self._advance(image.job or self._new_job(image, step), step)
 
-    def _new_job(self, first: NeededImage, step: EncoderSlice) -> EncoderJob | None:
-        """Start a job for an image and any that fit beside it. Return None if it would pause, and too many have."""
-        first_flops = self._flops_alone(first)
-        if first_flops > step.budget.left and (step.is_pause_awaited or not self._may_pause(first)):
+    def _let_in(self, row: Row, span: ImageSpan, step: EncoderSlice) -> bool:
+        """Claim room for an image, unless there is none, or it would pause and too many have."""
+        image = self.cache.needed[span.digest]
+        is_new = image.embeddings is None and image.job is None
+        if is_new and self._flops_alone(image) > step.budget.left and not self._may_pause(row, span, step):
             step.is_pause_awaited = True
-            return None
+            return False
+        return self.room.claim(row, span)
 
-        # Small images join in while all fit in this step. So do others, while a rank would stand idle.
-        images = [first]
-        room = step.budget.left - first_flops
-        idle_ranks = self.rank_count - _frame_count(first)
-        for other in self.cache.needed.values():
-            if other is first or other.pixels is None or other.job or other.span.digest not in step.digests:
-                continue
-            flops = self._flops_alone(other)
-            if flops <= room or (idle_ranks > 0 and flops <= 2 * first_flops):
-                images.append(other)
-                room -= flops
-                idle_ranks -= _frame_count(other)
-
-        job = EncoderJob(images, self.joint_flops([image.span.shape for image in images]))
-        for image in images:
-            image.job = job
-        return job
-
-    def _may_pause(self, image: NeededImage) -> bool:
-        paused = {each.job for each in self.cache.needed.values() if each.job and not each.job.is_end_planned}
+    def _may_pause(self, row: Row, span: ImageSpan, step: EncoderSlice) -> bool:
+        if step.is_trial and not any(self.cache.needed[each.digest].job for each in row.images_ahead()):
+            return True  # its steps could not end the others' jobs, and would be empty
+        is_last_place_kept = len(self.room.paused_since_reservation()) >= MAX_PAUSED_JOBS - 1
+        if (step.is_pause_awaited or is_last_place_kept) and not self.room.is_reserved_for(row):
+            return False
+        paused = self.room.paused_jobs()
         if len(paused) != MAX_PAUSED_JOBS:
             return len(paused) < MAX_PAUSED_JOBS
-        least = min(sum(math.prod(each.span.shape) for each in job.images) for job in paused)
-        return math.prod(image.span.shape) <= _SMALL_JOB_SHARE * least
+        least = min(sum(token_count(image.span) for image in job.images) for job in paused)
+        return token_count(span) <= _SMALL_JOB_SHARE * least
+
+    def _wait(self, row: Row, span: ImageSpan, step: EncoderSlice) -> None:
+        spans = row.images_ahead()
+        if span is not spans[0]:
+            return  # the row has the tokens of its earlier images to compute
+        self.room.wait(row, span, is_first_in_order=row is step.first_in_order)
+        # Its later images may be paused for requests that have left. Until they end, they may be what it waits for.
+        for later in spans:
+            job = self.cache.needed[later.digest].job
+            if job:
+                self._advance(job, step)
+
+    def _advance(self, job: EncoderJob, step: EncoderSlice) -> bool:
+        """Give a job what it needs of the step's budget, and return whether it will end."""
+        budget = step.budget
+        if not job.is_end_planned and budget.left > 0:
+            flops = min(job.flops_left, budget.left)
+            job.flops_left -= flops
+            budget.left -= flops
+            job.is_end_planned = job.flops_left == 0
+            step.work.append(EncoderWork(job, flops))
+        return job.is_end_planned
+
+    def _new_job(self, first: NeededImage, step: EncoderSlice) -> EncoderJob:
+        """Start a job for an image that has room, and for any that fit beside it."""
+        images = {first.span.digest: first}
+        first_flops = self._flops_alone(first)
+        spare_flops = step.budget.left - first_flops
+        spare_tokens = self.room.tokens - token_count(first.span)  # no job is larger than the room or its one image
+        idle_ranks = self.rank_count - _frame_count(first)
+        for row in step.rows:
+            for span in row.images_ahead():
+                if self.room.has_claim(row, span):
+                    continue
+                other = self.cache.needed[span.digest]
+                if other.pixels is None or other.job or span.digest in images:
+                    break
+                # Small images join in while all fit in this step. So do others, while a rank would stand idle.
+                flops = self._flops_alone(other)
+                is_welcome = flops <= spare_flops or (idle_ranks > 0 and flops <= 2 * first_flops)
+                if not is_welcome or token_count(span) > spare_tokens or not self.room.claim(row, span):
+                    break
+                images[span.digest] = other
+                spare_flops -= flops
+                spare_tokens -= token_count(span)
+                idle_ranks -= _frame_count(other)
+
+        job = EncoderJob(list(images.values()), self.joint_flops([image.span.shape for image in images.values()]))
+        for image in job.images:
+            image.job = job
+        self.room.add_job(job)
+        return job
 
     def _flops_alone(self, image: NeededImage) -> float:
         if image.flops is None:

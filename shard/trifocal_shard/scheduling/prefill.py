@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from trifocal_models.vision.budget import Budget
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.scheduling.encoder_planner import EncoderPlanner, EncoderSlice
+from trifocal_shard.scheduling.image_room import first_token
 from trifocal_shard.scheduling.plan import Chunk, EncoderWork
 from trifocal_shard.scheduling.running import RunningRequests
 from trifocal_shard.state.row import Row
@@ -38,9 +39,12 @@ class PrefillPlanner:
     The caller with the least work left goes first, and of its rows the one with the least, so that a short prompt waits
     neither behind a long one nor behind many. In every fourth slice the row with the lowest order key goes first, so
     that a long one is not starved. A slice that so goes ahead of another caller is short, even if no row is running.
+
+    A prompt is computed image by image, so that a row holds the embeddings of little more than its next chunk.
     """
 
     def __init__(self, running: RunningRequests, encoder: EncoderPlanner, limits: PrefillLimits) -> None:
+        self.image_room = encoder.room
         self._running = running
         self._encoder = encoder
         self._limits = limits
@@ -63,13 +67,16 @@ class PrefillPlanner:
         overtakes_a_caller = bool(rows) and rows[0].group.caller != by_work_left[0].group.caller
         is_idle = running_rows == 0 and not holds_tokens and not overtakes_a_caller
         budget = Budget(call.idle_flops if is_idle else busy_flops)
-        planned = self._fill_slice(rows, budget, busy_flops)
+        planned = self._fill_slice(EncoderSlice(budget, rows, is_trial=call.HasField("only_request")), busy_flops)
+        self._encoder.drop_unclaimed_embeddings()
+        for chunk in planned.chunks:
+            self._encoder.count_encodings_once(chunk.row)
         self._slice_count += 1
         return planned
 
     def retain_images(self) -> None:
         """Keep the images that prefilling rows need, and abandon the others."""
-        self._encoder.cache.retain(span for row in self._running.prefilling for span in row.images_ahead())
+        self._encoder.retain(self._running.prefilling)
 
     def wanted_images(self) -> list[pb.StepReply.WantedImage]:
         """Return the images whose pixels the router should send with the next slice."""
@@ -82,23 +89,24 @@ class PrefillPlanner:
         digests = self._encoder.cache.wanted_pixels(spans)
         return [pb.StepReply.WantedImage(request_id=request_ids[digest], digest=digest) for digest in digests]
 
-    def _fill_slice(self, rows: list[Row], budget: Budget, busy_flops: float) -> PrefillSlice:
-        images = EncoderSlice(budget, {span.digest for row in rows for span in row.images_ahead()})
+    def _fill_slice(self, images: EncoderSlice, busy_flops: float) -> PrefillSlice:
+        budget = images.budget
         planned = PrefillSlice(encoder_work=images.work)
         tokens_left = self._limits.max_tokens
         keys_in_slice = set()
-        for row in rows:
+        for row in images.rows:
+            if budget.left <= 0 or tokens_left == 0:
+                break
             key = self._running.kv_cache.next_prefix_key(row)
             if key is not None and key in keys_in_slice:
                 continue  # another row is computing this page, and it will be in the prefix cache
-            if not self._encoder.plan(row.images_ahead(), images):
+            token_flops = self._token_flops(row)
+            ready_tokens = self._plan_images(row, images, tokens_left, token_flops)
+            if ready_tokens == 0 or budget.left <= 0:
                 continue
-            if budget.left <= 0 or tokens_left == 0:
-                break
             keys_in_slice.add(key)
 
-            token_flops = self._token_flops(row)
-            count = budget.take(len(row) - row.computed, token_flops, max_rows=tokens_left)
+            count = budget.take(ready_tokens, token_flops, max_rows=tokens_left)
             stop = row.computed + count
             planned.chunks.append(Chunk(row, row.computed, stop, _choices_to_sample(row, stop)))
             planned.decoder_flops += count * token_flops
@@ -107,6 +115,16 @@ class PrefillPlanner:
                 # A first token is due, and should no more wait for others' work than a running row's would.
                 budget.left = min(budget.left, busy_flops)
         return planned
+
+    def _plan_images(self, row: Row, images: EncoderSlice, max_tokens: int, token_flops: int) -> int:
+        """Plan the images that the row's next chunk could reach, and return how many of its tokens are then ready."""
+        for index, span in enumerate(row.images_ahead()):
+            tokens_before = max(0, first_token(span) - row.computed)
+            if tokens_before >= max_tokens or tokens_before * token_flops >= images.budget.left:
+                return tokens_before
+            if not self._encoder.plan(row, span, images):
+                return tokens_before if index else 0  # the text before a first image is not worth a chunk of its own
+        return len(row) - row.computed
 
     def _least_work_first(self) -> list[Row]:
         of_row = {row: self._flops_left(row) for row in self._running.prefilling}
@@ -119,7 +137,8 @@ class PrefillPlanner:
         if not rows or self._slice_count % _IN_ORDER_EVERY:
             return rows
         first = min(rows, key=lambda row: row.group.order_key)
-        return [first, *(row for row in rows if row is not first)]
+        # It may be waiting for room for an image, so those who stand in the way of that come next.
+        return sorted(rows, key=lambda row: (row is not first, not self.image_room.is_waited_for(row)))
 
     def _flops_left(self, row: Row) -> float:
         for_tokens = (len(row) - row.computed) * self._limits.flops_per_token
