@@ -10,7 +10,7 @@ from trifocal_models.families import family_module
 from trifocal_models.layers.config import DecoderConfig
 from trifocal_models.layers.decoder import Decoder
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
-from trifocal_models.loading.weights import Weights
+from trifocal_models.loading.weights import Weights, count_values
 from trifocal_models.ranks import ONE_RANK, Ranks
 from trifocal_models.vision.patches import VISION_PAGE_SIZE
 from trifocal_models.vision.tower import VisionConfig, VisionTower
@@ -43,6 +43,19 @@ class ModelConfig:
             if name:
                 return getattr(torch, name)
         return torch.float32
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        """Return how much memory this rank's weights will take. Padding and int8's scales add a little to it."""
+        counts = {self.family.rename(name): count for name, count in count_values(self.checkpoint).items()}
+        total = 0
+        for name, count in counts.items():
+            if not name.startswith(("decoder.", "lm_head.")):  # the vision tower, which each rank has whole
+                total += count * dtype.itemsize
+                continue
+            is_only_looked_up = name.startswith("decoder.embed_tokens.") and "lm_head.weight" in counts
+            itemsize = 1 if self.decoder.int8 and not is_only_looked_up else dtype.itemsize
+            total += count * itemsize // self.ranks.count
+        return total
 
     def attention_shapes(self, page_size: int) -> list[AttentionShape]:
         """Return the shapes of attention that this rank will run: the decoder's, and the vision tower's."""

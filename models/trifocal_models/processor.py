@@ -1,6 +1,7 @@
 """The torch-free half of a family: how an image or a video becomes pixels and placeholder tokens."""
 
 import hashlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -112,6 +113,16 @@ class Processor(ABC):
 
     def prepare_video(self, clip: Clip, max_tokens: int, limits: PixelLimits = NO_PIXEL_LIMITS) -> PreparedImage:
         raise UnusableMediaError("this model does not take video")
+
+    def largest_image_shape(self) -> tuple[int, ...]:
+        """Return the shape of the most pixels that one image can become."""
+        # Some families cut the most tiles from a square, and others from a photo's shape.
+        images = (Image.new("RGB", size) for size in [(4096, 4096), (4096, 3072)])
+        return max((self.prepare(image).pixels.shape for image in images), key=math.prod)
+
+    def largest_video_shape(self, max_tokens: int) -> tuple[int, ...]:
+        """Return a shape of pixels that takes the tower no less memory than any video, or () if there can be none."""
+        return ()
 
     def _pixel_limit(self, checkpoint_limit: float, limits: PixelLimits) -> float:
         """Return the most pixels in an image. The server's limit replaces the checkpoint's; a request's lowers it."""

@@ -49,6 +49,8 @@ class Ranks:
         return x
 
     def all_reduce_min(self, value: int, device: torch.device) -> int:
+        if self.count == 1:
+            return int(value)
         return int(self.gather(torch.tensor([value], device=device)).min())
 
 

@@ -10,7 +10,7 @@ from tests.support.pictures import picture
 from tests.support.prompts import build_prompt
 from tests.support.twins import TWINS
 from trifocal_models.loading.checkpoint import Checkpoint
-from trifocal_models.processor import PixelLimits, UnusableMediaError
+from trifocal_models.processor import Clip, PixelLimits, UnusableMediaError
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.options import Options
@@ -111,3 +111,23 @@ def test_a_digest_tells_apart_shapes_with_the_same_bytes(qwen):
     wide, tall = (processor.prepare(Image.new("RGB", size, "red")) for size in [(112, 56), (56, 112)])
     assert wide.pixels.tobytes() == tall.pixels.tobytes()
     assert wide.digest != tall.digest
+
+
+@pytest.mark.parametrize("max_pixels", [3136, 100_000, 500_000])
+def test_no_image_exceeds_the_largest_shape_and_one_comes_near(qwen, max_pixels):
+    """`min_pixels` may round both sides of a thin image up, beyond the limit."""
+    processor = builder_of(qwen, max_pixels).processor
+    limits = PixelLimits(min_pixels=max_pixels)
+    sizes = [(width, height) for height in (1, 2, 30) for width in range(height, 200 * height + 1)]
+    most = max(processor.prepared_bytes(*size, limits) for size in sizes)
+    assert most <= np.prod(processor.largest_image_shape()) <= 1.01 * most
+
+
+@pytest.mark.parametrize("family", ["qwen", "qwen3"])
+@pytest.mark.parametrize("size", [(4000, 20), (20, 4000), (640, 480)], ids=str)
+def test_no_video_exceeds_its_tokens_or_the_largest_shape(family, size, request):
+    processor = builder_of(request.getfixturevalue(family)).processor
+    clip = Clip([Image.new("RGB", size)] * 16, times=list(range(16)), fps=1)
+    video = processor.prepare_video(clip, max_tokens=256)
+    assert video.embedded.sum() <= 256
+    assert video.pixels.size <= np.prod(processor.largest_video_shape(256))

@@ -1,52 +1,153 @@
+"""A GPU's warm-up. The work really runs, on the CPU; only the GPU's answers about its memory are made up."""
+
+import re
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from tests.support.live_bytes import LiveBytes
+from tests.support.twins import TWINS
+from trifocal.runtime.supervisor import warmup_call
 from trifocal_kernels.reference import Kernels
 from trifocal_kernels.select import tuned_kernels
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.model import ModelConfig
-from trifocal_proto import generate_pb2 as pb
-from trifocal_shard.execution.model_runner import LOGITS_ROWS
-from trifocal_shard.startup.cache_size import GpuMemory, count_pages
+from trifocal_models.ranks import Ranks
+from trifocal_router.intake.prompt import PromptBuilder
+from trifocal_router.options import Options
+from trifocal_shard.core import EngineCore
+from trifocal_shard.execution.model_runner import ModelRunner
+from trifocal_shard.startup import cache_size, warmup
 from trifocal_shard.startup.config import ShardConfig, StartError
+from trifocal_shard.startup.fit import GpuMemory
 
+MIB = 1 << 20
 GIB = 1 << 30
+CPU = torch.device("cpu")
 
 
-def test_a_gpus_cache_gets_what_the_largest_step_leaves(qwen, monkeypatch):
-    """The step really runs, on the CPU. Only the GPU's answers about its memory are made up."""
-    model = ModelConfig(Checkpoint(qwen)).load(kernels := tuned_kernels(torch.device("cpu"), torch.bfloat16))
-    shapes, linear = set(), kernels.linear
+@pytest.fixture
+def start(monkeypatch):
+    """A function that warms a shard up on a card with so many bytes, which it finds as empty after every step."""
+    monkeypatch.setattr(warmup, "select_device", lambda config: CPU)
+    monkeypatch.setattr(warmup, "select_kernels", lambda device, dtype, *_: tuned_kernels(device, dtype))
 
-    def noting(x, layer, *args, **keywords):
-        shapes.add((len(x), id(layer)))
-        return linear(x, layer, *args, **keywords)
+    def start(folder, total, taken=0, **changes):
+        LiveBytes().stand_in_for_a_gpu(monkeypatch, total, taken)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(total_memory=total))
+        small = {"max_batch_rows": 4, "max_batch_prefill_tokens": 64, "max_video_tokens": 64, "max_total_tokens": 96}
+        options = Options(**small | {"enforce_eager": True, "cuda_memory_fraction": 1.0} | changes)
+        checkpoint = Checkpoint(folder)
+        call = warmup_call(options, PromptBuilder(checkpoint, options), on_cpu=False)
+        with torch.inference_mode():
+            return warmup.warm_up(ShardConfig(checkpoint, "cuda", "auto"), call)
 
-    monkeypatch.setattr(kernels, "linear", noting)
-    monkeypatch.setattr(type(kernels), "fuse", Kernels.fuse)  # operation by operation, as on a GPU
-    memory = {"mem_get_info": (7 * GIB, 10 * GIB), "max_memory_reserved": 5 * GIB, "memory_reserved": 3 * GIB}
-    for name, answer in (memory | {"reset_peak_memory_stats": None}).items():
-        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    return start
 
-    def pages(fraction, **more):
-        call = pb.WarmupCall(
-            max_batch_prefill_tokens=300, largest_image_shape=[5, 140, 224, 3], cuda_memory_fraction=fraction, **more
-        )
-        return count_pages(model, call, 4096, ShardConfig(Checkpoint(qwen), "cuda", "auto"))
 
-    page_bytes = 32 * (model.decoder.cache_bytes_per_token + 96 * 4)
-    assert pages(1.0) == int(4.5 * GIB) // page_bytes
-    assert pages(0.75) == 2 * GIB // page_bytes
-    with pytest.raises(StartError, match="does not fit in memory"):
-        pages(0.5)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (7 * GIB, 20 * GIB))  # another program holds 10 GiB
-    assert pages(0.375, fraction_is_per_instance=True) == 2 * GIB // page_bytes
-    largest = (
-        (300, model.decoder.layers[0].mlp.gate_up),
-        (LOGITS_ROWS, model.decoder.head),
-        (800, model.tower.blocks[0].up),
+@pytest.fixture
+def peak_of_100_mib(monkeypatch):
+    monkeypatch.setattr(cache_size, "measure_peak", lambda *args: 100 * MIB)
+
+
+@pytest.mark.parametrize("family", TWINS)
+def test_the_profile_run_samples_every_row_and_leaves_nothing_behind(start, family, request, monkeypatch):
+    replies = []
+
+    def prefill(core, call, usual=EngineCore.prefill):
+        replies.extend(usual(core, call))
+        yield replies[-1]
+
+    monkeypatch.setattr(EngineCore, "prefill", prefill)
+    monkeypatch.setattr(cache_size, "image_room_tokens", lambda gpu_bytes: 300)
+    core, info = start(request.getfixturevalue(family), 160 * MIB)
+    assert [len(reply.tokens) for reply in replies] == [3, 4, 4, 1, 1]
+    assert core.health().free_pages == info.pages and info.overlap_scheduling
+    assert core._prefill_planner.image_room.tokens == 300
+    with pytest.raises(KeyError):
+        core.grammars.matcher(1)
+
+
+def test_the_caches_get_what_the_peak_leaves(start, qwen, peak_of_100_mib):
+    def kv_cache_mib(total, **changes):
+        _, info = start(qwen, total * MIB, **changes)
+        return round((info.pages + 1) * info.page_size * 2 * 2 * 2 * 24 * 2 / MIB)
+
+    assert kv_cache_mib(250) == 250 - 110 - 128
+    assert kv_cache_mib(250, image_cache_mb=130) == 250 - 110 - 130
+    assert kv_cache_mib(125, image_cache_mb=0) == 125 - 110
+    assert kv_cache_mib(500, cuda_memory_fraction=0.5) == 250 - 110 - 128
+    assert kv_cache_mib(500, taken=200 * MIB, cuda_memory_fraction=0.5, cuda_memory_scope="instance") == 250 - 110 - 128
+
+
+def refusal_of(start, *arguments, **changes):
+    with pytest.raises(StartError, match="does not fit in memory") as refusal:
+        start(*arguments, **changes)
+    assert "\n" not in str(refusal.value)
+    return str(refusal.value)
+
+
+def test_weights_that_do_not_fit_are_refused_before_they_are_read(start, qwen, monkeypatch):
+    monkeypatch.setattr(ModelConfig, "weight_bytes", lambda config, dtype: 16 * GIB)
+    monkeypatch.setattr(ModelConfig, "load", None)
+    assert refusal_of(start, qwen, 24 * GIB, taken=6 * GIB, cuda_memory_fraction=0.75) == (
+        "the model does not fit in memory: it needs 16.0 GiB for its weights alone, and the GPU has 24.0 GiB, of which "
+        "it may use 12.0 GiB; split it over more GPUs with --num-shard 2 or more; or use --quantize int8; or raise "
+        "--cuda-memory-fraction from 0.75; or free some of the 6.0 GiB that other programs and the driver hold"
     )
-    assert {(rows, id(layer)) for rows, layer in largest} <= shapes
+    assert not re.search("int8|fraction|other programs", refusal_of(start, qwen, 8 * GIB, quantize="int8"))
+
+
+def test_a_peak_that_leaves_no_cache_is_refused(start, qwen, monkeypatch):
+    monkeypatch.setattr(cache_size, "measure_peak", lambda *args: 10 * GIB)
+    message = refusal_of(start, qwen, 8 * GIB, max_total_tokens=None)
+    assert all(part in message for part in ["needs 11.1 GiB", "with 2048 tokens", "has 8.0 GiB", "--max-pixels"])
+
+
+def fail_as_a_capture_does():
+    try:
+        raise torch.OutOfMemoryError("Tried to allocate 2.00 GiB")
+    finally:
+        raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+
+
+def fail_as_cublas_does():
+    raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fail", "said"),
+    [
+        (ModelConfig, "load", lambda: torch.empty(1 << 60, dtype=torch.uint8), "loading the weights; split"),
+        (cache_size, "measure_peak", fail_as_cublas_does, "largest step and images; lower --max-pixels"),
+        (warmup, "ModelRunner", fail_as_cublas_does, "making the KV cache; set --max-batch-total-tokens below 96"),
+        (ModelRunner, "capture_graphs", fail_as_a_capture_does, "capturing CUDA graphs; .* --enforce-eager"),
+        (warmup, "time_steps", fail_as_a_capture_does, "timing its first steps"),
+    ],
+    ids=["weights", "profile run", "cache", "graphs", "timing"],
+)
+def test_running_out_of_memory_anywhere_is_explained(
+    start, qwen, peak_of_100_mib, monkeypatch, owner, name, fail, said
+):
+    monkeypatch.setattr(owner, name, lambda *args: fail())
+    message = refusal_of(start, qwen, 8 * GIB, enforce_eager=False, max_batch_total_tokens=96)
+    assert re.search(f"needs more than .* the GPU has 8.0 GiB and ran out while .*{said}", message), message
+
+
+def test_another_error_is_not_taken_for_a_lack_of_memory(start, qwen, monkeypatch):
+    monkeypatch.setattr(ModelConfig, "load", lambda *args: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        start(qwen, 8 * GIB)
+
+
+@pytest.mark.parametrize(("ranks", "int8"), [(1, False), (2, True)])
+@pytest.mark.parametrize("family", TWINS)
+def test_the_weights_size_is_known_from_the_files_headers(family, ranks, int8, request):
+    config = ModelConfig(Checkpoint(request.getfixturevalue(family)), Ranks(0, ranks), int8)
+    with LiveBytes() as live:
+        model = config.load(Kernels(torch.device("meta"), torch.float32))
+    assert model and 0.9 * live.now < config.weight_bytes(torch.float32) <= live.now
 
 
 @pytest.mark.parametrize(

@@ -138,6 +138,6 @@ def test_a_token_is_required(qwen, command):
 
 @pytest.mark.parametrize(("gpus", "shards"), [(1, 1), (3, 2), (8, 4)])
 def test_the_default_is_the_most_gpus_that_the_heads_allow(qwen, monkeypatch, gpus, shards):
-    monkeypatch.setattr(launcher, "count_gpus", lambda: gpus)
+    monkeypatch.setattr(launcher, "count_gpus", lambda is_required: gpus)
     options, _ = launcher.resolve(Options(str(qwen)))
     assert (options.device, options.num_shard) == ("cuda", shards)

@@ -24,8 +24,8 @@ class Launched(NamedTuple):
 
 def resolve(options: Options) -> tuple[Options, Checkpoint]:
     """Settle the device, the model and the number of shards, and download the model if need be."""
-    gpus = 0 if options.device == "cpu" else count_gpus()
-    device = "cuda" if gpus or options.device == "cuda" else "cpu"
+    gpus = 0 if options.device == "cpu" else count_gpus(is_required=options.device == "cuda")
+    device = "cuda" if gpus else "cpu"
     default_model = GPU_MODEL if device == "cuda" else CPU_MODEL
     model_id = options.model_id or default_model
     if options.model_id is None and device == "cpu":

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import json
 import logging
 import os
 import shutil
@@ -24,23 +25,33 @@ _POLL_SECONDS = 0.25
 _KILLED_POLL_SECONDS = 0.01
 
 
-def count_gpus() -> int:
-    """Return how many GPUs torch can use.
+def count_gpus(is_required: bool = False) -> int:
+    """Return how many GPUs torch can use. If it can use none of those that there are, say why.
 
     Only torch knows whether its build can use the driver. This process must not import it, so a child is asked.
     """
+    if not is_required and not _has_nvidia_driver():
+        return 0
+    result = subprocess.run([sys.executable, "-P", "-m", "trifocal_shard.startup.gpus"], capture_output=True, text=True)
+    if result.returncode == 0:
+        count, problem = json.loads(result.stdout.splitlines()[-1])
+    else:
+        _, _, last_line = result.stderr.strip().rpartition("\n")
+        count = 0
+        problem = f"torch fails as it looks for GPUs: {last_line or _describe_exit(result.returncode)}"
+    if count == 0 and is_required:
+        raise UnavailableError(f"--device cuda needs a GPU, but {problem}")
+    if count == 0:
+        logger.warning("Running on the CPU, because %s", problem)
+    return count
+
+
+def _has_nvidia_driver() -> bool:
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return 0
-    probe = "import torch; print(torch.cuda.device_count() * torch.cuda.is_available())"
-    result = subprocess.run([sys.executable, "-P", "-c", probe], capture_output=True, text=True)
-    gpus = int(result.stdout.split()[-1]) if result.returncode == 0 else 0
-    if not gpus:
-        _, _, last_line = result.stderr.strip().rpartition("\n")
-        cause = last_line or "it may be a build for CPUs"
-        logger.warning("There is an NVIDIA driver, but torch finds no GPU: %s", cause)
-    return gpus
+        return False
+    return True
 
 
 def shard_command(options: Options, checkpoint: Checkpoint, address: str) -> list[str]:

@@ -2,13 +2,10 @@
 
 import asyncio
 import logging
-import math
 import secrets
 import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-
-from PIL import Image
 
 from trifocal.runtime.processes import local_shards, watch_process
 from trifocal_proto import generate_pb2 as pb
@@ -179,6 +176,7 @@ class Supervisor:
 
 def warmup_call(options: Options, prompts: PromptBuilder, on_cpu: bool) -> pb.WarmupCall:
     """Return the call that gives the shards their settings, and starts their loading and their profile run."""
+    processor = prompts.processor
     vocabulary = None
     if not options.disable_grammar_support:
         eos_token_ids = prompts.tokenizer.eos_token_ids
@@ -197,13 +195,6 @@ def warmup_call(options: Options, prompts: PromptBuilder, on_cpu: bool) -> pb.Wa
         overlap_scheduling=not on_cpu,
         cuda_memory_fraction=options.cuda_memory_fraction,
         fraction_is_per_instance=options.cuda_memory_scope == "instance",
-        largest_image_shape=() if on_cpu else _largest_image_shape(prompts),
+        largest_image_shape=() if on_cpu else processor.largest_image_shape(),
+        largest_video_shape=() if on_cpu else processor.largest_video_shape(options.video_token_limit("cuda")),
     )
-
-
-def _largest_image_shape(prompts: PromptBuilder) -> tuple[int, ...]:
-    """Return the shape of the most pixels that one image can become, for the profile run."""
-    # Some families cut the most tiles from a square, and others from a photo's shape.
-    images = (Image.new("RGB", size) for size in [(4096, 4096), (4096, 3072)])
-    shapes = [prompts.processor.prepare(image).pixels.shape for image in images]
-    return max(shapes, key=math.prod)

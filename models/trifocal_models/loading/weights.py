@@ -1,6 +1,8 @@
 """Reads a checkpoint's tensors by name, and notices those that are missing, misshapen or left over."""
 
+import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +40,7 @@ class Weights:
         self.ranks = ranks
         self._folder = checkpoint.folder
         self._adapter = Adapter(checkpoint.adapter, rename) if checkpoint.adapter else None
-        files = self._files_by_tensor(checkpoint)
+        files = _files_by_tensor(checkpoint)
         self._unread = {rename(name): _Stored(name, file) for name, file in files.items()}
         hidden: dict[str, Any] = {"disable": True} if ranks.index else {}  # otherwise TQDM_DISABLE decides
         self._progress = tqdm(total=len(files), desc="Loading weights", unit=" tensors", delay=0.5, **hidden)
@@ -144,22 +146,11 @@ class Weights:
         if self._adapter:
             self._adapter.finish()
 
-    def _files_by_tensor(self, checkpoint: Checkpoint) -> dict[str, str]:
-        if (self._folder / "model.safetensors").exists():  # an index beside it is left from an earlier save
-            return dict.fromkeys(self._open("model.safetensors").keys(), "model.safetensors")
-        files = checkpoint.read_json("model.safetensors.index.json").get("weight_map")
-        if not files:
-            raise CheckpointError(
-                f"{self._folder} has no model.safetensors, and no index of several; "
-                "pytorch_model.bin is not read, so save the model as safetensors"
-            )
-        return files
-
     def _map(self, stored: _Stored, shape: tuple[int, ...]) -> Tensor:
         name, file = stored
         try:
             # The file is mapped anew for each tensor, so that what has been packed does not also stay resident.
-            mapped = self._open(file).get_tensor(name)
+            mapped = _open(self._folder / file).get_tensor(name)
         except SafetensorError as error:
             raise CheckpointError(f"cannot read the weight {name} from {self._folder / file}: {error}") from error
         if not mapped.is_floating_point() or mapped.itemsize < 2:
@@ -168,11 +159,34 @@ class Weights:
             raise CheckpointError(f"the weight {name} is {list(mapped.shape)}, but the config implies {list(shape)}")
         return mapped
 
-    def _open(self, file: str) -> Any:
-        try:
-            return safe_open(self._folder / file, framework="pt")
-        except (OSError, SafetensorError) as error:
-            raise CheckpointError(f"cannot read {self._folder / file}: {error}") from error
+
+def count_values(checkpoint: Checkpoint) -> dict[str, int]:
+    """Return the number of values in each of a checkpoint's tensors, by its stored name. Only headers are read."""
+    counts: dict[str, int] = {}
+    for file in sorted(set(_files_by_tensor(checkpoint).values())):
+        opened = _open(checkpoint.folder / file)
+        counts |= {name: math.prod(opened.get_slice(name).get_shape()) for name in opened.keys()}  # noqa: SIM118
+    return counts
+
+
+def _files_by_tensor(checkpoint: Checkpoint) -> dict[str, str]:
+    single = checkpoint.folder / "model.safetensors"
+    if single.exists():  # an index beside it is left from an earlier save
+        return dict.fromkeys(_open(single).keys(), single.name)
+    files = checkpoint.read_json("model.safetensors.index.json").get("weight_map")
+    if not files:
+        raise CheckpointError(
+            f"{checkpoint.folder} has no model.safetensors, and no index of several; "
+            "pytorch_model.bin is not read, so save the model as safetensors"
+        )
+    return files
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
 
 
 def _padded(tensor: Tensor, shape: list[int]) -> Tensor:

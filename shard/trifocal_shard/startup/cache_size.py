@@ -1,68 +1,146 @@
-"""Decides how many pages the KV cache gets."""
+"""Shares a device's memory out between the KV cache, the encoder cache and the images in flight."""
 
-import math
+import logging
 from typing import NamedTuple
 
 import psutil
-import torch
 
 from trifocal_models.model import Model
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
-from trifocal_shard.startup.config import ShardConfig, StartError
-from trifocal_shard.startup.profile_run import run_largest_step
+from trifocal_shard.sampling.grammars import CompiledGrammars
+from trifocal_shard.scheduling.image_room import LEAST_ROOM_TOKENS
+from trifocal_shard.startup.config import StartError
+from trifocal_shard.startup.fit import SMALLER_STEPS, Fit, GpuMemory, gib
+from trifocal_shard.startup.peak_memory import Load, measure_peak
+
+logger = logging.getLogger(__name__)
 
 _CPU_CACHE_BYTES = 1 << 30
+_LEAST_GPU_CACHE_TOKENS = 2048  # by default. With fewer, a server would start and refuse most photos.
+_LEAST_ENCODER_CACHE_BYTES = 128 << 20  # by default
+_ENCODER_CACHE_SHARE = 1 / 16  # by default, of the memory that a GPU has for both caches
 _GRAPH_BYTES = 512 << 20  # left for CUDA graphs, which are captured once the cache exists
+_FRAGMENTATION = 1 / 10  # of the peak: for the gaps between the allocator's blocks
+_GPU_BYTES_PER_LEAST_ROOM = 20 << 30
 
 
-class GpuMemory(NamedTuple):
-    """A GPU's memory at one moment, in bytes."""
-
-    total: int
-    free: int
-    own: int  # what this process's allocator holds
-
-    def left_within(self, fraction: float, is_per_instance: bool) -> int:
-        """Return how much more this process may take, if its own use, or everybody's, is to stay within a share."""
-        used = self.own if is_per_instance else self.total - self.free
-        withheld = int(self.total * (1 - fraction))
-        return min(self.total - withheld - used, self.free)
+class CacheSizes(NamedTuple):
+    pages: int
+    encoder_cache_bytes: int
+    image_room_tokens: int
 
 
-def count_pages(model: Model, call: pb.WarmupCall, max_request_tokens: int, config: ShardConfig) -> int:
-    page_bytes = model.decoder.cache_bytes_per_token * PAGE_SIZE
-    if config.device == "cuda":
-        # An admitted token may also hold an image embedding while it waits.
-        embedding_bytes = math.prod(model.tower.embedding_shape) * model.decoder.kernels.activation_dtype.itemsize
-        page_bytes += embedding_bytes * PAGE_SIZE
-        most = max(0, _spare_gpu_bytes(model, call)) // page_bytes
-        default = most
+class _Profile(NamedTuple):
+    """What a profile run found on a GPU."""
+
+    memory: GpuMemory  # afterwards
+    working_bytes: int  # to keep for steps, images and CUDA graphs
+    cache_bytes: int  # which that leaves for both caches; it may be negative
+
+
+def size_caches(model: Model, fit: Fit, max_request_tokens: int, grammars: CompiledGrammars | None) -> CacheSizes:
+    """Return the sizes for which every rank has memory. All must call this, and get the same."""
+    if fit.config.device == "cuda":
+        own = _sizes_on_gpu(model, fit, max_request_tokens, grammars)
     else:
-        # The prefix cache fills whatever it is given, so a CPU's memory is not all taken.
-        most = psutil.virtual_memory().available // config.local_ranks.count // page_bytes
-        beside_a_full_request = pages_for(max_request_tokens + max_request_tokens // 8)  # so that others still run
-        enough = max(_CPU_CACHE_BYTES // config.ranks.count // page_bytes, beside_a_full_request)
-        default = min(most // 2, enough)
+        own = _sizes_on_cpu(model, fit, max_request_tokens)
+    return CacheSizes(*(fit.config.ranks.all_reduce_min(size, model.decoder.kernels.device) for size in own))
 
-    wanted = pages_for(call.max_batch_total_tokens) or default
-    pages = max(wanted, pages_for(call.max_total_tokens), 1)
+
+def image_room_tokens(gpu_bytes: int) -> int:
+    """Return the size of the `ImageRoom`: two 1080p photos' tokens on a 24 GB card, and four times that on 80 GB."""
+    return LEAST_ROOM_TOKENS * max(1, round(gpu_bytes / _GPU_BYTES_PER_LEAST_ROOM))
+
+
+def _sizes_on_cpu(model: Model, fit: Fit, max_request_tokens: int) -> CacheSizes:
+    """The prefix cache fills whatever it is given, so a CPU's memory is not all taken."""
+    config = fit.config
+    page_bytes = model.decoder.cache_bytes_per_token * PAGE_SIZE
+    available = psutil.virtual_memory().available // config.local_ranks.count
+    most = available // page_bytes
+    beside_a_full_request = pages_for(max_request_tokens + max_request_tokens // 8)  # so that others still run
+    enough = max(_CPU_CACHE_BYTES // config.ranks.count // page_bytes, beside_a_full_request)
+    default = 0 if fit.call.max_batch_total_tokens else min(most // 2, enough)
+    pages = max(default, _least_pages(fit.call, default=1))
     if pages > most:
         raise StartError(
-            f"a cache of {pages * PAGE_SIZE} tokens does not fit in memory, which has room for {most * PAGE_SIZE}; "
-            "lower --max-batch-total-tokens, --max-total-tokens or --max-pixels"
+            f"a cache of {pages * PAGE_SIZE} tokens does not fit in memory: it needs {gib(pages * page_bytes)}, and "
+            f"{gib(available)} is free, for {most * PAGE_SIZE}; lower --max-batch-total-tokens or --max-total-tokens"
         )
-    return pages
+    return CacheSizes(pages, _least_encoder_cache_bytes(fit.call), LEAST_ROOM_TOKENS)
 
 
-def _spare_gpu_bytes(model: Model, call: pb.WarmupCall) -> int:
-    """Measure the peak of the profile run, and return what it and the other reserves leave of the GPU's memory."""
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    run_largest_step(model, call.max_batch_prefill_tokens, call.largest_image_shape)
-    torch.cuda.empty_cache()
-    step_bytes = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
-    free, total = torch.cuda.mem_get_info()
-    memory = GpuMemory(total, free, own=torch.cuda.memory_reserved())
-    allowed = memory.left_within(call.cuda_memory_fraction, call.fraction_is_per_instance)
-    return allowed - step_bytes - call.encoder_cache_bytes - _GRAPH_BYTES
+def _sizes_on_gpu(model: Model, fit: Fit, max_request_tokens: int, grammars: CompiledGrammars | None) -> CacheSizes:
+    """The caches get what the profile run's peak and the other reserves leave."""
+    call = fit.call
+    page_bytes = model.decoder.cache_bytes_per_token * PAGE_SIZE
+    least_pages = _least_pages(call, default=min(max_request_tokens, _LEAST_GPU_CACHE_TOKENS))
+    encoder_cache_bytes = _least_encoder_cache_bytes(call)
+
+    def of_all_ranks(value: int) -> int:  # which must run the same profile, or their collectives would differ
+        return fit.config.ranks.all_reduce_min(value, model.decoder.kernels.device)
+
+    def profile(load: Load) -> _Profile:
+        peak = measure_peak(model, load, grammars)
+        working_bytes = int(peak * (1 + _FRAGMENTATION)) + (_GRAPH_BYTES if call.decode_graphs else 0)
+        memory = GpuMemory.now()
+        return _Profile(memory, working_bytes, fit.left(memory) - working_bytes - page_bytes)  # less the spare page
+
+    before = GpuMemory.now()
+    load = Load(
+        rows=max(1, call.max_batch_rows),
+        prompt_tokens=call.max_batch_prefill_tokens,
+        media_shapes=[tuple(shape) for shape in (call.largest_image_shape, call.largest_video_shape) if shape],
+        max_request_tokens=max_request_tokens,
+        image_room_tokens=of_all_ranks(image_room_tokens(before.total)),
+    )
+    most_pages = least_pages
+    if not call.max_batch_total_tokens:
+        most_pages = max(least_pages, of_all_ranks(fit.left(before) // page_bytes))
+    load = load.within(most_pages)
+    found = profile(load)
+
+    # A small cache never admits the load that memory was just kept for. Meet halfway, which gives it more pages.
+    left_pages = of_all_ranks((found.cache_bytes - encoder_cache_bytes) // page_bytes)
+    halfway = max(least_pages, (left_pages + load.pages_needed(model.tower)) // 2)
+    if left_pages < halfway < load.pages_needed(model.tower):
+        most_pages = halfway
+        found = profile(load.within(most_pages))
+
+    spare_bytes = found.cache_bytes - least_pages * page_bytes
+    if spare_bytes < encoder_cache_bytes:
+        raise _refusal(fit, found, least_pages, least_pages * page_bytes + encoder_cache_bytes)
+    if not call.HasField("encoder_cache_bytes"):
+        share = min(int(found.cache_bytes * _ENCODER_CACHE_SHARE), spare_bytes)
+        encoder_cache_bytes = max(encoder_cache_bytes, share)
+    pages = min(most_pages, (found.cache_bytes - encoder_cache_bytes) // page_bytes)
+    logger.info(
+        "Of the GPU's %s, the weights take %s, steps and images %s, the KV cache %s, and the encoder cache %s",
+        *map(gib, [found.memory.total, found.memory.own, found.working_bytes, pages * page_bytes, encoder_cache_bytes]),
+    )
+    return CacheSizes(pages, encoder_cache_bytes, load.image_room_tokens)
+
+
+def _refusal(fit: Fit, found: _Profile, pages: int, cache_bytes: int) -> StartError:
+    weights = found.memory.own
+    need = (
+        f"{gib(weights + found.working_bytes + cache_bytes)} ({gib(weights)} for weights, {gib(found.working_bytes)} "
+        f"for the largest step and images, and {gib(cache_bytes)} for caches with {pages * PAGE_SIZE} tokens)"
+    )
+    given = {
+        "--max-batch-total-tokens": fit.call.max_batch_total_tokens,
+        "--max-total-tokens": fit.call.max_total_tokens,
+        "--image-cache-mb": fit.call.encoder_cache_bytes,
+    }
+    smaller_caches = [f"lower {flag}" for flag, value in given.items() if value]
+    return fit.refusal(need, found.memory, [*smaller_caches, SMALLER_STEPS])
+
+
+def _least_pages(call: pb.WarmupCall, default: int) -> int:
+    """Return the pages that the flags ask for, or if they ask for none, those of `default` tokens."""
+    return pages_for(max(call.max_batch_total_tokens, call.max_total_tokens) or default)
+
+
+def _least_encoder_cache_bytes(call: pb.WarmupCall) -> int:
+    return call.encoder_cache_bytes if call.HasField("encoder_cache_bytes") else _LEAST_ENCODER_CACHE_BYTES

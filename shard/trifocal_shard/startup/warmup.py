@@ -8,15 +8,17 @@ from torch import distributed
 
 from trifocal_kernels.reference import Kernels
 from trifocal_kernels.select import select_kernels
-from trifocal_models.model import ModelConfig
+from trifocal_models.model import Model, ModelConfig
 from trifocal_models.vision.data_parallel import DataParallelEncoder
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
 from trifocal_shard.core import EngineCore
 from trifocal_shard.execution.model_runner import ModelRunner
 from trifocal_shard.sampling.grammars import CompiledGrammars
-from trifocal_shard.startup.cache_size import count_pages
+from trifocal_shard.startup.cache_size import CacheSizes, size_caches
 from trifocal_shard.startup.config import ShardConfig, StartError
+from trifocal_shard.startup.device import select_device, select_dtype
+from trifocal_shard.startup.fit import SMALLER_STEPS, Fit
 from trifocal_shard.startup.profile_run import time_steps
 from trifocal_telemetry.heap import trim_heap
 
@@ -26,37 +28,38 @@ _RANK_TIMEOUT = timedelta(hours=2)  # one host may load a large model much more 
 
 
 def warm_up(config: ShardConfig, call: pb.WarmupCall) -> tuple[EngineCore, pb.ShardInfo]:
-    if not call.HasField("encoder_cache_bytes"):
-        call.encoder_cache_bytes = 128 << 20
     ranks = config.ranks
     model_config = ModelConfig(config.checkpoint, ranks, call.int8)
     context = model_config.decoder.context_length
     if call.max_total_tokens > context:
         raise StartError(f"--max-total-tokens {call.max_total_tokens} exceeds the model's context of {context} tokens")
     max_request_tokens = call.max_total_tokens or context
-    dtype = model_config.stored_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
-    device = _select_device(config)
+    device = select_device(config)
     if ranks.count > 1:
         _init_process_group(config, call.rendezvous_id)
+    dtype = select_dtype(config, model_config.stored_dtype, device)
+    fit = Fit(config, call, dtype, model_config.weight_bytes(dtype))
 
-    logger.info("Checking the kernels; the first start also compiles them")
-    kernels = select_kernels(device, dtype, model_config.attention_shapes(PAGE_SIZE), call.int8)
-    # If one rank falls back to the reference, all do: backends differ in the dtype that ranks exchange.
-    is_tuned = ranks.all_reduce_min(kernels.name != Kernels.name, device)
-    if not is_tuned:
-        kernels = Kernels(device, dtype)
-
-    logger.info("Loading the weights")
-    model = model_config.load(kernels)
-    pages = ranks.all_reduce_min(count_pages(model, call, max_request_tokens, config), device)
-    max_request_tokens = min(max_request_tokens, pages * PAGE_SIZE)
-    runner = ModelRunner(model.decoder, pages)
-    if call.decode_graphs and is_tuned:  # the reference reads lengths back, which a graph cannot
-        runner.capture_graphs(pages_for(max_request_tokens))
-    times = time_steps(model, runner, pages, max_request_tokens)
+    with fit.explaining_shortage("loading the weights"):
+        fit.check_weights()
+        kernels = _select_kernels(model_config, device, dtype)
+        logger.info("Loading the weights")
+        model = model_config.load(kernels)
 
     grammars = _grammar_compiler(call, model_config.decoder.vocab_size)
-    core = EngineCore(runner, DataParallelEncoder(model.tower, ranks), pages, call, grammars)
+    with fit.explaining_shortage("trying the largest step and images", SMALLER_STEPS):
+        sizes = size_caches(model, fit, max_request_tokens, grammars)
+    pages = sizes.pages
+    max_request_tokens = min(max_request_tokens, pages * PAGE_SIZE)
+    smaller_cache = f"set --max-batch-total-tokens below {pages * PAGE_SIZE}"
+    with fit.explaining_shortage("making the KV cache", smaller_cache):
+        runner = ModelRunner(model.decoder, pages)
+    if call.decode_graphs and kernels.name != Kernels.name:  # the reference reads lengths back, which a graph cannot
+        with fit.explaining_shortage("capturing CUDA graphs", smaller_cache, "use --enforce-eager"):
+            runner.capture_graphs(pages_for(max_request_tokens))
+    with fit.explaining_shortage("timing its first steps", smaller_cache):
+        times = time_steps(model, runner, pages, max_request_tokens)
+    core = new_core(model, runner, call, sizes, grammars)
     trim_heap()  # of what loading has freed
 
     info = config.info()
@@ -73,16 +76,24 @@ def warm_up(config: ShardConfig, call: pb.WarmupCall) -> tuple[EngineCore, pb.Sh
     return core, info
 
 
-def _select_device(config: ShardConfig) -> torch.device:
-    if config.device != "cuda":
-        return torch.device("cpu")
-    shards = config.local_ranks.count
-    gpus = torch.cuda.device_count()
-    if gpus < shards:
-        raise StartError(f"{shards} shards on this host need as many GPUs, but torch finds {gpus}")
-    device = torch.device("cuda", config.local_ranks.index)
-    torch.cuda.set_device(device)
-    return device
+def new_core(
+    model: Model, runner: ModelRunner, call: pb.WarmupCall, sizes: CacheSizes, grammars: CompiledGrammars | None = None
+) -> EngineCore:
+    """Return the core that serves, with the sizes that the device has memory for."""
+    settings = pb.WarmupCall()
+    settings.CopyFrom(call)
+    settings.encoder_cache_bytes = sizes.encoder_cache_bytes
+    core = EngineCore(runner, DataParallelEncoder(model.tower, model.decoder.ranks), sizes.pages, settings, grammars)
+    core._prefill_planner.image_room.tokens = sizes.image_room_tokens
+    return core
+
+
+def _select_kernels(model_config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
+    logger.info("Checking the kernels; the first start also compiles them")
+    kernels = select_kernels(device, dtype, model_config.attention_shapes(PAGE_SIZE), model_config.decoder.int8)
+    # If one rank falls back to the reference, all do: backends differ in the dtype that ranks exchange.
+    is_tuned = model_config.ranks.all_reduce_min(kernels.name != Kernels.name, device)
+    return kernels if is_tuned else Kernels(device, dtype)
 
 
 def _init_process_group(config: ShardConfig, rendezvous_id: str) -> None:

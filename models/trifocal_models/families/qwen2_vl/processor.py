@@ -32,6 +32,13 @@ class Grid(NamedTuple):
     def tokens(self) -> int:
         return self.rows * self.columns
 
+    def within(self, tokens: int) -> "Grid":
+        """Shorten the longer side, if need be, so that the grid has at most so many tokens."""
+        short, long = sorted(self)
+        short = min(short, tokens)
+        long = min(long, tokens // short)
+        return Grid(short, long) if self.rows <= self.columns else Grid(long, short)
+
     def positions(self, steps: int = 1) -> np.ndarray:
         """Return the time, the row and the column of each token of so many frames: [3, steps * tokens]."""
         return np.indices((steps, self.rows, self.columns)).reshape(3, -1)
@@ -86,6 +93,7 @@ class Processor(processor.Processor):
         frames = iter(clip.frames)
         first = next(frames)
         grid = self._smart_resize(first.height, first.width, limits.min_pixels or least, most)
+        grid = grid.within(tokens_per_step)  # which rounding a side up can exceed
 
         pixels = np.empty((steps, grid.rows * side, grid.columns * side, self.temporal_patch_size, 3), np.uint8)
         frames = chain(iter([first]), frames)
@@ -96,6 +104,20 @@ class Processor(processor.Processor):
             pixels[step, :, :, place:] = resized[:, :, None]
         tokens = self.video_tokens(clip, steps, grid)
         return self._prepared(pixels.reshape(*pixels.shape[:3], -1), tokens.ids, tokens.positions, self._size_of(grid))
+
+    def largest_image_shape(self) -> tuple[int, ...]:
+        size = self._size_of(self._largest_grid(pixel_range(self.config).most))
+        return 1, size.height, size.width, 3
+
+    def largest_video_shape(self, max_tokens: int) -> tuple[int, ...]:
+        """Return the largest frame, as often as makes up the tokens."""
+        grid = self._largest_grid(self.frame_pixel_range(steps=1).most).within(max_tokens)
+        steps = -(-max_tokens // grid.tokens)
+        _, image_height, image_width, _ = self.largest_image_shape()
+        if steps == 2 and grid.tokens * self.token_side**2 <= image_height * image_width:
+            grid = grid.within(max_tokens // 2 + grid.rows)  # larger frames come alone, and then cost as an image does
+        size = self._size_of(grid)
+        return steps, size.height, size.width, 3 * self.temporal_patch_size
 
     def frame_pixel_range(self, steps: int) -> PixelRange:
         """Return the checkpoint's limits for each frame of a video of so many steps."""
@@ -110,6 +132,17 @@ class Processor(processor.Processor):
         most = self._pixel_limit(most, limits)
         check_min_pixels(limits, most, "`max_pixels` or --max-pixels")
         return self._smart_resize(height, width, limits.min_pixels or least, most)
+
+    def _largest_grid(self, checkpoint_limit: float) -> Grid:
+        """Return the most that a limit on pixels allows. `min_pixels` can reach it, and then both sides are rounded up.
+
+        That adds most to a thin image: the thinnest of all, or the thinnest that has just over a whole number of rows.
+        """
+        tokens = self._pixel_limit(checkpoint_limit, NO_PIXEL_LIMITS) / self.token_side**2
+        fewest_rows = math.sqrt(tokens / _MAX_ASPECT_RATIO)
+        rows = math.ceil(fewest_rows)
+        thinnest = Grid(rows, math.ceil(tokens / fewest_rows))
+        return max(thinnest, Grid(rows + 1, math.ceil(tokens / rows)), key=lambda grid: grid.tokens)
 
     def _smart_resize(self, height: int, width: int, least: float, most: float) -> Grid:
         """Return a grid near the image's own size, with from `least` to `most` pixels."""

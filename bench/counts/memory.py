@@ -1,0 +1,32 @@
+"""The profile run's peak beside the live peak of the worst traffic, and the caches that it leaves, by card.
+
+The models have their full sizes on the `meta` device, so the bytes are those of tensors: a real allocator adds gaps.
+"""
+
+from tests.support.full_size import CARDS, MODELS, full_size
+from tests.support.worst_traffic import live_peak, profiled_peak
+from trifocal_shard.cache.page_pool import PAGE_SIZE
+
+_MIB = 1 << 20
+
+
+def main() -> None:
+    for name in MODELS:
+        with full_size(name) as shard:
+            call = shard.warmup_call()
+            for card, card_bytes in CARDS.items():
+                sizes, profiled = profiled_peak(shard, card_bytes, call)
+                tokens = sizes.pages * PAGE_SIZE
+                line = (
+                    f"{name} on {card}: KV cache {tokens:,} tokens, encoder cache {sizes.encoder_cache_bytes // _MIB:,}"
+                    f" MiB, profile run {profiled // _MIB:,} MiB"
+                )
+                # The worst traffic is too much for a smaller cache, whose profile run is smaller too.
+                if tokens >= shard.model.tower.tokens(call.largest_image_shape):
+                    live = live_peak(shard, call, sizes._replace(encoder_cache_bytes=0))
+                    line += f", live peak {live // _MIB:,} MiB, ratio {profiled / live:.3f}"
+                print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""The profile run beside the live bytes of real traffic, at real models' sizes on the `meta` device."""
+
+import pytest
+
+pytest.importorskip("triton")
+
+from tests.support.full_size import CARDS, MODELS, full_size
+from tests.support.worst_traffic import live_peak, profiled_peak
+from trifocal_shard.cache.page_pool import PAGE_SIZE
+from trifocal_shard.startup import peak_memory
+from trifocal_shard.startup.config import StartError
+
+MIB = 1 << 20
+PHOTO_1080P = 2040 * 4 * 4096 * 2  # bytes of Qwen3-VL-8B's embeddings
+PHOTO_12_MEGAPIXELS = 11_750 * 4 * 4096 * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["H100", "RTX 4090"])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_profile_run_finds_the_live_peak_and_little_more(name, card):
+    with full_size(name) as shard:
+        call = shard.warmup_call(encoder_cache_bytes=0)  # which is reserved apart
+        sizes, profiled = profiled_peak(shard, CARDS[card], call)
+        live = live_peak(shard, call, sizes)
+        assert live <= profiled <= 1.15 * live
+
+        # Each part of the profile is needed.
+        for weaker in {"max_batch_rows": 256}, {"largest_image_shape": [1, 3584, 3584, 3]}:
+            assert profiled_peak(shard, CARDS[card], shard.warmup_call(**weaker))[1] < live
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [{"encoder_cache_bytes": 600 * MIB}, {"largest_image_shape": [1, 1024, 1024, 3]}])
+def test_the_peak_holds_with_a_full_encoder_cache_and_where_a_video_is_the_largest(changes):
+    with full_size("Qwen3-VL-8B") as shard:
+        call = shard.warmup_call(**{"encoder_cache_bytes": 0, "max_batch_rows": 16} | changes)
+        sizes, profiled = profiled_peak(shard, 28 << 30, call)
+        assert live_peak(shard, call, sizes) <= profiled + sizes.encoder_cache_bytes
+
+
+@pytest.fixture
+def the_8b():
+    with full_size("Qwen3-VL-8B") as shard:
+        yield shard
+
+
+def test_the_caches_follow_the_card(the_8b):
+    call = the_8b.warmup_call(max_batch_rows=4)
+    large = the_8b.size_caches(CARDS["H100"], call)
+    small = the_8b.size_caches(CARDS["RTX 4090"], call)
+    assert large.encoder_cache_bytes > 32 * PHOTO_1080P + PHOTO_12_MEGAPIXELS
+    assert 128 * MIB <= small.encoder_cache_bytes < 300 * MIB
+    assert (large.image_room_tokens, small.image_room_tokens) == (16384, 4096)
+
+    # A size that is given is kept, and the default gives way to it.
+    call.max_batch_total_tokens = (large.pages + 500) * PAGE_SIZE
+    assert the_8b.size_caches(CARDS["H100"], call).pages == large.pages + 500
+    call.encoder_cache_bytes = large.encoder_cache_bytes
+    with pytest.raises(StartError, match="lower --max-batch-total-tokens; or lower --image-cache-mb"):
+        the_8b.size_caches(CARDS["H100"], call)
+
+
+def test_no_memory_is_kept_for_an_image_that_the_cache_could_not_admit(the_8b, monkeypatch):
+    encoded = []
+
+    def encode(tower, shapes, usual=peak_memory._encode):
+        encoded.append(max(map(tower.tokens, shapes)))
+        return usual(tower, shapes)
+
+    monkeypatch.setattr(peak_memory, "_encode", encode)
+    sizes = the_8b.size_caches(21 << 30, the_8b.warmup_call(max_batch_rows=4))
+    first, second = encoded[: len(encoded) // 2], encoded[len(encoded) // 2 :]
+    assert 5000 < sizes.pages * PAGE_SIZE <= max(second) < 0.8 * max(first)
