@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trifocal_kernels.operands import Activation, AttentionMetadata, ForwardContext, Linear, Norm, QkNorm, Rotation
 from trifocal_kernels.patch_attention import PatchSequences
-from trifocal_kernels.quantization import quantize_int8
+from trifocal_kernels.quantization import Int8Weight, quantize_int8
 from trifocal_kernels.reference import Kernels
 
 _EPSILON = 1e-6
@@ -59,8 +59,13 @@ class _Inputs:
         self.generator = torch.Generator().manual_seed(0)
 
     def floats(self, *shape: int, scale: float = 1.0) -> Tensor:
-        values = (torch.randn(shape, generator=self.generator) * scale).to(self.dtype)
-        return values.to(self.kernels.device, self.kernels.activation_dtype)
+        return self._draw(shape, scale).to(self.kernels.device, self.kernels.activation_dtype)
+
+    def int8_weight(self, outputs: int, depth: int, scale: float = 1.0) -> Int8Weight:
+        return quantize_int8(self._draw((outputs, depth), scale), self.dtype)
+
+    def _draw(self, shape: tuple[int, ...], scale: float) -> Tensor:
+        return (torch.randn(shape, generator=self.generator) * scale).to(self.dtype)
 
     def integers(self, values: list | Tensor) -> Tensor:
         return torch.as_tensor(values).to(self.kernels.device, torch.int32)
@@ -94,10 +99,14 @@ def compare_with_reference(kernels: Kernels, shapes: list[AttentionShape], int8:
         yield compare(kernels, case)
 
 
+def run_case(kernels: Kernels, case: Case) -> Tensor:
+    return case.run(kernels, _Inputs(kernels, kernels.dtype))
+
+
 def compare(kernels: Kernels, case: Case) -> Comparison:
     """Run a case, which also compiles its kernels, and say how far the backend is from the reference."""
     reference = Kernels(kernels.device, torch.float32)
-    actual = case.run(kernels, _Inputs(kernels, kernels.dtype)).float()
+    actual = run_case(kernels, case).float()
     expected = case.run(reference, _Inputs(reference, kernels.dtype))
     error = (actual - expected).abs().max() / expected.abs().max()
     return Comparison(case.name, error.item(), tolerance=max(2e-5, 3 * case.precision))
@@ -113,7 +122,7 @@ def cases(kernels: Kernels, shapes: list[AttentionShape], int8: bool = True) -> 
     yield Case("LayerNorm", partial(_norm, 2100, True), activation_precision)
     yield Case("gated activation", _gated_activation, activation_precision)
     yield Case("lookup", _embedding, kernels.product_precision)
-    for width in 8300, 8304:
+    for width in 50, 8300, 8301:
         yield Case(f"cutoff, {width} wide", partial(_cutoff, width), activation_precision)
 
     for activation in Activation:
@@ -160,7 +169,7 @@ def _embedding(kernels: Kernels, inputs: _Inputs) -> Tensor:
 
 
 def _int8_embedding(kernels: Kernels, inputs: _Inputs) -> Tensor:
-    weight = quantize_int8(inputs.floats(70, 25).cpu(), inputs.dtype)
+    weight = inputs.int8_weight(70, 25)
     table = kernels.pack(weight.codes, scale=weight.scale)
     return kernels.embedding(table, inputs.integers(torch.arange(70).flip(0)))
 
@@ -182,7 +191,7 @@ def _linear(activation: Activation, rows: int, kernels: Kernels, inputs: _Inputs
 
 
 def _int8_linear(rows: int, outputs: int, depth: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
-    weight = quantize_int8(inputs.floats(outputs, depth, scale=0.1).cpu(), inputs.dtype)
+    weight = inputs.int8_weight(outputs, depth, scale=0.1)
     layer = kernels.pack(weight.codes, inputs.floats(outputs), Activation.GATED_SILU, weight.scale)
     return kernels.linear(inputs.floats(rows, depth), layer, inputs.norm(depth))
 

@@ -18,6 +18,9 @@ from trifocal_kernels.gpu.card import H100, Card
 from trifocal_kernels.operands import AttentionMetadata
 from trifocal_kernels.patch_attention import PatchSequences
 from trifocal_kernels.reference import Kernels
+from trifocal_models.layers.decoder import ForwardBatch
+from trifocal_models.loading.checkpoint import Checkpoint
+from trifocal_models.model import ModelConfig
 
 CPU = torch.device("cpu")
 T4 = Card(capability=75, multiprocessors=40)
@@ -30,19 +33,22 @@ def test_the_host_never_counts_too_few_tiles_and_at_most_one_too_many_a_chunk(qu
     assert tiles <= run.max_tiles < tiles + len(query_counts)
 
 
-def test_a_forward_pass_plans_once_and_the_next_plans_again(monkeypatch):
+def test_a_forward_pass_plans_once_and_the_next_on_the_same_buffers_plans_again(qwen, monkeypatch):
+    """A graph's inputs are static, and it is captured in the second pass."""
     launched = []
     monkeypatch.setattr(JITFunction, "run", lambda kernel, *args, **keywords: launched.append(kernel.__name__))
-    kernels = TritonKernels(META, torch.bfloat16)
-    cache = kernels.new_cache(9, 32, 4, 128, kernels.dtype)
-    qkv = torch.empty(8, 36 * 128, dtype=kernels.dtype, device=META)
-    integers = [torch.empty(shape, dtype=torch.int32, device=META) for shape in [9, 8, (8, 100)]]
-    metadata = AttentionMetadata(*integers, max_queries=1, causal=True, decode_count=8)
+
+    def integers(*shape):
+        return torch.empty(shape, dtype=torch.int32, device=META)
+
+    decoder = ModelConfig(Checkpoint(qwen)).load(TritonKernels(META, torch.bfloat16)).decoder
+    metadata = AttentionMetadata(integers(9), integers(8), integers(8, 100), max_queries=1, causal=True, decode_count=8)
+    batch = ForwardBatch(integers(8), integers(3, 8), integers(8), metadata, integers(0), None)
+    cache = decoder.new_cache(9, 32)
     for _ in range(2):
-        for_this_pass = kernels.begin_attention(metadata)
-        for _ in range(3):
-            kernels.attend(qkv, cache, for_this_pass)
-    assert launched == (["plan_attention"] + ["attend", "join_splits"] * 3) * 2
+        launched.clear()
+        decoder.forward(batch, cache)
+        assert launched.count("plan_attention") == 1 < launched.count("attend") == len(decoder.layers)
 
 
 def attend_in_ranges(kernels, qkv, lengths, pauses, heads):

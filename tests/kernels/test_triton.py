@@ -75,7 +75,8 @@ def launch_everything(kernels, shapes):
     kernels.linear(empty(5, 8192), gate_up, Norm(empty(8192), None, 1e-6))
     for outputs in 1536, 37888:  # packing launches each tile
         kernels.pack(empty(outputs, 3584, dtype=torch.int8), empty(outputs), scale=empty(outputs))
-    kernels.cutoff(*[empty(5, 152064, dtype=torch.float32)] * 2, empty(5, dtype=torch.float32))
+    for width in 20, 152064:
+        kernels.cutoff(*[empty(5, width, dtype=torch.float32)] * 2, empty(5, dtype=torch.float32))
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ from trifocal_kernels.operands import Activation, AttentionMetadata, KvCache, Li
 from trifocal_kernels.patch_attention import PatchAttention, PatchSequences
 from trifocal_kernels.reference import Kernels
 
+_NARROW_CUTOFF = 512  # up to this width, as after top-k, one small block has a whole row
+
 
 class TritonKernels(Kernels):
     """Launches depend on shapes alone and read nothing back, so a CUDA graph can replay them.
@@ -89,5 +91,15 @@ class TritonKernels(Kernels):
     def cutoff(self, scores: Tensor, weights: Tensor, targets: Tensor) -> Tensor:
         rows, width = scores.shape
         out = torch.empty_like(targets)
-        cutoff[(rows,)](out, scores.contiguous(), weights.contiguous(), targets.contiguous(), width, 8192, num_warps=16)
+        is_narrow = width <= _NARROW_CUTOFF
+        cutoff[(rows,)](
+            out,
+            scores.contiguous(),
+            weights.contiguous(),
+            targets.contiguous(),
+            width,
+            WIDTH_MULTIPLE=1 if is_narrow or width % 4 else 4,
+            BLOCK=_NARROW_CUTOFF if is_narrow else 8192,
+            num_warps=4 if is_narrow else 16,
+        )
         return out

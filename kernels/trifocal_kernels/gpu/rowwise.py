@@ -1,6 +1,6 @@
 """Kernels in which a program works on one row.
 
-A width is no constant: Triton then compiles only for those that are multiples of 16, and for the others.
+Widths are not constants, so that each kernel has only a few forms, all of which the check at the start compiles.
 """
 
 import triton
@@ -34,11 +34,18 @@ def _float_ranked(rank: tl.tensor) -> tl.tensor:
     return tl.where(rank < 0, -1.0, 1.0) * tl.abs(rank).to(tl.int32).to(tl.float32, bitcast=True)
 
 
-@triton.jit(do_not_specialize_on_alignment=["targets"])
+@triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["targets"])
 def cutoff(
-    out: tl.tensor, scores: tl.tensor, weights: tl.tensor, targets: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
+    out: tl.tensor,
+    scores: tl.tensor,
+    weights: tl.tensor,
+    targets: tl.tensor,
+    width: tl.tensor,
+    WIDTH_MULTIPLE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Compute `Kernels.cutoff` by bisection over the ranks of all float32 values, from minus to plus infinity."""
+    width = width // WIDTH_MULTIPLE * WIDTH_MULTIPLE  # which tells the compiler how wide its loads may be
     row = tl.program_id(0).to(tl.int64)
     target = tl.load(targets + row)
     low = tl.full([], -0x7F800000, tl.int64)
