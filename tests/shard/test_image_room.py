@@ -5,9 +5,17 @@ import weakref
 
 import pytest
 
-from tests.support.simulation import Simulation, image, text
+from tests.support.simulation import EOS, TOKEN_FLOPS, TOKENIZER, Simulation, image, text
+from trifocal_proto import generate_pb2 as pb
 from trifocal_router.fairness.ticket import Ticket
+from trifocal_router.generation import Generation
+from trifocal_router.intake.pieces import join_pieces
 from trifocal_router.params import Params
+from trifocal_router.scheduling.new_request import new_request
+from trifocal_shard.cache.encoder_cache import NeededImage
+from trifocal_shard.scheduling.image_room import ImageRoom
+from trifocal_shard.state.group import RowGroup
+from trifocal_shard.state.row import Row
 
 ROOM = 100  # tokens
 EMBEDDING_BYTES = 8  # of a token
@@ -117,28 +125,6 @@ def test_a_small_image_passes_a_large_one_and_another_that_waits_for_it():
     assert all(generation.ended for generation in large)
 
 
-@pytest.mark.parametrize(
-    "newcomer",
-    [
-        lambda seed: [image(seed, 60)],
-        lambda seed: [text(seed, 200)],
-        lambda seed: [text(seed, 1), image(0, 120), text(seed, 150)],
-    ],
-    ids=["images that keep the room full", "texts that leave no work for the one inside", "one image that all need"],
-)
-def test_a_large_image_is_not_starved_of_room(newcomer):
-    simulation = Watched(embedding_bytes=1 << 20)
-    large = simulation.submit([text(0, 600), image(1000, 200)], params())
-    simulation.submit([image(0, 120), text(1, 300)], params())
-    for seed in range(1, 600):
-        if len(simulation.shard.running.prefilling) < 8:
-            simulation.submit(newcomer(seed), params())
-        simulation.step()
-        if large.ended:
-            break
-    assert large.ended and simulation.shard.running.prefilling
-
-
 def test_a_callers_large_image_does_not_wait_for_all_of_anothers():
     for delay in range(4):  # in every phase of the slices that go by the order
         simulation = Watched()
@@ -150,11 +136,80 @@ def test_a_callers_large_image_does_not_wait_for_all_of_anothers():
         assert len(simulation.tower.group_sizes) <= 4
 
 
+class Shard(Watched):
+    """Makes the calls itself, in place of the router, to decide who is where when."""
+
+    def __init__(self):
+        super().__init__(prefix_caching=False)
+        self.done = set()
+
+    def slice(self, *arrivals, **fields):
+        """Each arrival is a request's id, which is also its place in the order and its caller, and its pieces."""
+        call = pb.PrefillCall(new_batch_id=1, flops=48 * TOKEN_FLOPS, idle_flops=48 * TOKEN_FLOPS, **fields)
+        for request_id, pieces in arrivals:
+            generation = Generation(join_pieces(pieces), params(), TOKENIZER, [EOS])
+            call.requests.append(new_request(generation, request_id))
+            call.requests[-1].order_key = call.requests[-1].caller = request_id
+            for _, each in generation.prompt.images:
+                call.pixels.add(digest=each.digest, data=each.pixels.tobytes())
+        (reply,) = self.shard.prefill(call)
+        self.done |= {done.request_id for done in reply.prompts_done}
+        return reply
+
+
+def test_short_texts_do_not_starve_a_large_image_by_starving_the_one_in_its_way():
+    shard = Shard()
+    shard.slice((1, [image(0, 120)]))
+    shard.slice((0, [image(1, 150)]))
+    for number in range(2, 400):
+        shard.slice((number, [text(number, 60)]))
+    assert {0, 1} <= shard.done and shard.shard.running.prefilling
+
+
 def test_a_suspects_image_does_not_wait_for_those_that_others_have_paused():
-    simulation = Simulation()
-    suspect = simulation.submit([text(0, 300), image(0, 200)], params())
-    simulation.run(until=lambda: simulation.steps)
-    simulation.crash()
-    others = [simulation.submit([image(size, size)], params()) for size in (900, 800)]
-    simulation.run(until=lambda: suspect.ended, limit=2000)
-    assert suspect.choices[0].finish and not any(each.ended for each in others)
+    shard = Shard()
+    shard.slice((0, [image(0, 90)]))
+    shard.slice((1, [image(1, 40)]))
+    assert len(shard.alive) == 2
+    assert shard.slice((2, [image(2, 20)]), only_request=2).prompt_flops > 0
+
+
+def test_an_abandoned_job_is_freed_although_a_launched_step_may_still_name_it():
+    shard = Shard()
+    shard.slice((0, [image(0, 90)]))
+    (job,) = shard.shard._prefill_planner.image_room.paused_jobs()
+    list(shard.shard.filter(pb.FilterCall(rows=[pb.FilterCall.Rows(request_id=0)])))
+    assert job and not shard.alive
+
+
+def rows_with(*images):
+    """Return a row for each image, with its span, and the images as they are once their pixels have come."""
+    generations = [Generation(join_pieces([each]), params(), TOKENIZER, [EOS]) for each in images]
+    groups = [RowGroup(new_request(generation, number)) for number, generation in enumerate(generations)]
+    needed = {span.digest: NeededImage(span, pixels=object()) for group in groups for span in group.images}
+    return [(Row(group, slot=group.id), group.images[0]) for group in groups], needed
+
+
+def test_a_reservation_admits_only_what_leaves_room_for_its_image():
+    """Otherwise, newcomers that all need the image inside would keep it there for ever."""
+    pairs, needed = rows_with(image(0, 120), image(1, 300), image(0, 120), image(2, 60), image(3, 60))
+    inside, waiting, same_image, small, second_small = pairs
+    room = ImageRoom(ROOM)
+    assert room.claim(*inside) and not room.claim(*waiting)
+    room.wait(*waiting, is_first_in_order=False)
+    assert not room.claim(*same_image) and room.claim(*small)
+    room.release([row for row, _ in pairs[1:]], needed)
+    assert not room.claim(*second_small) and room.claim(*waiting)
+
+
+def test_the_first_in_the_order_gets_the_next_reservation():
+    pairs, needed = rows_with(*(image(seed, 120) for seed in range(4)))
+    inside, urgent, also_urgent, first = pairs
+    room = ImageRoom(ROOM)
+    assert room.claim(*inside)
+    for pair in urgent, also_urgent, first:
+        room.wait(*pair, is_first_in_order=pair is first)
+    room.release([row for row, _ in pairs[1:]], needed)
+    assert not room.claim(*first) and room.claim(*urgent)
+    room.release([row for row, _ in pairs[2:]], needed)
+    assert not room.claim(*also_urgent) and room.claim(*first)
