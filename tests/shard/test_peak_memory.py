@@ -65,7 +65,7 @@ def test_no_memory_is_kept_for_an_image_that_the_cache_could_not_admit(the_8b, m
     encoded = []
 
     def encode(tower, shapes, usual=peak_memory._encode):
-        encoded.append(max(map(tower.tokens, shapes)))
+        encoded.extend(tower.tokens(shape) for shape in shapes if shape[-1] == 3)  # which a video's is not
         return usual(tower, shapes)
 
     monkeypatch.setattr(peak_memory, "_encode", encode)
