@@ -1,11 +1,21 @@
 """The profile run beside the live bytes of real traffic, at real models' sizes on the `meta` device."""
 
 import pytest
+import torch
+from torch import distributed
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 pytest.importorskip("triton")
 
-from tests.support.full_size import CARDS, MODELS, full_size
+from tests.shard.test_collectives import CollectiveLog
+from tests.support.full_size import CARDS, MODELS, full_size, make_up_replies
+from tests.support.launches import META, note_launches
+from tests.support.live_bytes import LiveBytes
 from tests.support.worst_traffic import live_peak, profiled_peak
+from trifocal_kernels.gpu.backend import TritonKernels
+from trifocal_models.loading.checkpoint import Checkpoint
+from trifocal_models.model import ModelConfig
+from trifocal_models.ranks import Ranks
 from trifocal_shard.cache.page_pool import PAGE_SIZE
 from trifocal_shard.startup import peak_memory
 from trifocal_shard.startup.config import StartError
@@ -72,3 +82,25 @@ def test_no_memory_is_kept_for_an_image_that_the_cache_could_not_admit(the_8b, m
     sizes = the_8b.size_caches(21 << 30, the_8b.warmup_call(max_batch_rows=4))
     first, second = encoded[: len(encoded) // 2], encoded[len(encoded) // 2 :]
     assert 5000 < sizes.pages * PAGE_SIZE <= max(second) < 0.8 * max(first)
+
+
+def test_all_ranks_make_the_same_collectives_in_the_profile_run(qwen3, monkeypatch):
+    note_launches(monkeypatch)
+    make_up_replies(monkeypatch)
+    LiveBytes().stand_in_for_a_gpu(monkeypatch, CARDS["L4"])
+    shapes = [(1, 320, 640, 3), (3, 128, 128, 6)]
+    load = peak_memory.Load(
+        rows=3, prompt_tokens=40, media_shapes=shapes, max_request_tokens=999, image_room_tokens=400
+    )
+    logs = []
+    for rank in range(2):
+        distributed.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=rank, world_size=2)
+        try:
+            model = ModelConfig(Checkpoint(qwen3), Ranks(rank, 2)).load(TritonKernels(META, torch.bfloat16))
+            with CollectiveLog() as log:
+                peak_memory.measure_peak(model, load)
+            logs.append(log.collectives)
+        finally:
+            distributed.destroy_process_group()
+    summed = [collective.tensors[0][0] for collective in logs[0] if collective.name == "allreduce_"]
+    assert logs[0] == logs[1] and [shape[0] for shape in summed if len(shape) == 3] == [200, 48, 400]
