@@ -3,8 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import NamedTuple
 
 from trifocal_router.generation import Generation
 from trifocal_router.scheduling.queue import CallerQueue, Place, WaitingQueue
@@ -17,7 +17,8 @@ _MODEST_BEAMS = 4
 _TRIAL_SHARE = 1 / 4  # of the rows. A suspect has steps of its own, so its other rows are lent to one-row requests.
 
 
-class _Holder(NamedTuple):
+@dataclass(slots=True)
+class _Holder:
     place: Place
     caller: int
     priority: int
@@ -41,20 +42,24 @@ class Admission:
         self._capacity = capacity
         self._holders: dict[int, _Holder] = {}  # by request id
         self._held: defaultdict[int, Usage] = defaultdict(Usage)  # by caller
-        self._free = Usage(capacity.rows, 0)
         self._spare_rows = 0
+        free_rows = capacity.rows
         for request_id, generation in running.items():
-            self._add(_holder(Place(generation.order_key or 0, request_id), generation, capacity))
-        self._free = Usage(self._free.rows, free_pages)
+            holder = _holder(Place(generation.order_key or 0, request_id), generation, capacity)
+            self._holders[request_id] = holder
+            held = self._held.get(holder.caller)
+            self._held[holder.caller] = held + holder.usage if held else holder.usage
+            free_rows -= holder.usage.rows
+        self._free = Usage(free_rows, free_pages)
 
     def admit_waiting(self, queue: WaitingQueue, on_trial: int | None) -> None:
         """Take requests from the queue until one finds no room. The one `on_trial` gives way only to the first."""
         if on_trial in self._holders:
             excess_rows = self._holders[on_trial].usage.rows - math.ceil(_TRIAL_SHARE * self._capacity.rows)
             self._spare_rows = max(0, excess_rows)
-        for caller in self._held.keys() & queue.callers.keys():
+        changed = self._held.keys() & queue.callers.keys()
+        for caller in changed:
             self._update_share(queue, caller)
-        changed = set(self._held)
         while queue.callers:
             turn = self._choose(queue)
             newcomer = _holder(turn.place, turn.head, self._capacity)

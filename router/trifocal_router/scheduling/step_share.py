@@ -1,6 +1,6 @@
 """Shares a decode step between callers, when all their rows together would make it slow."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -14,12 +14,13 @@ class StepShare(NamedTuple):
 
 
 def share_step(running: Iterable[Generation], quick_rows: int) -> StepShare:
-    by_caller: Counter[int] = Counter()
+    by_caller: defaultdict[int, int] = defaultdict(int)
     for generation in running:
         by_caller[generation.ticket.caller] += generation.open_rows
     counts = sorted(by_caller.values())
     limit = _rows_per_caller(counts, quick_rows)
-    return StepShare(limit, sum(min(count, limit or count) for count in counts))
+    rows = sum(min(count, limit) for count in counts) if limit else sum(counts)
+    return StepShare(limit, rows)
 
 
 def _rows_per_caller(counts: list[int], quick_rows: int) -> int:

@@ -8,7 +8,7 @@ from trifocal_router.generation import Generation
 UNFAIR_RATIO = 2
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # never changed, but a frozen one takes several times as long to make
 class Usage:
     rows: int = 0
     pages: int = 0
@@ -34,7 +34,9 @@ class Capacity:
     def usage_of(self, generation: Generation) -> Usage:
         """Return what a request needs now: the full pages of its tokens so far, and one more for each of its rows."""
         tokens = len(generation.prompt) + generation.beam_length
-        tokens += sum(len(choice.tokens) for choice in generation.open_choices())
+        for choice in generation.choices:
+            if not choice.finish:
+                tokens += len(choice.tokens)
         rows = generation.open_rows
         pages = tokens // self.page_size + rows
         if generation.grammar:  # slow masks count as more rows, but leave the others half of the shard
