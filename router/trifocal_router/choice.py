@@ -1,5 +1,6 @@
 """One answer of a request, and its tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -13,12 +14,12 @@ def plain_finish(finish: Finish | None) -> str | None:
     return "length" if finish == "length" else "stop"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes several times as long to make
 class Token:
     choice: int
     id: int
     logprob: float
-    top: list[tuple[int, float]]  # the ids and log-probabilities of the likeliest tokens in its place
+    top: Sequence[tuple[int, float]]  # the ids and log-probabilities of the likeliest tokens in its place
     text: str  # what it adds to the answer
     finish: Finish | None
 
@@ -29,15 +30,13 @@ class PromptToken(NamedTuple):
     top: list[tuple[int, float]]
 
 
-@dataclass
+@dataclass(slots=True)
 class Choice:
     index: int
     seed: int  # alone, it gives this choice again
     tokens: list[Token] = field(default_factory=list)
-
-    @property
-    def finish(self) -> Finish | None:
-        return self.tokens[-1].finish if self.tokens else None
+    finish: Finish | None = None  # that of its last token
+    last_token_time: float | None = None  # by `time.monotonic`
 
     @property
     def text(self) -> str:

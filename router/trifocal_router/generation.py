@@ -2,10 +2,9 @@
 
 import asyncio
 import secrets
-from collections import deque
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from trifocal_router.telemetry import metrics
 from trifocal_router.telemetry.timeline import Timeline
 from trifocal_router.text.detokenizer import Detokenizer, spelled_stop_ids
 from trifocal_router.text.tokenizer import Tokenizer
+from trifocal_router.token_reader import TokenReader
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps a request's choices away from the seeds that people pick
 
@@ -29,7 +29,8 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps a request's choices away from the see
 class Generation:
     """Holds a request's prompt and every token of its choices: all that a shard needs to go on with it.
 
-    The scheduler adds tokens. A client iterates over it to get them as they come, or awaits `result`. It ends once.
+    The scheduler adds tokens. One client at a time reads them as they come, by iterating over it or with
+    `read_tokens`, or awaits `result`. It ends once.
     """
 
     def __init__(
@@ -61,10 +62,12 @@ class Generation:
         seed = secrets.randbits(53) if params.seed is None else params.seed
         choice_count = params.n if params.beam_width else params.rows
         self.choices = [Choice(index, (seed + index * _SEED_STRIDE) % 2**64) for index in range(choice_count)]
+        self.open_rows = params.beam_width or choice_count  # a search has all its rows until its end
+        self._is_beam_search = bool(params.beam_width)
         drops_first_space = prompt.supplies_space and not grammar_lease
         self._detokenizers = [Detokenizer(params, tokenizer, drops_first_space) for _ in self.choices]
         places = self.grammar.places if self.grammar else None
-        self._repeat_filters = [RepeatFilter(places) for _ in self.choices] if places else []
+        self._repeat_filters = [RepeatFilter(places) for _ in self.choices] if places else None
 
         # Known when the prompt is done for the first time.
         self.cached_tokens: int | None = None
@@ -79,8 +82,9 @@ class Generation:
         self.until_started = ExitStack()
         self.until_ended = ExitStack()
         self.on_end: Callable[[], None] = lambda: None
-        self._undelivered: deque[Token] = deque()
-        self._changed = asyncio.Event()
+        self._reader: TokenReader | None = None
+        self._index_in_reader = 0
+        self._has_ended = asyncio.Event()
 
     # The scheduler's side.
 
@@ -100,10 +104,6 @@ class Generation:
     def has_started(self) -> bool:
         """Whether its prompt has been computed."""
         return self.cached_tokens is not None
-
-    @property
-    def open_rows(self) -> int:
-        return self.params.beam_width or len(self.open_choices())
 
     def note_prompt(self, done: pb.StepReply.PromptDone) -> None:
         if done.images_encoded:
@@ -126,18 +126,31 @@ class Generation:
         token = self._detokenizers[choice.index].add(message)
         if self._repeat_filters:
             try:
-                text = self._repeat_filters[choice.index].add(token.text, is_last=token.finish is not None)
+                token.text = self._repeat_filters[choice.index].add(token.text, is_last=token.finish is not None)
             except InvalidRequestError as error:
                 self.end(error)
                 return None
-            token = replace(token, text=text)
         choice.tokens.append(token)
-        self.timeline.note_token(choice.index, is_streamed=not self.params.beam_width)
-        self._undelivered.append(token)
-        self._changed.set()
-        if token.finish and not self.open_choices():
-            self.end()
+
+        now = time.monotonic()
+        if choice.last_token_time is None:
+            self.timeline.note_first_token()
+        elif not self._is_beam_search:  # whose tokens come all at once
+            metrics.TOKEN_GAP.observe(now - choice.last_token_time)
+        choice.last_token_time = now
+
+        if self._reader is not None:
+            self._reader.add(self._index_in_reader, token)
+        if token.finish:
+            self._finish(choice, token.finish)
         return token.finish
+
+    def _finish(self, choice: Choice, finish: Finish) -> None:
+        choice.finish = finish
+        if not self._is_beam_search:
+            self.open_rows -= 1
+        if not self.open_choices():
+            self.end()
 
     # Either side.
 
@@ -147,7 +160,9 @@ class Generation:
             return
         self.ended = True
         self.error = error
-        self._changed.set()
+        if self._reader is not None:
+            self._reader.note_end(error)
+        self._has_ended.set()
         self.on_end()
         self.on_end = lambda: None  # drop the cycle through the engine, so that the pixels are freed at once
         if self.grammar_lease:
@@ -158,22 +173,30 @@ class Generation:
     # The client's side.
 
     async def __aiter__(self) -> AsyncIterator[Token]:
-        while self._undelivered or not self.ended:
-            while self._undelivered:
-                yield self._undelivered.popleft()
-            if not self.ended:
-                self._changed.clear()
-                await self._changed.wait()
-        if self.error:
-            raise self.error
+        reader = read_tokens([self])
+        while reader.has_more:
+            await reader.wait()
+            for _, token in reader.take():
+                yield token
+
+    def attach(self, reader: TokenReader, index: int) -> None:
+        """Give a reader every token so far and from now on, and the end. It takes the place of any other."""
+        self._reader = reader
+        self._index_in_reader = index
+        for choice in self.choices:
+            for token in choice.tokens:
+                reader.add(index, token)
+        if self.ended:
+            reader.note_end(self.error)
 
     async def result(self) -> list[Choice]:
         """Return the ranked choices, once all have ended. Cancelling this cancels the request."""
         try:
-            async for _ in self:
-                pass
+            await self._has_ended.wait()
         finally:
             self.end()
+        if self.error:
+            raise self.error
         return self.ranked()
 
     @property
@@ -198,3 +221,11 @@ class Generation:
         if (self.params.best_of or 0) > self.params.n and not self.params.beam_width:
             return sorted(self.choices, key=lambda choice: -choice.logprob / len(choice.tokens))
         return self.choices
+
+
+def read_tokens(generations: Sequence[Generation]) -> TokenReader:
+    """Return a reader of all the generations' tokens, from the first on."""
+    reader = TokenReader(len(generations))
+    for index, generation in enumerate(generations):
+        generation.attach(reader, index)
+    return reader

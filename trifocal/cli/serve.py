@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import gc
 import json
 import logging
 import os
@@ -135,6 +136,8 @@ async def _serve_until_stopped(
     serving = asyncio.create_task(server.serve([listener]))
     try:
         async with launching as (engine, failure):
+            gc.collect()
+            gc.freeze()  # or every full collection would walk the modules' objects again, and stop all streams
             app.state.engine = engine
             drain_requested = watch_for_sigterm(this_task)
             print(_ready_message(listener, has_key=bool(engine.options.api_key)), flush=True)

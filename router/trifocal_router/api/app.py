@@ -9,7 +9,7 @@ from fastapi import Request as HttpRequest
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trifocal_router.api import monitoring, origins, playground, sagemaker, spec, tokenization
 from trifocal_router.api.exchange import KEY_NUMBER, CleanupMiddleware
@@ -17,6 +17,7 @@ from trifocal_router.api.openai import errors as openai_errors
 from trifocal_router.api.openai import routes as openai
 from trifocal_router.api.tgi import errors as tgi_errors
 from trifocal_router.api.tgi import routes as tgi
+from trifocal_router.api.transport import SERVER_SEND
 from trifocal_router.errors import NoRouteError, RequestError, UnauthorizedError, WrongMethodError, internal_error
 from trifocal_router.options import Options
 
@@ -25,6 +26,10 @@ _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "clos
 
 class _App(FastAPI):
     """An application with CORS as its outermost layer. `add_middleware` would put it inside the one that sends 500s."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[SERVER_SEND] = send
+        await super().__call__(scope, receive, send)
 
     def build_middleware_stack(self) -> ASGIApp:
         return origins.with_cors(super().build_middleware_stack(), self.state.allowed_origins)

@@ -4,13 +4,13 @@ import asyncio
 import io
 import json
 import time
-from collections.abc import AsyncGenerator, Coroutine
-from contextlib import aclosing, suppress
+from collections.abc import Awaitable, Callable, Coroutine
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from fastapi import Request as HttpRequest
 from fastapi import Response
+from pydantic_core import PydanticSerializationError, to_json
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -19,10 +19,11 @@ from trifocal_router.engine import Engine
 from trifocal_router.errors import UnavailableError
 
 T = TypeVar("T")
+Write = Callable[[bytes], Awaitable[None]]  # takes whole events, and waits while the client is far behind
 
+SERVER_SEND = "trifocal.server_send"  # in the scope: the `send` that no middleware has wrapped
 KEEP_ALIVE_SECONDS = 15.0
 _PIECES_PER_WRITE = 4096
-_EVENTS_PER_TURN = 32  # after which a stream yields the event loop, although it may have more ready
 
 
 class ErrorReply(NamedTuple):
@@ -76,49 +77,48 @@ def encode_json(value: Any, is_event: bool) -> bytes:
 
 
 def event_bytes(event: Any) -> bytes:
-    """Return a server-sent event whose data is the value as JSON, or as it is if it is bytes."""
-    data = event if isinstance(event, bytes) else json.dumps(event, separators=(",", ":")).encode()
+    """Return a server-sent event whose data is the value as JSON in ASCII, or as it is if it is bytes."""
+    try:
+        data = event if isinstance(event, bytes) else to_json(event, ensure_ascii=True)
+    except PydanticSerializationError:  # a lone surrogate, which only the slower encoder can write
+        data = json.dumps(event, separators=(",", ":")).encode()
     return b"data: %b\n\n" % data
 
 
 class EventStream(Response):
-    """A response of server-sent events, with a comment to keep the connection alive when it has long been silent."""
+    """A response of the server-sent events that `produce` writes, with a comment when it has long been silent."""
 
     media_type = "text/event-stream"
 
-    def __init__(self, events: AsyncGenerator[Any, None], headers: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, produce: Callable[[Write], Coroutine[Any, Any, None]], headers: dict[str, str] | None = None
+    ) -> None:
         self.status_code = 200
         self.background = None
         self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"} | (headers or {}))
-        self._events = events
-        self._last_write = 0.0
+        self._produce = produce
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientDisconnect):
-            await unless_disconnected(receive, self._stream(send))
+        server_send = scope[SERVER_SEND]  # middleware looks only at a response's start and end
+        last_write = time.monotonic()
 
-    async def _stream(self, send: Send) -> None:
-        self._last_write = time.monotonic()
+        def write(data: bytes) -> Awaitable[None]:
+            nonlocal last_write
+            last_write = time.monotonic()
+            return server_send({"type": "http.response.body", "body": data, "more_body": True})
+
+        async def keep_alive() -> None:
+            while True:
+                await asyncio.sleep(last_write + KEEP_ALIVE_SECONDS - time.monotonic())
+                if time.monotonic() >= last_write + KEEP_ALIVE_SECONDS:
+                    await write(b":\n\n")
+
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        keep_alive = asyncio.create_task(self._keep_alive(send))
+        keeping_alive = asyncio.create_task(keep_alive())
         try:
-            async with aclosing(self._events) as events:
-                sent = 0
-                async for event in events:
-                    await self._write(send, event_bytes(event))
-                    sent += 1
-                    if sent % _EVENTS_PER_TURN == 0:
-                        await asyncio.sleep(0)
+            await unless_disconnected(receive, self._produce(write))
+        except ClientDisconnect:
+            return
         finally:
-            keep_alive.cancel()
+            keeping_alive.cancel()
         await send({"type": "http.response.body", "body": b""})
-
-    async def _keep_alive(self, send: Send) -> None:
-        while True:
-            await asyncio.sleep(self._last_write + KEEP_ALIVE_SECONDS - time.monotonic())
-            if time.monotonic() >= self._last_write + KEEP_ALIVE_SECONDS:
-                await self._write(send, b":\n\n")
-
-    async def _write(self, send: Send, data: bytes) -> None:
-        self._last_write = time.monotonic()
-        await send({"type": "http.response.body", "body": data, "more_body": True})

@@ -5,6 +5,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.errors import InvalidRequestError, OriginError, OverloadedError, UnavailableError
+from trifocal_router.telemetry.quick_histogram import QuickHistogram
 
 prometheus_client.disable_created_metrics()
 REGISTRY = CollectorRegistry()
@@ -71,7 +72,9 @@ CONCAT = _labelled(Histogram, "tgi_batch_concat_duration", "Merging batches", "m
 MERGES = _labelled(Gauge, "tgi_batch_concat", "Merges into a running batch", "reason", ["chunking"])["chunking"]
 
 FIRST_TOKEN = _seconds("trifocal_time_to_first_token_seconds", "From a request's arrival to its first token")
-TOKEN_GAP = _seconds("trifocal_inter_token_seconds", "Between two tokens of one answer")
+TOKEN_GAP = QuickHistogram(
+    "trifocal_inter_token_seconds", "Between two tokens of one answer", _SECONDS_BUCKETS, REGISTRY
+)
 VISION = _seconds("trifocal_vision_seconds", "From the start to the end of the encoding of a request's images")
 _GENERATED_TOKENS = _counter("trifocal_generated_tokens", "Tokens generated")
 _PROMPT_TOKENS = _counter("trifocal_prompt_tokens", "Tokens in prompts")

@@ -35,7 +35,6 @@ class Timeline:
         self.first_token: float | None = None
         self._arrival = ARRIVAL.get(time.monotonic())
         self._arrival_unix_time = time.time() - self.now()
-        self._last_token_times: dict[int, float] = {}  # by choice
         self.span = tracer.start_span(name, attributes=attributes, start_time=self._unix_nanoseconds(0))
         self._begin_stage("validation", 0)
 
@@ -71,15 +70,11 @@ class Timeline:
         self.stages.append(Stage("vision encoding", now - done.vision_began_ago, now - done.vision_ended_ago))
         metrics.VISION.observe(done.vision_began_ago - done.vision_ended_ago)
 
-    def note_token(self, choice: int, is_streamed: bool) -> None:
-        """Record the time to the first token, or the gap since the choice's last. Beams arrive at once, with none."""
-        now = self.now()
+    def note_first_token(self) -> None:
+        """Note the first token of a choice. Only the earliest counts."""
         if self.first_token is None:
-            self.first_token = now
-            metrics.FIRST_TOKEN.observe(now)
-        elif is_streamed and choice in self._last_token_times:
-            metrics.TOKEN_GAP.observe(now - self._last_token_times[choice])
-        self._last_token_times[choice] = now
+            self.first_token = self.now()
+            metrics.FIRST_TOKEN.observe(self.first_token)
 
     def close(self) -> None:
         """End the current stage and the request's span, and sort the stages by their start."""

@@ -17,34 +17,47 @@ def spelled_stop_ids(params: Params, tokenizer: Tokenizer) -> set[int]:
 class Detokenizer:
     """Reads one choice's tokens, in order."""
 
+    __slots__ = (
+        "_drops_space",
+        "_hidden_ids",
+        "_keep_stop_text",
+        "_spelled_stop_ids",
+        "_stream",
+        "_tokenizer",
+        "_tokens_before_stop",
+    )
+
     def __init__(self, params: Params, tokenizer: Tokenizer, drops_first_space: bool) -> None:
-        self._params = params
         self._tokenizer = tokenizer
-        self._drops_first_space = drops_first_space
+        self._hidden_ids = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        self._keep_stop_text = params.keep_stop_text
         self._spelled_stop_ids = spelled_stop_ids(params, tokenizer)
         self._stream = TextStream(params.stop, params.keep_stop_text)
-        self._token_count = 0
+        self._drops_space = drops_first_space  # of the next token
+        self._tokens_before_stop = params.min_tokens  # that no stop string may end
 
     def add(self, message: pb.Token) -> Token:
+        token_id = message.id
         finish = _FINISHES.get(message.finish)
-        may_stop = self._token_count >= self._params.min_tokens
-        text = self._stream.add(self._visible_bytes(message.id, finish), may_stop)
-        self._token_count += 1
+        if token_id in self._hidden_ids or (finish == "stop_token" and not self._keep_stop_text):
+            data = b""
+        else:
+            data = self._tokenizer.token_bytes(token_id)
+        if self._drops_space:
+            data = data.removeprefix(b" ")
+            self._drops_space = False
+
+        may_stop = self._tokens_before_stop == 0
+        if not may_stop:
+            self._tokens_before_stop -= 1
+        text = self._stream.add(data, may_stop)
         if self._stream.stopped:
             finish = "stop_string"
         elif finish:
             text += self._stream.flush()
-            if message.id in self._spelled_stop_ids:
+            if token_id in self._spelled_stop_ids:
                 finish = "stop_string"
-        top = list(zip(message.top_ids, message.top_logprobs, strict=True))
-        return Token(message.choice, message.id, message.logprob, top, text, finish)
 
-    def _visible_bytes(self, token_id: int, finish: Finish | None) -> bytes:
-        if self._params.skip_special_tokens and token_id in self._tokenizer.special_ids:
-            return b""
-        if finish == "stop_token" and not self._params.keep_stop_text:
-            return b""
-        data = self._tokenizer.token_bytes(token_id)
-        if self._drops_first_space and self._token_count == 0:
-            return data.removeprefix(b" ")
-        return data
+        top_ids = message.top_ids
+        top = tuple(zip(top_ids, message.top_logprobs, strict=True)) if top_ids else ()
+        return Token(message.choice, token_id, message.logprob, top, text, finish)

@@ -18,19 +18,24 @@ class TextStream:
     With `keep_stop_text` the stop string is part of the text, so nothing is held back for one.
     """
 
+    __slots__ = ("_first_characters", "_keep_stop_text", "_partial_character", "_partial_stop", "_stops", "stopped")
+
     def __init__(self, stops: Sequence[str], keep_stop_text: bool) -> None:
         self.stopped = False
         self._stops = [stop for stop in stops if stop]
         self._keep_stop_text = keep_stop_text
-        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._first_characters = frozenset(stop[0] for stop in self._stops) or None
+        self._partial_character = b""
         self._partial_stop = ""  # the end of the text, as far as it begins a stop string
 
     def add(self, data: bytes, may_stop: bool = True) -> str:
         """Take a token's bytes, and return the text that can be sent now. A stop string sets `stopped`."""
-        new_text = self._decode(data)
-        if not self._stops:
-            return new_text
+        data = self._partial_character + data
+        new_text, used = codecs.utf_8_decode(data, "replace", False)
+        self._partial_character = data[used:]
         text = self._partial_stop + new_text
+        if self._first_characters is None or self._first_characters.isdisjoint(text):
+            return new_text
         match = self._first_stop(text) if may_stop else None
         if match:
             new_start = len(self._partial_stop)

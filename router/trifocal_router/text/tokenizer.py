@@ -43,6 +43,7 @@ class Tokenizer:
             self.eos_token_ids.append(own_eos_id)
 
         self._added_tokens = self._backend.get_added_tokens_decoder()
+        self._bytes_by_id: dict[int, bytes] = {}  # of the tokens that have been asked for
         self.control_ids = {token.content: id_ for id_, token in self._added_tokens.items() if token.special}
         self.special_ids = frozenset(self.control_ids.values())
         longest_first = sorted(self.control_ids, key=len, reverse=True)
@@ -83,10 +84,17 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """Return a token's bytes. An id that the model has but the vocabulary lacks has none."""
+        data = self._bytes_by_id.get(token_id)
+        if data is not None:
+            return data
         if token_id in self._added_tokens:
-            return self._added_tokens[token_id].content.encode()
-        spelling = self._backend.id_to_token(token_id) or ""
-        return spelling.translate(_BYTE_BY_CODE_POINT).encode("latin-1", "replace")
+            data = self._added_tokens[token_id].content.encode()
+        elif spelling := self._backend.id_to_token(token_id):
+            data = spelling.translate(_BYTE_BY_CODE_POINT).encode("latin-1", "replace")
+        else:
+            return b""
+        self._bytes_by_id[token_id] = data
+        return data
 
     def token_text(self, token_id: int) -> str:
         """Return a token's text, with U+FFFD for any part of a character."""

@@ -4,15 +4,17 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import asdict
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property, partial
 from importlib import metadata
+from json.encoder import encode_basestring_ascii
 from typing import NamedTuple
 
 from trifocal_router.api.fields import Json
 from trifocal_router.api.media_sizes import media_sizes
 from trifocal_router.api.openai.request import Body, ChatBody, CompletionBody
+from trifocal_router.api.transport import event_bytes
 from trifocal_router.choice import PromptToken, Token, plain_finish
 from trifocal_router.generation import Generation
 from trifocal_router.structured.tool_parser import ToolCallParser
@@ -20,12 +22,13 @@ from trifocal_router.structured.tools import Tools
 from trifocal_router.text.stream import TextStream
 
 _FINGERPRINT = f"trifocal-{metadata.version('trifocal')}"  # TGI's client refuses a null
+_TEXT_MARK = "<text>"
 
 
 class Reply(ABC):
     """The reply to one body, which has a generation for each of its prompts.
 
-    It remembers what it has said of each choice, so use either `whole` once, or `chunk` for each token in turn.
+    It remembers what it has said of each choice, so use either `whole` once, or `event` or `chunk` for each token.
     Choices are numbered through all the prompts: each prompt has `n` in a row.
     """
 
@@ -36,11 +39,13 @@ class Reply(ABC):
     def __init__(self, body: Body, generations: list[Generation], model_id: str) -> None:
         self.body = body
         self.generations = generations
+        self.lists_prompt = body.return_token_ids or generations[0].params.scores_prompt
         self._tokenizer = generations[0].tokenizer
         self._choices_per_prompt = generations[0].params.n
         self._begun_choices: set[int] = set()
         self._only_scores = isinstance(body, CompletionBody) and body.max_tokens == 0
-        self._said_tokens = 0  # of all choices
+        self._said_tokens = 0  # of all choices. It is right only where chunks report it.
+        self._frames: dict[int, bytes] = {}  # by choice: its event, with `%b` in the place of the text
         self._header = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex if body.request_id is None else body.request_id}",
             "created": int(time.time()),
@@ -63,12 +68,24 @@ class Reply(ABC):
         return reply
 
     def prompt_tokens_in_chunk(self, prompt_index: int, token: Token) -> int:
-        """Return how many of the prompt's tokens the chunk for a token may list: only a choice's first does."""
-        lists_prompt = self.body.return_token_ids or self.generations[prompt_index].params.scores_prompt
-        if not lists_prompt or prompt_index * self._choices_per_prompt + token.choice in self._begun_choices:
+        """In a reply that `lists_prompt`, return how many tokens a chunk may list: only a choice's first does."""
+        if prompt_index * self._choices_per_prompt + token.choice in self._begun_choices:
             return 0
         generation = self.generations[prompt_index]
         return len(generation.prompt) * max(1, generation.params.listed_per_prompt_token)
+
+    def event(self, prompt_index: int, token: Token) -> bytes:
+        """Return a token's `chunk` as a server-sent event.
+
+        Between a choice's first and last, its events mostly differ only in their text. The rest is then written once.
+        """
+        index = prompt_index * self._choices_per_prompt + token.choice
+        frame = self._frames.get(index)
+        if frame is None and self._only_text_varies and index in self._begun_choices and not token.finish:
+            frame = self._frames[index] = self._frame(prompt_index, token)
+        if frame is None or token.finish:
+            return event_bytes(self.chunk(prompt_index, token))
+        return frame % encode_basestring_ascii(token.text).encode()
 
     def chunk(self, prompt_index: int, token: Token) -> Json:
         """Return the chunk for the next token of a prompt's generation."""
@@ -86,6 +103,23 @@ class Reply(ABC):
     def usage_chunk(self) -> Json:
         """Return the chunk that ends a stream whose client asked for `include_usage`."""
         return {**self._header, "object": self.chunk_object, "choices": [], **self._usage_and_stages()}
+
+    def _frame(self, prompt_index: int, token: Token) -> bytes:
+        marked = event_bytes(self.chunk(prompt_index, replace(token, text=_TEXT_MARK)))
+        escaped = marked.replace(b"%", b"%%")
+        before, _, after = escaped.rpartition(f'"{_TEXT_MARK}"'.encode())  # the client's `id` comes earlier
+        return before + b"%b" + after
+
+    @cached_property
+    def _only_text_varies(self) -> bool:
+        options = self.body.stream_options
+        has_running_usage = bool(options and options.include_usage and options.continuous_usage_stats)
+        return self._has_plain_text and not self.body.return_token_ids and not has_running_usage
+
+    @property
+    @abstractmethod
+    def _has_plain_text(self) -> bool:
+        """Whether `_text_fields` gives a token's text as it is, and nothing else of it."""
 
     @abstractmethod
     def _text_fields(self, index: int, generation: Generation, tokens: list[Token], is_first: bool) -> Json:
@@ -164,6 +198,10 @@ class ChatReply(Reply):
         self._allows_parallel_calls = bool(tools and tools.parallel)
         self._tool_parsers: dict[int, ToolCallParser] = {}  # by choice
 
+    @property
+    def _has_plain_text(self) -> bool:
+        return not self._has_tools and not self.body.logprobs
+
     def _text_fields(self, index: int, generation: Generation, tokens: list[Token], is_first: bool) -> Json:
         message: Json = {"role": "assistant"} if is_first else {}
         message["content"] = "".join(token.text for token in tokens)
@@ -220,7 +258,7 @@ class _ListedToken(NamedTuple):
     id: int
     text: str  # what it adds to the choice's text
     logprob: float | None  # None for the prompt's first
-    top: list[tuple[int, float]]
+    top: Sequence[tuple[int, float]]
 
 
 class CompletionReply(Reply):
@@ -234,6 +272,10 @@ class CompletionReply(Reply):
     def __init__(self, body: CompletionBody, generations: list[Generation], model_id: str) -> None:
         super().__init__(body, generations, model_id)
         self._text_offsets: Counter[int] = Counter()  # by choice: where its next token starts in its text
+
+    @property
+    def _has_plain_text(self) -> bool:
+        return self.body.logprobs is None
 
     def _text_fields(self, index: int, generation: Generation, tokens: list[Token], is_first: bool) -> Json:
         echoes_prompt = self.body.echo and is_first

@@ -1,8 +1,5 @@
 """OpenAI's routes."""
 
-import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from functools import partial
 
 from fastapi import APIRouter, Response
@@ -16,11 +13,10 @@ from trifocal_router.api.openai.reply import ChatReply, CompletionReply, Reply
 from trifocal_router.api.openai.request import ChatBody, CompletionBody
 from trifocal_router.api.spec import body_spec
 from trifocal_router.api.tgi.headers import compute_headers, cost_headers
-from trifocal_router.api.transport import EventStream, engine_of
-from trifocal_router.choice import Token
+from trifocal_router.api.transport import EventStream, Write, engine_of, event_bytes
 from trifocal_router.engine import Engine
 from trifocal_router.errors import NoRouteError, RequestError
-from trifocal_router.generation import Generation
+from trifocal_router.generation import read_tokens
 from trifocal_router.request import Request
 from trifocal_router.structured.constraint import tools_of
 
@@ -67,7 +63,7 @@ async def _answer(exchange: Exchange, body: ChatBody | CompletionBody) -> Respon
     reply, characters = await _start(exchange, body)
     headers = compute_headers(exchange.engine, characters)
     if body.stream:
-        return EventStream(_chunks(exchange, reply), headers)
+        return EventStream(partial(_write_events, exchange, reply), headers)
     for generation in reply.generations:
         await generation.result()
     return await exchange.reply(
@@ -92,46 +88,25 @@ def _translate(engine: Engine, body: ChatBody | CompletionBody) -> list[Request]
     return body.to_requests(generation_config, engine.prompts.processor.inline_marker, engine.options)
 
 
-async def _chunks(exchange: Exchange, reply: Reply) -> AsyncGenerator[Json | bytes, None]:
+async def _write_events(exchange: Exchange, reply: Reply, write: Write) -> None:
+    reader = read_tokens(reply.generations)
+    lists_prompt = reply.lists_prompt
     try:
-        async with aclosing(_interleave(reply.generations)) as tokens:
-            async for prompt_index, token in tokens:
-                if listed := reply.prompt_tokens_in_chunk(prompt_index, token):
-                    yield await exchange.encode(listed, partial(reply.chunk, prompt_index, token), is_event=True)
+        while reader.has_more:
+            await reader.wait()
+            events = b""  # several only if the router or the client has fallen behind
+            for prompt_index, token in reader.take():
+                if lists_prompt and (listed := reply.prompt_tokens_in_chunk(prompt_index, token)):
+                    chunk = await exchange.encode(listed, partial(reply.chunk, prompt_index, token), is_event=True)
+                    await write(events + event_bytes(chunk))
+                    events = b""
                 else:
-                    yield reply.chunk(prompt_index, token)
+                    events += reply.event(prompt_index, token)
+            if events:
+                await write(events)
         if reply.body.stream_options and reply.body.stream_options.include_usage:
-            yield reply.usage_chunk()
+            await write(event_bytes(reply.usage_chunk()))
     except RequestError as error:
         note_error(error)
-        yield error_reply(error).body
-    yield b"[DONE]"
-
-
-async def _interleave(generations: list[Generation]) -> AsyncGenerator[tuple[int, Token], None]:
-    """Yield the tokens of all the generations as they come, each with the index of its generation."""
-    if len(generations) == 1:  # the usual case needs no task for each token
-        async for token in generations[0]:
-            yield 0, token
-        return
-
-    streams = [aiter(generation) for generation in generations]
-    pending: dict[asyncio.Future[Token | None], int] = {}
-
-    def ask_for_next(index: int) -> None:
-        pending[asyncio.ensure_future(anext(streams[index], None))] = index
-
-    for index in range(len(streams)):
-        ask_for_next(index)
-    try:
-        while pending:
-            done, _ = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-            for future in done:
-                index = pending.pop(future)
-                next_token = future.result()
-                if next_token:
-                    ask_for_next(index)
-                    yield index, next_token
-    finally:
-        for future in pending:
-            future.cancel()
+        await write(event_bytes(error_reply(error).body))
+    await write(event_bytes(b"[DONE]"))

@@ -1,6 +1,5 @@
 """TGI's routes for health, information and generation."""
 
-from collections.abc import AsyncGenerator
 from functools import partial
 from importlib import metadata
 
@@ -15,9 +14,9 @@ from trifocal_router.api.tgi.errors import error_reply
 from trifocal_router.api.tgi.headers import compute_headers, cost_headers
 from trifocal_router.api.tgi.reply import token_event, whole_reply
 from trifocal_router.api.tgi.request import CompatibleBody, GenerateBody
-from trifocal_router.api.transport import EventStream, engine_of
+from trifocal_router.api.transport import EventStream, Write, engine_of, event_bytes
 from trifocal_router.errors import InvalidRequestError, RequestError
-from trifocal_router.generation import Generation
+from trifocal_router.generation import Generation, read_tokens
 from trifocal_router.intake.limits import longest_prompt
 
 routes = APIRouter(tags=["TGI"])
@@ -102,25 +101,31 @@ async def _answer_whole(exchange: Exchange, body: GenerateBody, in_a_list: bool)
 
 
 def _answer_streamed(exchange: Exchange, body: GenerateBody) -> Response:
-    return EventStream(_events(exchange, body), compute_headers(exchange.engine, len(body.inputs)))
+    return EventStream(partial(_write_events, exchange, body), compute_headers(exchange.engine, len(body.inputs)))
 
 
-async def _events(exchange: Exchange, body: GenerateBody) -> AsyncGenerator[Json | bytes, None]:
+async def _write_events(exchange: Exchange, body: GenerateBody, write: Write) -> None:
     try:
         generation = await _start(exchange, body, streamed=True)
         index = 0
-        async for token in generation:
-            if token.choice != 0:
-                continue  # other beams are only in the last event's details
-            index += 1
-            event = partial(token_event, body, generation, token, index)
-            if token.finish and (len(generation.choices) > 1 or body.parameters.return_full_text):
-                yield await exchange.encode(listed_tokens([generation]), event, is_event=True)
-            else:
-                yield event()
+        reader = read_tokens([generation])
+        while reader.has_more:
+            await reader.wait()
+            events = b""  # several only if the router or the client has fallen behind
+            for _, token in reader.take():
+                if token.choice != 0:
+                    continue  # other beams are only in the last event's details
+                index += 1
+                if token.finish and (len(generation.choices) > 1 or body.parameters.return_full_text):
+                    build = partial(token_event, body, generation, token, index)
+                    events += event_bytes(await exchange.encode(listed_tokens([generation]), build, is_event=True))
+                else:
+                    events += event_bytes(token_event(body, generation, token, index))
+            if events:
+                await write(events)
     except RequestError as error:
         note_error(error)
-        yield error_reply(error).body
+        await write(event_bytes(error_reply(error).body))
 
 
 async def _start(exchange: Exchange, body: GenerateBody, streamed: bool) -> Generation:
