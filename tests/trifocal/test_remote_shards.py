@@ -19,7 +19,8 @@ from trifocal_proto.generate_pb2_grpc import ShardStub
 from trifocal_router.options import Options
 
 ENVIRONMENT = os.environ | {"TRIFOCAL_SHARD_TOKEN": "sésame", "GLOO_SOCKET_IFNAME": "lo"}
-BODY = {"inputs": f"![]({data_uri(picture(0))})What?", "parameters": {"max_new_tokens": 20}}
+PHOTO = picture(0, 700, 560)  # too large to go inside a Prefill, so it is uploaded
+BODY = {"inputs": f"![]({data_uri(PHOTO)})What?", "parameters": {"max_new_tokens": 20}}
 LONG = {
     "messages": [{"role": "user", "content": "Go"}],
     "max_tokens": 200,
