@@ -1,8 +1,7 @@
 """The CPU time of the router's process for each token, with 256 clients over real HTTP and a stub shard over real gRPC.
 
 It is taken while all rows decode, so it has the work of each step and call, and none of a request's start or end.
-A client on the same host that reads at once is woken by each write, which is charged to the router. One case has
-clients that read only between rounds, and so leaves that out.
+It includes the kernel's time for one write to a socket for each streamed token.
 """
 
 import asyncio
@@ -27,12 +26,10 @@ class Case(NamedTuple):
     route: str
     body: dict[str, Any]
     clients: int = _ROWS
-    reads_at_once: bool = True
 
 
 CASES = {
     "chat, streamed": Case("/v1/chat/completions", _CHAT | {"stream": True}),
-    "chat, streamed, read later": Case("/v1/chat/completions", _CHAT | {"stream": True}, reads_at_once=False),
     "chat, streamed, 64 more clients queued": Case("/v1/chat/completions", _CHAT | {"stream": True}, _ROWS + 64),
     "chat, streamed, with logprobs, usage and stop strings": Case(
         "/v1/chat/completions",
@@ -78,18 +75,12 @@ async def measure(server: StubServer, case: Case) -> list[float]:
 
         rounds = []
         for _ in range(_ROUNDS):
-            if not case.reads_at_once:
-                for transport, _ in connections:
-                    transport.pause_reading()
             tokens = server.tokens.value
             seconds = sum(server.router.cpu_times()[:2])
             await asyncio.sleep(_ROUND_SECONDS)
             tokens = server.tokens.value - tokens
             seconds = sum(server.router.cpu_times()[:2]) - seconds
             rounds.append(1e6 * seconds / tokens)
-            for transport, _ in connections:
-                transport.resume_reading()
-            await asyncio.sleep(0.1)
 
         streams = sum(client.events > _ROUNDS for _, client in connections)
         if streams != (_ROWS if case.body.get("stream") or "stream" in case.route else 0):
