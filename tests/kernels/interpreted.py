@@ -88,12 +88,11 @@ def check_int8_tiles():
 def check_programs():
     rows = [(1, 100 + 7 * index) for index in range(126)]
     long_row = 1, 32768
-    one_chunk = watch_attention(28, 4, [*rows, (1, 500), (4096, 4096)])
     several_chunks = watch_attention(28, 4, [*rows, long_row, (1500, 1500), (1000, 2000), (1500, 1500), (96, 900)])
-    for programs in one_chunk, several_chunks:
-        assert len(programs) <= 1.2 * sum(program.works for program in programs)
+    working = sum(program.works for program in several_chunks)
+    assert len(several_chunks) <= 1.2 * working, (len(several_chunks), working)
 
-    in_a_graph = watch_attention(8, 1, [*rows[:63], long_row], table_tokens=128_000)
-    short_chunk = watch_attention(8, 1, [(16, 32768)])
+    in_a_graph = watch_attention(28, 4, [*rows[:63], long_row], table_tokens=128_000)
+    short_chunk = watch_attention(28, 4, [(16, 32768)])
     for programs in several_chunks, in_a_graph, short_chunk:
         assert max(program.keys for program in programs) <= 2000

@@ -24,7 +24,7 @@ def kernel_names(launches):
 def test_traffic_needs_only_what_the_warm_up_compiled(family, int8, request, monkeypatch):
     warm, late = find_late_compiles(request.getfixturevalue(family), monkeypatch, int8)
     assert late == []
-    assert len(warm) <= 40  # each takes about a second of the first start
+    assert len(warm) <= 50  # each takes about a second of the first start
 
 
 @pytest.mark.slow

@@ -43,6 +43,8 @@ def _tiles(card: Card, dtype: torch.dtype, group: int) -> tuple[_Tile, _Tile]:
 class _Launch(NamedTuple):
     tile: _Tile
     plan: Plan
+    row_blocks: int  # that `join_splits` divides a tile into
+    join_programs: int
     parts: Tensor  # [parts, kv_heads, tile rows, head_dim], float32: each split's result
     log_totals: Tensor  # [parts, kv_heads, tile rows], float32: the base-2 logarithm of its softmax's denominator
 
@@ -79,7 +81,7 @@ def paged_attention(qkv: Tensor, cache: KvCache, metadata: PlannedMetadata, card
 
     out = qkv.new_empty(tokens, kv_heads * group * head_dim)
     block_d = max(16, triton.next_power_of_2(head_dim))
-    for tile, plan, parts, log_totals in metadata.launches[shape]:
+    for tile, plan, row_blocks, join_programs, parts, log_totals in metadata.launches[shape]:
         attend[(len(plan.tasks) * kv_heads,)](
             out,
             parts,
@@ -103,18 +105,16 @@ def paged_attention(qkv: Tensor, cache: KvCache, metadata: PlannedMetadata, card
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
-        if len(plan.joins):
-            # Where few tiles are split, their rows are shared out too.
-            programs = len(plan.joins) * kv_heads
-            row_blocks = triton.cdiv(min(tile.rows, metadata.max_queries * group), _JOIN_ROWS)
-            row_programs = min(row_blocks, max(1, _DECODE_PROGRAMS * card.multiprocessors // programs))
-            join_splits[programs, row_programs](
+        if join_programs:
+            join_splits[(join_programs,)](
                 out,
                 parts,
                 log_totals,
                 plan.joins,
+                plan.join_count,
                 metadata.query_starts,
                 tile.rows,
+                row_blocks,
                 KV_HEADS=kv_heads,
                 GROUP=group,
                 HEAD_DIM=head_dim,
@@ -147,7 +147,9 @@ def _plan_launches(qkv: Tensor, cache: KvCache, metadata: AttentionMetadata, gro
         plan = make_plan(metadata, run, run.spare_tasks(table_width * cache.page_size, wanted))
         part_count = max(1, plan.max_parts)  # the kernel takes an address even if it writes nothing there
         parts = qkv.new_empty(part_count, cache.kv_heads, tile.rows, cache.head_dim, dtype=torch.float32)
-        launches.append(_Launch(tile, plan, parts, parts.new_empty(parts.shape[:3])))
+        row_blocks = triton.cdiv(min(tile.rows, run.max_queries * group), _JOIN_ROWS)
+        join_programs = min(wanted, len(plan.joins) * row_blocks) * cache.kv_heads
+        launches.append(_Launch(tile, plan, row_blocks, join_programs, parts, parts.new_empty(parts.shape[:3])))
     return launches
 
 
@@ -241,14 +243,19 @@ def attend(
         tl.store(parts + part_rows[:, None] * HEAD_DIM + dims[None, :], result, is_query)
 
 
-@triton.jit(do_not_specialize=["tile_rows"], do_not_specialize_on_alignment=["joins", "query_starts"])
+@triton.jit(
+    do_not_specialize=["tile_rows", "row_blocks"],
+    do_not_specialize_on_alignment=["joins", "join_count", "query_starts"],
+)
 def join_splits(
     out: tl.tensor,  # [tokens, KV_HEADS * GROUP * HEAD_DIM]
     parts: tl.tensor,  # [parts, KV_HEADS, tile_rows, HEAD_DIM]
     log_totals: tl.tensor,  # [parts, KV_HEADS, tile_rows]
     joins: tl.tensor,
+    join_count: tl.tensor,  # [1]
     query_starts: tl.tensor,  # [sequences + 1]
     tile_rows: tl.tensor,
+    row_blocks: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -256,20 +263,18 @@ def join_splits(
     BLOCK_SPLITS: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """Average a tile's parts, each weighted by its share of the softmax. The grid's second axis shares out its rows."""
-    join = tl.program_id(0) // KV_HEADS
+    """Average each split tile's parts by their shares of the softmax. The programs take blocks of rows in turn."""
     kv_head = tl.program_id(0) % KV_HEADS
-    sequence = read_sequence(joins, join)
-    if sequence < 0:
-        return
-    tile, _, splits, first_part = read_task(joins, join)
-    start = tl.load(query_starts + sequence)
-    tokens = tl.load(query_starts + sequence + 1) - start
-    row_count = tl.minimum(tile_rows, tokens * GROUP - tile * tile_rows)
     dims = tl.arange(0, BLOCK_D)
+    blocks = tl.load(join_count) * row_blocks
+    for block in range(tl.program_id(0) // KV_HEADS, blocks, tl.num_programs(0) // KV_HEADS):
+        sequence = read_sequence(joins, block // row_blocks)
+        tile, _, splits, first_part = read_task(joins, block // row_blocks)
+        start = tl.load(query_starts + sequence)
+        tokens = tl.load(query_starts + sequence + 1) - start
+        row_count = tl.minimum(tile_rows, tokens * GROUP - tile * tile_rows)
+        row = block % row_blocks * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
 
-    for first_row in range(tl.program_id(1) * BLOCK_ROWS, row_count, tl.num_programs(1) * BLOCK_ROWS):
-        row = first_row + tl.arange(0, BLOCK_ROWS)
         highest = tl.full([BLOCK_ROWS], _LOWEST, tl.float32)
         total = tl.zeros([BLOCK_ROWS], tl.float32)
         sums = tl.zeros([BLOCK_ROWS, BLOCK_D], tl.float32)

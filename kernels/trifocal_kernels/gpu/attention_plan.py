@@ -9,7 +9,6 @@ that no split has more keys than about the whole work divided by the spare tasks
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -55,17 +54,21 @@ class Plan:
 
     tasks: Tensor  # [tiles + spare tasks, _RECORD]
     joins: Tensor  # [at most spare tasks, _RECORD]: the first task of each tile that is split
+    join_count: Tensor  # [1]: how many of those are written
     max_parts: int
 
 
 def make_plan(metadata: AttentionMetadata, run: Run, spare_tasks: int) -> Plan:
     tiles = run.max_tiles
     task_count = tiles + spare_tasks
-    records = torch.empty(2, task_count, _RECORD.value, dtype=torch.int32, device=metadata.key_counts.device)
-    tasks, joins = records.unbind()
+    max_joins = min(tiles, spare_tasks)
+    integers = metadata.key_counts.new_empty((2 * task_count + 1, _RECORD.value))
+    tasks, joins, last = integers.split([task_count, task_count, 1])
+    join_count = last[0, :1]
     plan_attention[(task_count,)](
         tasks,
         joins,
+        join_count,
         metadata.query_starts,
         metadata.key_counts,
         run.sequences.start,
@@ -76,17 +79,17 @@ def make_plan(metadata: AttentionMetadata, run: Run, spare_tasks: int) -> Plan:
         spare_tasks,
         _BLOCK_SEQUENCES,
     )
-    join_count = min(tiles, spare_tasks)
-    return Plan(tasks, joins[:join_count], max_parts=join_count + spare_tasks)
+    return Plan(tasks, joins[:max_joins], join_count, max_parts=max_joins + spare_tasks)
 
 
 @triton.jit(
     do_not_specialize=["start", "stop", "group", "tile_rows", "min_split_keys", "spare_tasks"],
-    do_not_specialize_on_alignment=["tasks", "joins", "query_starts", "key_counts"],
+    do_not_specialize_on_alignment=["tasks", "joins", "join_count", "query_starts", "key_counts"],
 )
 def plan_attention(
     tasks: tl.tensor,  # [programs, _RECORD]
     joins: tl.tensor,  # [programs, _RECORD]
+    join_count: tl.tensor,  # [1]
     query_starts: tl.tensor,  # [sequences + 1]
     key_counts: tl.tensor,  # [sequences]
     start: tl.tensor,  # the run's first sequence
@@ -133,7 +136,7 @@ def plan_attention(
         joins_before += tl.sum(join_counts, 0)
         parts_before += tl.sum(part_counts, 0)
     tl.store(tasks + own * _RECORD, -1, own >= tasks_before)
-    tl.store(joins + own * _RECORD, -1, own >= joins_before)
+    tl.store(join_count, joins_before, own == 0)
 
 
 @triton.jit
@@ -174,7 +177,7 @@ def _write(
 
 @triton.jit
 def read_sequence(records: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Return a record's sequence, or -1 if it has no work. Only otherwise is the rest of it written."""
+    """Return a record's sequence, or -1 for a task with no work. Only otherwise is the rest of it written."""
     return tl.load(records + index * _RECORD)
 
 
