@@ -51,7 +51,10 @@ def check_random_steps():
         query_counts = [1] * choose([0, 1, 5]) + [choose([1, 2, 42, 43, 100]) for _ in range(choose([1, 2, 5]))]
         steps.append([(count, count + choose([0, 0, 1, 63, 64, 200])) for count in query_counts])
     # Small limits bring the cases of large steps.
-    with patch.object(attention_plan, "_BLOCK_SEQUENCES", 4), patch.object(attention, "_MIN_CHUNK_SPLIT_KEYS", 16):
+    with (
+        patch.object(attention_plan, "_BLOCK_SEQUENCES", 4),
+        patch.multiple(attention, _MIN_CHUNK_SPLIT_KEYS=16, _JOIN_SPLITS=2),
+    ):
         for step in steps:
             query_counts, key_counts = zip(*step, strict=True)
             metadata = AttentionMetadata(
