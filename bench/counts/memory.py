@@ -16,16 +16,13 @@ def main() -> None:
             call = shard.warmup_call()
             for card, card_bytes in CARDS.items():
                 sizes, profiled = profiled_peak(shard, card_bytes, call)
-                tokens = sizes.pages * PAGE_SIZE
-                line = (
-                    f"{name} on {card}: KV cache {tokens:,} tokens, encoder cache {sizes.encoder_cache_bytes // _MIB:,}"
-                    f" MiB, profile run {profiled // _MIB:,} MiB"
+                live = live_peak(shard, call, sizes._replace(encoder_cache_bytes=0))  # which is reserved apart
+                print(
+                    f"{name} on {card}: KV cache {sizes.pages * PAGE_SIZE:,} tokens, encoder cache "
+                    f"{sizes.encoder_cache_bytes // _MIB:,} MiB, profile run {profiled // _MIB:,} MiB, live peak "
+                    f"{live // _MIB:,} MiB, ratio {profiled / live:.3f}",
+                    flush=True,
                 )
-                # The worst traffic is too much for a smaller cache, whose profile run is smaller too.
-                if tokens >= shard.model.tower.tokens(call.largest_image_shape):
-                    live = live_peak(shard, call, sizes._replace(encoder_cache_bytes=0))
-                    line += f", live peak {live // _MIB:,} MiB, ratio {profiled / live:.3f}"
-                print(line, flush=True)
 
 
 if __name__ == "__main__":

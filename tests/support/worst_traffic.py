@@ -7,6 +7,7 @@ from itertools import count
 import numpy as np
 
 from trifocal_proto import generate_pb2 as pb
+from trifocal_shard.cache.page_pool import PAGE_SIZE
 from trifocal_shard.execution.model_runner import ModelRunner
 from trifocal_shard.startup import cache_size
 from trifocal_shard.startup.warmup import new_core
@@ -91,25 +92,32 @@ def live_peak(shard, call, sizes):
     traffic = Traffic(new_core(shard.model, runner, call, sizes._replace(pages=_PAGES)))
     shard.live.reset_peak()
     start = shard.live.now
-    _send_worst(traffic, shard, call, sizes.image_room_tokens)
+    _send_worst(traffic, shard, call, sizes)
     return shard.live.peak - start
 
 
-def _send_worst(traffic, shard, call, room_tokens):
+def _send_worst(traffic, shard, call, sizes):
+    """No request is larger than the cache of `sizes` admits, and each row needs one of its pages."""
+    request_tokens = sizes.pages * PAGE_SIZE
     tower = shard.model.tower
     side = shard.processor.token_side
 
     def frames(number, rows, columns, channels=3):
         return (number, rows * side, columns * side, channels), number * rows * columns
 
-    largest = tuple(call.largest_image_shape), tower.tokens(call.largest_image_shape)
-    video = tuple(call.largest_video_shape), tower.tokens(call.largest_video_shape)
-    filling = frames(1, 64, room_tokens // 64)
+    def admitted(shape):
+        number, height, width, channels = shape
+        rows = height // side
+        return frames(number, rows, min(width // side, request_tokens // (number * rows)), channels)
+
+    largest = admitted(call.largest_image_shape)
+    video = admitted(call.largest_video_shape)
+    filling = frames(1, 64, sizes.image_room_tokens // 64)
     block_flops = tower.flops(largest[0]) / len(tower.blocks)
 
     # A full batch, whose rows run through all that follows.
     rng = random.Random(0)
-    for _ in range(call.max_batch_rows - 1):
+    for _ in range(min(call.max_batch_rows, sizes.pages) - 1):
         traffic.submit(sampling=_costly_sampling(rng), max_new_tokens=1000)
     traffic.finish_prompts(_LONG_SLICE)
 
@@ -130,8 +138,8 @@ def _send_worst(traffic, shard, call, room_tokens):
     traffic.finish_prompts(_LONG_SLICE)
 
     # Many images in one request, and a video of many small frames.
-    traffic.submit([frames(1, 12, 12)] * 200)
-    traffic.submit([frames(256, 8, 8, channels=6)])
+    traffic.submit([frames(1, 4, min(36, request_tokens // 800))] * 200)
+    traffic.submit([frames(min(256, request_tokens // 64), 8, 8, channels=6)])
     traffic.finish_prompts(_LONG_SLICE)
 
 
