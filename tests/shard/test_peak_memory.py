@@ -71,17 +71,16 @@ def test_the_caches_follow_the_card(the_8b):
         the_8b.size_caches(CARDS["H100"], call)
 
 
-def test_no_memory_is_kept_for_an_image_that_the_cache_could_not_admit(the_8b, monkeypatch):
-    encoded = []
+def test_no_memory_is_kept_for_an_image_that_the_cache_could_not_admit(the_8b):
+    sizes, peak = profiled_peak(the_8b, 21 << 30, the_8b.warmup_call(max_batch_rows=4))
+    tokens = sizes.pages * PAGE_SIZE
+    assert tokens < 16384
 
-    def encode(tower, shapes, usual=peak_memory._encode):
-        encoded.extend(tower.tokens(shape) for shape in shapes if shape[-1] == 3)  # which a video's is not
-        return usual(tower, shapes)
+    def peak_for(cache_tokens):
+        call = the_8b.warmup_call(max_batch_rows=4, max_batch_total_tokens=cache_tokens)
+        return profiled_peak(the_8b, CARDS["RTX 4090"], call)[1]
 
-    monkeypatch.setattr(peak_memory, "_encode", encode)
-    sizes = the_8b.size_caches(21 << 30, the_8b.warmup_call(max_batch_rows=4))
-    first, second = encoded[: len(encoded) // 2], encoded[len(encoded) // 2 :]
-    assert 5000 < sizes.pages * PAGE_SIZE <= max(second) < 0.8 * max(first)
+    assert peak_for(tokens) <= peak <= 1.03 * peak_for(tokens) < peak_for(20_000)
 
 
 def test_all_ranks_make_the_same_collectives_in_the_profile_run(qwen3, monkeypatch):

@@ -74,16 +74,18 @@ class Traffic:
 
 def profiled_peak(shard, card_bytes, call):
     """Return the sizes that the profile run gives the caches on a card, and the peak that it found."""
-    peaks = []
+    peaks = {}  # by the most tokens in a request
 
-    def measure_peak(*args, usual=cache_size.measure_peak):
-        peaks.append(usual(*args))
-        return peaks[-1]
+    def measure_peak(model, load, grammars, usual=cache_size.measure_peak):
+        peaks[load.max_request_tokens] = usual(model, load, grammars)
+        return peaks[load.max_request_tokens]
 
     with shard.monkeypatch.context() as patch:
         patch.setattr(cache_size, "measure_peak", measure_peak)
         sizes = shard.size_caches(card_bytes, call)
-    return sizes, peaks[-1]
+    # On a small card it tries several loads. The one that counts is the least that covers all that the cache admits.
+    admitted = min(sizes.pages * PAGE_SIZE, max(peaks))
+    return sizes, peaks[min(tokens for tokens in peaks if tokens >= admitted)]
 
 
 def live_peak(shard, call, sizes):

@@ -23,6 +23,8 @@ _ENCODER_CACHE_SHARE = 1 / 16  # by default, of the memory that a GPU has for bo
 _GRAPH_BYTES = 512 << 20  # left for CUDA graphs, which are captured once the cache exists
 _FRAGMENTATION = 1 / 10  # of the peak: for the gaps between the allocator's blocks
 _GPU_BYTES_PER_LEAST_ROOM = 20 << 30
+_BISECTIONS = 5  # at most. Each is a profile run, which takes seconds.
+_CLOSE_ENOUGH = 0.97
 
 
 class CacheSizes(NamedTuple):
@@ -87,6 +89,9 @@ def _sizes_on_gpu(model: Model, fit: Fit, max_request_tokens: int, grammars: Com
         memory = GpuMemory.now()
         return _Profile(memory, working_bytes, fit.left(memory) - working_bytes - page_bytes)  # less the spare page
 
+    def pages_left_by(found: _Profile) -> int:
+        return of_all_ranks((found.cache_bytes - encoder_cache_bytes) // page_bytes)
+
     before = GpuMemory.now()
     load = Load(
         rows=max(1, call.max_batch_rows),
@@ -101,12 +106,21 @@ def _sizes_on_gpu(model: Model, fit: Fit, max_request_tokens: int, grammars: Com
     load = load.within(most_pages)
     found = profile(load)
 
-    # A small cache never admits the load that memory was just kept for. Meet halfway, which gives it more pages.
-    left_pages = of_all_ranks((found.cache_bytes - encoder_cache_bytes) // page_bytes)
-    halfway = max(least_pages, (left_pages + load.pages_needed(model.tower)) // 2)
-    if left_pages < halfway < load.pages_needed(model.tower):
-        most_pages = halfway
-        found = profile(load.within(most_pages))
+    # A small cache never admits the load that memory was just kept for. Bisect for the one that admits its own load.
+    fitting = pages_left_by(found)
+    too_many = load.pages_needed(model.tower)
+    for _ in range(_BISECTIONS):
+        middle = max(least_pages, (fitting + too_many) // 2)
+        if middle >= too_many or fitting >= too_many * _CLOSE_ENOUGH:
+            break
+        tried = profile(load.within(middle))
+        left = pages_left_by(tried)
+        if left < middle:
+            too_many = middle
+        if left > fitting:
+            fitting = min(left, middle)
+            found = tried
+            most_pages = middle
 
     spare_bytes = found.cache_bytes - least_pages * page_bytes
     if spare_bytes < encoder_cache_bytes:
