@@ -124,6 +124,8 @@ def cases(kernels: Kernels, shapes: list[AttentionShape], int8: bool = True) -> 
     yield Case("lookup", _embedding, kernels.product_precision)
     for width in 50, 8300, 8301:
         yield Case(f"cutoff, {width} wide", partial(_cutoff, width), activation_precision)
+    yield Case("penalties", _penalize, torch.finfo(torch.float32).eps)
+    yield Case("grammar masks", _mask_logits, torch.finfo(torch.float32).eps)
 
     for activation in Activation:
         row_counts = [1, 2, 3, 4, 5, 7, 29] if activation == Activation.NONE else [1, 29]  # each has its own tile
@@ -180,6 +182,21 @@ def _cutoff(width: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
     uneven = inputs.integers(torch.randint(3, scores.shape, generator=inputs.generator)).float()  # whose sums are exact
     cutoffs = [kernels.cutoff(scores, weights, targets) for weights in (torch.ones_like(scores), uneven)]
     return torch.cat([scores >= cutoff[:, None] for cutoff in cutoffs]).float()
+
+
+def _penalize(kernels: Kernels, inputs: _Inputs) -> Tensor:
+    logits = inputs.floats(4, 2100).float()
+    tallies = inputs.integers(torch.randint(4, (5, 2100), generator=inputs.generator)).short()
+    penalties = torch.tensor([[1.3, 0.0, 0.0], [1.0, 0.5, -0.25], [0.8, -0.1, 2.0]], device=kernels.device)
+    kernels.penalize(logits, tallies, inputs.integers([[0, 4], [1, 0], [3, 2]]), penalties)
+    return logits
+
+
+def _mask_logits(kernels: Kernels, inputs: _Inputs) -> Tensor:
+    logits = inputs.floats(4, 2100).float()
+    allowed = inputs.integers(torch.randint(256, (2, 264), generator=inputs.generator)).byte()
+    kernels.mask_logits(logits, inputs.integers([1, 3]), allowed)
+    return logits.nan_to_num(neginf=-10)
 
 
 def _linear(activation: Activation, rows: int, kernels: Kernels, inputs: _Inputs) -> Tensor:

@@ -181,6 +181,28 @@ class Kernels:
         """
         return partial(forward, self)
 
+    def penalize(self, logits: Tensor, tallies: Tensor, pairs: Tensor, penalties: Tensor) -> None:
+        """Apply the repetition, frequency and presence penalties to some rows of [samples, vocabulary] logits.
+
+        tallies: [slots, vocabulary], int16: 0 for a token that has not occurred, and otherwise 1 + its count.
+        pairs: [penalized, 2], int32: a row of the logits, and its row of the tallies. penalties: [penalized, 3].
+        """
+        rows, tally_rows = pairs.unbind(1)
+        repetition, frequency, presence = penalties[:, :, None].unbind(1)
+        tally = tallies[tally_rows]
+        values = logits[rows]
+        penalized = torch.where(values > 0, values / repetition, values * repetition)
+        penalized = penalized - (tally - 1) * frequency - (tally > 1) * presence
+        logits[rows] = torch.where(tally > 0, penalized, values)
+
+    def mask_logits(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        """In some [masked] rows of the logits, rule out each token whose bit is not set.
+
+        allowed: [masked, at least vocabulary / 8], uint8, the lowest bit first.
+        """
+        bits = allowed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1
+        logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
     def argmax(self, x: Tensor) -> Tensor:  # [rows, vocabulary] to [rows]
         return x.argmax(-1)
 

@@ -77,6 +77,9 @@ def launch_everything(kernels, shapes):
         kernels.pack(empty(outputs, 3584, dtype=torch.int8), empty(outputs), scale=empty(outputs))
     for width in 20, 152064:
         kernels.cutoff(*[empty(5, width, dtype=torch.float32)] * 2, empty(5, dtype=torch.float32))
+    logits = empty(5, 152064, dtype=torch.float32)
+    kernels.penalize(logits, empty(8, 152064, dtype=torch.int16), integers(5, 2), empty(5, 3, dtype=torch.float32))
+    kernels.mask_logits(logits, integers(5), empty(5, 152064 // 8, dtype=torch.uint8))
 
 
 @pytest.mark.parametrize(
@@ -94,6 +97,7 @@ def test_every_kernel_compiles_and_fits(launches, capability, dtype, shapes):
     launch_everything(TritonKernels(META, dtype, Card(capability, multiprocessors=100)), shapes)
     products = {"attend", "multiply_int8"}
     others = {"plan_attention", "join_splits", "rotate_and_cache", "rms_norm", "gated_silu", "cutoff"}
+    others |= {"penalize", "mask_logits"}
     assert {launch.kernel.__name__ for launch in launches} == products | others
     for launch in launches:
         cubin = compile_launch(launch, capability)

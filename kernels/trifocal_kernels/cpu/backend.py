@@ -12,6 +12,7 @@ from trifocal_kernels.cpu.attention import attend
 from trifocal_kernels.cpu.cutoff import cutoff
 from trifocal_kernels.cpu.fixed_point import round_weight
 from trifocal_kernels.cpu.linear import linear
+from trifocal_kernels.cpu.logits import mask_logits, penalize
 from trifocal_kernels.cpu.norm import normalize
 from trifocal_kernels.cpu.packing import pack_weight, unpack_rows
 from trifocal_kernels.cpu.recorder import record
@@ -107,6 +108,12 @@ class CpuKernels(Kernels):
 
     def fuse(self, forward: Forward, width: int) -> FusedForward:
         return record(forward, width, self.threads)
+
+    def penalize(self, logits: Tensor, tallies: Tensor, pairs: Tensor, penalties: Tensor) -> None:
+        penalize(logits.numpy(), tallies.numpy(), pairs.numpy(), penalties.numpy())
+
+    def mask_logits(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        mask_logits(logits.numpy(), rows.numpy(), allowed.numpy())
 
     def argmax(self, x: Tensor) -> Tensor:
         return torch.from_numpy(x.numpy().argmax(-1))  # torch's does not use vector instructions

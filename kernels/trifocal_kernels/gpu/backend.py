@@ -9,6 +9,7 @@ from torch import Tensor
 from trifocal_kernels.gpu.attention import PlannedMetadata, paged_attention
 from trifocal_kernels.gpu.card import Card, find_card
 from trifocal_kernels.gpu.int8 import Int8Products
+from trifocal_kernels.gpu.logits import mask_logits, penalize
 from trifocal_kernels.gpu.patch_attention import VarlenPatchAttention
 from trifocal_kernels.gpu.rotary import rotate_into_pages
 from trifocal_kernels.gpu.rowwise import cutoff, gated_silu, rms_norm
@@ -87,6 +88,16 @@ class TritonKernels(Kernels):
         self, divisions: Sequence[PatchSequences], heads: int, head_dim: int, page_size: int
     ) -> PatchAttention:
         return VarlenPatchAttention(self.card, heads, head_dim)
+
+    def penalize(self, logits: Tensor, tallies: Tensor, pairs: Tensor, penalties: Tensor) -> None:
+        width = logits.shape[1]
+        block = 2048
+        penalize[len(pairs), triton.cdiv(width, block)](logits, tallies, pairs, penalties, width, block)
+
+    def mask_logits(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        width = logits.shape[1]
+        block = 2048
+        mask_logits[len(rows), triton.cdiv(width, block)](logits, rows, allowed, width, allowed.shape[1], block)
 
     def cutoff(self, scores: Tensor, weights: Tensor, targets: Tensor) -> Tensor:
         rows, width = scores.shape
