@@ -4,7 +4,7 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 STUBS ?= proto
 
-.PHONY: serve test test-slow lint proto docs bench soak gpu-wheels gpu-check gpu-test gpu-bench
+.PHONY: serve test test-slow lint proto docs bench soak gpu-counts gpu-wheels gpu-check gpu-test gpu-bench
 
 serve: .venv/installed
 	$(BIN)/trifocal serve $(ARGS)
@@ -40,6 +40,9 @@ bench: .venv/installed-dev
 
 soak: .venv/installed-dev
 	$(BIN)/python -m bench.soak $(ARGS)
+
+gpu-counts: .venv/installed-dev
+	$(BIN)/python -m bench.counts $(ARGS)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -20,7 +20,17 @@ from trifocal_router.options import CPU_MODEL
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-collect_ignore = [] if sys.platform == "linux" else ["kernels/test_triton.py", "shard/test_meta_device.py"]
+NEED_TRITON = [
+    "kernels/test_gpu_attention.py",
+    "kernels/test_late_compiles.py",
+    "kernels/test_triton.py",
+    "shard/test_collectives.py",
+    "shard/test_graph_replay.py",
+    "shard/test_meta_device.py",
+    "shard/test_peak_memory.py",
+    "shard/test_sampling_bytes.py",
+]
+collect_ignore = [] if sys.platform == "linux" else NEED_TRITON
 
 
 # With several workers these files start first, so that none of them is left to run alone at the end.

@@ -1,6 +1,5 @@
-"""Copies between host and device, and timestamps on the device, none of which blocks the host."""
+"""Copies between host and device, neither of which blocks the host."""
 
-import time
 from collections.abc import Callable
 
 import numpy as np
@@ -29,20 +28,3 @@ def download(tensor: Tensor) -> Callable[[], Tensor]:
         return host
 
     return wait
-
-
-def record_event(device: torch.device) -> Callable[[], float]:
-    """Note when the device gets this far. The function returned waits for it, and says how many seconds ago it was."""
-    if device.type != "cuda":
-        then = time.perf_counter()
-        return lambda: time.perf_counter() - then
-    reached = torch.cuda.Event(enable_timing=True)
-    now = torch.cuda.Event(enable_timing=True)
-    reached.record()
-
-    def seconds_ago() -> float:
-        now.record()
-        now.synchronize()
-        return reached.elapsed_time(now) / 1000
-
-    return seconds_ago

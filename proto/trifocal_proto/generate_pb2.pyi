@@ -725,6 +725,7 @@ class PrefillCall(_message.Message):
     IDLE_FLOPS_FIELD_NUMBER: _builtins.int
     PREEMPT_FIELD_NUMBER: _builtins.int
     ROWS_PER_CALLER_FIELD_NUMBER: _builtins.int
+    SYNCHRONOUS_FIELD_NUMBER: _builtins.int
     ONLY_REQUEST_FIELD_NUMBER: _builtins.int
     EXCEPT_REQUEST_FIELD_NUMBER: _builtins.int
     number: _builtins.int
@@ -737,6 +738,8 @@ class PrefillCall(_message.Message):
     idle_flops: _builtins.float
     rows_per_caller: _builtins.int
     """as in DecodeCall"""
+    synchronous: _builtins.bool
+    """commit the step in this call, even under overlap scheduling"""
     only_request: _builtins.int
     """work on no other's prompt"""
     except_request: _builtins.int
@@ -763,12 +766,13 @@ class PrefillCall(_message.Message):
         idle_flops: _builtins.float = ...,
         preempt: _abc.Iterable[_builtins.int] | None = ...,
         rows_per_caller: _builtins.int = ...,
+        synchronous: _builtins.bool = ...,
         only_request: _builtins.int = ...,
         except_request: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["except_request", b"except_request", "only_request", b"only_request", "trial", b"trial"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "except_request", b"except_request", "flops", b"flops", "idle_flops", b"idle_flops", "new_batch_id", b"new_batch_id", "number", b"number", "only_request", b"only_request", "pixels", b"pixels", "preempt", b"preempt", "requests", b"requests", "rows_per_caller", b"rows_per_caller", "trial", b"trial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "except_request", b"except_request", "flops", b"flops", "idle_flops", b"idle_flops", "new_batch_id", b"new_batch_id", "number", b"number", "only_request", b"only_request", "pixels", b"pixels", "preempt", b"preempt", "requests", b"requests", "rows_per_caller", b"rows_per_caller", "synchronous", b"synchronous", "trial", b"trial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_trial: _TypeAlias = _typing.Literal["only_request", "except_request"]  # noqa: Y015
     _WhichOneofArgType_trial: _TypeAlias = _typing.Literal["trial", b"trial"]  # noqa: Y015
@@ -1069,6 +1073,7 @@ class StepReply(_message.Message):
     PREFILLING_ROWS_FIELD_NUMBER: _builtins.int
     BEAM_LENGTHS_FIELD_NUMBER: _builtins.int
     FREE_PAGES_FIELD_NUMBER: _builtins.int
+    IS_STEP_LAUNCHED_FIELD_NUMBER: _builtins.int
     DECODED_ROWS_FIELD_NUMBER: _builtins.int
     PROMPT_FLOPS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
@@ -1078,8 +1083,10 @@ class StepReply(_message.Message):
     """The state after the step."""
     free_pages: _builtins.int
     """less those that the shard's rows are about to take"""
+    is_step_launched: _builtins.bool
+    """Under overlap scheduling: the device is at work on a later step, which the next Prefill or Decode reports."""
     decoded_rows: _builtins.int
-    """What the step cost."""
+    """What the step cost. Under overlap scheduling, its seconds are the device's."""
     prompt_flops: _builtins.float
     seconds: _builtins.float
     @_builtins.property
@@ -1117,13 +1124,14 @@ class StepReply(_message.Message):
         prefilling_rows: _builtins.int = ...,
         beam_lengths: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         free_pages: _builtins.int = ...,
+        is_step_launched: _builtins.bool = ...,
         decoded_rows: _builtins.int = ...,
         prompt_flops: _builtins.float = ...,
         seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beam_lengths", b"beam_lengths", "decoded_rows", b"decoded_rows", "error", b"error", "failures", b"failures", "free_pages", b"free_pages", "preempted", b"preempted", "prefilling_rows", b"prefilling_rows", "prompt_flops", b"prompt_flops", "prompts_done", b"prompts_done", "seconds", b"seconds", "suspects", b"suspects", "tokens", b"tokens", "wanted_images", b"wanted_images"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beam_lengths", b"beam_lengths", "decoded_rows", b"decoded_rows", "error", b"error", "failures", b"failures", "free_pages", b"free_pages", "is_step_launched", b"is_step_launched", "preempted", b"preempted", "prefilling_rows", b"prefilling_rows", "prompt_flops", b"prompt_flops", "prompts_done", b"prompts_done", "seconds", b"seconds", "suspects", b"suspects", "tokens", b"tokens", "wanted_images", b"wanted_images"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

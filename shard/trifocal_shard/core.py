@@ -1,15 +1,17 @@
 """The shard's engine core: the four numbered calls, and the one step loop under them."""
 
-from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from trifocal_kernels.timestamp import Timestamp
 from trifocal_models.vision.data_parallel import DataParallelEncoder
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.cache.encoder_cache import EncoderCache
 from trifocal_shard.execution.encoder_runner import EncoderRunner
 from trifocal_shard.execution.model_runner import ModelRunner, StepOutput
 from trifocal_shard.sampling.grammars import CompiledGrammars
+from trifocal_shard.sampling.metadata import Samples
+from trifocal_shard.scheduling.advance import Advance, advance
 from trifocal_shard.scheduling.commit import StepCommit
 from trifocal_shard.scheduling.encoder_planner import EncoderPlanner
 from trifocal_shard.scheduling.plan import StepPlan
@@ -18,20 +20,23 @@ from trifocal_shard.scheduling.running import RunningRequests
 from trifocal_shard.scheduling.scheduler import Drafter, StepScheduler
 from trifocal_shard.state.batch import EMPTY_BATCH, VlmBatch
 from trifocal_shard.state.group import RowGroup
-from trifocal_shard.state.row import Row
 
 
 class _LaunchedStep(NamedTuple):
-    plan: StepPlan
+    advance: Advance
     output: StepOutput
+    prompt_flops: float
+    start: Timestamp
+    end: Timestamp
 
 
 class EngineCore:
     """Owns every request in the shard, and runs their steps on the model thread.
 
-    Each step is planned (`StepScheduler`), launched (`EncoderRunner`, `ModelRunner`) and committed (`StepCommit`).
-    Only the commit waits for the device. Under overlap scheduling the next decode step is launched before that, and
-    may outlive its call: the next `Prefill` or `Decode` commits it.
+    A step is planned (`StepScheduler`), launched (`EncoderRunner`, `ModelRunner`) and committed (`StepCommit`). Only
+    the commit waits for the device. Under overlap scheduling it comes between the next step's forward pass and its
+    sampling: the device has that pass to work on meanwhile, and the sampler still sees every earlier token. A reply
+    then holds the tokens of the step before, and a call's last step is committed by the next `Prefill` or `Decode`.
 
     No decision depends on a clock, so every rank makes the same ones.
     """
@@ -63,7 +68,7 @@ class EngineCore:
         self._encoder_runner = EncoderRunner(encoder, self._encoder_cache)
         self._runner = runner
         self._overlap_scheduling = config.overlap_scheduling
-        self._launched: deque[_LaunchedStep] = deque()  # and not yet committed, oldest first
+        self._launched: _LaunchedStep | None = None  # and not yet committed
         self._suspects_on_error: list[int] = []  # the requests that the router believes to be here
         self._totals = pb.ShardHealth()
 
@@ -73,19 +78,20 @@ class EngineCore:
         """Run one step with a slice of prompt work. The rows whose prompts it finishes become a new batch."""
         reply = self._begin_reply()
         self._suspects_on_error += [message.id for message in call.requests]
-        if self._launched:
-            self._commit(reply)
-        self._scheduler.preempt(call.preempt, reply)
+        is_overlapped = self._overlap_scheduling and not call.synchronous
         for message in call.requests:
             self._admit(message)
+        if call.preempt or not (is_overlapped and self._scheduler.can_plan_ahead(call.batch_id)):
+            self._commit(reply)
+        self._scheduler.preempt(call.preempt, reply)
 
-        rows = self._scheduler.rows_to_decode(call.batch_id, call.rows_per_caller)
-        prefill = self._prefill_planner.plan(call, len(rows), holds_tokens=bool(reply.tokens))
-        plan = self._scheduler.plan(call.batch_id, rows, prefill, reply)
-        self._launch(plan, reply)
-        joining = self._commit(reply)
+        batch = self._scheduler.rows_to_decode(call.batch_id, call.rows_per_caller, self._pending)
+        prefill = self._prefill_planner.plan(call, len(batch), holds_tokens=bool(reply.tokens or self._pending))
+        plan = self._scheduler.plan(call.batch_id, batch, prefill, self._pending, reply)
+        self.running.batches[call.new_batch_id] = self._launch(plan, reply)
+        if not is_overlapped:
+            self._commit(reply)
 
-        self.running.batches[call.new_batch_id] = VlmBatch.from_rows(joining)
         self._prefill_planner.retain_images()
         reply.wanted_images.extend(self._prefill_planner.wanted_images())
         yield self._end_reply(reply)
@@ -94,15 +100,12 @@ class EngineCore:
         """Run up to `call.steps` decode steps, and yield a reply for each."""
         for _ in range(call.steps):
             reply = self._begin_reply()
-            if not self._launched:
-                rows = self._scheduler.rows_to_decode(call.batch_id, call.rows_per_caller)
-                plan = self._scheduler.plan(call.batch_id, rows, PrefillSlice(), reply)
-                self._launch(plan, reply)
-            if self._overlap_scheduling and not call.rows_per_caller:
-                next_plan = self._scheduler.plan_ahead(call.batch_id, self._launched[-1].plan)
-                if next_plan:
-                    self._launch(next_plan, reply)
-            self._commit(reply)
+            if self._launched and not self._scheduler.can_plan_ahead(call.batch_id):
+                self._commit(reply)
+            batch = self._scheduler.rows_to_decode(call.batch_id, call.rows_per_caller, self._pending)
+            self._launch(self._scheduler.plan(call.batch_id, batch, PrefillSlice(), self._pending, reply), reply)
+            if not self._overlap_scheduling:
+                self._commit(reply)
             yield self._end_reply(reply)
             if not self.running.batch(call.batch_id):
                 break
@@ -128,7 +131,7 @@ class EngineCore:
     def abort_all(self, error: str) -> pb.StepReply:
         """Drop every request after an error inside a step, which leaves their rows in no known state."""
         self._runner.synchronize()
-        self._launched.clear()
+        self._launched = None
         self.running.drop(lambda row: True)
         self._prefill_planner.retain_images()
         return self._end_reply(pb.StepReply(error=error, suspects=self._suspects_on_error))
@@ -151,26 +154,47 @@ class EngineCore:
             matcher = self.grammars.matcher(message.grammar_id)
         self.running.admit(RowGroup(message), matcher)
 
-    def _launch(self, plan: StepPlan, reply: pb.StepReply) -> None:
-        reply.prompt_flops += plan.prefill_flops
-        for work in plan.encoder_work:
-            reply.prompt_flops += self._encoder_runner.launch(work)
+    @property
+    def _pending(self) -> Samples | None:
+        """The samples that the device has been told to choose, and the host has not read."""
+        return self._launched.advance.samples if self._launched else None
+
+    def _launch(self, plan: StepPlan, reply: pb.StepReply) -> VlmBatch:
+        """Launch a step, and in its middle commit the one before. Return the rows whose prompts it finishes."""
+        if not plan.has_tokens and not plan.encoder_work:
+            self._commit(reply)
+            return EMPTY_BATCH
+        self._totals.steps += 1
+        self._totals.overlapped_steps += self._launched is not None
+        self._totals.prompt_tokens_computed += sum(chunk.stop - chunk.start for chunk in plan.prefills)
+
+        start = Timestamp(self._runner.device)
+        prompt_flops = plan.prefill_flops + sum(self._encoder_runner.launch(work) for work in plan.encoder_work)
         for chunk in plan.prefills:
             chunk.row.group.encoding_times += self._encoder_cache.take_encoding_times(chunk.row.images_ahead())
-        previous = self._launched[-1].output if self._launched else None
-        output = self._runner.launch(plan, self.running.slots, self._encoder_cache, previous)
-        self._launched.append(_LaunchedStep(plan, output))
+        previous = self._launched.output if self._launched else None
+        forward = self._runner.forward(plan, self.running.slots, self._encoder_cache, previous)
 
-    def _commit(self, reply: pb.StepReply) -> list[Row]:
-        """Wait for the oldest launched step, and return the rows whose prompts it finished."""
-        plan, output = self._launched.popleft()
-        tokens = output.read_tokens()
-        for group, scores in output.read_prompt_scores():
+        self._commit(reply)
+        advanced = advance(self.running, plan)
+        output = self._runner.sample(forward, advanced.samples, self.running.slots)
+        self._launched = _LaunchedStep(advanced, output, prompt_flops, start, end=Timestamp(self._runner.device))
+        return advanced.joining
+
+    def _commit(self, reply: pb.StepReply) -> None:
+        """Wait for the launched step, if there is one, and write its tokens and its cost into the reply."""
+        step = self._launched
+        if step is None:
+            return
+        self._launched = None
+        tokens = step.output.read_tokens()
+        for group, scores in step.output.read_prompt_scores():
             group.prompt_scores.append(scores)
-        reply.decoded_rows = sum(not row.is_released for row in plan.batch.rows)
-        self._totals.steps += 1
-        self._totals.prompt_tokens_computed += sum(chunk.stop - chunk.start for chunk in plan.prefills)
-        return StepCommit(self.running, reply).run(plan, tokens)
+        reply.decoded_rows += step.advance.decoded_rows
+        reply.prompt_flops += step.prompt_flops
+        if self._overlap_scheduling:  # the call's own time is then that of waiting for one step and launching another
+            reply.seconds += step.end.seconds_since(step.start)
+        StepCommit(self.running, tokens, reply).run(step.advance)
 
     def _begin_reply(self) -> pb.StepReply:
         self._suspects_on_error = list(self.running.groups)
@@ -179,4 +203,5 @@ class EngineCore:
     def _end_reply(self, reply: pb.StepReply) -> pb.StepReply:
         reply.free_pages = self.running.unpromised_pages()
         reply.prefilling_rows = len(self.running.prefilling)
+        reply.is_step_launched = self._launched is not None
         return reply

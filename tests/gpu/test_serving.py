@@ -61,12 +61,12 @@ async def test_overlapped_steps_match_steps_that_wait(device, qwen3, monkeypatch
         call.overlap_scheduling = False
         return call
 
-    overlapped, _ = await serve(as_on_a_gpu=True)
+    overlapped, overlapped_health = await serve(as_on_a_gpu=True)
     monkeypatch.setattr(supervisor, "warmup_call", warmup_call_without_overlap)
     waiting, waiting_health = await serve(enforce_eager=True)
     for actual, expected in zip(overlapped, waiting, strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-3, rtol=0)
-    assert waiting_health.overlapped_steps == 0
+    assert waiting_health.overlapped_steps == 0 < overlapped_health.overlapped_steps
 
 
 def crowd_of(rows, request):

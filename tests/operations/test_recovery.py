@@ -26,14 +26,14 @@ if "trifocal_shard" in sys.orig_argv:
     if os.path.exists(os.path.join(os.path.dirname(__file__), "broken")):
         os._exit(7)
     from trifocal_shard.execution.model_runner import ModelRunner
-    def launch(self, plan, *rest, usual=ModelRunner.launch):
-        seeds = {sample.seed for sample in plan.samples() if sample.generated == 30}
+    def sample(self, forward, samples, slots, usual=ModelRunner.sample):
+        seeds = slots.settings["seed"][samples.slots[samples.generated == 30]]
         if 666 in seeds:
             raise MemoryError("out of memory")
         if 667 in seeds:
             os._exit(9)
-        return usual(self, plan, *rest)
-    ModelRunner.launch = launch
+        return usual(self, forward, samples, slots)
+    ModelRunner.sample = sample
 """
 
 

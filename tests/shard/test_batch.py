@@ -56,10 +56,13 @@ def test_rows_join_one_a_step_and_one_leaves(qwen, core, size):
 
 def test_concatenate_and_filter_work_along_the_rows():
     positions = np.arange(9).reshape(3, 3)
-    parts = [VlmBatch(list("abc")[part], np.arange(3)[part], positions[:, part]) for part in (slice(0, 1), slice(1, 3))]
+    numbers = np.arange(3)
+    halves = slice(0, 1), slice(1, 3)
+    parts = [VlmBatch(list("abc")[part], 10 + numbers[part], numbers[part], positions[:, part]) for part in halves]
     merged = VlmBatch.concatenate(parts)
     assert merged.position_ids.tolist() == positions.tolist()
     kept = merged.filter([2, 0])
+    assert kept.slots.tolist() == [12, 10]
     assert (kept.rows, kept.input_ids.tolist(), kept.position_ids.tolist()) == (
         ["c", "a"],
         [2, 0],

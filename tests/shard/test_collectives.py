@@ -16,6 +16,7 @@ pytest.importorskip("triton")
 
 from tests.support.engines import chat
 from tests.support.launches import META, note_launches
+from tests.support.meta_outputs import make_up_tokens
 from tests.support.pictures import picture
 from tests.support.prompts import build_prompt
 from tests.support.twins import TWINS
@@ -30,7 +31,7 @@ from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.params import Params
 from trifocal_router.scheduling.new_request import new_request
 from trifocal_shard.core import EngineCore
-from trifocal_shard.execution.model_runner import ModelRunner, StepOutput
+from trifocal_shard.execution.model_runner import ModelRunner
 
 PAGES = 128
 MAX_SLICES = 50  # for one prompt
@@ -59,12 +60,6 @@ class CollectiveLog(TorchDispatchMode):
     def run(self, replies):
         self.call += 1
         return list(replies)
-
-
-def make_up_tokens(monkeypatch):
-    """The meta device has no values for a commit to read."""
-    monkeypatch.setattr(StepOutput, "read_tokens", lambda output: [pb.Token(id=5) for _ in output.sampled.packed])
-    monkeypatch.setattr(StepOutput, "read_prompt_scores", lambda output: [])
 
 
 @pytest.fixture(autouse=True)

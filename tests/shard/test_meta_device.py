@@ -5,6 +5,7 @@ import torch
 
 from tests.support.engines import chat
 from tests.support.launches import META, note_launches
+from tests.support.meta_outputs import make_up_tokens
 from tests.support.pictures import picture
 from tests.support.prompts import build_prompt
 from tests.support.twins import TWINS
@@ -19,7 +20,7 @@ from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.params import Params
 from trifocal_router.scheduling.new_request import new_request
 from trifocal_shard.core import EngineCore
-from trifocal_shard.execution.model_runner import ModelRunner, StepOutput
+from trifocal_shard.execution.model_runner import ModelRunner
 
 
 @pytest.fixture
@@ -33,14 +34,7 @@ def test_the_model_runs_on_the_meta_device(launches, family, request, monkeypatc
 
     Only the commit may read, so it is given made-up values.
     """
-    outputs = []
-
-    def read_tokens(output):
-        outputs.append(output.sampled.packed)
-        return [pb.Token(id=5) for _ in output.sampled.packed]
-
-    monkeypatch.setattr(StepOutput, "read_tokens", read_tokens)
-    monkeypatch.setattr(StepOutput, "read_prompt_scores", lambda output: [])
+    outputs = make_up_tokens(monkeypatch)
     checkpoint = Checkpoint(request.getfixturevalue(family))
     model = ModelConfig(checkpoint).load(TritonKernels(META, torch.bfloat16))
     builder = PromptBuilder(checkpoint)
@@ -64,7 +58,8 @@ def test_the_model_runs_on_the_meta_device(launches, family, request, monkeypatc
     runner.capture_graphs(64)
     list(core.decode(pb.DecodeCall(steps=2)))
 
-    assert [(output.device, len(output)) for output in outputs] == [(META, 2)] + [(META, 4)] * 4
+    devices, lengths = zip(*outputs, strict=True)
+    assert set(devices) == {META} and sum(lengths) == 2 + 3 * 4 + 2 * (len(prompt) - 1)  # samples, and prompt scores
     logits = model.decoder.logits(torch.empty(3, model.decoder.config.hidden_size, dtype=torch.bfloat16, device=META))
     assert (logits.device, logits.shape) == (META, (3, model.decoder.config.vocab_size))
     assert {"attend", "rotate_and_cache", "rms_norm", "gated_silu"} < {kernel.__name__ for kernel, *_ in launches}

@@ -1,4 +1,7 @@
+import hashlib
 import math
+import random
+import struct
 from collections import Counter
 
 import numpy as np
@@ -14,10 +17,11 @@ from trifocal_router.generation import Generation
 from trifocal_router.intake.pieces import join_pieces
 from trifocal_router.params import Params
 from trifocal_router.scheduling.new_request import new_request
-from trifocal_shard.sampling import sampler
-from trifocal_shard.sampling.metadata import SamplingMetadata
-from trifocal_shard.sampling.penalties import add_biases
-from trifocal_shard.scheduling.plan import Sample
+from trifocal_shard.sampling.biases import add_biases
+from trifocal_shard.sampling.draw import SMALL_TOP_K, uniform
+from trifocal_shard.sampling.metadata import Samples, SamplingMetadata
+from trifocal_shard.sampling.output import SampledTokens
+from trifocal_shard.sampling.sampler import Sampler
 from trifocal_shard.scheduling.running import RunningRequests
 from trifocal_shard.state.group import RowGroup
 
@@ -96,20 +100,25 @@ def row_with(bans=None, **settings):
     return new_request(Generation(prompt, Params(max_tokens=9, **settings), TOKENIZER, [EOS], bans=bans), 0)
 
 
-def metadata_of(messages, generated=GENERATED, pending=None, draft=()):
-    running, samples = RunningRequests(pages=0, prefix_caching=False), []
-    for message in messages:
-        row = running.admit(RowGroup(message))
-        for token_id in generated:
-            running.append(row, token_id)
-        index = len(generated) + len(draft) + (pending is not None)
-        samples.append(Sample(row, len(samples), row.group.choices[0].seed, index, draft))
-    return SamplingMetadata.gather(samples, running.slots, pending)
+def samples_of(rows, drafts=None):
+    return Samples(rows, np.array([row.slot for row in rows]), np.arange(len(rows)), drafts)
+
+
+def metadata_of(messages, generated=GENERATED, draft=()):
+    running = RunningRequests(pages=0, prefix_caching=False)
+    rows = [running.admit(RowGroup(message)) for message in messages]
+    for row in rows:
+        row.generated += generated
+    drafts = dict.fromkeys(range(len(rows)), draft) if draft else None
+    return SamplingMetadata.gather(samples_of(rows, drafts), running.slots)
 
 
 def sample(logits, rows, kernels, **history):
-    output = sampler.sample(logits, metadata_of(rows, **history), kernels)
-    return output.packed if logits.is_meta else output.as_tokens()
+    output = Sampler(kernels).sample(logits, metadata_of(rows, **history))
+    if logits.is_meta:
+        return output.packed
+    tokens = SampledTokens(output.packed.numpy())
+    return [tokens.as_message(index) for index in range(len(rows))]
 
 
 def test_many_biases_are_added_as_one_vector_with_the_same_result():
@@ -119,8 +128,9 @@ def test_many_biases_are_added_as_one_vector_with_the_same_result():
     expected = logits.clone()
     for row, each in enumerate(biases):
         expected[row, list(each)] += torch.tensor(list(each.values()))
-    assert add_biases(logits, metadata) == [0, 1, 2] and torch.equal(logits, expected)
-    assert [each.row.group.dense_biases is not None for each in metadata.samples] == [True, False, True]
+    add_biases(logits, metadata)
+    assert torch.equal(logits, expected)
+    assert [row.group.dense_biases is not None for row in metadata.samples.rows] == [True, False, True]
 
 
 def random_logits(vocabulary, seed=0):
@@ -142,7 +152,7 @@ def kernels(request):
 def test_one_batch_of_all_settings_has_the_probabilities_of_transformers(kernels, seed):
     logits = random_logits(VOCABULARY, seed)
     batch = logits.repeat(len(CASES), 1)
-    sampler.process_logits(batch, metadata_of([row_with(**settings) for settings, _ in CASES.values()]), kernels)
+    sample(batch, [row_with(processed_logprobs=True, **settings) for settings, _ in CASES.values()], kernels)
     for case, ours in zip(CASES, batch.softmax(-1), strict=True):
         expected = expected_probabilities(case, logits)
         assert torch.equal(ours > 0, expected > 0), case
@@ -152,13 +162,11 @@ def test_one_batch_of_all_settings_has_the_probabilities_of_transformers(kernels
 @pytest.mark.parametrize("case", CASES)
 def test_draws_follow_the_distribution(case):
     draws, logits = 3000, random_logits(VOCABULARY)
-    running = RunningRequests(pages=0, prefix_caching=False)
-    row = running.admit(RowGroup(row_with(**CASES[case][0])))
-    for token_id in GENERATED:
-        running.append(row, token_id)
-    samples = [Sample(row, 0, seed, len(GENERATED), ()) for seed in range(draws)]
-    metadata = SamplingMetadata.gather(samples, running.slots, None)
-    output = sampler.sample(logits.repeat(draws, 1), metadata, tuned_kernels(CPU, torch.float32))
+    alone = metadata_of([row_with(**CASES[case][0])])
+    metadata = SamplingMetadata.gather(samples_of(alone.samples.rows * draws), alone.table)
+    metadata.settings["seed"] = np.arange(draws)
+    metadata.samples.drafts.update(dict.fromkeys(range(draws), ()))  # as a row has several samples only with a draft
+    output = Sampler(tuned_kernels(CPU, torch.float32)).sample(logits.repeat(draws, 1), metadata)
     counts = Counter(output.token_ids.tolist())
     for token_id, p in enumerate(expected_probabilities(case, logits).tolist()):
         assert abs(counts[token_id] - draws * p) <= 4.5 * math.sqrt(draws * p * (1 - p)) + (p > 0), token_id
@@ -174,13 +182,71 @@ def test_a_row_is_sampled_the_same_alone_at_a_real_vocabulary_size():
 
 
 @pytest.mark.parametrize("last", [4, 2, 60], ids=["generated before", "in the prompt", "new"])
-def test_a_token_that_is_pending_or_drafted_counts_as_if_the_row_had_it(kernels, last):
+def test_a_token_that_is_drafted_counts_as_if_the_row_had_it(kernels, last):
     rows = [row_with(seed=1, processed_logprobs=True, top_logprobs=3, **settings) for settings, _ in CASES.values()]
     logits = random_logits(VOCABULARY).repeat(len(CASES), 1)
     logits[:, [last, EOS]] += 5
     expected = sample(logits.clone(), rows, kernels, generated=[*GENERATED, last])
-    assert sample(logits.clone(), rows, kernels, pending=torch.full((len(CASES),), last)) == expected
     assert sample(logits.clone(), rows, kernels, draft=[last]) == expected
+
+
+@pytest.mark.parametrize("top_k", [1, 20, SMALL_TOP_K, SMALL_TOP_K + 1, 1000])
+def test_top_k_keeps_ties_and_draws_as_over_the_whole_vocabulary(kernels, top_k):
+    logits = torch.cat([random_logits(5000, seed) for seed in range(40)]).mul(4).round().div(4)  # with many ties
+    expected = logits
+    for processor in hf.TemperatureLogitsWarper(0.7), hf.TopKLogitsWarper(top_k):
+        expected = processor(HISTORY, expected)
+    assert ((expected > -math.inf).sum(-1) > top_k).any()
+
+    rows = [row_with(temperature=0.7, top_k=top_k, seed=seed, processed_logprobs=True) for seed in range(len(logits))]
+    tokens = sample(logits, rows, kernels)
+    assert torch.equal(logits > -math.inf, expected > -math.inf)
+    points = torch.tensor(uniform(np.arange(len(rows)), np.full(len(rows), len(GENERATED))))
+    passed = expected.double().softmax(-1).cumsum(-1) > points[:, None]
+    assert [token.id for token in tokens] == passed.int().argmax(-1).tolist()
+
+
+def test_a_draw_is_a_hash_of_its_seed_and_index():
+    """Users keep seeds, so the function must stay the same."""
+    pairs = [(0, 0), (1, 256), (2**64 - 1, 7), (2**53 + 1, 0)]
+    digests = [hashlib.blake2b(struct.pack("<2Q", *pair), digest_size=3).digest() for pair in pairs]
+    seeds, indexes = np.array(pairs, np.uint64).T
+    assert uniform(seeds, indexes).tolist() == [int.from_bytes(digest, "little") / 2**24 for digest in digests]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_penalty_counts_follow_rows_that_grow_fork_and_take_over_slots(kernels, seed):
+    rng = random.Random(seed)
+    running = RunningRequests(pages=0, prefix_caching=False)
+    sampler = Sampler(kernels)
+    settings = {"temperature": 0, "repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.2}
+    rows = []
+    for _ in range(60):
+        event = rng.random()
+        if event < 0.2 or not rows:
+            rows.append(running.admit(RowGroup(row_with(**settings))))
+            rows[-1].group.row_count += 1  # all have the same id, which must outlive them
+        elif event < 0.35:
+            rows.append(running.fork(rng.choice(rows)))
+        elif event < 0.5 and len(rows) > 1:
+            running.release(rows.pop(rng.randrange(len(rows))))
+        sampled = rng.sample(rows, rng.choice([len(rows), rng.randint(1, len(rows))]))
+        new_tokens = rng.choice([1, 1, 1, 3])
+        for row in sampled:
+            row.generated += rng.choices(range(8), k=new_tokens)
+
+        logits = random_logits(VOCABULARY).repeat(len(sampled), 1)
+        sampler.sample(logits, SamplingMetadata.gather(samples_of(sampled), running.slots))
+        for row, ours in zip(sampled, logits, strict=True):
+            history = torch.tensor([PROMPT + row.generated])
+            expected = hf.RepetitionPenaltyLogitsProcessor(1.3)(history, random_logits(VOCABULARY))
+            torch.testing.assert_close(ours, OpenAiPenalties(0.4, 0.2, row.generated)(history, expected)[0])
+
+
+def test_a_penalty_count_stops_at_its_limit_and_does_not_wrap(kernels):
+    logits = torch.zeros(1, VOCABULARY)
+    sample(logits, [row_with(temperature=0, frequency_penalty=1)], kernels, generated=[5] * 70_000)
+    assert logits[0, 5] == -32766
 
 
 def test_sampling_reads_nothing_back_from_the_device():
@@ -188,8 +254,7 @@ def test_sampling_reads_nothing_back_from_the_device():
     rows = [row_with(processed_logprobs=True, top_logprobs=2, **settings) for settings, _ in CASES.values()]
     rows.append(row_with(beam_width=1))
     logits = torch.empty(len(rows), VOCABULARY, device=meta)
-    pending = torch.empty(len(rows), dtype=torch.int64, device=meta)
-    assert sample(logits, rows, Kernels(meta, torch.float32), pending=pending).is_meta
+    assert sample(logits, rows, Kernels(meta, torch.float32)).is_meta
 
 
 def test_logprobs_are_raw_or_processed_as_the_dialect_says(kernels):

@@ -32,7 +32,7 @@ async def test_an_error_in_a_step_drops_its_requests_and_the_shard_goes_on(monke
         return service.Prefill(pb.PrefillCall(number=number, new_batch_id=1, requests=[request], idle_flops=1e9), None)
 
     with monkeypatch.context() as patch:
-        patch.setattr(simulation.runner, "launch", lambda *args: 1 / 0)
+        patch.setattr(simulation.runner, "forward", lambda *args: 1 / 0)
         failed = await prefill(0)
     assert (failed.suspects, failed.error) == ([0], "ZeroDivisionError: division by zero")
     assert failed.free_pages == simulation.info.pages

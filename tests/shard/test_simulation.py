@@ -332,7 +332,7 @@ def test_a_launched_step_outlives_a_filter_and_a_merge():
     ]:
         tokens += [token for reply in method(call) for token in getattr(reply, "tokens", [])]
         simulation.audit()
-    for number, length in enumerate([3, 12, 12]):
+    for number, length in enumerate([2, 12, 12]):
         (expected,) = alone(*requests[number])
         assert [token.id for token in tokens if token.request_id == number] == [id_ for id_, _, _ in expected[:length]]
     assert simulation.is_shard_empty()
@@ -344,9 +344,10 @@ def test_a_last_token_that_outlives_its_call_does_not_wait_for_an_idle_servers_s
     long = new_request(simulation.submit([text(1, 2000)], params(1)), 1)
     budgets = {"flops": 50 * TOKEN_FLOPS, "idle_flops": 1000 * TOKEN_FLOPS}
     list(simulation.shard.prefill(pb.PrefillCall(new_batch_id=1, requests=[ending], **budgets)))
-    list(simulation.shard.decode(pb.DecodeCall(batch_id=1, steps=1)))
+    list(simulation.shard.decode(pb.DecodeCall(batch_id=1, steps=2)))
     (reply,) = simulation.shard.prefill(pb.PrefillCall(batch_id=1, new_batch_id=2, requests=[long], **budgets))
     assert [token.finish for token in reply.tokens] == [pb.FINISH_LENGTH]
+    (reply,) = simulation.shard.decode(pb.DecodeCall(batch_id=1, steps=1))  # which reports that slice
     assert 0 < reply.prompt_flops < 100 * TOKEN_FLOPS
 
 

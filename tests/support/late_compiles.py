@@ -6,6 +6,7 @@ import torch
 
 from tests.support.engines import chat
 from tests.support.launches import META, note_launches
+from tests.support.meta_outputs import make_up_tokens
 from tests.support.pictures import picture
 from tests.support.prompts import build_prompt
 from trifocal_kernels.check import cases, run_case
@@ -22,7 +23,7 @@ from trifocal_router.params import Params
 from trifocal_router.scheduling.new_request import new_request
 from trifocal_shard.cache.page_pool import PAGE_SIZE
 from trifocal_shard.core import EngineCore
-from trifocal_shard.execution import model_runner
+from trifocal_shard.execution.model_runner import ModelRunner
 from trifocal_shard.startup.profile_run import time_steps
 
 PAGES = 2000
@@ -49,14 +50,14 @@ def find_late_compiles(folder, monkeypatch, int8=False):
     The warm-up is the least that any start runs: no graphs, and no search for the peak memory.
     """
     launches = note_launches(monkeypatch)
-    monkeypatch.setattr(model_runner, "download", _download_zeros)
+    make_up_tokens(monkeypatch)
     checkpoint = Checkpoint(folder)
     config = ModelConfig(checkpoint, int8=int8)
     kernels = TritonKernels(META, torch.bfloat16, SMALL_CARD)
     for case in cases(kernels, config.attention_shapes(PAGE_SIZE), int8):
         run_case(kernels, case)
     model = config.load(kernels)
-    runner = model_runner.ModelRunner(model.decoder, PAGES)
+    runner = ModelRunner(model.decoder, PAGES)
     time_steps(model, runner, PAGES, MAX_PAGES_PER_ROW * PAGE_SIZE)
     warm = list(launches)
 
@@ -64,10 +65,6 @@ def find_late_compiles(folder, monkeypatch, int8=False):
     core = EngineCore(runner, DataParallelEncoder(model.tower, ONE_RANK), PAGES, settings)
     _serve(core, runner, PromptBuilder(checkpoint), model.tower)
     return warm, list(launches)[len(warm) :]
-
-
-def _download_zeros(tensor):
-    return lambda: torch.zeros(tensor.shape, dtype=tensor.dtype)
 
 
 def _serve(core, runner, builder, tower):

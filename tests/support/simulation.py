@@ -23,6 +23,7 @@ from trifocal_router.scheduling.scheduler import Scheduler
 from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
 from trifocal_shard.core import EngineCore
 from trifocal_shard.execution.step_inputs import StepInputs
+from trifocal_shard.sampling.output import SampledTokens
 
 VOCABULARY, EOS, MARKER, POISON = 26, 0, 99, 666
 TOKEN_FLOPS = 1000
@@ -36,10 +37,15 @@ class PoisonError(Exception):
 
 @dataclass
 class ListedOutput:
-    tokens: list
+    tokens: list  # for each sample, its ids and its log-probabilities: the chosen token's, and then the likeliest
+    was_read: bool = False
 
     def read_tokens(self):
-        return self.tokens
+        self.was_read = True
+        packed = np.full((len(self.tokens), 2, 1 + VOCABULARY), -np.inf, np.float32)
+        for target, (ids, logprobs) in zip(packed, self.tokens, strict=True):
+            target[:, : len(ids)] = ids, logprobs
+        return SampledTokens(packed)
 
     def read_prompt_scores(self):
         return []
@@ -49,23 +55,28 @@ class HashingRunner:
     """For each token, its cache has the id, the three positions and the image embedding."""
 
     flops_per_token, flops_per_key, flops_per_scored_token = TOKEN_FLOPS, 0, 9 * TOKEN_FLOPS
+    device = torch.device("cpu")
 
     def __init__(self, pages):
         self.cache = np.zeros((pages, PAGE_SIZE, 5), np.int64)
-        self.most_prompt_tokens = self.steps_ahead = 0
+        self.most_prompt_tokens = self.steps = self.steps_ahead = 0
+        self.last_output = ListedOutput([], was_read=True)
         self.should_fail = lambda: False  # asked at every launch
 
-    def launch(self, plan, slots, images, previous):
+    def forward(self, plan, slots, images, previous):
         if self.should_fail():
             raise PoisonError
-        if not plan.chunks:
-            return ListedOutput([])
+        self.steps += 1
+        self.steps_ahead += not self.last_output.was_read
+        if not plan.has_tokens:
+            return None
         for copy in plan.page_copies:
             self.cache[copy.destination] = self.cache[copy.source]
         inputs = StepInputs.gather(plan, slots)
         if plan.pending_samples is not None:
-            inputs.input_ids[:] = [previous.tokens[index].id for index in plan.pending_samples]
-            self.steps_ahead += 1
+            for index, sample in enumerate(plan.pending_samples):
+                if sample >= 0:
+                    inputs.input_ids[index] = previous.tokens[sample][0][0]
         embeddings = np.zeros(len(inputs.input_ids), np.int64)
         parts = [images.embeddings(span)[tokens] for chunk in plan.prefills for span, tokens in chunk.image_parts()]
         if parts:
@@ -73,22 +84,22 @@ class HashingRunner:
         entries = np.column_stack([inputs.input_ids, inputs.position_ids.T, embeddings])
         self.cache.reshape(-1, 5)[inputs.slot_mapping] = entries
         self.most_prompt_tokens = max(self.most_prompt_tokens, sum(chunk.stop - chunk.start for chunk in plan.prefills))
+        return inputs.with_a_row_for_each_token()
 
-        by_token = inputs.with_a_row_for_each_token()
-        return ListedOutput([self.sample(sample, by_token) for sample in plan.samples()])
+    def sample(self, by_token, samples, slots):
+        seeds = slots.settings["seed"][samples.slots]
+        columns = zip(samples.rows, samples.logits_indexes, seeds, samples.generated, strict=True)
+        self.last_output = ListedOutput([self.choose(by_token, *sample) for sample in columns])
+        return self.last_output
 
-    def sample(self, sample, by_token):
-        if sample.seed == POISON and sample.generated == 4:
+    def choose(self, by_token, row, logits_index, seed, generated):
+        if seed == POISON and generated == 4:
             raise PoisonError
-        pages = by_token.page_table[sample.logits_index]
-        history = self.cache[pages].reshape(-1, 5)[: by_token.key_counts[sample.logits_index]]
-        rng = random.Random(hashlib.sha256(history.tobytes() + f"{sample.seed} {sample.generated}".encode()).digest())
-        group = sample.row.group
-        ids = rng.sample(range(VOCABULARY), max(1, group.beam_candidates))
+        history = self.cache[by_token.page_table[logits_index]].reshape(-1, 5)[: by_token.key_counts[logits_index]]
+        rng = random.Random(hashlib.sha256(history.tobytes() + f"{seed} {generated}".encode()).digest())
+        ids = rng.sample(range(VOCABULARY), max(1, row.group.beam_candidates))
         logprobs = sorted((-rng.random() for _ in ids), reverse=True)
-        if group.beam_width:
-            return pb.Token(id=ids[0], logprob=logprobs[0], top_ids=ids, top_logprobs=logprobs)
-        return pb.Token(id=ids[0], logprob=logprobs[0])
+        return ids[:1] + ids, logprobs[:1] + logprobs
 
     def synchronize(self):
         pass
@@ -152,6 +163,7 @@ class Simulation:
             max_total_tokens=pages * PAGE_SIZE,
             page_size=PAGE_SIZE,
             pages=pages,
+            overlap_scheduling=overlap_scheduling,
             decode_step_seconds=0.01,
             prompt_flops_per_second=FLOPS_PER_SECOND / 10,  # a poor first guess, for the router to correct
         )
@@ -217,11 +229,13 @@ class Simulation:
         assert references == {page: count for page, count in enumerate(pool.ref_counts) if count}
         assert sorted([*references, *pool.free_list, *pool.evictable]) == list(range(pool.size))
 
+        pending = self.shard._pending
         cached = set(pool.page_by_key.values())
         assert set(pool.evictable) == cached - set(references)
         for row in rows:
             pages = running.kv_cache.pages(row)
-            assert len(pages) <= pages_for(len(row))
+            drafted = pending.rows.count(row) - 1 if pending and row in pending.rows else 0
+            assert len(pages) <= pages_for(len(row) + drafted)
             assert cached.isdisjoint(pages[row.computed // PAGE_SIZE :])
             stored = self.runner.cache[pages].reshape(-1, 5)[: row.computed]
             assert np.array_equal(stored[:, 0], row.token_ids(0, row.computed))

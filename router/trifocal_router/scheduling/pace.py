@@ -18,6 +18,8 @@ class Pace:
 
     def __init__(self, shard: pb.ShardInfo, max_stall_seconds: float) -> None:
         self._max_stall_seconds = max_stall_seconds
+        # Under overlap scheduling a newcomer finds two slices on the device.
+        self._idle_seconds = _IDLE_SLICE_SECONDS / 2 if shard.overlap_scheduling else _IDLE_SLICE_SECONDS
         self._one_row_seconds = shard.decode_step_seconds
         self._decode_seconds = shard.decode_step_seconds
         self._decode_rows = 1.0
@@ -65,7 +67,7 @@ class Pace:
     @property
     def idle_flops(self) -> float:
         """The prompt work of a step while no row is running."""
-        return max(self._flops_in(_IDLE_SLICE_SECONDS), self.flops())
+        return max(self._flops_in(self._idle_seconds), self.flops())
 
     @property
     def _seconds_per_row(self) -> float:

@@ -196,8 +196,11 @@ class Scheduler:
             return True
         if self.quarantine:
             return False  # a failure can be blamed on a call only if it is the only one
-        if self._last_reply.prefilling_rows and not any(each.has_started for each in self.running.values()):
-            return False  # while nothing decodes, slices are long, and a newcomer should not wait for a queued one too
+        if self._last_reply.prefilling_rows:  # so slices are full, and a newcomer should wait for as few as may be
+            if self._last_reply.is_step_launched:
+                return False  # the device has the next one queued already
+            if not any(each.has_started for each in self.running.values()):
+                return False  # while nothing decodes, they are so long that the round trip costs little
         return len(self._in_flight) == 1 and self._in_flight[0].steps_left <= self._in_flight[0].lead_steps
 
     # The queue.
@@ -251,7 +254,7 @@ class Scheduler:
         others = [generation for request_id, generation in self.running.items() if request_id != on_trial]
         row_limit, rows = share_step(others, self._pace.quick_rows)
         call = _CallInFlight(lead_steps=self._pace.lead_steps(rows))
-        # A Decode may leave a step on the device, whose failure would be blamed on the suspect's next.
+        # Only a Prefill can be synchronous. The failure of a step left on the device would be blamed on the suspect.
         if has_admitted or self.quarantine or self._has_prompt_work():
             prefill = pb.PrefillCall(batch_id=_RUNNING_BATCH, rows_per_caller=row_limit)
             if on_trial is not None:
@@ -287,7 +290,8 @@ class Scheduler:
 
     def _only_awaits_upload(self) -> bool:
         """Return whether steps would be empty until an upload ends. A suspect's go on, so that it can be blamed."""
-        if self.quarantine or self._last_reply.prompt_flops or not self._last_reply.wanted_images:
+        reply = self._last_reply
+        if self.quarantine or reply.prompt_flops or reply.is_step_launched or not reply.wanted_images:
             return False
         if self.pixels.awaiting_uploads().isdisjoint(self.running) or self.pixels.ready_for(self.running):
             return False
@@ -303,6 +307,7 @@ class Scheduler:
             call.pages = admission.pages
 
         prefill.new_batch_id = _JOINING_BATCH
+        prefill.synchronous = bool(self.quarantine)
         prefill.flops = self._pace.flops(is_shared=bool(prefill.rows_per_caller))
         has_two_batches = self.quarantine.on_trial is not None and len(self.running) > 1  # so the other one waits
         joins_other_prompts = call.has_new_requests and self._last_reply.prefilling_rows > 0

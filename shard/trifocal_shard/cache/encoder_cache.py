@@ -1,7 +1,7 @@
 """The encoder cache: the images of prefilling rows on their way from pixels to embeddings, and earlier ones."""
 
 import math
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
+from trifocal_kernels.timestamp import Timestamp
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.state.group import EncodingTime, ImageSpan
 
@@ -23,7 +24,7 @@ class EncoderJob:
     flops_left: float
     is_end_planned: bool = False
     progress: Generator[None, None, list[Tensor]] | None = None  # from its first launch on
-    seconds_since_start: Callable[[], float] | None = None
+    started: Timestamp | None = None
 
 
 @dataclass(eq=False)

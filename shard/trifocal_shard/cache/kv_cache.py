@@ -16,7 +16,7 @@ class PageCopy(NamedTuple):
 class KvCacheManager:
     """Owns the rows' page tables. It handles page numbers only: the keys and values are the `ModelRunner`'s.
 
-    A row writes only to pages that no other row uses, and only pages full of committed tokens enter the prefix cache.
+    A row writes only to pages that no other row uses, and only pages full of kept tokens enter the prefix cache.
     """
 
     def __init__(self, pool: PagePool, slots: SlotTable, prefix_caching: bool) -> None:
@@ -42,6 +42,7 @@ class KvCacheManager:
                 copies.append(PageCopy(page, own))
         while row.page_count * PAGE_SIZE < stop:
             self._append_page(row, self.pool.allocate())
+        row.reserved = row.page_count * PAGE_SIZE
 
     def commit(self, row: Row, stop: int) -> None:
         """Note that the row is computed up to `stop`, and put the pages that this filled in the prefix cache."""
@@ -49,6 +50,15 @@ class KvCacheManager:
             for index in range(row.computed // PAGE_SIZE, stop // PAGE_SIZE):
                 self.pool.add_to_prefix_cache(self._page(row, index), prefix_key(row, index))
         row.computed = stop
+
+    def commit_one_token(self, rows: list[Row]) -> None:
+        """Do that for the next token of each row, which seldom fills a page."""
+        for row in rows:
+            stop = row.computed + 1
+            if stop % PAGE_SIZE:
+                row.computed = stop
+            else:
+                self.commit(row, stop)
 
     def next_prefix_key(self, row: Row) -> bytes | None:
         """Return the key of the page that the row fills next, or None if no cached page could stand in for it.
@@ -74,6 +84,7 @@ class KvCacheManager:
 
     def fork(self, parent: Row) -> None:
         """Count the references of a new row that has copied the parent's page table."""
+        parent.reserved = 0
         for page in self.pages(parent):
             self.pool.share(page)
 
@@ -92,6 +103,7 @@ class KvCacheManager:
         row.page_count += 1
 
     def _truncate(self, row: Row, page_count: int) -> None:
+        row.reserved = min(row.reserved, page_count * PAGE_SIZE)
         # Last page first: it will be evicted first, and is useless without those before it.
         while row.page_count > page_count:
             row.page_count -= 1

@@ -2,7 +2,7 @@
 
 import math
 
-from trifocal_kernels.transfer import record_event
+from trifocal_kernels.timestamp import Timestamp
 from trifocal_models.vision.budget import Budget
 from trifocal_models.vision.data_parallel import DataParallelEncoder
 from trifocal_shard.cache.encoder_cache import EncoderCache, EncoderJob
@@ -31,14 +31,14 @@ class EncoderRunner:
 
     def _run(self, job: EncoderJob, flops: float) -> None:
         self._budget.left = flops
-        if job.progress is None or job.seconds_since_start is None:
+        if job.progress is None or job.started is None:
             pixels = [image.pixels for image in job.images if image.pixels is not None]
             job.progress = self._encoder.encode(pixels, self._budget)
-            job.seconds_since_start = record_event(self._encoder.device)
+            job.started = Timestamp(self._encoder.device)
         try:
             while self._budget.left > 0:
                 next(job.progress)
         except StopIteration as ended:
-            time = EncodingTime(job.seconds_since_start, record_event(self._encoder.device))
+            time = EncodingTime(job.started, Timestamp(self._encoder.device))
             for image, embeddings in zip(job.images, ended.value, strict=True):
                 self._cache.store(image, embeddings, time)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trifocal_kernels.operands import AttentionMetadata
 from trifocal_models.layers.decoder import ForwardBatch
-from trifocal_shard.cache.page_pool import PAGE_SIZE
+from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
 from trifocal_shard.scheduling.plan import StepPlan
 from trifocal_shard.state.slots import SlotTable
 
@@ -28,16 +28,21 @@ class StepInputs(NamedTuple):
 
     @classmethod
     def gather(cls, plan: StepPlan, slots: SlotTable) -> "StepInputs":
-        chunks = plan.chunks
-        starts = np.array([chunk.start for chunk in chunks])
-        stops = np.array([chunk.stop for chunk in chunks])
-        query_starts = np.zeros(len(chunks) + 1, np.int32)
-        query_starts[1:] = (stops - starts).cumsum()
-        table_width = max(chunk.row.page_count for chunk in chunks)
-        page_table = slots.page_table[[chunk.row.slot for chunk in chunks], :table_width]
+        batch = plan.batch
+        prefill_slots = [chunk.row.slot for chunk in plan.prefills]
+        row_slots = np.concatenate([batch.slots, prefill_slots]) if prefill_slots else batch.slots
+        starts = np.array([row.computed for row in batch.rows] + [chunk.start for chunk in plan.prefills])
+        counts = np.ones_like(starts)
+        counts[len(batch) :] = [chunk.stop - chunk.start for chunk in plan.prefills]
+        for index, draft in plan.drafts.items():
+            counts[index] += len(draft)
+        stops = starts + counts
+        query_starts = np.zeros(len(starts) + 1, np.int32)
+        query_starts[1:] = counts.cumsum()
+        page_table = slots.page_table[row_slots, : pages_for(int(stops.max()))]
 
         # For each token: its row in the step, its place in that row's chunk, and its place in that row's pages.
-        owners = np.arange(len(chunks)).repeat(stops - starts)
+        owners = np.arange(len(starts)).repeat(counts)
         offsets = np.arange(len(owners)) - query_starts[owners]
         page_indexes, places_in_page = np.divmod(starts[owners] + offsets, PAGE_SIZE)
         slot_mapping = page_table[owners, page_indexes] * PAGE_SIZE + places_in_page
@@ -45,16 +50,15 @@ class StepInputs(NamedTuple):
         # Running rows go on from the tokens and positions in their batch.
         input_ids = np.empty(len(owners), np.int32)
         position_ids = np.empty((3, len(owners)), np.int32)
-        running = slice(0, query_starts[len(plan.decodes)])
-        input_ids[running] = plan.batch.input_ids[owners[running]]
-        position_ids[:, running] = plan.batch.position_ids[:, owners[running]] + offsets[running]
-        for index, chunk in enumerate(plan.decodes):
-            if chunk.draft:
-                input_ids[query_starts[index] + 1 : query_starts[index + 1]] = chunk.draft
+        running = slice(0, query_starts[len(batch)])
+        input_ids[running] = batch.input_ids.take(owners[running])
+        position_ids[:, running] = batch.position_ids.take(owners[running], axis=1) + offsets[running]
+        for index, draft in plan.drafts.items():
+            input_ids[query_starts[index] + 1 : query_starts[index + 1]] = draft
 
         # Prefilling rows read theirs from the prompt.
         image_tokens = [_NO_TOKENS]
-        for index, chunk in enumerate(plan.prefills, len(plan.decodes)):
+        for index, chunk in enumerate(plan.prefills, len(batch)):
             own = slice(query_starts[index], query_starts[index + 1])
             input_ids[own] = chunk.row.token_ids(chunk.start, chunk.stop)
             position_ids[:, own] = chunk.row.position_ids(chunk.start, chunk.stop)
@@ -100,14 +104,6 @@ class StepInputs(NamedTuple):
             key_counts=self.key_counts[owners] - later_in_row,
             page_table=self.page_table[owners],
         )
-
-    def padded(self, tokens: int, spare_page: int) -> "StepInputs":
-        """Add padding rows to a step of one-token rows, until it has that many tokens."""
-        padded = StepInputs.padding(tokens, self.page_table.shape[1], spare_page)
-        for own, target in zip(self, padded, strict=True):
-            corner = tuple(slice(size) for size in own.shape)
-            target[corner] = own
-        return padded
 
     def layout(self) -> dict[str, slice]:
         """Return where each array stands in `packed()`."""

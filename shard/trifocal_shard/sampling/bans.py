@@ -6,35 +6,21 @@ import numpy as np
 from torch import Tensor
 
 from trifocal_shard.sampling.metadata import SamplingMetadata, upload_for
-from trifocal_shard.scheduling.plan import Sample
-from trifocal_shard.state.bad_words import Ending
 from trifocal_shard.state.group import RowGroup
 
 NO_TOKEN_LEFT = "`allowed_token_ids` and `bad_words` rule out every token that the rest of the request allows"
 
 
-def apply_bans(logits: Tensor, metadata: SamplingMetadata) -> list[int]:
-    """Work in place on [samples, vocabulary] logits, and return the indexes of the samples that have bans."""
-    banning = metadata.having("has_bans").tolist()
-    pending = metadata.pending_token_ids
-    owners: list[int] = []
-    endings: list[Ending] = []
-    for index in banning:
-        sample = metadata.samples[index]
-        logits[index].masked_fill_(_always_banned(sample.row.group, logits), -math.inf)
-        own_endings = _open_endings(sample, is_newest_pending=pending is not None)
-        owners += [index] * len(own_endings)
-        endings += own_endings
-    if not endings:
-        return banning
-
-    rows = upload_for(logits, owners, np.int64)
-    previous_ids, banned_ids = upload_for(logits, endings, np.int64).unbind(1)
-    biases = logits.new_full((len(endings),), -math.inf)
-    if pending is not None:  # only the device can tell which of the endings have begun
-        biases.masked_fill_(pending[rows] != previous_ids, 0)
-    logits.index_put_((rows, banned_ids), biases, accumulate=True)
-    return banning
+def apply_bans(logits: Tensor, metadata: SamplingMetadata) -> None:
+    """Work in place on [samples, vocabulary] logits."""
+    entries = []
+    for index, row in metadata.rows_having("has_bans"):
+        logits[index].masked_fill_(_always_banned(row.group, logits), -math.inf)
+        bad_words = row.group.bad_words
+        recent = [*row.generated[-bad_words.longest_head :], *metadata.samples.drafts.get(index, ())]
+        entries += [(index, token_id) for token_id in bad_words.endings_after(recent)]
+    if entries:
+        logits[upload_for(logits, entries, np.int64).unbind(1)] -= math.inf
 
 
 def _always_banned(group: RowGroup, logits: Tensor) -> Tensor:  # [vocabulary], bool
@@ -44,14 +30,3 @@ def _always_banned(group: RowGroup, logits: Tensor) -> Tensor:  # [vocabulary], 
         is_banned[group.bad_words.single_ids] = True
         group.banned_mask = upload_for(logits, is_banned, bool)
     return group.banned_mask
-
-
-def _open_endings(sample: Sample, is_newest_pending: bool) -> list[Ending]:
-    """Return the endings that a sample may complete: their first token is its row's newest, or may turn out to be."""
-    bad_words = sample.row.group.bad_words
-    recent = [*sample.row.generated[-bad_words.longest_head - 1 :], *sample.draft]
-    if is_newest_pending:
-        return bad_words.endings_after(recent)
-    if not recent:
-        return []
-    return [ending for ending in bad_words.endings_after(recent[:-1]) if ending.previous_id == recent[-1]]

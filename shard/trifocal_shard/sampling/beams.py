@@ -76,7 +76,7 @@ def _best_first(rows: list[Row], samples: list[pb.Token]) -> list[_Candidate]:
 
 def _token_of(candidate: _Candidate, length: int) -> pb.Token:
     group = candidate.parent.group
-    shown = group.sampling.top_logprobs
+    shown = group.top_logprobs
     return pb.Token(
         request_id=group.id,
         id=candidate.token_id,
@@ -89,7 +89,7 @@ def _token_of(candidate: _Candidate, length: int) -> pb.Token:
 
 def _continued(candidate: _Candidate, token: pb.Token, running: RunningRequests) -> Row:
     beam = running.fork(candidate.parent)
-    running.append(beam, token.id)
+    beam.append(token.id)
     beam.beam_tokens.append(token)
     beam.beam_logprob = candidate.total_logprob
     return beam

@@ -1,12 +1,12 @@
 """Structured output: compiles grammars, and masks the tokens that they forbid."""
 
-import math
 from collections.abc import Iterable
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
+from trifocal_kernels.reference import Kernels
 from trifocal_proto import generate_pb2 as pb
 from trifocal_proto.grammars import compile_grammar, grammar_error
 from trifocal_shard.sampling.metadata import SamplingMetadata, upload_for
@@ -42,17 +42,10 @@ class CompiledGrammars:
             self._matchers.pop(grammar_id, None)
 
 
-def apply_grammar_masks(logits: Tensor, metadata: SamplingMetadata) -> list[int]:
-    """Rule out, in place, the tokens that each sample's grammar forbids. Return the indexes of those with one."""
-    constrained = []
-    masks = []
-    for index, sample in enumerate(metadata.samples):
-        if sample.row.matcher:
-            constrained.append(index)
-            masks.append(sample.row.matcher.compute_bitmask())
+def apply_grammar_masks(logits: Tensor, metadata: SamplingMetadata, kernels: Kernels) -> None:
+    """Rule out, in place, the tokens that each sample's grammar forbids. The masks travel as a bit for each token."""
+    constrained = metadata.rows_having("has_grammar")
     if constrained:
-        allowed_bits = np.frombuffer(b"".join(masks), np.uint8).reshape(len(masks), -1)
-        forbidden = np.unpackbits(~allowed_bits, axis=1, count=logits.shape[1], bitorder="little").view(bool)
-        rows = upload_for(logits, constrained, np.int64)
-        logits[rows] = logits[rows].masked_fill_(upload_for(logits, forbidden, bool), -math.inf)
-    return constrained
+        masks = bytearray().join(row.matcher.compute_bitmask() for _, row in constrained if row.matcher)
+        allowed = upload_for(logits, np.frombuffer(masks, np.uint8).reshape(len(constrained), -1), np.uint8)
+        kernels.mask_logits(logits, upload_for(logits, [index for index, _ in constrained], np.int32), allowed)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -25,14 +26,20 @@ class SamplerOutput:
     packed: Tensor  # [samples, ids and log-probabilities, 1 + likeliest]
 
     @classmethod
-    def empty(cls, samples: int, likeliest: int, device: torch.device) -> "SamplerOutput":
-        return cls(torch.full((samples, 2, 1 + likeliest), -math.inf, device=device))
+    def empty(cls, device: torch.device) -> "SamplerOutput":
+        return cls(torch.empty(0, 2, 1, device=device))
+
+    @classmethod
+    def of_chosen(cls, token_ids: Tensor, logprobs: Tensor, likeliest: int) -> "SamplerOutput":
+        """Score [samples] tokens under [samples, vocabulary] log-probabilities, and leave room for the likeliest."""
+        chosen = token_ids[:, None]
+        packed = torch.stack([chosen.float(), logprobs.gather(-1, chosen)], dim=1)
+        return cls(functional.pad(packed, (0, likeliest), value=-math.inf) if likeliest else packed)
 
     @classmethod
     def of_given(cls, token_ids: Tensor, logprobs: Tensor, likeliest: int) -> "SamplerOutput":
-        """Score [samples] tokens that were given and not chosen, under [samples, vocabulary] log-probabilities."""
-        output = cls.empty(len(token_ids), likeliest, logprobs.device)
-        output.set_chosen(token_ids, logprobs.gather(-1, token_ids[:, None])[:, 0])
+        """Score tokens that were given and not chosen, each with as many of the likeliest."""
+        output = cls.of_chosen(token_ids, logprobs, likeliest)
         if likeliest:
             top = logprobs.topk(likeliest)
             output.set_likeliest(slice(None), top.indices, top.values)
@@ -50,10 +57,6 @@ class SamplerOutput:
     def token_ids(self) -> Tensor:  # [samples], int64
         return self.packed[:, _IDS, _CHOSEN].to(torch.int64)
 
-    def set_chosen(self, token_ids: Tensor, logprobs: Tensor) -> None:  # both [samples]
-        self.packed[:, _IDS, _CHOSEN] = token_ids
-        self.packed[:, _LOGPROBS, _CHOSEN] = logprobs
-
     def set_likeliest(self, samples: Tensor | slice, token_ids: Tensor, logprobs: Tensor) -> None:  # both [samples, k]
         self.packed[samples, :, 1 : 1 + token_ids.shape[1]] = torch.stack([token_ids.float(), logprobs], dim=1)
 
@@ -61,14 +64,23 @@ class SamplerOutput:
         """Read an output that is on the host: int32 ids and float32 log-probabilities, [samples, 1 + likeliest]."""
         return self.packed[:, _IDS].int().numpy().tobytes(), self.packed[:, _LOGPROBS].numpy().tobytes()
 
-    def as_tokens(self) -> list[pb.Token]:
-        """Read an output that is on the host."""
-        tokens = []
-        for (token_id, *top_ids), (logprob, *top_logprobs) in self.packed.tolist():
-            token = pb.Token(id=int(token_id), logprob=logprob)
-            if top_ids:
-                count = sum(value > -math.inf for value in top_logprobs)
-                token.top_ids.extend(map(int, top_ids[:count]))
-                token.top_logprobs.extend(top_logprobs[:count])
-            tokens.append(token)
-        return tokens
+
+class SampledTokens:
+    """A `SamplerOutput` that has reached the host, as lists."""
+
+    def __init__(self, packed: np.ndarray) -> None:
+        self._packed = packed
+        self.ids: list[int] = packed[:, _IDS, _CHOSEN].astype(np.int64).tolist()
+        self.logprobs: list[float] = packed[:, _LOGPROBS, _CHOSEN].tolist()
+
+    def add_likeliest(self, index: int, token: pb.Token) -> None:
+        """Write a sample's likeliest tokens into a message."""
+        top_ids, top_logprobs = self._packed[index, :, 1:].tolist()
+        count = sum(value > -math.inf for value in top_logprobs)
+        token.top_ids.extend(map(int, top_ids[:count]))
+        token.top_logprobs.extend(top_logprobs[:count])
+
+    def as_message(self, index: int) -> pb.Token:
+        token = pb.Token(id=self.ids[index], logprob=self.logprobs[index])
+        self.add_likeliest(index, token)
+        return token

@@ -1,101 +1,111 @@
-"""Changes the logits of single tokens: `logit_bias`, `min_new_tokens`, and the three penalties.
+"""The repetition, frequency and presence penalties, from counts of tokens that stay on the device."""
 
-Each function works in place on [samples, vocabulary] logits, and returns the indexes of the samples that it changed.
-"""
-
-import math
+from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trifocal_shard.sampling.metadata import SamplingMetadata, upload_for, within_float32
-from trifocal_shard.scheduling.plan import Sample
+from trifocal_kernels.reference import Kernels
+from trifocal_shard.sampling.metadata import Samples, SamplingMetadata, upload_for, within_float32
 from trifocal_shard.state.group import RowGroup
-from trifocal_shard.state.token_counts import TokenCounts
+from trifocal_shard.state.row import Row
+from trifocal_shard.state.slots import NOT_COUNTED, SlotTable
 
-_MAX_SCATTERED_BIASES = 1024  # of a request. More are added as one vector, whose cost does not grow with their number.
+_HIGHEST_TALLY = torch.iinfo(torch.int16).max  # at which counting stops
 
 
-def add_biases(logits: Tensor, metadata: SamplingMetadata) -> list[int]:
-    biased = metadata.having("bias_count").tolist()
-    scattered = []
-    for index in biased:
-        group = metadata.samples[index].row.group
-        if len(group.biases) > _MAX_SCATTERED_BIASES:
-            logits[index].add_(_dense_biases(group, logits))
+class Penalties:
+    """Owns a table with a tally for each slot and token: 0 if the row lacks the token, and otherwise 1 + its count.
+
+    The repetition penalty applies to the prompt's tokens too. The other two count only generated tokens, unless the
+    dialect says. The table is brought up to date when a row is sampled, which as a rule adds just its newest token.
+    """
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._tallies = torch.empty(0, 0)  # [slots, vocabulary], int16
+
+    def apply(self, logits: Tensor, metadata: SamplingMetadata) -> None:
+        """Work in place on [samples, vocabulary] logits."""
+        penalized = metadata.having("has_penalty")
+        if len(penalized) == 0:
+            return
+        samples = metadata.samples.select(penalized.tolist())
+        self._make_room(logits, metadata.table, int(samples.slots.max()) + 1)
+        if samples.drafts:
+            rows = list(dict.fromkeys(samples.rows))
+            slots = np.array([row.slot for row in rows])
+            self._count(rows, slots, np.array([len(row.generated) for row in rows]), metadata.table)
+            tallies = self._with_drafts(samples)
+            tally_rows = np.arange(len(samples))
         else:
-            scattered.append(index)
-    if scattered:
-        groups = [metadata.samples[index].row.group for index in scattered]
-        owners, token_ids = _entries(logits, scattered, [group.biased_token_ids for group in groups])
-        logits[owners, token_ids] += upload_for(logits, np.concatenate([group.biases for group in groups]))
-    return biased
+            self._count(samples.rows, samples.slots, samples.generated, metadata.table)
+            tallies = self._tallies
+            tally_rows = samples.slots
+
+        settings = metadata.settings.take(penalized)
+        penalties = np.empty((len(samples), 3), np.float32)
+        penalties[:, 0] = np.where(settings["repetition_penalty"], within_float32(settings["repetition_penalty"]), 1)
+        penalties[:, 1] = settings["frequency_penalty"]
+        penalties[:, 2] = settings["presence_penalty"]
+        pairs = upload_for(logits, np.column_stack([penalized, tally_rows]), np.int32)
+        self._kernels.penalize(logits, tallies, pairs, upload_for(logits, penalties))
+
+    def _make_room(self, logits: Tensor, table: SlotTable, slot_count: int) -> None:
+        """Grow the table if it has fewer slots. Its rows are then counted anew, so that there are never two tables."""
+        if len(self._tallies) < slot_count:
+            self._tallies = torch.empty(0, 0)
+            shape = 1 << (slot_count - 1).bit_length(), logits.shape[1]
+            self._tallies = torch.empty(shape, dtype=torch.int16, device=logits.device)
+            table.counted[:] = NOT_COUNTED
+
+    def _count(self, rows: list[Row], slots: np.ndarray, generated: np.ndarray, table: SlotTable) -> None:
+        """Bring the tallies of distinct rows, which have generated so many tokens, up to date."""
+        counted = table.counted[slots]
+        is_new = counted == NOT_COUNTED
+        if is_new.any():
+            self._count_prompts([rows[index] for index in np.flatnonzero(is_new)])
+            counted[is_new] = 0
+
+        vocab_size = self._tallies.shape[1]
+        if (generated - counted == 1).all():
+            places = slots * vocab_size + [row.generated[-1] for row in rows]
+            _add(self._tallies, places, np.ones_like(places))
+        else:
+            uncounted = [row.generated[start:] for row, start in zip(rows, counted.tolist(), strict=True)]
+            _add_runs(self._tallies, slots, uncounted)
+        table.counted[slots] = generated
+
+    def _count_prompts(self, rows: list[Row]) -> None:
+        """Start the tallies of rows anew. The rows of a request differ only in what they generate."""
+        slots_by_group: dict[RowGroup, list[int]] = {}
+        for row in rows:
+            slots_by_group.setdefault(row.group, []).append(row.slot)
+        for group, slots in slots_by_group.items():
+            token_ids, counts = group.prompt_counts
+            tallies = self._tallies.new_zeros(self._tallies.shape[1])
+            _add(tallies, token_ids, counts)
+            self._tallies[upload_for(tallies, slots, np.int64)] = tallies
+
+    def _with_drafts(self, samples: Samples) -> Tensor:  # [samples, vocabulary]
+        """Count the drafted tokens before each sample in a copy, so that a rejected one leaves no trace."""
+        tallies = self._tallies[upload_for(self._tallies, samples.slots, np.int64)]
+        _add_runs(tallies, np.array(list(samples.drafts)), list(samples.drafts.values()))
+        return tallies
 
 
-def _dense_biases(group: RowGroup, logits: Tensor) -> Tensor:  # [vocabulary]
-    if group.dense_biases is None:
-        biases = np.zeros(logits.shape[1], np.float32)
-        biases[group.biased_token_ids] = group.biases
-        group.dense_biases = upload_for(logits, biases)
-    return group.dense_biases
+def _add_runs(tallies: Tensor, rows: np.ndarray, runs: Sequence[Sequence[int]]) -> None:
+    """Count a run of tokens, of any length, in each of these rows of the tallies."""
+    token_ids = np.fromiter(chain.from_iterable(runs), np.int64)
+    if len(token_ids):
+        places = rows.repeat([len(run) for run in runs]) * tallies.shape[1] + token_ids
+        _add(tallies, *np.unique(places, return_counts=True))
 
 
-def forbid_early_stops(logits: Tensor, metadata: SamplingMetadata) -> list[int]:
-    early = []
-    stop_token_ids = []
-    for index in metadata.having("min_new_tokens").tolist():
-        sample = metadata.samples[index]
-        if sample.generated < sample.row.group.min_new_tokens:
-            early.append(index)
-            stop_token_ids.append(list(sample.row.group.stop_token_ids))
-    if early:
-        owners, token_ids = _entries(logits, early, stop_token_ids)
-        logits[owners, token_ids] -= math.inf
-    return early
-
-
-def apply_penalties(logits: Tensor, metadata: SamplingMetadata) -> list[int]:
-    """The repetition penalty counts the prompt too. The other two count generated tokens, unless the dialect says."""
-    penalized = list(metadata.token_counts)
-    if not penalized:
-        return []
-    tables = [_with_draft(metadata.token_counts[index], metadata.samples[index]) for index in penalized]
-    owners, token_ids = _entries(logits, penalized, [table.token_ids for table in tables])
-    counts = upload_for(logits, np.concatenate([table.counts for table in tables]))
-
-    pending = metadata.pending_token_ids
-    if pending is not None:
-        # Each pending token gets a new entry. If it has one already, both get the same count, and write the same.
-        new_owners = upload_for(logits, penalized, np.int64)
-        is_pending = token_ids == pending[owners]
-        new_counts = counts.new_ones(len(logits)).index_add_(0, owners, counts * is_pending)[new_owners]
-        owners = torch.cat([owners, new_owners])
-        token_ids = torch.cat([token_ids, pending[new_owners]])
-        counts = torch.cat([counts + is_pending, new_counts])
-
-    settings = metadata.settings
-    repetition = np.where(settings["repetition_penalty"] > 0, within_float32(settings["repetition_penalty"]), 1)
-    penalties = upload_for(logits, [repetition, settings["frequency_penalty"], settings["presence_penalty"]])
-    repetition_penalty, frequency_penalty, presence_penalty = penalties[:, owners]
-
-    values = logits[owners, token_ids]
-    values = torch.where(values > 0, values / repetition_penalty, values * repetition_penalty)
-    logits[owners, token_ids] = values - counts * frequency_penalty - counts.sign() * presence_penalty
-    return penalized
-
-
-def _with_draft(counts: TokenCounts, sample: Sample) -> TokenCounts:
-    """Count the drafted tokens before a sample in a copy, so that a rejected one leaves no trace."""
-    if not sample.draft:
-        return counts
-    counts = counts.copy()
-    for token_id in sample.draft:
-        counts.add(token_id)
-    return counts
-
-
-def _entries(logits: Tensor, samples: list[int], token_ids: list) -> tuple[Tensor, Tensor]:
-    """Given some token ids for each of some samples, return the row and the column in `logits` of every one."""
-    owners = np.repeat(samples, [len(ids) for ids in token_ids])
-    return upload_for(logits, owners, np.int64), upload_for(logits, np.concatenate(token_ids), np.int64)
+def _add(tallies: Tensor, places: np.ndarray, counts: np.ndarray) -> None:
+    """Add counts at distinct places in the flattened tallies."""
+    index, added = upload_for(tallies, np.stack([places, counts]), np.int64)
+    flat = tallies.view(-1)
+    flat[index] = (flat[index].clamp_(min=1) + added).clamp_(max=_HIGHEST_TALLY).to(torch.int16)

@@ -1,6 +1,6 @@
 """Reshapes the distribution that a token is drawn from: temperature, top-k, top-p, min-p and typical-p.
 
-A warper takes [samples, vocabulary] logits, which it may overwrite, and its setting for each sample.
+A warper works in place on [samples, candidates] logits, given its setting for each sample.
 """
 
 import math
@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from trifocal_kernels.reference import Kernels
-from trifocal_shard.sampling.metadata import SamplingMetadata, upload_for, within_float32
+from trifocal_shard.sampling.metadata import upload_for, within_float32
 
 
 def _temperature(logits: Tensor, temperature: Tensor, kernels: Kernels) -> Tensor:
-    return (logits - logits.amax(-1, keepdim=True)) / temperature[:, None]
+    return logits.sub_(logits.amax(-1, keepdim=True)).div_(temperature[:, None])
 
 
 def _top_k(logits: Tensor, k: Tensor, kernels: Kernels) -> Tensor:
@@ -49,17 +49,15 @@ def _keep_best(logits: Tensor, kernels: Kernels, scores: Tensor, weights: Tensor
 _WARPERS = {"temperature": _temperature, "top_k": _top_k, "top_p": _top_p, "min_p": _min_p, "typical_p": _typical_p}
 
 
-def apply_warpers(logits: Tensor, metadata: SamplingMetadata, kernels: Kernels) -> list[int]:
-    """Warp the logits of the samples that are not greedy, in place, and return the indexes of those that changed."""
-    drawn = metadata.having("temperature")
-    if len(drawn) == 0:
-        return []
-    changed = []
-    for name, warp in _WARPERS.items():
-        settings = metadata.settings[name][drawn]
-        is_on = settings != (1 if name == "temperature" else 0)
-        if is_on.any():
-            index = upload_for(logits, drawn[is_on], np.int64)
-            logits[index] = warp(logits[index], upload_for(logits, within_float32(settings[is_on])), kernels)
-            changed += drawn[is_on].tolist()
-    return changed
+def warp(logits: Tensor, settings: np.ndarray, kernels: Kernels) -> None:
+    """Warp the logits of samples that are not greedy, in place, each by its own settings."""
+    for name, warper in _WARPERS.items():
+        (samples,) = (settings[name] != (1 if name == "temperature" else 0)).nonzero()
+        if len(samples) == 0:
+            continue
+        values = upload_for(logits, within_float32(settings[name][samples]))
+        if len(samples) == len(logits):
+            warper(logits, values, kernels)
+        else:
+            index = upload_for(logits, samples, np.int64)
+            logits[index] = warper(logits[index], values, kernels)

@@ -1,14 +1,14 @@
-"""Commits a step: moves its rows past the tokens that they keep, and writes those into the reply."""
+"""Commits a step: gives its rows the tokens that it has chosen, and writes those into the reply."""
 
 import math
-from collections.abc import Iterator
-from itertools import groupby, islice
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.sampling.bans import NO_TOKEN_LEFT
 from trifocal_shard.sampling.beams import report_beams, step_beams
-from trifocal_shard.sampling.output import SamplerOutput
-from trifocal_shard.scheduling.plan import Chunk, StepPlan
+from trifocal_shard.sampling.output import SampledTokens, SamplerOutput
+from trifocal_shard.scheduling.advance import Advance
 from trifocal_shard.scheduling.running import RunningRequests
 from trifocal_shard.state.batch import Successors
 from trifocal_shard.state.group import RowGroup
@@ -18,149 +18,125 @@ from trifocal_shard.state.row import Row
 class StepCommit:
     """The commit of one step. It skips the rows that were released after the launch, whose slots others may have."""
 
-    def __init__(self, running: RunningRequests, reply: pb.StepReply) -> None:
+    def __init__(self, running: RunningRequests, tokens: SampledTokens, reply: pb.StepReply) -> None:
         self._running = running
-        self._kv_cache = running.kv_cache
+        self._tokens = tokens
         self._reply = reply
+        self._add_token = reply.tokens.add
+        self._successors: dict[Row, Successors] = {}
+        self._kept_drafts: Counter[Row] = Counter()  # how many tokens, for each row that brought a draft
         self._failed: set[RowGroup] = set()
 
-    def run(self, plan: StepPlan, sampled: list[pb.Token]) -> list[Row]:
-        """Take a token for each of the plan's samples. Return the prefilling rows that can now join a batch."""
-        tokens = iter(sampled)
-        successors = self._commit_decodes(plan.decodes, tokens)
+    def run(self, step: Advance) -> None:
+        for group in step.prompts_done:
+            if group.row_count:
+                self._report_prompt(group)
+
+        samples = step.samples
+        drafts = samples.drafts
+        beam_samples: defaultdict[RowGroup, list[int]] = defaultdict(list)
+        for index, row in enumerate(samples.rows):
+            if row.is_released:
+                continue
+            if row.group.beam_width:
+                beam_samples[row.group].append(index)
+            elif index not in drafts or self._keep_draft(row, drafts[index]):
+                self._extend(row, index)
+        for indexes in beam_samples.values():
+            self._extend_beams([samples.rows[index] for index in indexes], indexes)
+        for row, kept in self._kept_drafts.items():
+            if not row.is_released:
+                self._running.kv_cache.trim(row)
+                self._successors[row] = Successors([row], kept)
+
         for batch_id, batch in self._running.batches.items():
             if batch:
-                self._running.batches[batch_id] = batch.advance(successors)
-
-        joining = []
-        for chunk in plan.prefills:
-            joining += self._commit_prefill(chunk, list(islice(tokens, chunk.sample_count)))
+                self._running.batches[batch_id] = batch.commit(self._successors)
         if self._failed:
             self._running.drop(lambda row: row.group in self._failed)  # as the router may admit them again
-        return [row for row in joining if not row.is_released]
-
-    def _commit_decodes(self, chunks: list[Chunk], tokens: Iterator[pb.Token]) -> dict[Row, Successors]:
-        successors = {}
-        for group, of_group in groupby(chunks, key=lambda chunk: chunk.row.group):
-            if group.beam_width:
-                successors.update(self._commit_beams(list(of_group), tokens))
-                continue
-            for chunk in of_group:
-                own_tokens = list(islice(tokens, chunk.sample_count))
-                if not chunk.row.is_released:
-                    successors[chunk.row] = self._commit_decode(chunk, own_tokens)
-        return successors
-
-    def _commit_decode(self, chunk: Chunk, tokens: list[pb.Token]) -> Successors:
-        """Keep the samples while they equal the draft, and the first that differs: the output of having no draft."""
-        row = chunk.row
-        kept = 0
-        for token in tokens:
-            kept += 1
-            self._kv_cache.commit(row, chunk.start + kept)
-            if not self._extend(row, token):
-                return Successors([], kept)
-            if kept <= len(chunk.draft) and token.id != chunk.draft[kept - 1]:
-                self._kv_cache.trim(row)
-                break
-        return Successors([row], kept)
-
-    def _commit_beams(self, chunks: list[Chunk], tokens: Iterator[pb.Token]) -> dict[Row, Successors]:
-        """All of a request's beams stand at the same position, so the new ones take the place of the first."""
-        rows = [chunk.row for chunk in chunks]
-        for chunk in chunks:
-            self._kv_cache.commit(chunk.row, chunk.stop)
-        beams = self._extend_beams(rows, list(islice(tokens, len(rows))))
-        successors = dict.fromkeys(rows, Successors([], new_tokens=1))
-        successors[rows[0]] = Successors(beams, new_tokens=1)
-        return successors
-
-    def _commit_prefill(self, chunk: Chunk, tokens: list[pb.Token]) -> list[Row]:
-        row = chunk.row
-        self._kv_cache.commit(row, chunk.stop)
-        if row.computed < len(row):
-            return []
-        self._running.prefilling.remove(row)
-
-        rows = [row]
-        if not row.group.is_prompt_done:
-            self._report_prompt(row.group)
-            if row.group.beam_width:
-                return self._extend_beams(rows, tokens)
-            rows = self._fork_choices(row)
-
-        joining = []
-        for sampled_row, token in zip(rows, tokens, strict=True):
-            if self._extend(sampled_row, token):
-                joining.append(sampled_row)
-        return joining
 
     def _report_prompt(self, group: RowGroup) -> None:
         done = self._reply.prompts_done.add(request_id=group.id, cached_tokens=group.cached_tokens)
         if group.prompt_scores:
             done.scored_ids, done.scored_logprobs = SamplerOutput.concatenate(group.prompt_scores).as_bytes()
+            group.prompt_scores = []
         if group.encoding_times:
             done.images_encoded = len(group.encoding_times)
-            done.vision_ended_ago = min(time.seconds_since_end() for time in group.encoding_times)
-            done.vision_began_ago = max(time.seconds_since_start() for time in group.encoding_times)
-        group.is_prompt_done = True
-        group.scores_prompt = False
-        group.prompt_scores = []
+            done.vision_ended_ago = min(time.end.seconds_ago() for time in group.encoding_times)
+            done.vision_began_ago = max(time.start.seconds_ago() for time in group.encoding_times)
 
-    def _fork_choices(self, first: Row) -> list[Row]:
-        """Make a row for each choice, and return the new choices' rows. Resumed ones wait again, to catch up."""
-        choices = first.group.choices
-        rows = [first] + [self._running.fork(first) for _ in range(len(choices) - 1)]
-        for row, (index, choice) in zip(rows, choices.items(), strict=True):
-            row.choice = index
-            for token_id in choice.generated:
-                self._running.append(row, token_id)
-        self._running.prefilling += [row for row in rows if row.generated]
-        return [row for row in rows if not row.generated]
+    def _keep_draft(self, row: Row, draft: Sequence[int]) -> bool:
+        """Return whether the row has chosen just these drafted tokens, so that the sample after them holds.
 
-    def _extend(self, row: Row, token: pb.Token) -> bool:
-        """Give a row a token, and return whether it goes on. A row that does not is released."""
-        if failure := _grammar_failure(row):
-            self._fail([row], failure, grammar_gave_up=True)
+        A row so keeps its samples while they equal its draft, and the first that differs: the output of having none.
+        """
+        kept = self._kept_drafts.setdefault(row, 0)
+        if kept < len(draft) - 1 or row.generated[-1] != draft[-1]:
             return False
-        if math.isnan(token.logprob):
-            self._fail([row], "the logits are not finite; try another --dtype")
-            return False
-        if token.logprob == -math.inf:
-            self._fail([row], NO_TOKEN_LEFT, is_requests_fault=True)
-            return False
+        self._kept_drafts[row] += 1
+        self._running.kv_cache.commit(row, len(row))
+        return True
 
-        self._running.append(row, token.id)
-        token.request_id = row.group.id
-        token.choice = row.choice
-        token.finish = row.group.finish_after(token.id, len(row.generated))
-        self._reply.tokens.append(token)
-        if token.finish:
-            self._running.release(row)
-        return not token.finish
+    def _extend(self, row: Row, index: int) -> None:
+        """Give a row the token of a sample, and release the row if that ends it. This runs for every token."""
+        tokens = self._tokens
+        token_id = tokens.ids[index]
+        logprob = tokens.logprobs[index]
+        if not math.isfinite(logprob) or (row.matcher and row.matcher.is_error()):
+            self._fail([row], _failure_of(row, logprob))
+            return
 
-    def _extend_beams(self, rows: list[Row], tokens: list[pb.Token]) -> list[Row]:
-        """Return the beams that replace these. When there are none, the search has ended and is reported."""
+        row.append(token_id)
+        group = row.group
+        token = self._add_token()  # its keyword arguments are slower
+        token.request_id = group.id
+        token.id = token_id
+        token.logprob = logprob
+        if row.choice:
+            token.choice = row.choice
+        if group.top_logprobs:
+            tokens.add_likeliest(index, token)
+        if finish := group.finish_after(token_id, len(row.generated)):
+            token.finish = finish
+            self._release(row)
+
+    def _extend_beams(self, rows: list[Row], indexes: list[int]) -> None:
+        """Replace a request's beams with new ones. When there are none, the search has ended and is reported."""
+        group = rows[0].group
         for row in rows:
-            if failure := _grammar_failure(row):
-                self._fail(rows, failure, grammar_gave_up=True)
-                return []
-        beams = step_beams(rows, tokens, self._running)
+            if row.matcher and row.matcher.is_error():
+                self._fail(rows, _grammar_failure(row.matcher.get_error()))
+                return
+        beams = step_beams(rows, [self._tokens.as_message(index) for index in indexes], self._running)
+        # All the beams stand at the same position, so the new ones take the place of the first.
+        self._successors |= dict.fromkeys(rows, Successors([]))
+        self._successors[rows[0]] = Successors(beams)
         if beams:
-            self._reply.beam_lengths[beams[0].group.id] = len(beams[0].generated)
+            self._reply.beam_lengths[group.id] = len(beams[0].generated)
         else:
-            report_beams(rows[0].group, self._reply)
-        return beams
+            report_beams(group, self._reply)
 
-    def _fail(self, rows: list[Row], message: str, **cause: bool) -> None:
-        self._reply.failures.add(request_id=rows[0].group.id, message=message, **cause)
+    def _fail(self, rows: list[Row], failure: pb.StepReply.Failure) -> None:
+        failure.request_id = rows[0].group.id
+        self._reply.failures.append(failure)
         self._failed.add(rows[0].group)
         for row in rows:
-            self._running.release(row)
+            self._release(row)
+
+    def _release(self, row: Row) -> None:
+        self._running.release(row)
+        self._successors[row] = Successors([])
 
 
-def _grammar_failure(row: Row) -> str:
-    """Return why the row's grammar cannot go on, or an empty string."""
+def _failure_of(row: Row, logprob: float) -> pb.StepReply.Failure:
+    """Return why a row cannot take a token that has this log-probability."""
     if row.matcher and row.matcher.is_error():
-        return f"the grammar gave up, as it is too complex: {row.matcher.get_error()[:200]}"
-    return ""
+        return _grammar_failure(row.matcher.get_error())
+    if logprob == -math.inf:
+        return pb.StepReply.Failure(message=NO_TOKEN_LEFT, is_requests_fault=True)
+    return pb.StepReply.Failure(message="the logits are not finite; try another --dtype")
+
+
+def _grammar_failure(error: str) -> pb.StepReply.Failure:
+    message = f"the grammar gave up, as it is too complex: {error[:200]}"
+    return pb.StepReply.Failure(message=message, grammar_gave_up=True)

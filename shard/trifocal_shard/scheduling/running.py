@@ -45,14 +45,6 @@ class RunningRequests:
         self._register(child)
         return child
 
-    def append(self, row: Row, token_id: int) -> None:
-        """Give a row its next token, which its penalties and its grammar see from then on."""
-        row.generated.append(token_id)
-        if row.slot in self.slots.token_counts:
-            self.slots.token_counts[row.slot].add(token_id)
-        if row.matcher:
-            row.matcher.consume_token(token_id)
-
     def release(self, row: Row) -> None:
         """Free a row's pages and slot. The caller takes it out of its batch."""
         self.kv_cache.release(row)
@@ -75,9 +67,12 @@ class RunningRequests:
 
     def unpromised_pages(self) -> int:
         """Return the free pages less those that the rows are about to take. The result may be negative."""
-        for_prefilling = sum(pages_for(len(row) + 1) - row.page_count for row in self.prefilling)
         for_running = sum(len(batch) for batch in self.batches.values())
-        return self.kv_cache.pool.free - for_prefilling - for_running
+        return self.kv_cache.pool.free - self.pages_for_prefilling() - for_running
+
+    def pages_for_prefilling(self) -> int:
+        """Return the pages that the prefilling rows take until each has a token more."""
+        return sum(pages_for(len(row) + 1) - row.page_count for row in self.prefilling)
 
     def _register(self, row: Row) -> None:
         self.rows[row.slot] = row

@@ -1,15 +1,18 @@
 """Plans each step: which tokens it computes, on which pages, and who is preempted when there are too few."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+
+import numpy as np
 
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.cache.kv_cache import PageCopy
-from trifocal_shard.cache.page_pool import PAGE_SIZE, OutOfPagesError, pages_for
+from trifocal_shard.cache.page_pool import PAGE_SIZE, OutOfPagesError
+from trifocal_shard.sampling.metadata import Samples
 from trifocal_shard.scheduling.plan import Chunk, StepPlan
 from trifocal_shard.scheduling.prefill import PrefillSlice
 from trifocal_shard.scheduling.row_turns import rows_in_turn
 from trifocal_shard.scheduling.running import RunningRequests
+from trifocal_shard.state.batch import VlmBatch
 from trifocal_shard.state.group import RowGroup
 from trifocal_shard.state.row import Row
 
@@ -22,6 +25,9 @@ class StepScheduler:
 
     Requests get pages in the order of their order keys, and are preempted in the reverse order. So the first in
     the order is never preempted, and always ends.
+
+    Under overlap scheduling a step is planned while the samples of the one before are `pending`. A row that turns out
+    to have met a stop token has then had one forward pass too many.
     """
 
     def __init__(self, running: RunningRequests, drafter: Drafter | None = None) -> None:
@@ -31,61 +37,46 @@ class StepScheduler:
         self._drafter = drafter
         self._shared_steps = 0
 
-    def rows_to_decode(self, batch_id: int, rows_per_caller: int) -> list[Row]:
-        """Return the batch's rows whose turn the next step is, in their order. That is all, if there is no limit."""
+    def can_plan_ahead(self, batch_id: int) -> bool:
+        """Return whether the next step should be planned before the last one is committed."""
         rows = self._running.batch(batch_id).rows
-        if not rows_per_caller:
-            return rows
-        self._shared_steps += 1
-        in_turn = rows_in_turn(rows, rows_per_caller, self._shared_steps)
-        return [row for row in rows if row in in_turn]
-
-    def plan(self, batch_id: int, rows: list[Row], prefill: PrefillSlice, reply: pb.StepReply) -> StepPlan:
-        """Plan a step for rows of a batch and a slice of prompt work. Preemptions are noted in `reply`."""
-        decodes = [_next_token_of(row, row.computed) for row in rows]
-        page_copies = self._reserve_or_preempt(decodes + prefill.chunks, reply)
-        decodes = [chunk for chunk in decodes if not chunk.row.is_released]
-        prefills = [chunk for chunk in prefill.chunks if not chunk.row.is_released]
         if self._drafter:
-            decodes = [self._with_draft(chunk, self._drafter) for chunk in decodes]
+            return False  # it guesses from the newest token
+        if rows and all(row.group.beam_width for row in rows):
+            return False  # they would all sit the step out
+        # Nobody is preempted for pages that the commit may free.
+        spare_pages = self._kv_cache.pool.free - self._running.pages_for_prefilling()
+        return len(rows) <= spare_pages or len(_lacking_a_page(rows)) <= spare_pages
+
+    def rows_to_decode(self, batch_id: int, rows_per_caller: int, pending: Samples | None) -> VlmBatch:
+        """Return the rows of a batch that can go on now, and whose turn it is if there is a limit for each caller."""
         batch = self._running.batch(batch_id)
-        if len(decodes) < len(batch):
-            decoded = {chunk.row for chunk in decodes}
-            batch = batch.filter([index for index, row in enumerate(batch.rows) if row in decoded])
+        if pending and (held_back := self._held_back(pending)):
+            batch = batch.filter([index for index, row in enumerate(batch.rows) if row not in held_back])
+        if rows_per_caller:
+            self._shared_steps += 1
+            in_turn = rows_in_turn(batch.rows, rows_per_caller, self._shared_steps)
+            batch = batch.filter([index for index, row in enumerate(batch.rows) if row in in_turn])
+        return batch
+
+    def plan(
+        self, batch_id: int, batch: VlmBatch, prefill: PrefillSlice, pending: Samples | None, reply: pb.StepReply
+    ) -> StepPlan:
+        """Plan a step for rows of a batch and a slice of prompt work. Preemptions are noted in `reply`."""
+        next_tokens = [Chunk(row, row.computed, row.computed + 1) for row in _lacking_a_page(batch.rows)]
+        row_count = len(self._running.rows)
+        page_copies = self._reserve_or_preempt(next_tokens + prefill.chunks, reply)
+        if len(self._running.rows) < row_count:
+            batch = batch.filter([index for index, row in enumerate(batch.rows) if not row.is_released])
         return StepPlan(
+            batch_id=batch_id,
             batch=batch,
-            decodes=decodes,
-            prefills=prefills,
+            drafts=self._drafts(batch.rows, self._drafter) if self._drafter else {},
+            pending_samples=pending.index_by_slot(self._running.slots)[batch.slots] if pending else None,
+            prefills=[chunk for chunk in prefill.chunks if not chunk.row.is_released],
             page_copies=page_copies,
             encoder_work=prefill.encoder_work,
             prefill_flops=prefill.decoder_flops,
-        )
-
-    def plan_ahead(self, batch_id: int, launched: StepPlan) -> StepPlan | None:
-        """Overlap scheduling: plan the decode step after one that is launched but not committed, if that is possible.
-
-        A row that turns out to have met a stop token has then had one step too many. Nobody is preempted for that.
-        """
-        if launched.prefills:
-            return None  # only the commit tells where these rows will stand
-        if self._drafter:
-            return None  # it guesses from the newest token, which the host does not have yet
-        batch = self._running.batch(batch_id)
-        sample_by_row = {chunk.row: index for index, chunk in enumerate(launched.decodes)}
-        if any(row not in sample_by_row or _is_steered_by_host(row) for row in batch.rows):
-            return None
-
-        batch = batch.filter([index for index, row in enumerate(batch.rows) if row.tokens_left > 1])
-        decodes = [_next_token_of(row, row.computed + 1) for row in batch.rows]
-        new_pages = sum(pages_for(chunk.stop) - chunk.row.page_count for chunk in decodes)
-        if not decodes or new_pages > self._kv_cache.pool.free:
-            return None
-        for chunk in decodes:
-            self._kv_cache.reserve(chunk.row, chunk.stop, copies=[])  # the launched step has made its last page its own
-        return StepPlan(
-            replace(batch, position_ids=batch.position_ids + 1),
-            decodes,
-            pending_samples=[sample_by_row[row] for row in batch.rows],
         )
 
     def preempt(self, request_ids: Iterable[int], reply: pb.StepReply) -> None:
@@ -95,6 +86,13 @@ class StepScheduler:
             reply.preempted.extend(sorted(group.id for group in groups))
             self.preemptions += len(groups)
             self._running.drop(lambda row: row.group in groups)
+
+    def _held_back(self, pending: Samples) -> set[Row]:
+        """Return the rows that cannot go on from a pending token: it is their last, or the host chooses their beams."""
+        settings = self._running.slots.settings
+        is_last = pending.generated + 1 >= settings["max_new_tokens"][pending.slots]
+        is_beam = settings["beam_candidates"][pending.slots] > 0
+        return {pending.rows[index] for index in np.flatnonzero(is_last | is_beam).tolist()}
 
     def _reserve_or_preempt(self, chunks: list[Chunk], reply: pb.StepReply) -> list[PageCopy]:
         """Reserve pages for the chunks, preempting when they run out. Return the pages to copy before the step."""
@@ -121,22 +119,19 @@ class StepScheduler:
             self.preempt([last.id], reply)
         return last
 
-    def _with_draft(self, chunk: Chunk, drafter: Drafter) -> Chunk:
-        """Add as much of a draft as the row could keep and the free pages hold. Nobody is preempted for it."""
-        row = chunk.row
-        if _is_steered_by_host(row):
-            return chunk
-        room = (row.page_count + self._kv_cache.pool.free) * PAGE_SIZE - chunk.stop
-        draft = drafter(row)[: min(room, row.tokens_left - 1)]
-        stop = chunk.stop + len(draft)
-        self._kv_cache.reserve(row, stop, copies=[])
-        return chunk._replace(stop=stop, draft=draft)
+    def _drafts(self, rows: list[Row], drafter: Drafter) -> dict[int, Sequence[int]]:
+        """Give each row as much of a draft as it could keep and the free pages hold. Nobody is preempted for it."""
+        drafts = {}
+        for index, row in enumerate(rows):
+            if row.group.beam_width or row.matcher:
+                continue  # they need each token on the host before they know how to sample the next
+            room = (row.page_count + self._kv_cache.pool.free) * PAGE_SIZE - len(row)
+            if draft := drafter(row)[: min(room, row.tokens_left - 1)]:
+                self._kv_cache.reserve(row, len(row) + len(draft), copies=[])
+                drafts[index] = draft
+        return drafts
 
 
-def _next_token_of(row: Row, start: int) -> Chunk:
-    return Chunk(row, start, start + 1, choices=(row.choice,))
-
-
-def _is_steered_by_host(row: Row) -> bool:
-    """Beams and grammars need each token on the host before they know how to sample the next."""
-    return bool(row.group.beam_width or row.matcher)
+def _lacking_a_page(rows: list[Row]) -> list[Row]:
+    """Return the running rows whose next token needs a new page, or may need a copy of a shared one."""
+    return [row for row in rows if row.reserved <= row.computed]

@@ -166,11 +166,11 @@ class ShardService(ShardServicer):
 
 
 def _timed(replies: Iterator[Reply]) -> Iterator[Reply]:
-    """Write into each reply how long it took."""
+    """Write into each reply how long it took, unless it has the device's own time."""
     started = time.perf_counter()
     for reply in replies:
         now = time.perf_counter()
-        reply.seconds = now - started
+        reply.seconds = reply.seconds or now - started
         started = now
         yield reply
 

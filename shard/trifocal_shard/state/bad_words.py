@@ -2,14 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
-
-
-class Ending(NamedTuple):
-    """The last two tokens of a bad word."""
-
-    previous_id: int
-    banned_id: int
 
 
 class BadWords:
@@ -17,17 +9,17 @@ class BadWords:
 
     def __init__(self, words: Iterable[Sequence[int]]) -> None:
         self.single_ids: list[int] = []  # the words of one token, which are banned everywhere
-        self._endings_by_head: defaultdict[tuple[int, ...], list[Ending]] = defaultdict(list)
+        self._endings_by_head: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         for word in words:
             if len(word) == 1:
                 self.single_ids.append(word[0])
             else:
-                self._endings_by_head[tuple(word[:-2])].append(Ending(*word[-2:]))
+                self._endings_by_head[tuple(word[:-1])].append(word[-1])
         self._head_lengths = {len(head) for head in self._endings_by_head}
-        self.longest_head = max(self._head_lengths, default=0)
+        self.longest_head = max(self._head_lengths, default=1)
 
-    def endings_after(self, token_ids: Sequence[int]) -> list[Ending]:
-        """Return the pairs of tokens that would complete a bad word if they followed these."""
+    def endings_after(self, token_ids: Sequence[int]) -> list[int]:
+        """Return the tokens that would complete a bad word if they followed these."""
         endings = []
         for length in self._head_lengths:
             if length <= len(token_ids):

@@ -10,17 +10,21 @@ from trifocal_shard.state.row import Row
 
 
 class Successors(NamedTuple):
-    """What a step made of a running row."""
+    """What a commit made of a running row, if it did more than give it one token."""
 
     rows: Sequence[Row]  # itself if it goes on, none if it has ended, or new beams
-    new_tokens: int
+    drafted_tokens: int = 0  # that it kept
 
 
 @dataclass(frozen=True)
 class VlmBatch:
-    """Running rows, each with its newest token and that token's position. The next step starts from these."""
+    """Running rows, each with its newest token and that token's position. The next step starts from these.
+
+    The position of a pending token is known at once. Its id is stale until the commit.
+    """
 
     rows: list[Row]
+    slots: np.ndarray  # [n]
     input_ids: np.ndarray  # [n]
     position_ids: np.ndarray  # M-RoPE, [3, n] for every family: time, height and width, all equal in plain text
 
@@ -31,40 +35,57 @@ class VlmBatch:
         return len(self.rows)
 
     @classmethod
-    def from_rows(cls, rows: Sequence[Row] = ()) -> "VlmBatch":
+    def joining(cls, rows: Sequence[Row] = ()) -> "VlmBatch":
+        """Return a batch of rows whose prompts have just been launched, and whose next tokens are pending."""
         position_ids = np.empty((3, len(rows)), np.int32)
         for index, row in enumerate(rows):
-            position_ids[:, index : index + 1] = row.position_ids(len(row) - 1, len(row))
-        return cls(list(rows), _newest_tokens(rows), position_ids)
+            position_ids[:, index : index + 1] = row.position_ids(len(row), len(row) + 1)
+        return cls(list(rows), _slots_of(rows), np.zeros(len(rows), np.int32), position_ids)
 
     @classmethod
     def concatenate(cls, batches: Sequence["VlmBatch"]) -> "VlmBatch":
         return cls(
             [row for batch in batches for row in batch.rows],
+            np.concatenate([batch.slots for batch in batches]),
             np.concatenate([batch.input_ids for batch in batches]),
             np.concatenate([batch.position_ids for batch in batches], axis=1),
         )
 
     def filter(self, kept: list[int]) -> "VlmBatch":
-        return VlmBatch([self.rows[index] for index in kept], self.input_ids[kept], self.position_ids[:, kept])
+        if len(kept) == len(self.rows) and kept == sorted(kept):
+            return self
+        indexes = np.array(kept, np.intp)
+        rows = [self.rows[index] for index in kept]
+        return VlmBatch(rows, self.slots[indexes], self.input_ids[indexes], self.position_ids[:, indexes])
 
-    def advance(self, successors: Mapping[Row, Successors]) -> "VlmBatch":
-        """Return the batch after a step. Rows that were not in the step stay as they are."""
+    def advance(self, has_stepped: np.ndarray) -> "VlmBatch":  # [n], bool
+        """Return the batch after a step's launch, which gives a pending token to each row that was in it."""
+        return VlmBatch(self.rows, self.slots, self.input_ids, self.position_ids + has_stepped)
+
+    def commit(self, successors: Mapping[Row, Successors]) -> "VlmBatch":
+        """Return the batch once its rows have been given their pending tokens."""
+        if not successors:
+            return VlmBatch(self.rows, self.slots, _newest_tokens(self.rows), self.position_ids)
         rows: list[Row] = []
         origins: list[int] = []
-        new_tokens: list[int] = []
+        position_ids = self.position_ids.copy()
         for index, row in enumerate(self.rows):
-            after = successors.get(row) or Successors([row], new_tokens=0)
-            for successor in after.rows:
-                rows.append(successor)
+            if after := successors.get(row):
+                rows += after.rows
+                origins += [index] * len(after.rows)
+                position_ids[:, index] += after.drafted_tokens
+            else:
+                rows.append(row)
                 origins.append(index)
-                new_tokens.append(after.new_tokens)
-        position_ids = self.position_ids[:, origins] + np.array(new_tokens, np.int32)
-        return VlmBatch(rows, _newest_tokens(rows), position_ids)
+        return VlmBatch(rows, _slots_of(rows), _newest_tokens(rows), position_ids[:, origins])
+
+
+def _slots_of(rows: Sequence[Row]) -> np.ndarray:
+    return np.array([row.slot for row in rows], np.intp)
 
 
 def _newest_tokens(rows: Sequence[Row]) -> np.ndarray:
     return np.array([row.generated[-1] for row in rows], np.int32)
 
 
-EMPTY_BATCH = VlmBatch.from_rows()
+EMPTY_BATCH = VlmBatch.joining()

@@ -1,12 +1,13 @@
 """A request as the shard holds it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from trifocal_kernels.timestamp import Timestamp
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.sampling.output import SamplerOutput
 from trifocal_shard.state.bad_words import BadWords
@@ -22,10 +23,10 @@ class ImageSpan:
 
 
 class EncodingTime(NamedTuple):
-    """When the vision tower worked on an image. Calling a field waits until the device has got that far."""
+    """When the vision tower worked on an image."""
 
-    seconds_since_start: Callable[[], float]
-    seconds_since_end: Callable[[], float]
+    start: Timestamp
+    end: Timestamp
 
 
 class OpenChoice(NamedTuple):
@@ -62,6 +63,10 @@ class RowGroup:
         # A part of a message keeps the whole call in memory, pixels included, so this one is copied.
         self.sampling = pb.Sampling()
         self.sampling.CopyFrom(message.sampling)
+        sampling = self.sampling
+        self.top_logprobs = sampling.top_logprobs
+        self.has_penalty = bool(sampling.repetition_penalty or sampling.frequency_penalty or sampling.presence_penalty)
+        self.has_grammar = bool(message.grammar_id)
         self.biased_token_ids = np.frombuffer(message.sampling.logit_bias.token_ids, np.int32)
         self.biases = np.frombuffer(message.sampling.logit_bias.biases, np.float32)
         self.dense_biases: Tensor | None = None  # [vocabulary], which the sampler makes of many biases
@@ -93,6 +98,16 @@ class RowGroup:
     def beam_candidates(self) -> int:
         """How many tokens each beam proposes: enough to go on, even if its likeliest ones are the stop tokens."""
         return self.beam_width * max(2, 1 + len(self.stop_token_ids))
+
+    @property
+    def bias_count(self) -> int:
+        return len(self.biases)
+
+    @cached_property
+    def prompt_counts(self) -> tuple[np.ndarray, np.ndarray]:
+        """The prompt's distinct tokens, and how often the frequency penalty counts each."""
+        token_ids, counts = np.unique(self.prompt, return_counts=True)
+        return token_ids, counts * self.sampling.frequency_counts_prompt
 
     def finish_after(self, token_id: int, count: int) -> pb.Finish.ValueType:
         """Return why, if at all, a row ends when this is its `count`-th generated token."""

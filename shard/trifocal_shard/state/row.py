@@ -11,18 +11,20 @@ from trifocal_shard.state.group import ImageSpan, RowGroup
 
 @dataclass(eq=False, slots=True)
 class Row:
-    """A prompt and the tokens generated after it. Only committed steps change it.
+    """A prompt and the tokens generated after it.
 
-    A running row has computed all its tokens but the newest. Its pages, settings and penalty counts are in its slot
-    of the `SlotTable`.
+    A running row has computed all its tokens but the newest. Between a step's launch and its commit, that token is
+    pending: only the device has it, and the row does not count it yet. The row's pages and settings are in its slot of
+    the `SlotTable`.
     """
 
     group: RowGroup
     slot: int
     choice: int = 0
     generated: list[int] = field(default_factory=list)
-    computed: int = 0  # tokens whose keys and values are in the KV cache
+    computed: int = 0  # tokens whose keys and values are in the KV cache, or will be after the launched steps
     page_count: int = 0
+    reserved: int = 0  # tokens up to which it is known to need no new page, nor a copy of a shared one
     prefix_keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as they have been needed
     matcher: LLMatcher | None = None  # where in the request's grammar the generated tokens have led
     beam_tokens: list[pb.Token] = field(default_factory=list)  # under beam search, `generated` in full
@@ -36,6 +38,12 @@ class Row:
     def tokens_left(self) -> int:
         """How many more tokens the row may generate."""
         return self.group.max_new_tokens - len(self.generated)
+
+    def append(self, token_id: int) -> None:
+        """Give the row its next token, which its penalties and its grammar see from then on."""
+        self.generated.append(token_id)
+        if self.matcher:
+            self.matcher.consume_token(token_id)
 
     def token_ids(self, start: int, stop: int) -> np.ndarray:  # [stop - start]
         prompt = self.group.prompt

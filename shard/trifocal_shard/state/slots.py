@@ -4,12 +4,21 @@ import numpy as np
 
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.state.group import RowGroup
-from trifocal_shard.state.token_counts import TokenCounts
+
+NOT_COUNTED = -1
 
 # A number or a flag that is added to the message becomes a column here. A field that is unset reads as 0.
 _SAMPLING_FIELDS = [field.name for field in pb.Sampling.DESCRIPTOR.fields if field.message_type is None]
-_GROUP_FIELDS = ["min_new_tokens", "beam_candidates", "has_bans"]
-_SETTINGS = np.dtype([(name, np.float64) for name in [*_SAMPLING_FIELDS, *_GROUP_FIELDS, "bias_count"]])
+_GROUP_FIELDS = [
+    "min_new_tokens",
+    "max_new_tokens",
+    "beam_candidates",
+    "has_bans",
+    "has_penalty",
+    "has_grammar",
+    "bias_count",
+]
+_SETTINGS = np.dtype([*((name, np.float64) for name in _SAMPLING_FIELDS + _GROUP_FIELDS), ("seed", np.uint64)])
 
 
 class SlotTable:
@@ -21,7 +30,8 @@ class SlotTable:
     def __init__(self) -> None:
         self.page_table = np.zeros((1, 1), np.int32)  # [slots, pages]; entries past a row's `page_count` are stale
         self.settings = np.zeros(1, _SETTINGS)  # [slots]
-        self.token_counts: dict[int, TokenCounts] = {}  # by slot, for the rows that have a penalty
+        # [slots]: how many of a row's generated tokens the sampler has counted for its penalties, after its prompt
+        self.counted = np.full(1, NOT_COUNTED)
         self._free_list = [0]
 
     @property
@@ -37,9 +47,7 @@ class SlotTable:
             settings[name] = getattr(sampling, name)
         for name in _GROUP_FIELDS:
             settings[name] = getattr(group, name)
-        settings["bias_count"] = len(group.biases)
-        if sampling.repetition_penalty or sampling.frequency_penalty or sampling.presence_penalty:
-            self.token_counts[slot] = TokenCounts.of_prompt(group.prompt, sampling.frequency_counts_prompt)
+        settings["seed"] = next(iter(group.choices.values())).seed
         return slot
 
     def fork(self, parent: int) -> int:
@@ -47,12 +55,10 @@ class SlotTable:
         slot = self._take()
         self.page_table[slot] = self.page_table[parent]
         self.settings[slot] = self.settings[parent]
-        if parent in self.token_counts:
-            self.token_counts[slot] = self.token_counts[parent].copy()
         return slot
 
     def free(self, slot: int) -> None:
-        self.token_counts.pop(slot, None)
+        self.counted[slot] = NOT_COUNTED
         self._free_list.append(slot)
 
     def set_page(self, slot: int, index: int, page: int) -> None:
@@ -67,5 +73,6 @@ class SlotTable:
             size = len(self.settings)
             self.page_table = np.pad(self.page_table, [(0, size), (0, 0)])
             self.settings = np.concatenate([self.settings, np.zeros(size, _SETTINGS)])
+            self.counted = np.concatenate([self.counted, np.full(size, NOT_COUNTED)])
             self._free_list = list(reversed(range(size, 2 * size)))
         return self._free_list.pop()

@@ -1,0 +1,1 @@
+"""What can be counted or timed of the GPU path without a GPU."""
