@@ -11,6 +11,7 @@ from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.cache.page_pool import pages_for
 from trifocal_shard.core import EngineCore
 from trifocal_shard.execution.model_runner import ModelRunner
+from trifocal_shard.startup.cache_size import logits_rows
 
 SAMPLINGS = {
     "greedy": {},
@@ -19,6 +20,7 @@ SAMPLINGS = {
 }
 PROMPT_TOKENS = 1000
 MAX_NEW_TOKENS = 1000
+_GPU_BYTES = 80 << 30
 
 
 class StubDecoder:
@@ -44,7 +46,7 @@ class StubDecoder:
 def decoding_core(rows, vocab_size, sampling):
     """Return a core that is set up as on a GPU, whose batch 0 has so many rows."""
     pages_per_row = pages_for(PROMPT_TOKENS + MAX_NEW_TOKENS)
-    runner = ModelRunner(StubDecoder(vocab_size), rows * pages_per_row)
+    runner = ModelRunner(StubDecoder(vocab_size), rows * pages_per_row, logits_rows(_GPU_BYTES))
     runner.capture_graphs(pages_per_row)
     config = pb.WarmupCall(max_batch_prefill_tokens=rows * PROMPT_TOKENS, prefix_caching=True, overlap_scheduling=True)
     core = EngineCore(runner, SimpleNamespace(joint_flops=None, ranks=ONE_RANK), rows * pages_per_row, config)

@@ -14,6 +14,7 @@ from trifocal_shard.sampling.metadata import Samples
 from trifocal_shard.scheduling.advance import Advance, advance
 from trifocal_shard.scheduling.commit import StepCommit
 from trifocal_shard.scheduling.encoder_planner import EncoderPlanner
+from trifocal_shard.scheduling.image_room import LEAST_ROOM_TOKENS, ImageRoom
 from trifocal_shard.scheduling.plan import StepPlan
 from trifocal_shard.scheduling.prefill import PrefillLimits, PrefillPlanner, PrefillSlice
 from trifocal_shard.scheduling.running import RunningRequests
@@ -49,6 +50,7 @@ class EngineCore:
         config: pb.WarmupCall,
         grammars: CompiledGrammars | None = None,
         drafter: Drafter | None = None,
+        image_room_tokens: int = LEAST_ROOM_TOKENS,
     ) -> None:
         self.running = RunningRequests(pages, config.prefix_caching)
         self.grammars = grammars
@@ -56,7 +58,7 @@ class EngineCore:
         self.uploads = self._encoder_cache.uploads
         self._prefill_planner = PrefillPlanner(
             self.running,
-            EncoderPlanner(self._encoder_cache, encoder.joint_flops, encoder.ranks.count),
+            EncoderPlanner(self._encoder_cache, encoder.joint_flops, encoder.ranks.count, ImageRoom(image_room_tokens)),
             PrefillLimits(
                 config.max_batch_prefill_tokens,
                 runner.flops_per_token,
@@ -171,7 +173,8 @@ class EngineCore:
         start = Timestamp(self._runner.device)
         prompt_flops = plan.prefill_flops + sum(self._encoder_runner.launch(work) for work in plan.encoder_work)
         for chunk in plan.prefills:
-            chunk.row.group.encoding_times += self._encoder_cache.take_encoding_times(chunk.row.images_ahead())
+            spans = [part.span for part in chunk.image_parts()]
+            chunk.row.group.encoding_times += self._encoder_cache.take_encoding_times(spans)
         previous = self._launched.output if self._launched else None
         forward = self._runner.forward(plan, self.running.slots, self._encoder_cache, previous)
 

@@ -53,19 +53,3 @@ def test_the_work_is_known_exactly_from_the_shapes(tower_and_images, ranks, monk
         budget = Budget(2**50)
         list(encoder.encode(together, budget))
         assert 2**50 - budget.left == encoder.joint_flops([image.shape for image in together])
-
-
-def test_the_profile_runs_budget_ends_in_the_second_block(tower_and_images, monkeypatch):
-    tower, images = tower_and_images
-    rows_done = [0] * len(tower.blocks)
-
-    def count_rows(block, x):
-        rows_done[[id(each) for each in tower.blocks].index(id(block))] += len(x)
-
-    monkeypatch.setattr(tower, "_add_mlp", count_rows)
-    budget = Budget(tower.flops_until_peak(images[-1].shape))
-    for _ in tower.encode(images[-1:], budget):
-        if budget.left <= 0:
-            break
-    first, second, *later = rows_done
-    assert first / 2 < second <= first and not any(later)

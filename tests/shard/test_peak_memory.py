@@ -8,9 +8,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 pytest.importorskip("triton")
 
 from tests.shard.test_collectives import CollectiveLog
-from tests.support.full_size import CARDS, MODELS, full_size, make_up_replies
+from tests.support.full_size import CARDS, MODELS, full_size
 from tests.support.launches import META, note_launches
 from tests.support.live_bytes import LiveBytes
+from tests.support.meta_outputs import make_up_tokens
 from tests.support.worst_traffic import live_peak, profiled_peak
 from trifocal_kernels.gpu.backend import TritonKernels
 from trifocal_models.loading.checkpoint import Checkpoint
@@ -62,6 +63,7 @@ def test_the_caches_follow_the_card(the_8b):
     assert large.encoder_cache_bytes > 32 * PHOTO_1080P + PHOTO_12_MEGAPIXELS
     assert 128 * MIB <= small.encoder_cache_bytes < 300 * MIB
     assert (large.image_room_tokens, small.image_room_tokens) == (16384, 4096)
+    assert (large.logits_rows, small.logits_rows) == (256, 128)
 
     # A size that is given is kept, and the default gives way to it.
     call.max_batch_total_tokens = (large.pages + 500) * PAGE_SIZE
@@ -85,11 +87,11 @@ def test_no_memory_is_kept_for_an_image_that_the_cache_could_not_admit(the_8b):
 
 def test_all_ranks_make_the_same_collectives_in_the_profile_run(qwen3, monkeypatch):
     note_launches(monkeypatch)
-    make_up_replies(monkeypatch)
+    make_up_tokens(monkeypatch)
     LiveBytes().stand_in_for_a_gpu(monkeypatch, CARDS["L4"])
     shapes = [(1, 320, 640, 3), (3, 128, 128, 6)]
     load = peak_memory.Load(
-        rows=3, prompt_tokens=40, media_shapes=shapes, max_request_tokens=999, image_room_tokens=400
+        rows=3, prompt_tokens=40, media_shapes=shapes, max_request_tokens=999, image_room_tokens=400, logits_rows=128
     )
     logs = []
     for rank in range(2):

@@ -65,8 +65,6 @@ def test_the_profile_run_samples_every_row_and_leaves_nothing_behind(start, fami
     assert [len(reply.tokens) for reply in replies] == [3, 4, 4, 1, 1]
     assert core.health().free_pages == info.pages and info.overlap_scheduling
     assert core._prefill_planner.image_room.tokens == 300
-    with pytest.raises(KeyError):
-        core.grammars.matcher(1)
 
 
 def test_the_caches_get_what_the_peak_leaves(start, qwen, peak_of_100_mib):

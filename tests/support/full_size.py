@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.support.launches import META, note_launches
 from tests.support.live_bytes import LiveBytes
+from tests.support.meta_outputs import make_up_tokens
 from trifocal_kernels.gpu.backend import TritonKernels
 from trifocal_models.families import family_module
 from trifocal_models.loading.checkpoint import Checkpoint
@@ -19,7 +20,6 @@ from trifocal_models.model import Model, ModelConfig
 from trifocal_models.processor import Processor
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.options import Options
-from trifocal_shard.execution import model_runner
 from trifocal_shard.startup.cache_size import CacheSizes, size_caches
 from trifocal_shard.startup.config import ShardConfig
 from trifocal_shard.startup.fit import Fit
@@ -79,11 +79,6 @@ def write_without_weights(folder, name):
     return folder
 
 
-def make_up_replies(monkeypatch):
-    """The `meta` device has no values to copy to the host, so every sample reads as the token 0."""
-    monkeypatch.setattr(model_runner, "download", lambda tensor: lambda: torch.zeros(tensor.shape))
-
-
 class FullSize(NamedTuple):
     checkpoint: Checkpoint
     model: Model
@@ -109,7 +104,7 @@ class FullSize(NamedTuple):
         """Run the profile run on a card of this size."""
         self.live.stand_in_for_a_gpu(self.monkeypatch, card_bytes)
         fit = Fit(ShardConfig(self.checkpoint, "cuda", "auto"), call, torch.bfloat16, self.live.now)
-        return size_caches(self.model, fit, call.max_total_tokens or self.model.decoder.config.context_length, None)
+        return size_caches(self.model, fit, call.max_total_tokens or self.model.decoder.config.context_length)
 
 
 @contextmanager
@@ -118,7 +113,7 @@ def full_size(name):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as monkeypatch:
         checkpoint = Checkpoint(write_without_weights(Path(folder), name))
         note_launches(monkeypatch)
-        make_up_replies(monkeypatch)
+        make_up_tokens(monkeypatch)
         processor = family_module(checkpoint, "processor").Processor(checkpoint, lambda text: [0], None, on_cpu=False)
         with LiveBytes() as live:
             model = ModelConfig(checkpoint).load(TritonKernels(META, torch.bfloat16))

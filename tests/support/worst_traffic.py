@@ -76,8 +76,8 @@ def profiled_peak(shard, card_bytes, call):
     """Return the sizes that the profile run gives the caches on a card, and the peak that it found."""
     peaks = {}  # by the most tokens in a request
 
-    def measure_peak(model, load, grammars, usual=cache_size.measure_peak):
-        peaks[load.max_request_tokens] = usual(model, load, grammars)
+    def measure_peak(model, load, usual=cache_size.measure_peak):
+        peaks[load.max_request_tokens] = usual(model, load)
         return peaks[load.max_request_tokens]
 
     with shard.monkeypatch.context() as patch:
@@ -90,7 +90,7 @@ def profiled_peak(shard, card_bytes, call):
 
 def live_peak(shard, call, sizes):
     """Return the most bytes that were live beside the weights and the KV cache."""
-    runner = ModelRunner(shard.model.decoder, _PAGES)
+    runner = ModelRunner(shard.model.decoder, _PAGES, sizes.logits_rows)
     traffic = Traffic(new_core(shard.model, runner, call, sizes._replace(pages=_PAGES)))
     shard.live.reset_peak()
     start = shard.live.now

@@ -130,14 +130,6 @@ class VisionTower(ABC):
             frames += [self.config.patch_config.frame_counts(height, width)] * frame_count
         return sum(self._group_flops(frames[group]) for group in self._groups(frames))
 
-    def flops_until_peak(self, shape: Sequence[int]) -> float:
-        """Return what `encode` charges for one image until late in the second block. No later pause holds more."""
-        frame_count, height, width, *_ = shape
-        frames = [self.config.patch_config.frame_counts(height, width)] * frame_count
-        first_group = frames[next(self._groups(frames))]
-        block_flops = [self._block_flops(block, first_group) for block in self.blocks[:2]]
-        return self._embedding_flops(first_group) + sum(block_flops) - block_flops[-1] / 10
-
     def tokens(self, shape: Sequence[int]) -> int:
         """Return how many embeddings pixels of this shape give."""
         frame_count, height, width, *_ = shape

@@ -20,7 +20,7 @@ from trifocal_shard.scheduling.plan import StepPlan
 from trifocal_shard.state.group import RowGroup
 from trifocal_shard.state.slots import SlotTable
 
-LOGITS_ROWS = 256  # at a time: those of a whole chunk, or of a huge batch, could take gigabytes
+LOGITS_ROWS = 128  # at a time, by default: those of a whole chunk or a huge batch could take gigabytes
 # A CPU takes fewer of a large vocabulary's. Above this size, malloc maps each temporary anew, and its pages fault.
 _CPU_LOGITS_BYTES = 24 << 20
 _FLOPS_PER_LOGIT = 200  # what a softmax costs, measured in the operations of a matrix product
@@ -49,15 +49,15 @@ class StepOutput:
 class ModelRunner:
     """Owns the decoder and the memory of the KV cache. It changes no row."""
 
-    def __init__(self, decoder: Decoder, pages: int) -> None:
+    def __init__(self, decoder: Decoder, pages: int, logits_rows: int = LOGITS_ROWS) -> None:
         self.decoder = decoder
         self.device = decoder.kernels.device
         self.flops_per_token = decoder.flops_per_token
         self.flops_per_key = decoder.flops_per_key
         self.flops_per_scored_token = decoder.flops_per_logit_row + _FLOPS_PER_LOGIT * decoder.config.vocab_size
-        self._logits_rows = LOGITS_ROWS
+        self._logits_rows = logits_rows
         if self.device.type == "cpu":
-            self._logits_rows = min(LOGITS_ROWS, _CPU_LOGITS_BYTES // (4 * decoder.config.vocab_size))
+            self._logits_rows = min(logits_rows, _CPU_LOGITS_BYTES // (4 * decoder.config.vocab_size))
         self._spare_page = pages  # for the padding of CUDA graphs
         self._cache = decoder.new_cache(pages + 1, PAGE_SIZE)
         self._graphs: DecodeGraphs | None = None

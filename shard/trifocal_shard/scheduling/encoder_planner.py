@@ -41,7 +41,7 @@ class EncoderPlanner:
     cache: EncoderCache
     joint_flops: Callable[[Sequence[Sequence[int]]], float]  # of encoding images of these shapes together
     rank_count: int
-    room: ImageRoom = field(default_factory=ImageRoom)
+    room: ImageRoom
     _dropped: set[bytes] = field(default_factory=set, init=False)  # digests of embeddings to look up in the cache again
 
     def retain(self, rows: list[Row]) -> None:
@@ -60,15 +60,6 @@ class EncoderPlanner:
             if image.embeddings is not None and digest not in claimed:
                 image.embeddings = None
                 self._dropped.add(digest)
-
-    def count_encodings_once(self, row: Row) -> None:
-        """Keep a request from reporting more encodings than it has images.
-
-        With each chunk it takes the times of all its images ahead, and one of those may be dropped and encoded again.
-        """
-        images = [self.cache.needed[span.digest] for span in row.images_ahead()]
-        to_come = sum(image.embeddings is None or image.encoding_time is not None for image in images)
-        del row.group.encoding_times[len(row.group.images) - to_come :]
 
     def flops_left(self, span: ImageSpan) -> float:
         image = self.cache.needed[span.digest]

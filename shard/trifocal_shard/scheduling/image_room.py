@@ -63,7 +63,7 @@ class ImageRoom:
     used up without more room, which rules out a deadlock. Reservations rule out starvation.
     """
 
-    def __init__(self, tokens: int = LEAST_ROOM_TOKENS) -> None:
+    def __init__(self, tokens: int) -> None:
         self.tokens = tokens
         self._claims: dict[_Claim, ImageSpan] = {}
         self._jobs: list[EncoderJob] = []
@@ -87,7 +87,7 @@ class ImageRoom:
         }
         for job in self._jobs:
             if not any(image.job is job for image in job.images):
-                # A step that is not yet committed still names the job, and must not keep its tensors alive.
+                # A reservation may still name the job, and must not keep its tensors alive.
                 job.images = []
                 job.progress = None
         self._jobs = [job for job in self._jobs if job.images]

@@ -24,7 +24,6 @@ class Chunk(NamedTuple):
     row: Row
     start: int
     stop: int
-    choices: Sequence[int] = ()
 
     def image_parts(self) -> list[ImageTokens]:
         parts = []

@@ -69,8 +69,6 @@ class PrefillPlanner:
         budget = Budget(call.idle_flops if is_idle else busy_flops)
         planned = self._fill_slice(EncoderSlice(budget, rows, is_trial=call.HasField("only_request")), busy_flops)
         self._encoder.drop_unclaimed_embeddings()
-        for chunk in planned.chunks:
-            self._encoder.count_encodings_once(chunk.row)
         self._slice_count += 1
         return planned
 
@@ -108,7 +106,7 @@ class PrefillPlanner:
 
             count = budget.take(ready_tokens, token_flops, max_rows=tokens_left)
             stop = row.computed + count
-            planned.chunks.append(Chunk(row, row.computed, stop, _choices_to_sample(row, stop)))
+            planned.chunks.append(Chunk(row, row.computed, stop))
             planned.decoder_flops += count * token_flops
             tokens_left -= count
             if stop == len(row):
@@ -157,14 +155,3 @@ def _is_worked_on(row: Row, call: pb.PrefillCall) -> bool:
     if call.HasField("only_request"):
         return row.group.id == call.only_request
     return not call.HasField("except_request") or row.group.id != call.except_request
-
-
-def _choices_to_sample(row: Row, stop: int) -> list[int]:
-    """Return the choices that get a token once a prefilling row is computed up to `stop`."""
-    group = row.group
-    if stop < len(row):
-        return []
-    if group.is_prompt_done or group.beam_width:
-        return [row.choice]
-    # A choice that is resumed first catches up on what it had generated.
-    return [index for index, choice in group.choices.items() if not choice.generated]

@@ -8,7 +8,7 @@ import psutil
 from trifocal_models.model import Model
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
-from trifocal_shard.sampling.grammars import CompiledGrammars
+from trifocal_shard.execution.model_runner import LOGITS_ROWS
 from trifocal_shard.scheduling.image_room import LEAST_ROOM_TOKENS
 from trifocal_shard.startup.config import StartError
 from trifocal_shard.startup.fit import SMALLER_STEPS, Fit, GpuMemory, gib
@@ -22,6 +22,7 @@ _LEAST_ENCODER_CACHE_BYTES = 128 << 20  # by default
 _ENCODER_CACHE_SHARE = 1 / 16  # by default, of the memory that a GPU has for both caches
 _GRAPH_BYTES = 512 << 20  # left for CUDA graphs, which are captured once the cache exists
 _FRAGMENTATION = 1 / 10  # of the peak: for the gaps between the allocator's blocks
+_LARGE_GPU_BYTES = 36 << 30
 _GPU_BYTES_PER_LEAST_ROOM = 20 << 30
 _BISECTIONS = 5  # at most. Each is a profile run, which takes seconds.
 _CLOSE_ENOUGH = 0.97
@@ -31,6 +32,7 @@ class CacheSizes(NamedTuple):
     pages: int
     encoder_cache_bytes: int
     image_room_tokens: int
+    logits_rows: int  # that are sampled at once
 
 
 class _Profile(NamedTuple):
@@ -41,10 +43,10 @@ class _Profile(NamedTuple):
     cache_bytes: int  # which that leaves for both caches; it may be negative
 
 
-def size_caches(model: Model, fit: Fit, max_request_tokens: int, grammars: CompiledGrammars | None) -> CacheSizes:
+def size_caches(model: Model, fit: Fit, max_request_tokens: int) -> CacheSizes:
     """Return the sizes for which every rank has memory. All must call this, and get the same."""
     if fit.config.device == "cuda":
-        own = _sizes_on_gpu(model, fit, max_request_tokens, grammars)
+        own = _sizes_on_gpu(model, fit, max_request_tokens)
     else:
         own = _sizes_on_cpu(model, fit, max_request_tokens)
     return CacheSizes(*(fit.config.ranks.all_reduce_min(size, model.decoder.kernels.device) for size in own))
@@ -53,6 +55,11 @@ def size_caches(model: Model, fit: Fit, max_request_tokens: int, grammars: Compi
 def image_room_tokens(gpu_bytes: int) -> int:
     """Return the size of the `ImageRoom`: two 1080p photos' tokens on a 24 GB card, and four times that on 80 GB."""
     return LEAST_ROOM_TOKENS * max(1, round(gpu_bytes / _GPU_BYTES_PER_LEAST_ROOM))
+
+
+def logits_rows(gpu_bytes: int) -> int:
+    """Return how many rows are sampled at once. Twice as many halve the launches, but may take most of a gigabyte."""
+    return 2 * LOGITS_ROWS if gpu_bytes > _LARGE_GPU_BYTES else LOGITS_ROWS
 
 
 def _sizes_on_cpu(model: Model, fit: Fit, max_request_tokens: int) -> CacheSizes:
@@ -70,10 +77,10 @@ def _sizes_on_cpu(model: Model, fit: Fit, max_request_tokens: int) -> CacheSizes
             f"a cache of {pages * PAGE_SIZE} tokens does not fit in memory: it needs {gib(pages * page_bytes)}, and "
             f"{gib(available)} is free, for {most * PAGE_SIZE}; lower --max-batch-total-tokens or --max-total-tokens"
         )
-    return CacheSizes(pages, _least_encoder_cache_bytes(fit.call), LEAST_ROOM_TOKENS)
+    return CacheSizes(pages, _least_encoder_cache_bytes(fit.call), LEAST_ROOM_TOKENS, LOGITS_ROWS)
 
 
-def _sizes_on_gpu(model: Model, fit: Fit, max_request_tokens: int, grammars: CompiledGrammars | None) -> CacheSizes:
+def _sizes_on_gpu(model: Model, fit: Fit, max_request_tokens: int) -> CacheSizes:
     """The caches get what the profile run's peak and the other reserves leave."""
     call = fit.call
     page_bytes = model.decoder.cache_bytes_per_token * PAGE_SIZE
@@ -84,7 +91,7 @@ def _sizes_on_gpu(model: Model, fit: Fit, max_request_tokens: int, grammars: Com
         return fit.config.ranks.all_reduce_min(value, model.decoder.kernels.device)
 
     def profile(load: Load) -> _Profile:
-        peak = measure_peak(model, load, grammars)
+        peak = measure_peak(model, load)
         working_bytes = int(peak * (1 + _FRAGMENTATION)) + (_GRAPH_BYTES if call.decode_graphs else 0)
         memory = GpuMemory.now()
         return _Profile(memory, working_bytes, fit.left(memory) - working_bytes - page_bytes)  # less the spare page
@@ -99,6 +106,7 @@ def _sizes_on_gpu(model: Model, fit: Fit, max_request_tokens: int, grammars: Com
         media_shapes=[tuple(shape) for shape in (call.largest_image_shape, call.largest_video_shape) if shape],
         max_request_tokens=max_request_tokens,
         image_room_tokens=of_all_ranks(image_room_tokens(before.total)),
+        logits_rows=of_all_ranks(logits_rows(before.total)),
     )
     most_pages = least_pages
     if not call.max_batch_total_tokens:
@@ -133,7 +141,7 @@ def _sizes_on_gpu(model: Model, fit: Fit, max_request_tokens: int, grammars: Com
         "Of the GPU's %s, the weights take %s, steps and images %s, the KV cache %s, and the encoder cache %s",
         *map(gib, [found.memory.total, found.memory.own, found.working_bytes, pages * page_bytes, encoder_cache_bytes]),
     )
-    return CacheSizes(pages, encoder_cache_bytes, load.image_room_tokens)
+    return CacheSizes(pages, encoder_cache_bytes, load.image_room_tokens, load.logits_rows)
 
 
 def _refusal(fit: Fit, found: _Profile, pages: int, cache_bytes: int) -> StartError:

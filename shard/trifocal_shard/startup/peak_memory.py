@@ -20,8 +20,7 @@ from trifocal_models.vision.tower import VisionTower
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
 from trifocal_shard.core import EngineCore
-from trifocal_shard.execution.model_runner import LOGITS_ROWS, ModelRunner
-from trifocal_shard.sampling.grammars import CompiledGrammars
+from trifocal_shard.execution.model_runner import ModelRunner
 from trifocal_shard.scheduling.encoder_planner import MAX_PAUSED_JOBS
 from trifocal_shard.startup.profile_run import made_up_request, prefill_call, scratch_config
 
@@ -29,7 +28,6 @@ Shape = tuple[int, ...]  # of pixels: frames, height, width, channels
 
 _RUNNING_BATCH = 1
 _NEW_BATCH = 2
-_GRAMMAR_ID = 1
 _BIASES = 4096  # so many that the sampler keeps a request's as one vector on the device
 _TOP_LOGPROBS = 20
 _MOST_JOBS_BESIDE_ONE = MAX_PAUSED_JOBS + 2  # a small one may pause too, and so may a suspect's
@@ -44,6 +42,7 @@ class Load(NamedTuple):
     media_shapes: list[Shape]  # of the largest image, and of the largest video if there can be any
     max_request_tokens: int
     image_room_tokens: int
+    logits_rows: int  # that are sampled at once
 
     def within(self, pages: int) -> "Load":
         """Return as much of the load as a KV cache of so many pages admits. Each row needs a page of its own."""
@@ -70,15 +69,15 @@ class _Use(NamedTuple):
         return self.peak - self.held
 
 
-def measure_peak(model: Model, load: Load, grammars: CompiledGrammars | None = None) -> int:
+def measure_peak(model: Model, load: Load) -> int:
     """Return the peak in bytes. This also compiles the kernels of the tower and of every kind of sampling."""
     model = _with_few_layers(model)
     pages = load.rows + pages_for(load.prompt_tokens + 1)
-    runner = ModelRunner(model.decoder, pages)
+    runner = ModelRunner(model.decoder, pages, load.logits_rows)
     core = _scratch_core(model, runner, pages, load)
     step = _run_largest_step(core, load, model.decoder.config.vocab_size)
     images = _encode_largest_images(model, load)
-    _run_usual_sampling(_scratch_core(model, runner, pages, load, grammars), load)
+    _run_usual_sampling(_scratch_core(model, runner, pages, load), load)
     return step.held + images.held + max(step.passing, images.passing) + _INDEX_BYTES
 
 
@@ -108,17 +107,15 @@ class _BlankEncoder(DataParallelEncoder):
         return [blank.expand(len(image), -1, -1) for image in images]
 
 
-def _scratch_core(
-    model: Model, runner: ModelRunner, pages: int, load: Load, grammars: CompiledGrammars | None = None
-) -> EngineCore:
+def _scratch_core(model: Model, runner: ModelRunner, pages: int, load: Load) -> EngineCore:
     config = scratch_config(max(load.prompt_tokens, load.rows))
-    return EngineCore(runner, _BlankEncoder(model.tower, model.decoder.ranks), pages, config, grammars)
+    return EngineCore(runner, _BlankEncoder(model.tower, model.decoder.ranks), pages, config)
 
 
 def _run_largest_step(core: EngineCore, load: Load, vocab_size: int) -> _Use:
     """Run a full chunk of image tokens, which are scored, beside a full batch. The rows are left running."""
     start = _start_measuring()
-    samplings = [_costliest_sampling(index, vocab_size) for index in range(load.rows)]
+    samplings = [_costliest_sampling(index % load.logits_rows, vocab_size) for index in range(load.rows)]
     running = [made_up_request(index, 1, samplings[index], new_tokens=3) for index in range(load.rows - 1)]
     list(core.prefill(prefill_call(running, new_batch_id=_RUNNING_BATCH)))
 
@@ -133,7 +130,7 @@ def _run_largest_step(core: EngineCore, load: Load, vocab_size: int) -> _Use:
     return _Use(held=torch.cuda.memory_allocated() - start, peak=torch.cuda.max_memory_allocated() - start)
 
 
-def _costliest_sampling(index: int, vocab_size: int) -> pb.Sampling:
+def _costliest_sampling(place: int, vocab_size: int) -> pb.Sampling:
     """Turn everything on, except in two of the rows that are sampled at once: to leave those out takes copies."""
     biased = np.arange(min(_BIASES, vocab_size), dtype=np.int32)
     sampling = pb.Sampling(
@@ -142,7 +139,6 @@ def _costliest_sampling(index: int, vocab_size: int) -> pb.Sampling:
         logit_bias=pb.LogitBias(token_ids=biased.tobytes(), biases=np.ones(len(biased), np.float32).tobytes()),
         bans=pb.TokenBans(bad_words=[biased[:1].tobytes()]),
     )
-    place = index % LOGITS_ROWS
     if place != 1:
         sampling.MergeFrom(pb.Sampling(temperature=0.5, processed_logprobs=True))
     if place not in (1, 2):
@@ -151,15 +147,11 @@ def _costliest_sampling(index: int, vocab_size: int) -> pb.Sampling:
 
 
 def _run_usual_sampling(core: EngineCore, load: Load) -> None:
-    """Sample with a small top-k, and under a grammar. Both take less memory, but have kernels of their own."""
+    """Sample with a small top-k. That takes less memory, but has kernels of its own to load."""
     sampling = pb.Sampling(temperature=0.7, top_k=20, top_p=0.8, repetition_penalty=1.05)
     requests = [made_up_request(index, 1, sampling, new_tokens=2) for index in range(load.rows)]
-    grammars = core.grammars
-    if grammars and not grammars.compile(pb.CompileCall(grammar="start: /.*/", grammar_id=_GRAMMAR_ID)):
-        requests[0].grammar_id = _GRAMMAR_ID
     list(core.prefill(prefill_call(requests, new_batch_id=_RUNNING_BATCH)))
     list(core.decode(pb.DecodeCall(batch_id=_RUNNING_BATCH, steps=1)))
-    list(core.filter(pb.FilterCall(grammar_ids=[_GRAMMAR_ID])))
 
 
 # The vision tower.

@@ -48,12 +48,12 @@ def warm_up(config: ShardConfig, call: pb.WarmupCall) -> tuple[EngineCore, pb.Sh
 
     grammars = _grammar_compiler(call, model_config.decoder.vocab_size)
     with fit.explaining_shortage("trying the largest step and images", SMALLER_STEPS):
-        sizes = size_caches(model, fit, max_request_tokens, grammars)
+        sizes = size_caches(model, fit, max_request_tokens)
     pages = sizes.pages
     max_request_tokens = min(max_request_tokens, pages * PAGE_SIZE)
     smaller_cache = f"set --max-batch-total-tokens below {pages * PAGE_SIZE}"
     with fit.explaining_shortage("making the KV cache", smaller_cache):
-        runner = ModelRunner(model.decoder, pages)
+        runner = ModelRunner(model.decoder, pages, sizes.logits_rows)
     if call.decode_graphs and kernels.name != Kernels.name:  # the reference reads lengths back, which a graph cannot
         with fit.explaining_shortage("capturing CUDA graphs", smaller_cache, "use --enforce-eager"):
             runner.capture_graphs(pages_for(max_request_tokens))
@@ -83,9 +83,8 @@ def new_core(
     settings = pb.WarmupCall()
     settings.CopyFrom(call)
     settings.encoder_cache_bytes = sizes.encoder_cache_bytes
-    core = EngineCore(runner, DataParallelEncoder(model.tower, model.decoder.ranks), sizes.pages, settings, grammars)
-    core._prefill_planner.image_room.tokens = sizes.image_room_tokens
-    return core
+    encoder = DataParallelEncoder(model.tower, model.decoder.ranks)
+    return EngineCore(runner, encoder, sizes.pages, settings, grammars, image_room_tokens=sizes.image_room_tokens)
 
 
 def _select_kernels(model_config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Kernels:

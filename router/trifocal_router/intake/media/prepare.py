@@ -33,10 +33,11 @@ class MediaPreparer:
     """Turns an image or a video into pixels, placeholder tokens and positions. Several threads may call it."""
 
     def __init__(self, processor: Processor, options: Options, on_cpu: bool) -> None:
-        self.cache = PixelCache(options.pixel_cache_bytes("cpu" if on_cpu else "cuda"))
+        device = "cpu" if on_cpu else "cuda"
+        self.cache = PixelCache(options.pixel_cache_bytes(device))
         self._processor = processor
         self._max_source_pixels = options.max_source_pixels
-        self._max_video_tokens = options.max_video_tokens or (2048 if on_cpu else 16384)
+        self._max_video_tokens = options.video_token_limit(device)
         if Image.MAX_IMAGE_PIXELS:  # Pillow has a limit too, which must not be the lower one
             Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, options.max_source_pixels)
 
