@@ -1,7 +1,7 @@
 """Tokenizing, chat templates and detokenizing."""
 
 import pytest
-from hypothesis import example, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from tests.support.engines import chat
@@ -51,6 +51,8 @@ def pair(request):
 @example("a   12", "\n\n1")
 def test_ordinary_text_gives_the_ids_of_transformers(pair, first, second):
     builder, oracle = pair
+    # Hypothesis also draws the source's constants, and a control token that a user spells stays text.
+    assume(not any(token in first + second for token in builder.tokenizer.control_ids))
     for prompt in chat(first, second), RawPrompt(f"{first}<|im_end|>{second}"):
         assert build_prompt(builder, prompt).token_ids.tolist() == oracle.inputs(prompt)["input_ids"][0].tolist()
 
