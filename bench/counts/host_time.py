@@ -2,7 +2,6 @@
 
 import gc
 import time
-from statistics import median
 
 import torch
 
@@ -10,7 +9,7 @@ from bench.counts.stub_shard import SAMPLINGS, decoding_core
 from trifocal_proto import generate_pb2 as pb
 
 VOCAB_SIZE = 4
-ROUNDS = 15
+ROUNDS = 25
 STEPS_PER_ROUND = 32  # in which each row fills one page
 STEPS_PER_CALL = 8
 
@@ -31,7 +30,7 @@ def main():
         for rows in 1, 64, 256:
             core = decoding_core(rows, VOCAB_SIZE, sampling)
             torch.set_num_threads(1)
-            seconds = median(step_seconds(core) for _ in range(ROUNDS))
+            seconds = min(step_seconds(core) for _ in range(ROUNDS))  # other programs can only add to it
             figures.append(f"{1e3 * seconds:.2f} ms at {rows}")
         print(f"Host time of a decode step, {name}: {', '.join(figures)} rows")
 
