@@ -43,13 +43,17 @@ def test_beams_alone_sit_no_step_out():
     assert [step.decoded_rows for step in simulation.steps if step.decoded_rows] == [3] * 19
 
 
-def test_nobody_is_preempted_for_a_page_that_a_pending_token_frees():
+def preemptions_beside_a_row_that_ends(prompt_tokens):
     simulation = Simulation(pages=3, overlap_scheduling=True, prefix_caching=False)
-    simulation.submit([text(0, 30)], params(4))  # has two pages at its end, when the other needs its second
-    simulation.submit([text(1, 29)], params(20))
+    simulation.submit([text(0, 30)], params(4))  # has two pages at its end
+    simulation.submit([text(1, prompt_tokens)], params(20))
     simulation.run()
-    assert max(step.decoded_rows for step in simulation.steps) == 2
-    assert not any(step.preempted for step in simulation.steps)
+    return sum(len(step.preempted) for step in simulation.steps)
+
+
+def test_nobody_is_preempted_for_a_page_that_a_pending_token_frees():
+    assert preemptions_beside_a_row_that_ends(30) == 0  # needs its second page while the other's last token is pending
+    assert preemptions_beside_a_row_that_ends(31) == 1  # needs it a step sooner
 
 
 def test_no_call_waits_behind_a_launched_slice_and_the_next():
