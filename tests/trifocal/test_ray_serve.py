@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -55,11 +56,15 @@ class Cluster:
             assert self.process.poll() is None
             time.sleep(0.2)
 
-    def metric(self, name):
-        """Return a metric's values, by replica."""
+    def metric(self, *names):
+        """Return the sum of these metrics in one scrape, by replica."""
         families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
-        (family,) = (family for family in families if family.name == name)
-        return {sample.labels.get("replica"): sample.value for sample in family.samples}
+        samples = {family.name: family.samples for family in families}
+        sums = Counter()
+        for name in names:
+            for sample in samples[name]:
+                sums[sample.labels.get("replica")] += sample.value
+        return sums
 
     def shards(self):
         found = []
@@ -181,12 +186,15 @@ def test_streams_outlast_a_scaling_down_and_a_lone_replica_takes_every_core(clus
 
     body = {"prompt": "Hi", "ignore_eos": True, "stream": True, "max_tokens": 1200}
     with ExitStack() as responses:
-        streams = [responses.enter_context(cluster.http.stream("POST", "/v1/completions", json=body)) for _ in range(4)]
         with ExitStack() as pause:
-            for shard in old_shards:
+            for shard in old_shards:  # so that no stream ends early
                 shard.suspend()
                 pause.callback(shard.resume)
-            assert list(cluster.metric("tgi_batch_current_size").values()) == [2, 2]  # though both are full
+            streams = [
+                responses.enter_context(cluster.http.stream("POST", "/v1/completions", json=body)) for _ in range(4)
+            ]
+            requests = cluster.metric("tgi_batch_current_size", "tgi_queue_size")  # answered though both are full
+            assert list(requests.values()) == [2, 2]
             cluster.process.stdin.write(b"scale down\n")
             cluster.process.stdin.flush()
             cluster.wait_for("stopping")
