@@ -58,6 +58,7 @@ class Cluster:
 
     def metric(self, *names):
         """Return the sum of these metrics in one scrape, by replica."""
+        self.http.get("/metrics")  # waits out the reports that were already on their way
         families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
         samples = {family.name: family.samples for family in families}
         sums = Counter()
