@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from bench.gpu_model import QWEN3_VL_8B
 from tests.support.launches import META, note_launches
 from tests.support.live_bytes import LiveBytes
 from tests.support.meta_outputs import make_up_tokens
@@ -31,22 +32,8 @@ MODELS = {
         "config.json": {
             "model_type": "qwen3_vl",
             "tie_word_embeddings": False,
-            "text_config": {
-                "hidden_size": 4096,
-                "intermediate_size": 12288,
-                "num_hidden_layers": 36,
-                "num_attention_heads": 32,
-                "num_key_value_heads": 8,
-                "vocab_size": 151936,
-                "max_position_embeddings": 262144,
-            },
-            "vision_config": {
-                "depth": 27,
-                "hidden_size": 1152,
-                "intermediate_size": 4304,
-                "out_hidden_size": 4096,
-                "deepstack_visual_indexes": [8, 16, 24],
-            },
+            "text_config": QWEN3_VL_8B.text_config(),
+            "vision_config": QWEN3_VL_8B.vision_config(),
         },
         "preprocessor_config.json": _COLOURS | {"patch_size": 16, "min_pixels": 65536, "max_pixels": 16_777_216},
         "video_preprocessor_config.json": {"size": {"shortest_edge": 4096, "longest_edge": 25_165_824}},
