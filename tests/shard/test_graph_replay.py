@@ -19,7 +19,7 @@ def test_replayed_steps_of_any_rows_and_lengths_equal_eager_ones(verdicts):
 
 
 def test_a_backend_may_keep_what_it_derives_on_the_metadata(verdicts):
-    assert verdicts["cached property"] == "equal"
+    assert verdicts["harmless cached property"] == "equal"
 
 
 @pytest.mark.parametrize("fault", ["tolist", "item", "stale tensor"])

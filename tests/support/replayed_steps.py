@@ -65,7 +65,7 @@ PLANTED = {
     "item": limit_keys_by_item,
     "stale tensor": keep_a_tensor_for_the_step,
     "freed tensor": add_an_uploaded_tensor,
-    "cached property": keep_a_tensor_on_the_metadata,
+    "harmless cached property": keep_a_tensor_on_the_metadata,
 }
 
 
