@@ -116,7 +116,20 @@ class Replica:
 
     async def __init__(self, options: Options, shares_cores: bool) -> None:  # type: ignore[misc]
         self._app = create_app(options)
-        self._stack = AsyncExitStack()  # holds the engine for as long as the replica lives
+        self._stack = AsyncExitStack()  # holds the engine until Ray stops the replica
+        self._starting = asyncio.create_task(self._start(options, shares_cores))
+        await self._starting
+
+    async def __del__(self) -> None:
+        """Stop the engine and its shards. Ray awaits this once the requests have drained, or during the start.
+
+        Afterwards Ray kills the process's children, which a running supervisor would take for a crash.
+        """
+        self._starting.cancel()
+        await asyncio.wait([self._starting])
+        await self._stack.aclose()
+
+    async def _start(self, options: Options, shares_cores: bool) -> None:
         options, checkpoint = await asyncio.to_thread(resolve, options)
         if options.device == "cpu":
             _set_threads(options.num_shard or 1, shares_cores)
@@ -124,7 +137,9 @@ class Replica:
         self._app.state.engine = launched.engine
         # A health check would take seconds to notice. Ray stops sending requests to a dead process at once.
         launched.failure.add_done_callback(_exit_replica)
-        self._reporting = asyncio.create_task(_report_metrics(launched.engine))
+        self._stack.callback(launched.failure.remove_done_callback, _exit_replica)
+        reporting = asyncio.create_task(_report_metrics(launched.engine))
+        self._stack.callback(reporting.cancel)
 
     @serve.multiplexed(max_num_models_per_replica=_REMEMBERED_IMAGES)
     async def remember(self, image_key: str) -> str:

@@ -16,7 +16,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.pictures import data_uri, picture
-from tests.support.servers import free_ports, has_ended, pages_in_use, shard_health, socket_of
+from tests.support.servers import free_ports, has_ended, is_shard, pages_in_use, shard_health, socket_of
 from trifocal.runtime.processes import usable_cores
 
 pytestmark = pytest.mark.slow
@@ -68,11 +68,7 @@ class Cluster:
         return sums
 
     def shards(self):
-        found = []
-        for child in self.process.children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                found += [child] if "trifocal_shard" in child.cmdline() else []
-        return found
+        return [child for child in self.process.children(recursive=True) if is_shard(child)]
 
     def ask(self, seed, text="What?"):
         return self.http.post("/v1/chat/completions", json=question(seed, text)).raise_for_status().json()
@@ -95,6 +91,11 @@ def is_ready(shard):
     return False
 
 
+def scratch_folder(shard):
+    """Return the folder of a shard's socket. It stays behind if Ray has to kill the shard."""
+    return Path(socket_of(shard)).parent
+
+
 def cached(reply):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
@@ -115,7 +116,9 @@ def cluster(qwen):
             running.wait_for("ready")
             yield running
             shards = running.shards()
+            folders = [scratch_folder(shard) for shard in shards]
         assert all(map(has_ended, shards))
+        assert not any(folder.exists() for folder in folders)
 
 
 def test_the_routes_are_the_servers(cluster, server):
@@ -183,6 +186,8 @@ def test_streams_outlast_a_scaling_down_and_a_lone_replica_takes_every_core(clus
     """This leaves one replica, so it comes last."""
     cores = min(usable_cores(), 4)
     old_shards = cluster.shards()
+    old_replicas = [shard.parent() for shard in old_shards]
+    old_folders = [scratch_folder(shard) for shard in old_shards]
     assert [shard.environ()["OMP_NUM_THREADS"] for shard in old_shards] == [str(max(1, cores // 2))] * 2
 
     body = {"prompt": "Hi", "ignore_eos": True, "stream": True, "max_tokens": 1200}
@@ -210,3 +215,7 @@ def test_streams_outlast_a_scaling_down_and_a_lone_replica_takes_every_core(clus
         assert time.monotonic() < deadline, "Ray started no new replica"
         time.sleep(0.5)
     assert [shard.environ()["OMP_NUM_THREADS"] for shard in new_shards] == [str(cores)]
+
+    # A replica that left its shard for Ray to kill would take that for a crash, and start another as it exits.
+    assert all(has_ended(replica, seconds=60) for replica in old_replicas)
+    assert not any(folder.exists() for folder in old_folders)
