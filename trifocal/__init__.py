@@ -2,5 +2,6 @@
 
 from trifocal.offline.llm import LLM
 from trifocal.offline.params import BeamSearchParams, SamplingParams, StructuredOutputsParams
+from trifocal_router.text.repetition import RepetitionDetectionParams
 
-__all__ = ["LLM", "BeamSearchParams", "SamplingParams", "StructuredOutputsParams"]
+__all__ = ["LLM", "BeamSearchParams", "RepetitionDetectionParams", "SamplingParams", "StructuredOutputsParams"]

@@ -44,6 +44,29 @@ FINISH_LENGTH: Finish.ValueType  # 1
 FINISH_STOP_TOKEN: Finish.ValueType  # 2
 Global___Finish: _TypeAlias = Finish  # noqa: Y015
 
+class _DraftSource:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _DraftSourceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DraftSource.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    DRAFT_SOURCE_NONE: _DraftSource.ValueType  # 0
+    DRAFT_SOURCE_PREDICTION: _DraftSource.ValueType  # 1
+    DRAFT_SOURCE_TEXT_LAYER: _DraftSource.ValueType  # 2
+    DRAFT_SOURCE_PROMPT: _DraftSource.ValueType  # 3
+    DRAFT_SOURCE_ANSWER: _DraftSource.ValueType  # 4
+    DRAFT_SOURCE_GRAMMAR: _DraftSource.ValueType  # 5
+
+class DraftSource(_DraftSource, metaclass=_DraftSourceEnumTypeWrapper): ...
+
+DRAFT_SOURCE_NONE: DraftSource.ValueType  # 0
+DRAFT_SOURCE_PREDICTION: DraftSource.ValueType  # 1
+DRAFT_SOURCE_TEXT_LAYER: DraftSource.ValueType  # 2
+DRAFT_SOURCE_PROMPT: DraftSource.ValueType  # 3
+DRAFT_SOURCE_ANSWER: DraftSource.ValueType  # 4
+DRAFT_SOURCE_GRAMMAR: DraftSource.ValueType  # 5
+Global___DraftSource: _TypeAlias = DraftSource  # noqa: Y015
+
 @_typing.final
 class WarmupCall(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
@@ -54,6 +77,7 @@ class WarmupCall(_message.Message):
     PREFIX_CACHING_FIELD_NUMBER: _builtins.int
     ENCODER_CACHE_BYTES_FIELD_NUMBER: _builtins.int
     MAX_BATCH_ROWS_FIELD_NUMBER: _builtins.int
+    MAX_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     DECODE_GRAPHS_FIELD_NUMBER: _builtins.int
     OVERLAP_SCHEDULING_FIELD_NUMBER: _builtins.int
     CUDA_MEMORY_FRACTION_FIELD_NUMBER: _builtins.int
@@ -70,6 +94,8 @@ class WarmupCall(_message.Message):
     encoder_cache_bytes: _builtins.int
     """if unset, it follows the device's memory"""
     max_batch_rows: _builtins.int
+    max_draft_tokens: _builtins.int
+    """of one row in one step; 0 turns speculation off"""
     decode_graphs: _builtins.bool
     """pad decode steps into static buffers; on a GPU, replay CUDA graphs on them"""
     overlap_scheduling: _builtins.bool
@@ -102,6 +128,7 @@ class WarmupCall(_message.Message):
         prefix_caching: _builtins.bool = ...,
         encoder_cache_bytes: _builtins.int | None = ...,
         max_batch_rows: _builtins.int = ...,
+        max_draft_tokens: _builtins.int = ...,
         decode_graphs: _builtins.bool = ...,
         overlap_scheduling: _builtins.bool = ...,
         cuda_memory_fraction: _builtins.float = ...,
@@ -114,7 +141,7 @@ class WarmupCall(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes", "_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "encoder_cache_bytes", b"encoder_cache_bytes", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "vocabulary", b"vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes", "_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "encoder_cache_bytes", b"encoder_cache_bytes", "fraction_is_per_instance", b"fraction_is_per_instance", "int8", b"int8", "largest_image_shape", b"largest_image_shape", "largest_video_shape", b"largest_video_shape", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_rows", b"max_batch_rows", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "prefix_caching", b"prefix_caching", "rendezvous_id", b"rendezvous_id", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes", "_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "encoder_cache_bytes", b"encoder_cache_bytes", "fraction_is_per_instance", b"fraction_is_per_instance", "int8", b"int8", "largest_image_shape", b"largest_image_shape", "largest_video_shape", b"largest_video_shape", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_rows", b"max_batch_rows", "max_batch_total_tokens", b"max_batch_total_tokens", "max_draft_tokens", b"max_draft_tokens", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "prefix_caching", b"prefix_caching", "rendezvous_id", b"rendezvous_id", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__encoder_cache_bytes: _TypeAlias = _typing.Literal["encoder_cache_bytes"]  # noqa: Y015
     _WhichOneofArgType__encoder_cache_bytes: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes"]  # noqa: Y015
@@ -567,6 +594,30 @@ class BeamSearch(_message.Message):
 Global___BeamSearch: _TypeAlias = BeamSearch  # noqa: Y015
 
 @_typing.final
+class DraftSources(_message.Message):
+    """Tokens that the answer is likely to repeat. They are only ever drafts: the model does not see them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREDICTION_FIELD_NUMBER: _builtins.int
+    TEXT_LAYER_FIELD_NUMBER: _builtins.int
+    prediction: _builtins.bytes
+    text_layer: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        prediction: _builtins.bytes = ...,
+        text_layer: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prediction", b"prediction", "text_layer", b"text_layer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DraftSources: _TypeAlias = DraftSources  # noqa: Y015
+
+@_typing.final
 class NewRequest(_message.Message):
     """A group of rows that is admitted and preempted whole."""
 
@@ -588,6 +639,7 @@ class NewRequest(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     GRAMMAR_ID_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    DRAFT_SOURCES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     order_key: _builtins.int
     """The lower key comes first: it gets pages before the other, and is preempted after it. A request keeps its key for
@@ -622,6 +674,8 @@ class NewRequest(_message.Message):
     def beam_search(self) -> Global___BeamSearch:
         """if set, the choices are the best beams, and come all at once at the end"""
 
+    @_builtins.property
+    def draft_sources(self) -> Global___DraftSources: ...
     def __init__(
         self,
         *,
@@ -641,10 +695,11 @@ class NewRequest(_message.Message):
         traceparent: _builtins.str = ...,
         grammar_id: _builtins.int = ...,
         cache_salt: _builtins.bytes = ...,
+        draft_sources: Global___DraftSources | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "draft_sources", b"draft_sources", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "cache_salt", b"cache_salt", "caller", b"caller", "choices", b"choices", "grammar_id", b"grammar_id", "id", b"id", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "order_key", b"order_key", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "cache_salt", b"cache_salt", "caller", b"caller", "choices", b"choices", "draft_sources", b"draft_sources", "grammar_id", b"grammar_id", "id", b"id", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "order_key", b"order_key", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
@@ -922,11 +977,17 @@ class Token(_message.Message):
     FINISH_FIELD_NUMBER: _builtins.int
     TOP_IDS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    DRAFTED_FROM_FIELD_NUMBER: _builtins.int
+    REJECTED_FROM_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     choice: _builtins.int
     id: _builtins.int
     logprob: _builtins.float
     finish: Global___Finish.ValueType
+    drafted_from: Global___DraftSource.ValueType
+    """if it equals the row's draft"""
+    rejected_from: _builtins.bytes
+    """a `DraftSource` in each byte, for the drafted tokens that were dropped at this token"""
     @_builtins.property
     def top_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -941,10 +1002,12 @@ class Token(_message.Message):
         finish: Global___Finish.ValueType = ...,
         top_ids: _abc.Iterable[_builtins.int] | None = ...,
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        drafted_from: Global___DraftSource.ValueType = ...,
+        rejected_from: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "finish", b"finish", "id", b"id", "logprob", b"logprob", "request_id", b"request_id", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "drafted_from", b"drafted_from", "finish", b"finish", "id", b"id", "logprob", b"logprob", "rejected_from", b"rejected_from", "request_id", b"request_id", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-Finish = Literal["length", "stop_token", "stop_string"]
+Finish = Literal["length", "stop_token", "stop_string", "repetition"]
 
 
 def plain_finish(finish: Finish | None) -> str | None:
     """Return the finish reason as OpenAI and vLLM report it."""
-    if finish is None:
-        return None
-    return "length" if finish == "length" else "stop"
+    return "stop" if finish in ("stop_token", "stop_string") else finish
 
 
 @dataclass(slots=True)  # a frozen one takes several times as long to make

@@ -47,7 +47,8 @@ class Generation:
         self.prompt = prompt
         self.sampling = params.sampling_message(bans)
         # These are large, and held in other forms.
-        self.params = params.model_copy(update={"logit_bias": {}, "allowed_token_ids": None, "format": None})
+        dropped = {"logit_bias": {}, "allowed_token_ids": None, "format": None, "prediction": None}
+        self.params = params.model_copy(update=dropped)
         self.tokenizer = tokenizer
         self.timeline = timeline or Timeline()
         self.grammar_lease = grammar_lease
@@ -121,7 +122,7 @@ class Generation:
     def add(self, message: pb.Token) -> Finish | None:
         """Take a token from the shard, and return how it ends its choice, if it does."""
         choice = self.choices[message.choice]
-        if choice.finish:  # the shard has yet to hear of the stop string
+        if choice.finish:  # the shard has yet to hear of the stop string or the loop
             return None
         token = self._detokenizers[choice.index].add(message)
         if self._repeat_filters:

@@ -12,9 +12,10 @@ from pydantic import BaseModel, BeforeValidator, FailFast, PlainValidator, Valid
 
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.errors import InvalidRequestError, describe
-from trifocal_router.options import MAX_CHOICES, MAX_TOP_LOGPROBS
+from trifocal_router.options import MAX_CHOICES, MAX_TOP_LOGPROBS, Options
 from trifocal_router.ranges import Range
 from trifocal_router.structured.formats import Format
+from trifocal_router.text.repetition import RepetitionDetectionParams, read_repetition_detection
 
 MAX_BEAM_WIDTH = 32
 MAX_STOP_LENGTH = 1024
@@ -79,7 +80,9 @@ class Params(BaseModel, frozen=True, extra="forbid"):
     bad_words: Annotated[Sequence[str], PlainValidator(_check_bad_words)] = ()
     stop: Annotated[Sequence[str], PlainValidator(_check_stops)] = ()
     ignore_eos: _Flag = False
-    skip_special_tokens: _Flag = True
+    repetition_detection: Annotated[RepetitionDetectionParams | None, PlainValidator(read_repetition_detection)] = None
+    skip_special_tokens: _Flag | None = None  # unset: yes, unless they are the model's markup
+    prediction: str | None = None  # a guess at the answer, which can only make it come sooner
     # Score the prompt's tokens, and list so many of the likeliest in the place of each.
     prompt_logprobs: Annotated[int | None, Range(0, MAX_TOP_LOGPROBS)] = None
     format: Format | None = None
@@ -155,6 +158,15 @@ class Params(BaseModel, frozen=True, extra="forbid"):
             if fields[name] is None:
                 fields[name] = defaults.get(name)
         return Params(**fields)
+
+    def with_server_defaults(self, options: Options) -> "Params":
+        """Return a copy in which what is unset comes from the server's flags."""
+        if self.repetition_detection or not options.repetition_max_pattern_size:
+            return self
+        detection = RepetitionDetectionParams(
+            options.repetition_max_pattern_size, options.repetition_min_pattern_size, options.repetition_min_count
+        )
+        return self.model_copy(update={"repetition_detection": detection})
 
     def sampling_message(self, bans: pb.TokenBans | None = None) -> pb.Sampling:
         """Return the settings for the shard's sampler. Each field of the message takes the one here of its name.

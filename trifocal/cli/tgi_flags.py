@@ -25,7 +25,6 @@ IGNORED = {
     "waiting_served_ratio": "prompts are computed between tokens, within --max-stall-ms",
     "max_waiting_tokens": "prompts are computed between tokens, within --max-stall-ms",
     "max_batch_size": "a batch is bounded by --max-batch-rows and by the cache",
-    "speculate": "there is no speculative decoding",
     "trust_remote_code": "a checkpoint's code is never run",
     "disable_custom_kernels": "the kernels follow from the device",
     "shard_uds_path": "the shards meet in a temporary folder",

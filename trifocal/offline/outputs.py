@@ -21,7 +21,7 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float
     logprobs: list[dict[int, Logprob]] | None
-    finish_reason: str | None  # "stop" or "length"; None while a stream goes on
+    finish_reason: str | None  # "stop", "length" or "repetition"; None while a stream goes on
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 from trifocal_router.params import Params
 from trifocal_router.request import tokens_to_keep
 from trifocal_router.structured.guided import read_format
+from trifocal_router.text.repetition import RepetitionDetectionParams
 
 _FORMAT_FIELDS = ("response_format", "structured_outputs", "guided_decoding")
 
@@ -52,7 +53,9 @@ class SamplingParams:
     stop_token_ids: list[int] | None = None
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
-    skip_special_tokens: bool = True
+    repetition_detection: RepetitionDetectionParams | dict[str, int] | None = None
+    prediction: str | None = None  # a guess at the answer, which can only make it come sooner
+    skip_special_tokens: bool = True  # except a Docling model's markup
     logprobs: int | None = None  # report each token's log-probability, and those of this many likeliest tokens
     prompt_logprobs: int | None = None  # the same for the prompt's tokens
     response_format: dict[str, Any] | None = None
@@ -86,6 +89,8 @@ class BeamSearchParams:
 def translate(params: SamplingParams | BeamSearchParams) -> Params:
     """Return the settings as the router's `Params`, which checks them. Fields go by name, except those below."""
     fields = asdict(params)
+    if params.skip_special_tokens:  # which cannot be told from the default
+        del fields["skip_special_tokens"]
     fields["may_end_at_context"] = True
     fields["format"] = read_format({name: fields.pop(name, None) for name in _FORMAT_FIELDS})
     if isinstance(params, BeamSearchParams):

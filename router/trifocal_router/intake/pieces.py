@@ -2,12 +2,14 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from trifocal_models.processor import PreparedImage, Size, text_positions
+from trifocal_proto import generate_pb2 as pb
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.request import MediaItem
 
@@ -30,6 +32,8 @@ class Prompt:
     cache_salt: bytes = b""
     # By kind, and in the request's order: the size at which the model sees each, or None if truncation dropped it.
     media_sizes: dict[str, list[Size | None]] = field(default_factory=dict)
+    text_layers: Sequence[str] = ()  # of the documents' pages among its images, in order, until they are tokenized
+    draft_sources: pb.DraftSources = field(default_factory=pb.DraftSources)
 
     def __len__(self) -> int:
         return len(self.token_ids)

@@ -5,6 +5,7 @@
    Likewise, find the tokens that it bans (`text/bans.py`).
 3. Fetch: replace each URL among its media with the file's bytes (`media/fetch.py`).
 4. Build: render the chat template and tokenize (`prompt.py`), and decode and resize the media (`media/prepare.py`).
+   Tokenize the prediction and the pages' text layers, from which the shard drafts (`draft_sources.py`).
 5. Fit: refuse what can never fit in the shard, and set `max_tokens` (`limits.py`).
 
 Until the fourth stage a prompt is still an `InputPrompt`, so a stage before it may rewrite messages and media freely.
@@ -12,6 +13,7 @@ Until the fourth stage a prompt is still an `InputPrompt`, so a stage before it 
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 from trifocal_models.processor import PreparedImage
@@ -22,6 +24,7 @@ from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.fairness.workers import Workers
 from trifocal_router.generation import Generation
 from trifocal_router.intake.costs import inspect_seconds, prompt_seconds, text_seconds
+from trifocal_router.intake.draft_sources import with_draft_sources
 from trifocal_router.intake.limits import answer_room, check_counts, check_masks, check_rows, fit, with_truncation
 from trifocal_router.intake.media.clock import DecodeClock
 from trifocal_router.intake.media.fetch import Fetcher, urls_in
@@ -99,6 +102,7 @@ class Intake:
             for index, request in enumerate(requests):
                 self._check_memory(memory, index, len(requests))
                 prompt = await self._build(fetched[index], max_tokens, memory, timelines[index])
+                prompt = await self._add_draft_sources(prompt, request)
                 generation = self._generation(request, prompt, len(requests), timelines[index], leases[index], bans)
                 generation.until_started.callback(memory.release, await memory.settle(generation))
                 generation.until_ended.push(grammar_uses[index])
@@ -176,6 +180,16 @@ class Intake:
             clock.abandoned.set()
         return partial_prompt.finish()
 
+    async def _add_draft_sources(self, prompt: Prompt, request: Request) -> Prompt:
+        prediction = request.params.prediction
+        if not (prediction or prompt.text_layers):
+            return prompt
+        if request.params.beam_width or not self._options.speculate:
+            return replace(prompt, text_layers=())
+        max_tokens = request.params.max_tokens or self._shard_info().max_total_tokens
+        add = partial(with_draft_sources, prompt, prediction, self._prompts.tokenizer, max_tokens)
+        return await self._workers.run(request.ticket, text_seconds([prediction, prompt.text_layers]), add)
+
     async def _prepare_media(
         self,
         marker: Marker,
@@ -224,7 +238,8 @@ class Intake:
         lease: GrammarLease | None,
         bans: pb.TokenBans | None,
     ) -> Generation:
-        params = fit(prompt, request.params, self._shard_info(), self._options, prompt_count)
+        params = request.params.with_server_defaults(self._options)
+        params = fit(prompt, params, self._shard_info(), self._options, prompt_count)
         tokenizer = self._prompts.tokenizer
         return Generation(prompt, params, tokenizer, tokenizer.eos_token_ids, timeline, lease, request.ticket, bans)
 

@@ -39,6 +39,7 @@ class PromptMemory:
     async def settle(self, generation: Generation) -> int:
         """Add a finished prompt's tokens and settings. Return all its bytes, for `release`."""
         more = _BYTES_PER_TOKEN * len(generation.prompt) + generation.sampling.ByteSize()
+        more += generation.prompt.draft_sources.ByteSize()
         if generation.prompt.images:
             self._account.add(more)
         else:

@@ -6,6 +6,7 @@ from trifocal_router.options.declarations import (
     GPU_MODEL,
     KEY_VARIABLE,
     MAX_CHOICES,
+    MAX_PATTERN_SIZE,
     MAX_TOP_LOGPROBS,
     Options,
 )
@@ -17,6 +18,7 @@ __all__ = [
     "GPU_MODEL",
     "KEY_VARIABLE",
     "MAX_CHOICES",
+    "MAX_PATTERN_SIZE",
     "MAX_TOP_LOGPROBS",
     "OptionError",
     "Options",

@@ -15,6 +15,7 @@ DEFAULT_CPU_MAX_PIXELS = 1024**2  # for the default model, so that a first try i
 KEY_VARIABLE = "TRIFOCAL_API_KEY"
 MAX_CHOICES = 64
 MAX_TOP_LOGPROBS = 20
+MAX_PATTERN_SIZE = 4096
 _DEFAULT_QUEUE_REQUESTS = 4096
 _DEFAULT_CPU_ROWS = 128
 _DEFAULT_GPU_ROWS = 512
@@ -112,6 +113,13 @@ class Options:
     max_stall_ms: int = option(
         Group.SCHEDULING, int, 150, "The gap between tokens that running streams should see while prompts are computed."
     )
+    speculate: int = option(
+        Group.SCHEDULING,
+        int,
+        32,
+        "The most tokens that a sequence drafts for one step. Drafts never change an answer. 0 turns them off.",
+        minimum=0,
+    )
     prefix_caching: bool = option(
         Group.SCHEDULING, bool, True, "Reuse the keys and values of earlier prompts and answers."
     )
@@ -195,6 +203,21 @@ class Options:
         "The most tokens in all of a request's answers together, with the tokens that log-probabilities list.",
     )
     max_stop_sequences: int = option(Group.LIMITS, int, 64, "The most stop strings in a request.", minimum=0)
+    repetition_max_pattern_size: int = option(
+        Group.LIMITS,
+        int,
+        0,
+        "End an answer that repeats a pattern of up to so many tokens, unless the request has its own "
+        "`repetition_detection`. 0 ends none.",
+        minimum=0,
+        maximum=MAX_PATTERN_SIZE,
+    )
+    repetition_min_pattern_size: int = option(
+        Group.LIMITS, int, 0, "The fewest tokens in such a pattern.", minimum=0, maximum=MAX_PATTERN_SIZE
+    )
+    repetition_min_count: int = option(
+        Group.LIMITS, int, 8, "How many times in a row such a pattern must occur.", minimum=2
+    )
     max_json_depth: int = option(Group.LIMITS, int, 64, "How deeply a schema may nest.", maximum=100)
     grammar_timeout: int = option(Group.LIMITS, int, 5, "The seconds of CPU time that compiling a grammar may take.")
     disable_grammar_support: bool = option(
@@ -271,6 +294,8 @@ class Options:
             )
         if self.max_batch_total_tokens and (self.max_total_tokens or 0) > self.max_batch_total_tokens:
             raise OptionError("--max-total-tokens must not exceed --max-batch-total-tokens")
+        if self.repetition_min_pattern_size > self.repetition_max_pattern_size:
+            raise OptionError("--repetition-min-pattern-size must not exceed --repetition-max-pattern-size")
 
     @property
     def api_keys(self) -> tuple[str, ...]:

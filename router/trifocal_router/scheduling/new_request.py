@@ -24,6 +24,7 @@ def new_request(generation: Generation, request_id: int) -> pb.NewRequest:
         beam_search=pb.BeamSearch(width=params.beam_width or 0, length_penalty=params.length_penalty),
         prompt_logprobs=None if generation.has_started else params.prompt_logprobs,
         cache_salt=prompt.cache_salt,
+        draft_sources=prompt.draft_sources,
         grammar_id=generation.grammar.id if generation.grammar else 0,
         traceparent=traceparent_of(generation.timeline.span),
     )

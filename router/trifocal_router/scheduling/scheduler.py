@@ -153,7 +153,7 @@ class Scheduler:
         for token in reply.tokens:
             if generation := self.running.get(token.request_id):
                 finish = generation.add(token)
-                if finish == "stop_string":
+                if finish and not token.finish:  # the router ended it, and the shard would go on
                     self._filter.rows.add(request_id=token.request_id, choice=token.choice)
         for request_id, length in reply.beam_lengths.items():
             if generation := self.running.get(request_id):

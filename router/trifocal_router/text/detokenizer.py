@@ -1,8 +1,9 @@
-"""Gives each generated token its text, and decides whether that text ends the choice."""
+"""Gives each generated token its text, and decides whether that text, or a loop, ends the choice."""
 
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.choice import Finish, Token
 from trifocal_router.params import Params
+from trifocal_router.text.repetition import RepetitionDetector
 from trifocal_router.text.stream import TextStream
 from trifocal_router.text.tokenizer import Tokenizer
 
@@ -21,6 +22,7 @@ class Detokenizer:
         "_drops_space",
         "_hidden_ids",
         "_keep_stop_text",
+        "_repetition",
         "_spelled_stop_ids",
         "_stream",
         "_tokenizer",
@@ -29,12 +31,15 @@ class Detokenizer:
 
     def __init__(self, params: Params, tokenizer: Tokenizer, drops_first_space: bool) -> None:
         self._tokenizer = tokenizer
-        self._hidden_ids = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        self._hidden_ids = tokenizer.hidden_ids(params.skip_special_tokens)
         self._keep_stop_text = params.keep_stop_text
         self._spelled_stop_ids = spelled_stop_ids(params, tokenizer)
         self._stream = TextStream(params.stop, params.keep_stop_text)
         self._drops_space = drops_first_space  # of the next token
-        self._tokens_before_stop = params.min_tokens  # that no stop string may end
+        self._tokens_before_stop = params.min_tokens  # that no stop string or loop may end
+        self._repetition = None
+        if params.repetition_detection and params.repetition_detection.max_pattern_size:
+            self._repetition = RepetitionDetector(params.repetition_detection, params.max_tokens or 2**30)
 
     def add(self, message: pb.Token) -> Token:
         token_id = message.id
@@ -51,6 +56,8 @@ class Detokenizer:
         if not may_stop:
             self._tokens_before_stop -= 1
         text = self._stream.add(data, may_stop)
+        if self._repetition and self._repetition.add(token_id) and may_stop:
+            finish = finish or "repetition"
         if self._stream.stopped:
             finish = "stop_string"
         elif finish:

@@ -46,6 +46,11 @@ class Tokenizer:
         self._bytes_by_id: dict[int, bytes] = {}  # of the tokens that have been asked for
         self.control_ids = {token.content: id_ for id_, token in self._added_tokens.items() if token.special}
         self.special_ids = frozenset(self.control_ids.values())
+        # Docling's models write a page's structure in special tokens, without which their answers are of no use.
+        writes_markup = "<doctag>" in self.control_ids
+        self._hidden_by_default = (
+            self.special_ids.intersection(self.eos_token_ids) if writes_markup else self.special_ids
+        )
         longest_first = sorted(self.control_ids, key=len, reverse=True)
         self._control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
@@ -53,6 +58,12 @@ class Tokenizer:
         first_characters = sorted({token[0] for token in self.control_ids})
         self._masks = {character: chr(code) for code, character in enumerate(first_characters, _FIRST_SURROGATE)}
         self._unmasks = {mask: character for character, mask in self._masks.items()}
+
+    def hidden_ids(self, skip_special_tokens: bool | None) -> frozenset[int]:
+        """Return the tokens that an answer's text leaves out. None stands for a request that does not say."""
+        if skip_special_tokens is None:
+            return self._hidden_by_default
+        return self.special_ids if skip_special_tokens else frozenset()
 
     def mask(self, text: str) -> str:
         """Return the text masked so that no control token starts in it, wherever it is pasted before `encode`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictInt, create_model
 
@@ -45,11 +45,20 @@ class StreamOptions(Fields):
     continuous_usage_stats: bool | None = None
 
 
+class Prediction(Fields):
+    type: Literal["content"] = "content"
+    content: str | Items[TextPart]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
 class Body(_SamplingFields, _FormatFields, MediaFields, CallerFields):
     """What chats and completions share. A null is the same as a field left out."""
 
     refused = {  # noqa: RUF012
-        **dict.fromkeys(["logits_processors", "logprob_token_ids", "repetition_detection", "vllm_xargs"], ()),
+        **dict.fromkeys(["logits_processors", "logprob_token_ids", "vllm_xargs"], ()),
         **dict.fromkeys(["kv_transfer_params", "ec_transfer_params"], ()),
         **dict.fromkeys(["early_stopping", "return_weight_versions", "watermarking"], (False,)),
         "thinking_token_budget": (-1,),
@@ -67,6 +76,8 @@ class Body(_SamplingFields, _FormatFields, MediaFields, CallerFields):
     allowed_token_ids: Items[int] | None = None
     bad_words: Items[str] | None = None
     logit_bias: Biases | None = None
+    prediction: Prediction | None = None
+    repetition_detection: dict[str, int | None] | None = None
     include_stop_str_in_output: bool | None = None
     use_beam_search: bool | None = None
 
@@ -82,7 +93,7 @@ class Body(_SamplingFields, _FormatFields, MediaFields, CallerFields):
     return_stages: bool | None = None
 
     def drop_inputs(self) -> bool:
-        for name in "model", "logit_bias", "allowed_token_ids", "mm_processor_kwargs", *FORMAT_FIELDS:
+        for name in "model", "logit_bias", "allowed_token_ids", "prediction", "mm_processor_kwargs", *FORMAT_FIELDS:
             setattr(self, name, None)
         return super().drop_inputs()
 
@@ -97,6 +108,7 @@ class Body(_SamplingFields, _FormatFields, MediaFields, CallerFields):
         """Translate the sampling fields. Those of `overrides` that are not None take their place."""
         fields = {name: getattr(self, name) for name in _SAMPLING_NAMES}
         fields["stop"] = [self.stop] if isinstance(self.stop, str) else self.stop
+        fields["prediction"] = self.prediction.text if self.prediction else None
         fields["keep_stop_text"] = self.include_stop_str_in_output
         fields["format"] = read_format({name: getattr(self, name) for name in FORMAT_FIELDS})
         fields["beam_width"] = self._beam_width()
@@ -129,7 +141,7 @@ class ChatBody(Body, ToolFields):
     harmless = (
         Body.harmless
         | {"metadata", "store", "service_tier", "safety_identifier"}
-        | {"prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}  # hints for speed
+        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}  # hints for speed
         | {"include_reasoning"}  # of a field that replies do not have
     )
 

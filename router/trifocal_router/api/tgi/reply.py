@@ -8,7 +8,12 @@ from trifocal_router.api.tgi.request import GenerateBody
 from trifocal_router.choice import Choice, Token
 from trifocal_router.generation import Generation
 
-_FINISH_REASONS = {"length": "length", "stop_token": "eos_token", "stop_string": "stop_sequence"}
+_FINISH_REASONS = {
+    "length": "length",
+    "stop_token": "eos_token",
+    "stop_string": "stop_sequence",
+    "repetition": "stop_sequence",  # TGI's clients refuse a reason that they do not know
+}
 
 
 def whole_reply(body: GenerateBody, generation: Generation) -> Json:
@@ -85,7 +90,7 @@ def _top_tokens(generation: Generation, token: Token) -> list[Json]:
 
 def _token_entry(generation: Generation, token_id: int, logprob: float, text: str | None = None) -> Json:
     """Return TGI's object for a token. `text` is what it added to the answer; a special token is always spelled out."""
-    is_special = token_id in generation.tokenizer.special_ids
+    is_special = token_id in generation.tokenizer.hidden_ids(skip_special_tokens=None)  # which clients leave out
     if is_special or text is None:
         text = generation.tokenizer.token_text(token_id)
     return {"id": token_id, "text": text, "logprob": logprob, "special": is_special}
