@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -46,6 +47,12 @@ class PreparedImage:
     positions: np.ndarray  # [3, n], for M-RoPE, counted from the image's first token
     digest: bytes  # of all that its embeddings depend on, and so their key in the caches
     size: Size  # to which it was resized, before any cutting into tiles
+    text_layer: str = ""  # of a PDF's page. It is only for drafts, and never reaches the model.
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that its pixels and its text take."""
+        return self.pixels.nbytes + (sys.getsizeof(self.text_layer) if self.text_layer else 0)
 
 
 @dataclass(frozen=True)
@@ -108,6 +115,14 @@ class Processor(ABC):
         """Resize an RGB image exactly as transformers does. This is the only place that counts image tokens."""
 
     @abstractmethod
+    def page_size(self, width: float, height: float, limits: PixelLimits = NO_PIXEL_LIMITS) -> Size:
+        """Return the size at which the model sees a page of this shape, which can be drawn at any size."""
+
+    @abstractmethod
+    def prepare_resized(self, image: Image.Image) -> PreparedImage:
+        """Do the rest of `prepare` for an RGB image that has its final size, such as one that `page_size` gave."""
+
+    @abstractmethod
     def prepared_bytes(self, width: int, height: int, limits: PixelLimits = NO_PIXEL_LIMITS) -> int:
         """Return about how many bytes the pixels have that `prepare` makes of an image, without the work."""
 
@@ -137,6 +152,12 @@ class Processor(ABC):
             digest.update(np.ascontiguousarray(array).data)
         embedded = (ids == self.marker_id) | (ids == self.video_marker_id)
         return PreparedImage(pixels, ids, embedded, positions, digest.digest(), size)
+
+
+def with_area(width: float, height: float, pixels: float) -> Size:
+    """Return the size of this shape that has about so many pixels."""
+    scale = math.sqrt(pixels / (width * height))
+    return Size(max(1, round(width * scale)), max(1, round(height * scale)))
 
 
 def check_min_pixels(limits: PixelLimits, most: float, cause: str) -> None:

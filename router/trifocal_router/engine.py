@@ -18,8 +18,7 @@ from trifocal_router.errors import InvalidRequestError, OverloadedError, Unavail
 from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.fairness.workers import Workers
 from trifocal_router.generation import Generation
-from trifocal_router.intake.pieces import Prompt
-from trifocal_router.intake.pipeline import Intake
+from trifocal_router.intake.pipeline import Intake, TokenizedPrompt
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.options import Options
 from trifocal_router.request import InputPrompt, Request
@@ -123,7 +122,7 @@ class Engine:
         self._schedule_send()
         return generations
 
-    async def tokenize(self, prompt: InputPrompt, ticket: Ticket) -> Prompt:
+    async def tokenize(self, prompt: InputPrompt, ticket: Ticket) -> TokenizedPrompt:
         """Return a prompt's tokens without generating. It counts as a request in progress meanwhile."""
         with self._room_in_intake(ticket.caller, 1):
             return await self.intake.tokenize(prompt, ticket)
@@ -182,7 +181,7 @@ class Engine:
             generation.end(UnavailableError(self._stop_reason))
         self.workers.stop(self._stop_reason)
         self.grammars.stop(self._stop_reason)
-        self.intake.videos.stop(self._stop_reason)
+        self.intake.stop(self._stop_reason)
 
     @contextmanager
     def _room_in_intake(self, caller: int, prompts: int) -> Iterator[None]:

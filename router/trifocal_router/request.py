@@ -1,22 +1,25 @@
 """The one request type, into which every dialect and the Python API translate."""
 
 import hashlib
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeGuard, TypeVar
 
 from PIL import Image
 
 from trifocal_models.processor import NO_PIXEL_LIMITS, PixelLimits
+from trifocal_router.document import Document, Page
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.fairness.ticket import Ticket
+from trifocal_router.pages import PageChoice, split_fragment
 from trifocal_router.params import Params
 from trifocal_router.ranges import Range
 from trifocal_router.structured.tools import Tools
 
 FileSource = str | bytes | Path  # a URL or data URI, a file's content, or a file
-ImageSource = FileSource | Image.Image
+ImageSource = FileSource | Image.Image | Document | Page
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,18 @@ class FrameSampling:
 
 @dataclass(frozen=True)
 class ImageItem:
-    """An image of a prompt as it was given: not yet fetched or decoded."""
+    """An image of a prompt as it was given: not yet fetched or decoded. It may turn out to be a document."""
 
     kind: ClassVar[str] = "image"
 
     source: ImageSource
     limits: PixelLimits = NO_PIXEL_LIMITS
+    pages: PageChoice | None = None  # None for all of them, or for the one that a `#page=N` after its location names
+
+    def __post_init__(self) -> None:
+        source, pages = _without_fragment(self.source)
+        object.__setattr__(self, "source", source)
+        object.__setattr__(self, "pages", self.pages or pages)
 
 
 @dataclass(frozen=True)
@@ -134,6 +143,7 @@ class Request:
     prompt: InputPrompt
     params: Params
     ticket: Ticket = field(default_factory=Ticket, compare=False)
+    refuses_documents: bool = False  # intake raises `DocumentFoundError`, for a caller that asks page by page
 
 
 def salt_digest(salt: Any) -> bytes:
@@ -157,6 +167,21 @@ def tokens_to_keep(truncate_prompt_tokens: Any) -> int | None:
 def map_sources(prompt: InputPrompt, convert: Callable[[Any], Any]) -> InputPrompt:
     """Return the prompt with the source of each image and video passed through `convert`."""
     return replace(prompt, media=[replace(item, source=convert(item.source)) for item in prompt.media])
+
+
+def is_url(source: object) -> TypeGuard[str]:
+    """Return whether a source is an http or https URL. Only its start is read, since a data URI can be huge."""
+    return isinstance(source, str) and source[:64].lstrip().lower().startswith(("http://", "https://"))
+
+
+def _without_fragment(source: ImageSource) -> tuple[ImageSource, PageChoice | None]:
+    if isinstance(source, Path):
+        path, pages = split_fragment(str(source))
+        if pages and not os.path.lexists(source):  # a file may have such a name
+            return Path(path), pages
+    elif isinstance(source, str) and (is_url(source) or source.startswith("data:")):
+        return split_fragment(source)
+    return source, None
 
 
 def _as_items(media: Sequence[MediaItem | ImageSource]) -> list[MediaItem]:

@@ -53,16 +53,21 @@ def main() -> None:
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so the kernel reaps the monitors
     while True:
-        _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+        _, descriptors, _, _ = socket.recv_fds(control, 1, 2)
         if not descriptors:
             return
-        with socket.socket(fileno=descriptors[0]) as channel:
+        channel_descriptor, *inputs = descriptors
+        with socket.socket(fileno=channel_descriptor) as channel:
             if os.fork() == 0:
                 try:
                     control.close()
+                    if inputs:
+                        os.dup2(inputs[0], sys.stdin.fileno())
                     _monitor(channel, work)
                 finally:
                     os._exit(0)
+        if inputs:
+            os.close(inputs[0])
 
 
 def _monitor(channel: socket.socket, work: Callable[[Any], Any]) -> None:

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
 import psutil
 
@@ -84,12 +84,15 @@ class WorkerProcess(Generic[Job, Result]):
         self._helper: _Helper | None = None
         self._is_closed = False
 
-    async def run(self, job: Job, limits: JobLimits) -> Result:
-        """Return the job's result, or raise a `JobError`. Cancelling this kills the job's process."""
+    async def run(self, job: Job, limits: JobLimits, stdin: BinaryIO | None = None) -> Result:
+        """Return the job's result, or raise a `JobError`. Cancelling this kills the job's process.
+
+        `stdin` is a file that the job gets as its standard input, with no copy. Jobs share its position.
+        """
         message = pickled_pieces((job, limits))
         failed_helper = None
         for _ in range(_ATTEMPTS):
-            helper, reply = await self._attempt(message, failed_helper)
+            helper, reply = await self._attempt(message, stdin, failed_helper)
             if reply is None:
                 failed_helper = helper
             elif reply.error:
@@ -104,24 +107,26 @@ class WorkerProcess(Generic[Job, Result]):
         self._thread.shutdown()
         self._stop_helper()
 
-    async def _attempt(self, message: list[bytes], failed_helper: "_Helper | None") -> "tuple[_Helper, Reply | None]":
+    async def _attempt(
+        self, message: list[bytes], stdin: BinaryIO | None, failed_helper: "_Helper | None"
+    ) -> "tuple[_Helper, Reply | None]":
         """Send a job once. Return the helper that got it, and the reply if one came."""
         self._check_open()
         ours, theirs = socket.socketpair()
         with ours:
-            handing_over = self._thread.submit(self._hand_over, theirs, failed_helper)
+            handing_over = self._thread.submit(self._hand_over, theirs, stdin, failed_helper)
             handing_over.add_done_callback(lambda _: theirs.close())  # not sooner, even if this task is cancelled
             helper = await asyncio.wrap_future(handing_over)
             return helper, await _exchange(ours, message)
 
-    def _hand_over(self, channel: socket.socket, failed_helper: "_Helper | None") -> "_Helper":
+    def _hand_over(self, channel: socket.socket, stdin: BinaryIO | None, failed_helper: "_Helper | None") -> "_Helper":
         """Give a job's socket to the helper, which is first started if there is none or it is the one that failed."""
         self._check_open()
         if self._helper is failed_helper:
             self._stop_helper()
         if self._helper is None:
             self._helper = _Helper(pickle.dumps((self._set_up, self._arguments())))
-        self._helper.send(channel)
+        self._helper.send(channel, stdin)
         return self._helper
 
     def _stop_helper(self) -> None:
@@ -151,10 +156,11 @@ class _Helper:
         with contextlib.suppress(ConnectionError), self._process.stdin as stdin:
             stdin.write(set_up)
 
-    def send(self, channel: socket.socket) -> None:
-        """Pass a job's socket to the helper."""
+    def send(self, channel: socket.socket, stdin: BinaryIO | None) -> None:
+        """Pass a job's socket and its standard input to the helper."""
+        descriptors = [channel.fileno(), stdin.fileno()] if stdin else [channel.fileno()]
         with contextlib.suppress(ConnectionError):
-            socket.send_fds(self._control, [b"j"], [channel.fileno()])
+            socket.send_fds(self._control, [b"j"], descriptors)
 
     def stop(self) -> None:
         """Kill the helper and its jobs. It is reaped only here, so until then its id cannot be another's."""

@@ -19,7 +19,7 @@ from tests.support.videos import video_file
 from trifocal_router.api.bodies import parse_body
 from trifocal_router.api.fields import Fields
 from trifocal_router.api.openai import media_fields, messages, tool_fields
-from trifocal_router.api.openai.request import ChatBody, CompletionBody, StreamOptions
+from trifocal_router.api.openai.request import ChatBody, CompletionBody, Prediction, StreamOptions
 from trifocal_router.api.tgi.request import CompatibleBody
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.options import Options
@@ -34,6 +34,7 @@ PARTS = [
     {"type": "refusal", "refusal": "No"},
     {"type": "image_url", "image_url": {"url": IMAGE}},
     {"type": "video_url", "video_url": {"url": VIDEO}},
+    {"type": "file", "file": {"file_data": IMAGE}},
 ]
 SAMPLED = {"fps": 30, "frames_indices": [0, 15]}
 CALLS = {"tool_calls": [{"function": {"name": "f"}}], "function_call": {"name": "f"}}
@@ -54,6 +55,8 @@ BODIES = [
     (ChatBody, CHAT | IO_KWARGS | {"messages": [{"role": "user", "content": PARTS}]}),
     (ChatBody, CHAT | {"messages": [{"role": "assistant", **CALLS}]}),
     (ChatBody, CHAT | {"messages": [{"role": "user", "content": PARTS}], "media_io_kwargs": {"video": SAMPLED}}),
+    (ChatBody, CHAT | {"prediction": {"type": "content", "content": "Hi"}}),
+    (CompletionBody, COMPLETION | {"prediction": {"type": "content", "content": "Hi"}}),
     (ChatBody, WITH_TOOLS),
     (ChatBody, WITH_TOOLS | {"tool_choice": {"function": {"name": "f"}}}),
     (ChatBody, WITH_TOOLS | {"tool_choice": ALLOWED}),
@@ -69,6 +72,7 @@ OTHER_VALUES = {
     "messages": [{"role": "user", "content": "Other"}],
     "role": "system",
     "detail": "low",
+    "repetition_detection": {"max_pattern_size": 4, "min_count": 3},
     "mode": "required",
     "documents": [{"text": "a"}],
     "response_format": {"type": "json_object"},
@@ -106,6 +110,9 @@ OTHERS_FIELDS = {
     messages.TextPart: [openai_chat.ChatCompletionContentPartTextParam],
     messages.ImagePart: [openai_chat.ChatCompletionContentPartImageParam, "uuid"],
     messages.ImageUrl: [openai_chat.chat_completion_content_part_image_param.ImageURL],
+    messages.FilePart: [openai_chat.chat_completion_content_part_param.File],
+    messages.File: [openai_chat.chat_completion_content_part_param.FileFile],
+    Prediction: [openai_chat.ChatCompletionPredictionContentParam],
     messages.ToolCall: [openai_chat.ChatCompletionMessageFunctionToolCallParam],
     tool_fields.Function: [shared_params.FunctionDefinition, "arguments"],
     media_fields.ProcessorKwargs: [

@@ -14,9 +14,8 @@ from tests.support.videos import video_file
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_router.errors import InvalidRequestError, UnavailableError
 from trifocal_router.fairness.ticket import Ticket
-from trifocal_router.intake.media.clock import DecodeClock
+from trifocal_router.intake.media.clock import DecodeClock, Subject
 from trifocal_router.intake.media.video_decoder import VideoDecoder
-from trifocal_router.intake.pieces import Marker
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.options import Options
 from trifocal_router.request import FrameSampling, VideoItem
@@ -43,7 +42,7 @@ def job_of(builder, file):
 
 
 async def decode(decoder, job, seconds=60):
-    return await decoder.decode(job, Ticket(), DecodeClock(seconds), Marker(0, VideoItem(job.content), 1))
+    return await decoder.decode(job, Ticket(), DecodeClock(seconds), Subject(VideoItem(job.content), 1))
 
 
 @pytest.fixture

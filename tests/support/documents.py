@@ -89,7 +89,8 @@ def endless_pdf() -> bytes:
 def tiff_of(images, **options) -> bytes:
     """Return a TIFF with a page for each PIL image."""
     file = io.BytesIO()
-    images[0].save(file, "TIFF", save_all=True, append_images=images[1:], **options)
+    first, *others = (image.copy() for image in images)  # saving leaves its settings on an image
+    first.save(file, "TIFF", save_all=True, append_images=others, **options)
     return file.getvalue()
 
 

@@ -11,8 +11,8 @@ def build_prompt(builder, given, max_tokens=4096):
     clock = DecodeClock(AMPLE_SECONDS)
     partial = builder.begin(given, max_tokens)
     while marker := partial.next_marker():
-        with clock.running(marker):
-            inspected = builder.media.inspect(marker.item, given.cache_salt, clock.check)
+        with clock.running(marker.subject):
+            inspected = builder.media.inspect(marker.subject.item, given.cache_salt, clock.check)
             if isinstance(inspected, VideoJob):
                 partial.add(read_video(builder.processor, inspected))
             else:

@@ -11,12 +11,13 @@ from functools import cache
 from typing import Any, TypeVar
 
 from trifocal.runtime.launcher import launch, resolve
+from trifocal_router.document import Document
 from trifocal_router.engine import Engine
 from trifocal_router.errors import UnavailableError
-from trifocal_router.fairness.ticket import new_caller
+from trifocal_router.fairness.ticket import Ticket, new_caller
 from trifocal_router.generation import Generation
 from trifocal_router.options import Options
-from trifocal_router.request import Request
+from trifocal_router.request import FileSource, Request
 
 T = TypeVar("T")
 _THREAD_NAME = "trifocal"
@@ -59,13 +60,25 @@ class BackgroundEngine:
             raise UnavailableError("the engine has been closed")
         return _run_in_background(self._generate(request, on_token))
 
+    def open_document(self, source: FileSource) -> Document | None:
+        """Fetch and open a file once for many prompts, which may have the result as a source. A picture gives None."""
+        if self._closed:
+            raise UnavailableError("the engine has been closed")
+        opening = _run_in_background(self.engine.intake.open_document(source, Ticket()))
+        try:
+            return opening.result()
+        finally:
+            opening.cancel()  # if the wait was interrupted
+
     def as_completed(
-        self, requests: Iterable[tuple[T, Request]]
+        self, requests: Iterable[tuple[T, Request]], follow_ups: Iterable[tuple[T, Request]] = ()
     ) -> Generator[tuple[T, Future[Generation]], None, None]:
         """Run labelled requests, and yield each label with its future as it finishes.
 
         Only as many are taken from `requests` as can run. Closing the iterator cancels those that are running. All are
         of one caller, so other calls get their turns beside them.
+
+        `follow_ups` come first. It is iterated anew whenever there is room, so it may grow with the results.
         """
         caller = new_caller()
         window = self.engine.options.max_concurrent_requests or self.engine.max_rows
@@ -74,7 +87,7 @@ class BackgroundEngine:
         try:
             while True:
                 room = window - len(labels)
-                for label, request in itertools.islice(requests, room):
+                for label, request in itertools.islice(itertools.chain(follow_ups, requests), room):
                     ticket = replace(request.ticket, caller=caller)
                     labels[self.submit(replace(request, ticket=ticket))] = label
                 if not labels:

@@ -12,10 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from trifocal.offline.snapshots import snapshot_array, snapshot_image, undecoded_file
 from trifocal_router.api.openai.media_fields import ProcessorKwargs, VideoIoKwargs
-from trifocal_router.api.openai.messages import Message, chat_prompt
+from trifocal_router.api.openai.messages import Message, chat_prompt, file_data_url
 from trifocal_router.errors import InvalidRequestError, describe
-from trifocal_router.intake.media.fetch import is_url
 from trifocal_router.media_settings import MediaSettings
+from trifocal_router.pages import PageChoice
 from trifocal_router.request import (
     ChatPrompt,
     FileSource,
@@ -25,6 +25,7 @@ from trifocal_router.request import (
     MediaItem,
     RawPrompt,
     VideoItem,
+    is_url,
     salt_digest,
 )
 
@@ -70,7 +71,7 @@ def raw_prompt(given: Input) -> RawPrompt:
     videos = data.get("video", [])
     if not isinstance(videos, list) or any(_is_frame(item) for item in videos):  # a list of frames is one video
         videos = [videos]
-    media: list[MediaItem] = [ImageItem(_read_image(image)) for image in images]
+    media: list[MediaItem] = [_image_item(image) for image in images]
     media += [_read_video(video) for video in videos]
     return settings.apply(RawPrompt(given["prompt"], media, cache_salt=salt_digest(given.get("cache_salt"))))
 
@@ -78,7 +79,7 @@ def raw_prompt(given: Input) -> RawPrompt:
 def conversation_prompt(messages: Conversation) -> ChatPrompt:
     """Read OpenAI's messages. A part may also be vLLM's `image_pil`, or transformers' `image` or `video`.
 
-    Python's images and videos are no URLs, so they are taken out before the messages are validated as OpenAI's.
+    Python's images, files and videos are no URLs, so they are taken out before the messages are validated as OpenAI's.
     """
     items: list[MediaItem] = []
     bare_messages = []
@@ -87,8 +88,7 @@ def conversation_prompt(messages: Conversation) -> ChatPrompt:
             message = {**message, "content": [_without_media(part, items) for part in message["content"]]}
         bare_messages.append(message)
     prompt = chat_prompt(_validated("messages", _MESSAGES, bare_messages))
-    media = [MediaSettings.of(bare).apply_to_item(item) for bare, item in zip(prompt.media, items, strict=True)]
-    return replace(prompt, media=media)
+    return replace(prompt, media=[_with_settings(item, bare) for item, bare in zip(items, prompt.media, strict=True)])
 
 
 def processor_settings(processor_kwargs: Any) -> MediaSettings:
@@ -119,6 +119,8 @@ def _validated(name: str, adapter: TypeAdapter[T], given: Any) -> T:
 def _without_media(part: Any, items: list[MediaItem]) -> Any:
     """Append a part's image or video to `items`, and return it as OpenAI's part, with its settings and an empty URL."""
     part_type = part.get("type") if isinstance(part, Mapping) else None
+    if part_type == "file":
+        return _without_file(part, items)
     if not isinstance(part_type, str) or part_type not in _KIND_BY_PART_TYPE:
         return part
     kind = _KIND_BY_PART_TYPE[part_type]
@@ -128,6 +130,35 @@ def _without_media(part: Any, items: list[MediaItem]) -> Any:
     items.append(ImageItem(_read_image(fields.get("url"))) if kind == "image" else _read_video(fields.get("url")))
     settings = {key: value for key, value in part.items() if key != source_key}
     return settings | {"type": f"{kind}_url", f"{kind}_url": {**fields, "url": ""}}
+
+
+def _without_file(part: Mapping[str, Any], items: list[MediaItem]) -> Any:
+    """Do the same for OpenAI's `file` part. Its `file`, or the `file_data` in that, may be a path or bytes."""
+    given = part.get("file")
+    fields = given if isinstance(given, Mapping) else {"file_data": given}
+    data = fields.get("file_data")
+    if data is None:
+        return part  # which validation refuses
+    is_openai_form = isinstance(given, Mapping) and isinstance(data, str)
+    items.append(ImageItem(_read_image(file_data_url(data) if is_openai_form else data)))
+    return {**part, "file": {**fields, "file_data": ""}}
+
+
+def _with_settings(item: MediaItem, bare: MediaItem) -> MediaItem:
+    """Return an item with what was said in its part, from which it had been taken out."""
+    if isinstance(item, ImageItem) and isinstance(bare, ImageItem) and bare.pages:
+        item = replace(item, pages=bare.pages)
+    return MediaSettings.of(bare).apply_to_item(item)
+
+
+def _image_item(given: Any) -> ImageItem:
+    """Read an image of `multi_modal_data`, or a dict with one under `url` and a choice of its `pages`."""
+    if not isinstance(given, Mapping):
+        return ImageItem(_read_image(given))
+    if unknown := given.keys() - {"url", "pages"}:
+        raise InvalidRequestError(f"an image's {sorted(map(str, unknown))} is not supported; give 'url' and 'pages'")
+    pages = None if given.get("pages") is None else PageChoice.read(given["pages"])
+    return ImageItem(_read_image(given.get("url")), pages=pages)
 
 
 def _read_image(image: Any) -> ImageSource:

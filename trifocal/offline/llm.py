@@ -16,6 +16,7 @@ from trifocal.offline.background import BackgroundEngine
 from trifocal.offline.inputs import Conversation, Input, conversation_prompt, processor_settings, read_any_prompt
 from trifocal.offline.outputs import BeamSearchOutput, OutputBuilder, RequestOutput, beam_search_output
 from trifocal.offline.params import BeamSearchParams, SamplingParams, translate
+from trifocal.offline.shared_documents import SharedDocuments
 from trifocal.offline.snapshots import FileSnapshots
 from trifocal_router.api.openai.messages import with_template_settings
 from trifocal_router.errors import InvalidRequestError, OriginError
@@ -170,11 +171,13 @@ class LLM:
 
         def requests() -> Iterator[tuple[_CallItem, Request]]:
             files = FileSnapshots()
+            documents = SharedDocuments(self._background.open_document)
             for index, (prompt, own_params) in enumerate(pairs):
                 with _naming_the_input(index):
                     request = self._request(read_prompt(prompt), own_params)
                     if not isinstance(prompts, Sequence):  # the caller's code runs meanwhile, and may write to a file
                         request = replace(request, prompt=files.read_files(request.prompt))
+                    request = replace(request, prompt=documents.share(request.prompt))
                     if priorities is not None:
                         request = replace(request, ticket=Ticket(priority=_priority_of(index, priorities)))
                 yield _CallItem(index, own_params, request), request

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from trifocal_router.errors import InvalidRequestError
-from trifocal_router.intake.media.images import FORMATS, copy_image
+from trifocal_router.intake.media.images import FORMATS, copy_image, first_image_only
 from trifocal_router.request import InputPrompt, map_sources
 
 T = TypeVar("T")
@@ -82,7 +82,7 @@ def undecoded_file(image: Image.Image) -> bytes | None:
     file.seek(0)
     content = file.read()
     file.seek(position)
-    return content
+    return first_image_only(content) if image.format == "TIFF" else content  # a PIL image is never a document
 
 
 def _shared(original: Any, copy: T, are_equal: Callable[[T, T], bool]) -> T:

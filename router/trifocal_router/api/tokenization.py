@@ -12,7 +12,6 @@ from trifocal_router.api.fields import Json
 from trifocal_router.api.openai.request import ChatBody
 from trifocal_router.api.spec import body_spec
 from trifocal_router.api.tgi.request import GenerateBody
-from trifocal_router.request import InputPrompt
 from trifocal_router.text.tokenizer import Tokenizer
 
 routes = APIRouter(tags=["TGI"])
@@ -37,7 +36,7 @@ async def chat_tokenize(http_request: HttpRequest) -> Response:
 async def _list_raw(exchange: Exchange, body: GenerateBody) -> Response:
     prompts = exchange.engine.prompts
     prompt = await exchange.translate(partial(body.to_prompt, prompts.processor.inline_marker, exchange.engine.options))
-    token_ids = await _token_ids(exchange, prompt)
+    token_ids, _ = await exchange.engine.tokenize(prompt, exchange.ticket)
     opening_count = len(prompts.tokenizer.opening_ids)
     return await exchange.reply(len(token_ids), partial(_with_offsets, token_ids, opening_count, prompts.tokenizer))
 
@@ -48,21 +47,16 @@ async def _list_chat(exchange: Exchange, body: ChatBody) -> Response:
     request = await exchange.translate(
         partial(body.to_request, engine.checkpoint.generation_config, engine.options.max_images)
     )
-    token_ids = await _token_ids(exchange, replace(request.prompt, keep_last=None))
+    token_ids, paged = await engine.tokenize(replace(request.prompt, keep_last=None), exchange.ticket)
     opening_count = len(prompts.tokenizer.opening_ids) if request.prompt.add_special_tokens else 0
 
     def build() -> Json:
         return {
             "tokenize_response": _with_offsets(token_ids, opening_count, prompts.tokenizer),
-            "templated_text": prompts.tokenizer.unmask(prompts.text(request.prompt)),
+            "templated_text": prompts.tokenizer.unmask(prompts.text(paged)),
         }
 
     return await exchange.reply(len(token_ids), build)
-
-
-async def _token_ids(exchange: Exchange, given: InputPrompt) -> np.ndarray:
-    prompt = await exchange.engine.tokenize(given, exchange.ticket)
-    return prompt.token_ids
 
 
 def _with_offsets(token_ids: np.ndarray, opening_count: int, tokenizer: Tokenizer) -> list[Json]:

@@ -35,6 +35,15 @@ def check_media_count(count: int, limit: int) -> None:
         raise InvalidRequestError(f"the request has {count} images, and the limit is {limit} (--max-images)")
 
 
+def check_page_count(count: int, limit: int) -> None:
+    """`count` is that of a request's media, with the pages of the documents that have been opened so far."""
+    if count > limit:
+        raise InvalidRequestError(
+            f"the request has {count} images with its documents' pages, and the limit is {limit} (--max-images); "
+            "choose some with `pages`"
+        )
+
+
 def _check_stop_counts(params: Params, max_stop_sequences: int) -> None:
     if len(params.stop) > max_stop_sequences:
         raise InvalidRequestError(

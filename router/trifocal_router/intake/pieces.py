@@ -10,8 +10,9 @@ import numpy as np
 
 from trifocal_models.processor import PreparedImage, Size, text_positions
 from trifocal_proto import generate_pb2 as pb
+from trifocal_router.document import Page
 from trifocal_router.errors import InvalidRequestError
-from trifocal_router.request import MediaItem
+from trifocal_router.intake.media.clock import Subject
 
 Piece = np.ndarray | PreparedImage  # a run of token ids, or an image
 
@@ -43,8 +44,8 @@ class Marker(NamedTuple):
     """The one token that stands for an image or a video until that is prepared."""
 
     token_index: int
-    item: MediaItem
-    number: int  # of the item among those of its kind, counted from 1, as error messages give it
+    subject: Subject
+    number: int  # of its item among the prompt's of that kind, counted from 1. Each page has its own.
 
 
 class PartialPrompt:
@@ -78,8 +79,10 @@ class PartialPrompt:
         if not self._markers or (self._keep_last and self._image_tokens >= self._keep_last):
             return None
         if self._image_tokens > self._max_tokens:
+            has_pages = any(isinstance(marker.subject.item.source, Page) for marker in self._all_markers)
+            pages = " and pages" if has_pages else ""
             raise InvalidRequestError(
-                f"{self._marker_count - len(self._markers)} of the {self._marker_count} images already take "
+                f"{self._marker_count - len(self._markers)} of the {self._marker_count} images{pages} already take "
                 f"{self._image_tokens} tokens, and the limit is {self._max_tokens} (--max-total-tokens); send fewer, "
                 "or lower --max-pixels"
             )
@@ -102,14 +105,19 @@ class PartialPrompt:
         prompt = join_pieces(pieces)
         if not len(prompt):
             raise InvalidRequestError("the prompt has no tokens")
-        sizes = self._media_sizes(prompt.images)
-        return replace(prompt, supplies_space=self._supplies_space, cache_salt=self._cache_salt, media_sizes=sizes)
+        return replace(
+            prompt,
+            supplies_space=self._supplies_space,
+            cache_salt=self._cache_salt,
+            media_sizes=self._media_sizes(prompt.images),
+            text_layers=[placed.image.text_layer for placed in prompt.images if placed.image.text_layer],
+        )
 
     def _media_sizes(self, kept: list[PlacedImage]) -> dict[str, list[Size | None]]:
-        counts = Counter(marker.item.kind for marker in self._all_markers)
+        counts = Counter(marker.subject.item.kind for marker in self._all_markers)
         sizes: dict[str, list[Size | None]] = {kind: [None] * count for kind, count in counts.items()}
         for marker, placed in zip(reversed(self._all_markers), reversed(kept), strict=False):
-            sizes[marker.item.kind][marker.number - 1] = placed.image.size
+            sizes[marker.subject.item.kind][marker.number - 1] = placed.image.size
         return sizes
 
 

@@ -4,39 +4,47 @@
 2. Grammar: write the grammar of its format or tools, try it, and have the shards compile it (`structured/`).
    Likewise, find the tokens that it bans (`text/bans.py`).
 3. Fetch: replace each URL among its media with the file's bytes (`media/fetch.py`).
-4. Build: render the chat template and tokenize (`prompt.py`), and decode and resize the media (`media/prepare.py`).
+4. Pages: open each PDF or TIFF, and put an image for each of its pages in its place (`documents/stage.py`).
+5. Build: render the chat template and tokenize (`prompt.py`), and decode and resize the media (`media/prepare.py`).
    Tokenize the prediction and the pages' text layers, from which the shard drafts (`draft_sources.py`).
-5. Fit: refuse what can never fit in the shard, and set `max_tokens` (`limits.py`).
+6. Fit: refuse what can never fit in the shard, and set `max_tokens` (`limits.py`).
 
-Until the fourth stage a prompt is still an `InputPrompt`, so a stage before it may rewrite messages and media freely.
+Until the fifth stage a prompt is still an `InputPrompt`, so a stage before it may rewrite messages and media freely.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 
 from trifocal_models.processor import PreparedImage
 from trifocal_proto import generate_pb2 as pb
+from trifocal_router.document import Document
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.fairness.budget import Account, Budget
 from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.fairness.workers import Workers
 from trifocal_router.generation import Generation
 from trifocal_router.intake.costs import inspect_seconds, prompt_seconds, text_seconds
+from trifocal_router.intake.documents.opener import DocumentOpener
+from trifocal_router.intake.documents.pdf_worker import PdfWorker
+from trifocal_router.intake.documents.stage import PageStage
 from trifocal_router.intake.draft_sources import with_draft_sources
 from trifocal_router.intake.limits import answer_room, check_counts, check_masks, check_rows, fit, with_truncation
-from trifocal_router.intake.media.clock import DecodeClock
+from trifocal_router.intake.media.clock import DecodeClock, Subject
 from trifocal_router.intake.media.fetch import Fetcher, urls_in
-from trifocal_router.intake.media.prepare import InspectedMedia
+from trifocal_router.intake.media.prepare import InspectedMedia, PdfPageJob
 from trifocal_router.intake.media.video_decoder import VideoDecoder
 from trifocal_router.intake.media.video_job import VideoJob
-from trifocal_router.intake.pieces import Marker, Prompt
+from trifocal_router.intake.pieces import Prompt
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.intake.prompt_memory import PromptMemory
 from trifocal_router.options import Options
 from trifocal_router.params import Params
-from trifocal_router.request import InputPrompt, Request
+from trifocal_router.request import FileSource, ImageItem, InputPrompt, RawPrompt, Request, map_sources
 from trifocal_router.structured.constraint import grammar_of, tools_of
 from trifocal_router.structured.grammar_cache import GrammarCache, GrammarLease
 from trifocal_router.telemetry.timeline import Timeline
@@ -44,6 +52,11 @@ from trifocal_router.text.bans import token_bans
 
 _MAX_LISTED_TOKENS = 1 << 18  # by `tokenize`, unless the model's context is longer
 _MAX_BUDGETS_PER_REQUEST = 2  # of --intake-memory-mb, for the prompts of one body
+
+
+class TokenizedPrompt(NamedTuple):
+    token_ids: np.ndarray
+    paged: InputPrompt  # as the template got it, with a part for each page, but without its media's files
 
 
 class Intake:
@@ -67,6 +80,9 @@ class Intake:
         self.prepared = Budget(capacity)  # pixels and tokens, until the prompt is computed
         video_bytes = options.video_bytes(shard_info().device)
         self.videos = VideoDecoder(prompts.processor, prompts.media.cache, video_bytes, workers.media_workers)
+        self.pdfs = PdfWorker(prompts.processor, options.pdf_memory_mb << 20, workers.media_workers)
+        self._opener = DocumentOpener(self.pdfs, workers)
+        self._pages = PageStage(self._opener, prompts.processor, workers, options.max_images)
         self._prompts = prompts
         self._options = options
         self._workers = workers
@@ -86,7 +102,11 @@ class Intake:
             if (request.params.max_tokens or request.params.min_tokens) < self._shard_info().max_total_tokens:
                 answer_room(0, request.params, len(requests), options.max_answer_tokens)  # else `fit` says more
 
-        with ExitStack() as unless_all_pass, self.fetched.account(ticket) as files:
+        with (
+            ExitStack() as unless_all_pass,
+            self.fetched.account(ticket) as files,
+            self._clocks(len(requests)) as clocks,
+        ):
             grammar_uses = [unless_all_pass.enter_context(ExitStack()) for _ in requests]
             lease = await self._prepare_grammar(requests[0], timelines, grammar_uses[0])
             leases = [lease, *(lease.share(use) if lease else None for use in grammar_uses[1:])]
@@ -95,13 +115,14 @@ class Intake:
 
             given = [with_truncation(each.prompt, each.params, self._shard_info(), options) for each in requests]
             fetched = await self._fetch(given, timelines, files)
+            paged = await self._pages.split(fetched, clocks, files, requests[0].refuses_documents)
 
-            memory = PromptMemory(unless_all_pass.enter_context(self.prepared.account(ticket)), fetched)
+            memory = PromptMemory(unless_all_pass.enter_context(self.prepared.account(ticket)), paged)
             max_tokens = self._shard_info().max_total_tokens
             generations = []
             for index, request in enumerate(requests):
                 self._check_memory(memory, index, len(requests))
-                prompt = await self._build(fetched[index], max_tokens, memory, timelines[index])
+                prompt = await self._build(paged[index], max_tokens, clocks[index], memory, timelines[index])
                 prompt = await self._add_draft_sources(prompt, request)
                 generation = self._generation(request, prompt, len(requests), timelines[index], leases[index], bans)
                 generation.until_started.callback(memory.release, await memory.settle(generation))
@@ -110,17 +131,40 @@ class Intake:
             unless_all_pass.pop_all()
         return generations
 
-    async def tokenize(self, given: InputPrompt, ticket: Ticket) -> Prompt:
+    async def tokenize(self, given: InputPrompt, ticket: Ticket) -> TokenizedPrompt:
         """Check, fetch and build a prompt. It may be longer than the model takes, since callers want to find out."""
         info = self._shard_info()
         limit = max(_MAX_LISTED_TOKENS, info.max_total_tokens)
         check_counts([Request(given, Params())], self._options, info.vocab_size)
-        with self.fetched.account(ticket) as files, self.prepared.account(ticket) as account:
-            (fetched,) = await self._fetch([given], (), files)
-            prompt = await self._build(fetched, limit, PromptMemory(account, [fetched]), timeline=None)
+        with self.fetched.account(ticket) as files, self.prepared.account(ticket) as account, self._clocks(1) as clocks:
+            fetched = await self._fetch([given], (), files)
+            (paged,) = await self._pages.split(fetched, clocks, files)
+            prompt = await self._build(paged, limit, clocks[0], PromptMemory(account, [paged]), timeline=None)
         if len(prompt) > limit:
             raise InvalidRequestError(f"the prompt has {len(prompt)} tokens, and at most {limit} are listed")
-        return prompt
+        return TokenizedPrompt(prompt.token_ids, map_sources(paged, lambda _: b""))
+
+    async def open_document(self, source: FileSource, ticket: Ticket) -> Document | None:
+        """Fetch and open a file once for many prompts, which may have the result as a source. A picture gives None."""
+        with self.fetched.account(ticket) as files, self._clocks(1) as (clock,):
+            (fetched,) = await self._fetch([RawPrompt("", [ImageItem(source)])], (), files)
+            (document,) = await self._opener.open_all(fetched.media, files, clock)
+        return document
+
+    def stop(self, reason: str) -> None:
+        """End the worker processes. The jobs in them, and any later ones, fail with this reason."""
+        self.videos.stop(reason)
+        self.pdfs.stop(reason)
+
+    @contextmanager
+    def _clocks(self, prompt_count: int) -> Iterator[list[DecodeClock]]:
+        """Yield a clock for each prompt. Threads that still work for one after the block are told to give up."""
+        clocks = [DecodeClock(self._options.decode_timeout) for _ in range(prompt_count)]
+        try:
+            yield clocks
+        finally:
+            for clock in clocks:
+                clock.abandoned.set()
 
     async def _prepare_grammar(
         self, request: Request, timelines: Sequence[Timeline], until: ExitStack
@@ -167,17 +211,13 @@ class Intake:
             )
 
     async def _build(
-        self, given: InputPrompt, max_tokens: int, memory: PromptMemory, timeline: Timeline | None
+        self, given: InputPrompt, max_tokens: int, clock: DecodeClock, memory: PromptMemory, timeline: Timeline | None
     ) -> Prompt:
         """Build a prompt in several jobs, so that other callers have their turns between its images."""
         begin = partial(self._prompts.begin, given, max_tokens)
         partial_prompt = await self._workers.run(memory.ticket, prompt_seconds(given), begin)
-        clock = DecodeClock(self._options.decode_timeout)
-        try:
-            while marker := partial_prompt.next_marker():
-                partial_prompt.add(await self._prepare_media(marker, given.cache_salt, clock, memory, timeline))
-        finally:
-            clock.abandoned.set()
+        while marker := partial_prompt.next_marker():
+            partial_prompt.add(await self._prepare_media(marker.subject, given.cache_salt, clock, memory, timeline))
         return partial_prompt.finish()
 
     async def _add_draft_sources(self, prompt: Prompt, request: Request) -> Prompt:
@@ -192,34 +232,37 @@ class Intake:
 
     async def _prepare_media(
         self,
-        marker: Marker,
+        subject: Subject,
         cache_salt: bytes,
         clock: DecodeClock,
         memory: PromptMemory,
         timeline: Timeline | None,
     ) -> PreparedImage:
         """Read an image's or a video's header, take the memory that it shows to be needed, and decode it."""
-        kind = marker.item.kind
+        kind = subject.item.kind
 
-        def inspect() -> InspectedMedia | VideoJob:
-            with clock.running(marker):
-                return self._prompts.media.inspect(marker.item, cache_salt, clock.check)
+        def inspect() -> InspectedMedia | VideoJob | PdfPageJob:
+            with clock.running(subject):
+                return self._prompts.media.inspect(subject.item, cache_salt, clock.check)
 
         with timeline.inside(f"{kind} decoding") if timeline else nullcontext():
-            inspected = await self._workers.run(memory.ticket, inspect_seconds(marker.item), inspect)
+            inspected = await self._workers.run(memory.ticket, inspect_seconds(subject.item), inspect)
             if isinstance(inspected, VideoJob):
                 await memory.reserve(inspected.prepared_bytes, 0)
-                image = await self.videos.decode(inspected, memory.ticket, clock, marker)
+                image = await self.videos.decode(inspected, memory.ticket, clock, subject)
+            elif isinstance(inspected, PdfPageJob):
+                await memory.reserve(inspected.prepared_bytes, 0)
+                image = await self.pdfs.render(inspected, self._prompts.media.cache, memory.ticket, clock, subject)
             else:
-                image = await self._decode_on_thread(inspected, marker, clock, memory)
-        memory.use(image.pixels.nbytes)
+                image = await self._decode_on_thread(inspected, subject, clock, memory)
+        memory.use(image.nbytes)
         return image
 
     async def _decode_on_thread(
-        self, inspected: InspectedMedia, marker: Marker, clock: DecodeClock, memory: PromptMemory
+        self, inspected: InspectedMedia, subject: Subject, clock: DecodeClock, memory: PromptMemory
     ) -> PreparedImage:
         def prepare() -> PreparedImage:
-            with clock.running(marker):
+            with clock.running(subject):
                 return inspected.prepare()
 
         # Huge images are decoded one at a time. Each takes more meanwhile, so that few stand in the way of others.

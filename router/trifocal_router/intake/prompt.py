@@ -11,16 +11,17 @@ from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.processor import Processor
 from trifocal_router.errors import FarTooLongError, InvalidRequestError
 from trifocal_router.intake.chat.template import ChatTemplate
+from trifocal_router.intake.media.clock import Subject
 from trifocal_router.intake.media.prepare import MediaPreparer
 from trifocal_router.intake.pieces import Marker, PartialPrompt
 from trifocal_router.options import Options
-from trifocal_router.request import ChatPrompt, InputPrompt, MediaItem, RawPrompt
+from trifocal_router.request import ChatPrompt, InputPrompt, RawPrompt
 from trifocal_router.text.tokenizer import Tokenizer, require_unicode
 
 _MAX_CHARACTERS_TO_TRUNCATE = 8_000_000
 _SLICE_CHARACTERS = 1 << 16  # in which a longer text's tokens are counted, before it is tokenized whole
 
-_Media = dict[tuple[str, int], MediaItem]  # by kind, and number among the request's of that kind
+_Media = dict[tuple[str, int], Subject]  # by kind, and number among the request's of that kind
 
 
 class PromptBuilder:
@@ -122,7 +123,7 @@ class PromptBuilder:
         """Return the markers in the prompt's order. Each takes the next item of its kind."""
         markers = []
         for kind, marker_id in ("image", self.processor.marker_id), ("video", self.processor.video_marker_id):
-            items = [(number, item) for (_, number), item in media.items() if item.kind == kind]
+            items = [(number, subject) for (_, number), subject in media.items() if subject.item.kind == kind]
             indexes = np.flatnonzero(token_ids == marker_id).tolist()
             if len(indexes) < len(items) and isinstance(given, ChatPrompt):
                 raise InvalidRequestError(
@@ -134,8 +135,8 @@ class PromptBuilder:
                 raise InvalidRequestError(
                     f"the prompt has {len(indexes)} {kind} markers ({spelling}) but {len(items)} {kind}s"
                 )
-            for index, (number, item) in zip(indexes, items, strict=True):
-                markers.append(Marker(index, item, number))
+            for index, (number, subject) in zip(indexes, items, strict=True):
+                markers.append(Marker(index, subject, number))
         return sorted(markers, key=lambda marker: marker.token_index)
 
     def _spelling_of(self, marker_id: int) -> str:
@@ -150,9 +151,10 @@ class PromptBuilder:
 def _numbered_media(given: InputPrompt) -> _Media:
     counts: Counter[str] = Counter()
     media = {}
-    for item in given.media:
-        counts[item.kind] += 1
-        media[item.kind, counts[item.kind]] = item
+    for subject in Subject.of_each(given.media):
+        kind = subject.item.kind
+        counts[kind] += 1
+        media[kind, counts[kind]] = subject
     return media
 
 

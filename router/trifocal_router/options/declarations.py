@@ -170,7 +170,12 @@ class Options:
         "The most memory in MiB that decoding one video file may take, beside its resized frames.",
         default_help=f"{_DEFAULT_GPU_VIDEO_MB} with a GPU, {_DEFAULT_CPU_VIDEO_MB} with a CPU",
     )
-    max_images: int = option(Group.MEDIA, int, 256, "The most images and videos in a request.", minimum=0)
+    pdf_memory_mb: int = option(
+        Group.MEDIA, int, 1024, "The most memory in MiB that rendering one page of a PDF may take, beside its pixels."
+    )
+    max_images: int = option(
+        Group.MEDIA, int, 256, "The most images, pages of documents and videos in a request.", minimum=0
+    )
     allowed_media_hosts: str | None = option(
         Group.MEDIA,
         str,
@@ -182,7 +187,7 @@ class Options:
     )
     media_timeout: int = option(Group.MEDIA, int, 20, "The seconds that a request's fetches may take.")
     decode_timeout: int = option(
-        Group.MEDIA, int, 120, "The seconds that decoding a prompt's images and videos may take."
+        Group.MEDIA, int, 120, "The seconds that decoding a prompt's images, pages and videos may take."
     )
 
     max_total_tokens: int | None = option(

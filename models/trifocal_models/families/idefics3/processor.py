@@ -13,6 +13,7 @@ from trifocal_models.processor import (
     Size,
     check_min_pixels,
     text_positions,
+    with_area,
 )
 
 _BORDER = "<fake_token_around_image>"
@@ -25,6 +26,7 @@ class Processor(processor.Processor):
 
     def __init__(self, checkpoint: Checkpoint, encode: Encode, max_pixels: int | None, on_cpu: bool) -> None:
         super().__init__(checkpoint, encode, max_pixels, on_cpu)
+        self.resample = self.config.get("resample", Image.Resampling.LANCZOS)
         self.tile = self.config["max_image_size"]["longest_edge"]  # the side of one, in pixels
         patches = self.tile // checkpoint.config["vision_config"]["patch_size"]
         self.tile_text = self.marker * (patches // checkpoint.config.get("scale_factor", 2)) ** 2
@@ -36,10 +38,16 @@ class Processor(processor.Processor):
             raise CheckpointError(f"Idefics3 with a {decoder!r} decoder is not supported, only with 'llama'")
 
     def prepare(self, image: Image.Image, limits: PixelLimits = NO_PIXEL_LIMITS) -> PreparedImage:
-        resample = self.config.get("resample", Image.Resampling.LANCZOS)
-        tile = self.tile
         for size in self._resizes(Size(*image.size), limits):
-            image = image.resize(size, resample)
+            image = image.resize(size, self.resample)
+        return self.prepare_resized(image)
+
+    def page_size(self, width: float, height: float, limits: PixelLimits = NO_PIXEL_LIMITS) -> Size:
+        _, tiled = self._resizes(with_area(width, height, _MAX_EDGE**2), limits)
+        return tiled
+
+    def prepare_resized(self, image: Image.Image) -> PreparedImage:
+        tile = self.tile
         frames = []
         text = ""
         if image.size != (tile, tile):
@@ -49,7 +57,7 @@ class Processor(processor.Processor):
                     text += f"{_BORDER}<row_{row + 1}_col_{column + 1}>{self.tile_text}"
                 text += "\n"
             text += "\n"
-        frames.append(image.resize((tile, tile), resample))  # the thumbnail
+        frames.append(image.resize((tile, tile), self.resample))  # the thumbnail
         token_ids = self.encode(f"{text}{_BORDER}<global-img>{self.tile_text}{_BORDER}")
         pixels = np.stack([np.asarray(frame) for frame in frames])
         return self._prepared(pixels, token_ids, text_positions(len(token_ids)), Size(*image.size))

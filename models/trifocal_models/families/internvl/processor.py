@@ -16,6 +16,7 @@ from trifocal_models.processor import (
     Size,
     check_min_pixels,
     text_positions,
+    with_area,
 )
 
 
@@ -91,18 +92,34 @@ class Processor(processor.Processor):
         return _TEMPLATE.replace("SYSTEM_MESSAGE", system_message).replace("END_OF_TURN", end_of_turn)
 
     def prepare(self, image: Image.Image, limits: PixelLimits = NO_PIXEL_LIMITS) -> PreparedImage:
-        tile = self.tile
-        columns, rows = self._grid(image.width, image.height, limits)
-        whole = np.asarray(image.resize((columns * tile, rows * tile), Image.Resampling.BICUBIC))
-        frames = list(whole.reshape(rows, tile, columns, tile, 3).swapaxes(1, 2).reshape(-1, tile, tile, 3))
-        if len(frames) > 1 and self.has_thumbnail:
-            frames.append(np.asarray(image.resize((tile, tile), Image.Resampling.BICUBIC)))
-        ids = [*self.encode("<img>"), *self.tile_ids * len(frames), *self.encode("</img>")]
-        return self._prepared(np.stack(frames), ids, text_positions(len(ids)), Size(columns * tile, rows * tile))
+        resized = image.resize(self._tiled_size(Size(*image.size), limits), Image.Resampling.BICUBIC)
+        return self._cut(resized, original=image)
+
+    def page_size(self, width: float, height: float, limits: PixelLimits = NO_PIXEL_LIMITS) -> Size:
+        return self._tiled_size(with_area(width, height, self.most_tiles * self.tile**2), limits)
+
+    def prepare_resized(self, image: Image.Image) -> PreparedImage:
+        return self._cut(image, original=image)
 
     def prepared_bytes(self, width: int, height: int, limits: PixelLimits = NO_PIXEL_LIMITS) -> int:
         columns, rows = self._grid(width, height, limits)
         return 3 * (columns * rows + 1) * self.tile**2
+
+    def _cut(self, resized: Image.Image, original: Image.Image) -> PreparedImage:
+        """Return the tiles of the resized image, and a thumbnail of the original."""
+        tile = self.tile
+        rows = resized.height // tile
+        columns = resized.width // tile
+        whole = np.asarray(resized)
+        frames = list(whole.reshape(rows, tile, columns, tile, 3).swapaxes(1, 2).reshape(-1, tile, tile, 3))
+        if len(frames) > 1 and self.has_thumbnail:
+            frames.append(np.asarray(original.resize((tile, tile), Image.Resampling.BICUBIC)))
+        ids = [*self.encode("<img>"), *self.tile_ids * len(frames), *self.encode("</img>")]
+        return self._prepared(np.stack(frames), ids, text_positions(len(ids)), Size(*resized.size))
+
+    def _tiled_size(self, size: Size, limits: PixelLimits) -> Size:
+        columns, rows = self._grid(size.width, size.height, limits)
+        return Size(columns * self.tile, rows * self.tile)
 
     def _grid(self, width: int, height: int, limits: PixelLimits) -> tuple[int, int]:
         """Return the columns and rows nearest to the image's shape; of equals, the most that it over half fills."""

@@ -17,9 +17,11 @@ from trifocal_models.processor import (
     Size,
     UnusableMediaError,
     check_min_pixels,
+    with_area,
 )
 
 _MAX_ASPECT_RATIO = 200
+_PAGE_PIXELS = 2 * 1024**2  # about 150 dpi on A4 or Letter. The checkpoints' own limit would be 15,000 tokens a page.
 
 
 class Grid(NamedTuple):
@@ -77,8 +79,15 @@ class Processor(processor.Processor):
 
     def prepare(self, image: Image.Image, limits: PixelLimits = NO_PIXEL_LIMITS) -> PreparedImage:
         grid = self._image_grid(image.width, image.height, limits)
-        pixels = self._resized(image, grid)[None]
-        return self._prepared(pixels, [self.marker_id] * grid.tokens, grid.positions(), self._size_of(grid))
+        return self._prepared_grid(self._resized(image, grid), grid)
+
+    def page_size(self, width: float, height: float, limits: PixelLimits = NO_PIXEL_LIMITS) -> Size:
+        size = with_area(width, height, max(_PAGE_PIXELS, limits.min_pixels or 0))
+        return self._size_of(self._image_grid(size.width, size.height, limits))
+
+    def prepare_resized(self, image: Image.Image) -> PreparedImage:
+        side = self.token_side
+        return self._prepared_grid(np.asarray(image), Grid(image.height // side, image.width // side))
 
     def prepared_bytes(self, width: int, height: int, limits: PixelLimits = NO_PIXEL_LIMITS) -> int:
         return 3 * self._image_grid(width, height, limits).tokens * self.token_side**2
@@ -126,6 +135,9 @@ class Processor(processor.Processor):
     def video_tokens(self, clip: Clip, steps: int, grid: Grid) -> VideoTokens:
         """Return what stands in the prompt for a video. A token's time is the index of its step."""
         return VideoTokens([self.video_marker_id] * (steps * grid.tokens), grid.positions(steps))
+
+    def _prepared_grid(self, pixels: np.ndarray, grid: Grid) -> PreparedImage:  # [height, width, 3]
+        return self._prepared(pixels[None], [self.marker_id] * grid.tokens, grid.positions(), self._size_of(grid))
 
     def _image_grid(self, width: int, height: int, limits: PixelLimits) -> Grid:
         least, most = pixel_range(self.config)

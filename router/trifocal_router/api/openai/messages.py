@@ -6,22 +6,24 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, StrictInt
 
 from trifocal_router.api.fields import Fields, Items, Json
 from trifocal_router.api.openai.media_fields import ImageFields, VideoFields
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.media_settings import MediaSettings, PixelLimits
+from trifocal_router.pages import PageChoice
 from trifocal_router.request import ChatPrompt, ImageItem, MediaItem, VideoItem
 
 _CACHE_HINTS = frozenset({"prompt_cache_breakpoint", "uuid"})  # our caches go by content
 _MEDIA_KEYS = ["image", "image_url", "video", "video_url"]  # anywhere but in a part of their own, they would be lost
 _LOW_DETAIL = MediaSettings(PixelLimits(max_pixels=512**2))
+_EXAMINED_CHARACTERS = 4096  # of a `file_data`, to tell what it is
 _TEMPLATE_ROLES = {"developer": "system", "function": "tool"}
 
 
 class TextPart(Fields):
-    refused = dict.fromkeys(_MEDIA_KEYS, ())
+    refused = dict.fromkeys([*_MEDIA_KEYS, "file"], ())
     harmless = _CACHE_HINTS
 
     type: Literal["text"]
@@ -39,8 +41,11 @@ class RefusalPart(Fields):
 
 class _ImageSettings(ImageFields):
     detail: Literal["auto", "low", "high", "original"] | None = None
+    pages: StrictInt | Items[StrictInt] | str | None = None
 
     def apply_to(self, item: MediaItem) -> MediaItem:
+        if self.pages is not None and isinstance(item, ImageItem):
+            item = replace(item, pages=PageChoice.read(self.pages))
         if self.detail == "low":
             item = _LOW_DETAIL.apply_to_item(item)
         return self.media_settings().apply_to_item(item)
@@ -62,12 +67,46 @@ class ImagePart(_ImageSettings):
         return self.apply_to(ImageItem(given) if isinstance(given, str) else given.apply_to(ImageItem(given.url)))
 
 
+def file_data_url(file_data: str) -> str:
+    """Return plain base64 as a data URI, and a URL or a path as it is: base64 has no colons and no dots."""
+    start = file_data[:_EXAMINED_CHARACTERS]
+    return file_data if ":" in start or "." in start else f"data:;base64,{file_data}"
+
+
+class File(_ImageSettings):
+    refused = ImageFields.refused | {"file_id": (), "file_url": ()}
+    harmless = frozenset({"filename"})  # a file is known by its content, and the model does not see its name
+
+    file_data: str | None = None
+
+    @property
+    def url(self) -> str:
+        if self.file_data is None:
+            raise InvalidRequestError("a part of the type `file` needs `file.file_data`")
+        return file_data_url(self.file_data)
+
+
+class FilePart(_ImageSettings):
+    """A document or an image."""
+
+    refused = ImageFields.refused | {"text": (), "file_id": ()}
+    harmless = _CACHE_HINTS
+
+    type: Literal["file"]
+    file: File
+
+    def to_item(self) -> MediaItem:
+        return self.apply_to(self.file.apply_to(ImageItem(self.file.url)))
+
+
 class VideoUrl(VideoFields):
+    refused = VideoFields.refused | {"pages": ()}
+
     url: str
 
 
 class VideoPart(VideoFields):
-    refused = VideoFields.refused | {"text": ()}
+    refused = VideoFields.refused | {"text": (), "pages": ()}
     harmless = _CACHE_HINTS
 
     type: Literal["video_url"]
@@ -81,7 +120,8 @@ class VideoPart(VideoFields):
         return self.media_settings().apply_to_item(item)
 
 
-Part = TextPart | RefusalPart | ImagePart | VideoPart
+MediaPart = ImagePart | FilePart | VideoPart
+Part = TextPart | RefusalPart | MediaPart
 
 
 class FunctionCall(Fields):

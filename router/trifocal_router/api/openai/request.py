@@ -9,10 +9,9 @@ from pydantic import Field, StrictInt, create_model
 from trifocal_router.api.fields import Biases, CallerFields, Fields, Items, check_repeats, sampling_fields
 from trifocal_router.api.openai.media_fields import MediaFields
 from trifocal_router.api.openai.messages import (
-    ImagePart,
+    MediaPart,
     Message,
     TextPart,
-    VideoPart,
     chat_prompt,
     with_template_settings,
 )
@@ -163,7 +162,7 @@ class ChatBody(Body, ToolFields):
     def to_request(self, generation_config: Mapping[str, Any], max_images: int | None = None) -> Request:
         if max_images is not None:  # before any work is spent on each
             parts = (part for message in self.messages for part in message.parts)
-            check_media_count(sum(isinstance(part, ImagePart | VideoPart) for part in parts), max_images)
+            check_media_count(sum(isinstance(part, MediaPart) for part in parts), max_images)
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("`top_logprobs` needs `logprobs` to be true")
         prompt = replace(chat_prompt(self.messages), tools=self.offered_tools(), reasoning_effort=self.reasoning_effort)

@@ -13,11 +13,20 @@ _HEADER = re.compile(r"\s{0,999}data:[^,]{0,9999};base64,", re.IGNORECASE)
 _FRAME_LIST_TYPE = re.compile(r"\s{0,999}data:video/jpeg;", re.IGNORECASE)
 _MAX_LISTED_FILES = 1 << 16
 _CHUNK_CHARACTERS = 1 << 18  # at a time, since each step holds the GIL and makes a copy
+_HEAD_CHARACTERS_PER_BYTE = 5  # enough for base64 whose every digit is percent-encoded
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def read_data_uri(uri: str, check_time: Callable[[], None]) -> bytes:
     return read_base64(uri, range(_data_start(uri), len(uri)), check_time)
+
+
+def read_head(uri: str, size: int) -> bytes:
+    """Return up to so many of the first bytes of a data URI's file."""
+    start = _data_start(uri)
+    text = uri[start : start + _HEAD_CHARACTERS_PER_BYTE * size]
+    digits = unquote_to_bytes(text.encode(errors="replace")).translate(_FROM_URL_SAFE, delete=b" \t\r\n=")
+    return _decode(digits[: min(len(digits) // 4, -(-size // 3)) * 4])[:size]
 
 
 def is_frame_list(uri: str) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from importlib import import_module
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from trifocal_router.errors import InvalidRequestError, OriginError
@@ -17,7 +17,7 @@ from trifocal_router.intake.media.addresses import is_allowed, is_public
 from trifocal_router.intake.media.cookies import Cookies
 from trifocal_router.intake.media.urls import as_written, redirected
 from trifocal_router.options import Options
-from trifocal_router.request import InputPrompt, map_sources
+from trifocal_router.request import InputPrompt, is_url, map_sources
 
 _PREFIX = "Could not fetch image: "
 _MAX_REDIRECTS = 5
@@ -44,11 +44,6 @@ class _PassingFailure(NamedTuple):
 
     reason: str
     retry_after: float = 0  # the seconds that the host asks us to wait
-
-
-def is_url(source: object) -> TypeGuard[str]:
-    """Return whether a source is an http or https URL. Only its start is read, since a data URI can be huge."""
-    return isinstance(source, str) and source[:64].lstrip().lower().startswith(("http://", "https://"))
 
 
 def urls_in(prompt: InputPrompt) -> list[str]:

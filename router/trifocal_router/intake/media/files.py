@@ -2,10 +2,12 @@
 
 import hashlib
 import io
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from trifocal_models.processor import UnusableMediaError
+from trifocal_router.intake.media.data_uri import read_data_uri
 
 
 class PixelKey(NamedTuple):
@@ -14,6 +16,13 @@ class PixelKey(NamedTuple):
     file_digest: bytes  # SHA-256
     settings: tuple  # the request's
     cache_salt: bytes
+
+
+def content_of(source: str | bytes | Path, check_time: Callable[[], None]) -> bytes | Path:
+    """Return the content of a source that is no URL."""
+    if isinstance(source, str):
+        return read_data_uri(source, check_time)
+    return source.absolute() if isinstance(source, Path) else source  # a worker process has its own working folder
 
 
 def open_content(content: bytes | Path) -> BinaryIO:

@@ -14,7 +14,7 @@ class PixelCache:
     """Keeps the most recently used, up to a size. It is safe to call from several threads."""
 
     def __init__(self, size_bytes: int) -> None:
-        self._images: LRUCache[PixelKey, PreparedImage] = LRUCache(size_bytes, lambda image: image.pixels.nbytes)
+        self._images: LRUCache[PixelKey, PreparedImage] = LRUCache(size_bytes, lambda image: image.nbytes)
         self._lock = threading.Lock()
 
     def get(self, key: PixelKey) -> PreparedImage | None:
@@ -27,7 +27,7 @@ class PixelCache:
 
     def put(self, key: PixelKey, image: PreparedImage) -> None:
         metrics.PIXEL_CACHE["miss"].inc()
-        if image.pixels.nbytes <= self._images.maxsize:
+        if image.nbytes <= self._images.maxsize:
             with self._lock:
                 self._images[key] = image
 

@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from PIL import Image
 
-from trifocal_models.processor import PreparedImage, Processor, UnusableMediaError
-from trifocal_router.intake.media.data_uri import is_frame_list, read_data_uri
-from trifocal_router.intake.media.files import PixelKey, digest_of, open_content
+from trifocal_models.processor import PixelLimits, PreparedImage, Processor, UnusableMediaError
+from trifocal_router.document import Page, Pdf, Tiff
+from trifocal_router.intake.media.data_uri import is_frame_list
+from trifocal_router.intake.media.files import PixelKey, content_of, digest_of, open_content
 from trifocal_router.intake.media.frame_lists import FrameFiles, clip_of_images, read_frame_files
 from trifocal_router.intake.media.frame_sampling import within_budget
-from trifocal_router.intake.media.images import check_size, open_image, pixels_held, upright_rgb
+from trifocal_router.intake.media.images import check_size, open_image, pixels_held, starting_at, upright_rgb
 from trifocal_router.intake.media.pixel_cache import PixelCache
 from trifocal_router.intake.media.video_job import VideoJob
 from trifocal_router.options import Options
@@ -29,6 +30,16 @@ class InspectedMedia(NamedTuple):
     prepare: Callable[[], PreparedImage]
 
 
+class PdfPageJob(NamedTuple):
+    """A PDF's page that is yet to be rendered."""
+
+    pdf: Pdf
+    number: int
+    limits: PixelLimits
+    key: PixelKey
+    prepared_bytes: int  # about
+
+
 class MediaPreparer:
     """Turns an image or a video into pixels, placeholder tokens and positions. Several threads may call it."""
 
@@ -41,39 +52,62 @@ class MediaPreparer:
         if Image.MAX_IMAGE_PIXELS:  # Pillow has a limit too, which must not be the lower one
             Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, options.max_source_pixels)
 
-    def inspect(self, item: MediaItem, cache_salt: bytes, check_time: Callable[[], None]) -> InspectedMedia | VideoJob:
+    def inspect(
+        self, item: MediaItem, cache_salt: bytes, check_time: Callable[[], None]
+    ) -> InspectedMedia | VideoJob | PdfPageJob:
         """Read the header of an item whose source is no URL. `check_time` raises to stop long work.
 
-        A video file, or a list of frames' files, that is not in the cache gives a job for the worker process.
+        A PDF's page, a video file or a list of frames' files that is not in the cache gives a job for a worker process.
         """
         if isinstance(item, ImageItem):
             return self._inspect_image(item, cache_salt, check_time)
         return self._inspect_video(item, cache_salt, check_time)
 
-    def _inspect_image(self, item: ImageItem, cache_salt: bytes, check_time: Callable[[], None]) -> InspectedMedia:
-        limit = self._max_source_pixels
+    def _inspect_image(
+        self, item: ImageItem, cache_salt: bytes, check_time: Callable[[], None]
+    ) -> InspectedMedia | PdfPageJob:
         source = item.source
+        if isinstance(source, Image.Image):
+            return InspectedMedia(*self._sizes_of(source, item), partial(self._prepare, source, item))
+        if isinstance(source, Page):
+            return self._inspect_page(source, item, cache_salt)
+        assert isinstance(source, FileSource)  # a whole document has been replaced by its pages
+        content = content_of(source, check_time)
+        return self._inspect_file(content, None, item, PixelKey(digest_of(content), (item.limits,), cache_salt))
 
-        def sizes_of(image: Image.Image) -> tuple[int, int]:
-            check_size(image, limit)
-            return pixels_held(image), self._processor.prepared_bytes(*image.size, item.limits)
+    def _inspect_page(self, page: Page, item: ImageItem, cache_salt: bytes) -> InspectedMedia | PdfPageJob:
+        document = page.document
+        key = PixelKey(document.digest, (item.limits, page.number), cache_salt)
+        if isinstance(document, Tiff):
+            return self._inspect_file(document.content, document.directories[page.number - 1], item, key)
+        if cached := self.cache.get(key):
+            return _already_prepared(cached)
+        square = self._processor.page_size(1, 1, item.limits._replace(min_pixels=None))  # the page's shape is not known
+        return PdfPageJob(document, page.number, item.limits, key, 3 * square.width * square.height)
 
-        def prepare(image: Image.Image) -> PreparedImage:
-            return self._processor.prepare(upright_rgb(image, limit), item.limits)
+    def _inspect_file(
+        self, content: bytes | Path, tiff_directory: int | None, item: ImageItem, key: PixelKey
+    ) -> InspectedMedia:
+        def open_in(file: BinaryIO) -> Image.Image:
+            view = file if tiff_directory is None else starting_at(file, tiff_directory)
+            return open_image(view, self._max_source_pixels)
 
         def from_file() -> PreparedImage:
             with open_content(content) as file:
-                return prepare(open_image(file, limit))
+                return self._prepare(open_in(file), item)
 
-        if isinstance(source, Image.Image):
-            return InspectedMedia(*sizes_of(source), partial(prepare, source))
-        content = _content_of(source, check_time)
-        key = PixelKey(digest_of(content), (item.limits,), cache_salt)
         if cached := self.cache.get(key):
             return _already_prepared(cached)
         with open_content(content) as file:
-            sizes = sizes_of(open_image(file, limit))
+            sizes = self._sizes_of(open_in(file), item)
         return InspectedMedia(*sizes, partial(self.cache.get_or_make, key, from_file))
+
+    def _sizes_of(self, image: Image.Image, item: ImageItem) -> tuple[int, int]:
+        check_size(image, self._max_source_pixels)
+        return pixels_held(image), self._processor.prepared_bytes(*image.size, item.limits)
+
+    def _prepare(self, image: Image.Image, item: ImageItem) -> PreparedImage:
+        return self._processor.prepare(upright_rgb(image, self._max_source_pixels), item.limits)
 
     def _inspect_video(
         self, video: VideoItem, cache_salt: bytes, check_time: Callable[[], None]
@@ -98,7 +132,7 @@ class MediaPreparer:
         else:
             if video.times is not None:
                 raise UnusableMediaError("`frames_indices` is for frames that are sampled already, and not for a file")
-            content = _content_of(source, check_time)
+            content = content_of(source, check_time)
             key = PixelKey(digest_of(content), (video.limits, sampling), cache_salt)
         if cached := self.cache.get(key):
             return _already_prepared(cached)
@@ -106,10 +140,4 @@ class MediaPreparer:
 
 
 def _already_prepared(image: PreparedImage) -> InspectedMedia:
-    return InspectedMedia(0, image.pixels.nbytes, lambda: image)
-
-
-def _content_of(source: FileSource, check_time: Callable[[], None]) -> bytes | Path:
-    if isinstance(source, str):
-        return read_data_uri(source, check_time)
-    return source.absolute() if isinstance(source, Path) else source  # a worker process has its own working folder
+    return InspectedMedia(0, image.nbytes, lambda: image)

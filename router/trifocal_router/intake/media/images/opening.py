@@ -36,12 +36,22 @@ def open_image(file: BinaryIO, max_pixels: int) -> Image.Image:
         raise UnusableMediaError(f"it cannot be decoded: {error}") from error
 
 
+def is_tiff(head: bytes) -> bool:
+    return head.startswith(tuple(TiffImagePlugin.PREFIXES))
+
+
+def is_picture(head: bytes) -> bool:
+    """Return whether a file begins as one of the accepted formats does."""
+    signatures = jpeg.SIGNATURE, png.SIGNATURE, *netpbm.SIGNATURES, b"GIF8", b"RIFF", b"BM"
+    return head.startswith(signatures) or is_tiff(head) or _has_brand(head, _HEIC_BRANDS + _AVIF_BRANDS)
+
+
 def _open(file: BinaryIO, head: bytes, max_pixels: int) -> Image.Image:
     if head.startswith(jpeg.SIGNATURE):
         return jpeg.open_jpeg(file)
     if head.startswith(png.SIGNATURE):
         return png.open_png(file)
-    if head.startswith(tuple(TiffImagePlugin.PREFIXES)):
+    if is_tiff(head):
         return open_tiff(file, max_pixels)
     if head.startswith(netpbm.SIGNATURES):
         return netpbm.open_netpbm(file)

@@ -1,4 +1,4 @@
-"""Opens a TIFF's first page, and reads what its tags declare."""
+"""Opens a TIFF's first image, and reads what its tags declare. `tiff_pages.py` makes any page the first."""
 
 import math
 from collections.abc import Mapping

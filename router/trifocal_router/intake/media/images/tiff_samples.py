@@ -19,6 +19,7 @@ _COMPRESSIONS = _UNCOMPRESSED, _PACKBITS, 5, 8, 32946, 34925, 50000  # also LZW,
 _NO_PREDICTOR, _HORIZONTAL_PREDICTOR, _FLOAT_PREDICTOR = 1, 2, 3
 KIND_BY_SAMPLE_FORMAT = {1: "u", 2: "i", 3: "f"}
 _BITS_BY_KIND = {"u": (*range(1, 17), 32, 64), "i": (8, 16, 32, 64), "f": (16, 32, 64)}
+_HEADER_BYTES = 8
 _MAX_SAMPLES = 8  # of a pixel
 _BAND_BYTES = 1 << 20  # unpacked at a time
 
@@ -109,11 +110,9 @@ def read_layout(tags: Any) -> Layout | None:
 
 
 def read_samples(file: BinaryIO, layout: Layout) -> np.ndarray:  # [height, width, samples]
-    file.seek(0)
-    content = file.read()
     samples = np.empty((layout.planes, layout.rows, layout.row_samples), layout.dtype.newbyteorder("="))
     for plane in range(layout.planes):
-        stored = _decompress(content, layout, plane)
+        stored = _decompress(file, layout, plane)
         rows = max(1, _BAND_BYTES // stored.width)
         for top in range(0, stored.height, rows):
             band = stored.crop((0, top, stored.width, min(top + rows, stored.height)))
@@ -126,15 +125,18 @@ def read_samples(file: BinaryIO, layout: Layout) -> np.ndarray:  # [height, widt
     return pixels[: layout.height, : layout.width]
 
 
-def _decompress(content: bytes, layout: Layout, plane: int) -> Image.Image:
+def _decompress(file: BinaryIO, layout: Layout, plane: int) -> Image.Image:
     """Return a plane's bytes as a grey image, which has its segments one below the other."""
     count = layout.across * layout.down
     offsets = layout.offsets[plane * count : (plane + 1) * count]
     byte_counts = layout.byte_counts[plane * count : (plane + 1) * count]
     if len(offsets) < count or len(byte_counts) < count:
         raise ValueError("some of its strips or tiles are missing")
-    if max(offset + size for offset, size in zip(offsets, byte_counts, strict=True)) > len(content):
+    start = min(offsets)
+    stop = max(offset + size for offset, size in zip(offsets, byte_counts, strict=True))
+    if stop > file.seek(0, io.SEEK_END):
         raise ValueError("image file is truncated")
+    file.seek(start)  # only this page's part is read, since the file may have a thousand
     tags: dict[int, Sequence[int]] = {
         Tag.ImageWidth: [-(-layout.row_samples * layout.bits // 8)],
         Tag.ImageLength: [layout.rows],
@@ -142,27 +144,28 @@ def _decompress(content: bytes, layout: Layout, plane: int) -> Image.Image:
         Tag.Compression: [layout.compression],
         Tag.PhotometricInterpretation: [1],
         Tag.FillOrder: [layout.fill_order],
-        Tag.StripOffsets: offsets,
+        Tag.StripOffsets: [_HEADER_BYTES + offset - start for offset in offsets],
         Tag.RowsPerStrip: [layout.segment_height],
         Tag.StripByteCounts: byte_counts,
     }
-    image = Image.open(io.BytesIO(_with_tags(content, tags)), formats=["TIFF"])
+    image = Image.open(io.BytesIO(_with_tags(file.read(stop - start), tags)), formats=["TIFF"])
     image.load()
     return image
 
 
-def _with_tags(content: bytes, tags: Mapping[int, Sequence[int]]) -> bytes:
-    """Return a TIFF whose only page has these tags, each a list of 32-bit integers. Offsets into it stay valid."""
+def _with_tags(segments: bytes, tags: Mapping[int, Sequence[int]]) -> bytes:
+    """Return a TIFF with these bytes after its header, whose only page has these tags: lists of 32-bit integers."""
+    arrays_start = _HEADER_BYTES + len(segments)
     arrays = b""
     entries = b""
     for tag, values in tags.items():
         if len(values) == 1:
             entries += struct.pack("<HHII", tag, 4, 1, values[0])
         else:
-            entries += struct.pack("<HHII", tag, 4, len(values), len(content) + len(arrays))
+            entries += struct.pack("<HHII", tag, 4, len(values), arrays_start + len(arrays))
             arrays += struct.pack(f"<{len(values)}I", *values)
-    header = b"II*\0" + struct.pack("<I", len(content) + len(arrays))
-    return b"".join([header, memoryview(content)[8:], arrays, struct.pack("<H", len(tags)), entries, bytes(4)])
+    header = b"II*\0" + struct.pack("<I", arrays_start + len(arrays))
+    return b"".join([header, segments, arrays, struct.pack("<H", len(tags)), entries, bytes(4)])
 
 
 def _unpack(stored: np.ndarray, layout: Layout) -> np.ndarray:

@@ -1,0 +1,77 @@
+"""Runs a native decoder in a worker process, within a budget of memory.
+
+A header does not tell what a decoder will take: a video of 100 KB can have it hold 16 frames of any size, and a PDF's
+page may hold anything. So a job is first given little memory, and starts again with more if that is not enough.
+"""
+
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, BinaryIO, ClassVar, TypeVar
+
+from trifocal_models.processor import Processor, UnusableMediaError
+from trifocal_router.errors import UnavailableError
+from trifocal_router.fairness.budget import Budget
+from trifocal_router.fairness.ticket import Ticket
+from trifocal_router.intake.media.clock import DecodeClock, Subject, refusal
+from trifocal_router.worker_process import (
+    JobCrashedError,
+    JobLimits,
+    JobMemoryError,
+    JobRaisedError,
+    JobTimeoutError,
+    WorkerProcess,
+    WorkerUnavailableError,
+)
+
+T = TypeVar("T")
+
+_MEMORY_SHARES = 1 / 8, 1 / 4, 1  # of the most that a job may take, for each attempt
+_BUDGET_SHARE = 1 / 2  # of the same, for each media worker
+
+
+class MediaWorker:
+    """Owns the worker process for one kind of file, and the budget of the memory that its jobs take."""
+
+    memory_flag: ClassVar[str]  # that sets the most memory for a job
+
+    def __init__(
+        self, reader: Callable[..., Callable], processor: Processor | None, memory_bytes: int, media_workers: int
+    ) -> None:
+        """`reader(processor)` gives the function that does a job, and returns a result or an `UnusableMediaError`."""
+        self.memory = Budget(_BUDGET_SHARE * memory_bytes * media_workers)
+        self._memory_bytes = memory_bytes
+        self._stop_reason = ""
+        self._worker: WorkerProcess[Any, Any] = WorkerProcess(reader, lambda: (processor,))
+
+    def stop(self, reason: str) -> None:
+        """End the worker process. The jobs in it, and any later ones, fail with this reason."""
+        self._stop_reason = reason
+        self._worker.close()
+
+    async def _with_growing_memory(
+        self, attempt: Callable[[int], Awaitable[T]], ticket: Ticket, clock: DecodeClock, subject: Subject
+    ) -> T:
+        """Call `attempt` with more and more bytes from the budget, until they are enough."""
+        for share in _MEMORY_SHARES:
+            memory_bytes = int(share * self._memory_bytes)
+            with self.memory.account(ticket) as turn:
+                await turn.take(memory_bytes)
+                with suppress(JobMemoryError), clock.running(subject):  # a discarded attempt's time is not counted
+                    return await attempt(memory_bytes)
+        raise refusal(subject, f"decoding it takes more than {self._memory_bytes >> 20} MiB ({self.memory_flag})")
+
+    async def _run(self, job: Any, memory_bytes: int, clock: DecodeClock, stdin: BinaryIO | None = None) -> Any:
+        seconds = clock.seconds_left
+        limits = JobLimits(seconds * (os.cpu_count() or 1), memory_bytes, wall_seconds=seconds)
+        try:
+            outcome = await self._worker.run(job, limits, stdin)
+        except JobTimeoutError:
+            raise clock.timeout_error() from None
+        except (JobCrashedError, JobRaisedError) as error:
+            raise UnusableMediaError(f"it cannot be decoded: {error}") from error
+        except WorkerUnavailableError as error:
+            raise UnavailableError(self._stop_reason or f"the file could not be decoded: {error}") from error
+        if isinstance(outcome, UnusableMediaError):
+            raise outcome
+        return outcome
