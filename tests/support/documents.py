@@ -20,7 +20,7 @@ class PdfPage:
     content: str = ""  # drawing operators, in which /F1 is Helvetica
     size: tuple[float, float] = LETTER
     entries: str = ""  # more of the page's dictionary, such as "/Rotate 90"
-    resources: str = ""  # more of its resources
+    resources: str = _FONTS
 
 
 def text_page(text: str, size: tuple[float, float] = LETTER) -> PdfPage:
@@ -56,7 +56,7 @@ def pdf_file(
         width, height = page.size
         bodies.append(
             f"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 {width} {height}] /Contents {number + 1} 0 R "
-            f"/Resources << {_FONTS} {page.resources} >> {page.entries} >>".encode()
+            f"/Resources << {page.resources} >> {page.entries} >>".encode()
         )
         content = zlib.compress(page.content.encode())
         if key:

@@ -8,8 +8,12 @@ import numpy as np
 _TIFF_TYPES = {"u1": 1, "u2": 3, "u4": 4, "i2": 8, "i4": 9, "f4": 11, "f8": 12}
 
 
-def tiff_file(samples, bits=None, order="<", deflate=False, predictor=1, planar=False, tile=None, tags=None):
-    """Return a TIFF of an array [height, width] or [height, width, channels]. `tags` override the usual ones."""
+def tiff_file(samples, bits=None, order="<", deflate=False, predictor=1, planar=False, tile=None, tags=None, after=b""):
+    """Return a TIFF of an array [height, width] or [height, width, channels]. `tags` override the usual ones.
+
+    `after` is a TIFF from this function, in the same byte order, to which the array is added as another page.
+    """
+    start = len(after) or 8
     samples = np.atleast_3d(samples)
     height, width, channels = samples.shape
     bits = bits or 8 * samples.itemsize
@@ -25,7 +29,7 @@ def tiff_file(samples, bits=None, order="<", deflate=False, predictor=1, planar=
     if deflate:
         segments = [zlib.compress(segment) for segment in segments]
     sizes = np.uint32([len(segment) for segment in segments])
-    offsets = np.uint32(8 + sizes.cumsum() - sizes)
+    offsets = np.uint32(start + sizes.cumsum() - sizes)
     usual = {256: width, 257: height, 258: [bits] * channels, 259: 8 if deflate else 1, 262: 2 if channels > 2 else 1}
     usual |= {277: channels, 284: 1 + planar, 317: predictor, 339: ["uif".index(samples.dtype.kind) + 1] * channels}
     usual |= {322: tile, 323: tile, 324: offsets, 325: sizes} if tile else {273: offsets, 278: rows, 279: sizes}
@@ -35,11 +39,12 @@ def tiff_file(samples, bits=None, order="<", deflate=False, predictor=1, planar=
     for tag, value in sorted((usual | (tags or {})).items()):
         values = np.atleast_1d(value if isinstance(value, np.ndarray | np.generic) else np.uint16(value))
         data = values.astype(values.dtype.newbyteorder(order)).tobytes()
-        field = data if len(data) <= 4 else struct.pack(f"{order}I", 8 + len(body))
+        field = data if len(data) <= 4 else struct.pack(f"{order}I", start + len(body))
         body += data
         entries.append(struct.pack(f"{order}HHI4s", tag, _TIFF_TYPES[values.dtype.str[1:]], len(values), field))
-    header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(body))
-    return header + body + struct.pack(f"{order}H", len(entries)) + b"".join(entries) + bytes(4)
+    before_pointer = after[:-4] or (b"II" if order == "<" else b"MM") + struct.pack(f"{order}H", 42)
+    pointer = struct.pack(f"{order}I", start + len(body))
+    return before_pointer + pointer + body + struct.pack(f"{order}H", len(entries)) + b"".join(entries) + bytes(4)
 
 
 def _stored(segment, bits, order, predictor):

@@ -6,7 +6,7 @@
 3. Fetch: replace each URL among its media with the file's bytes (`media/fetch.py`).
 4. Pages: open each PDF or TIFF, and put an image for each of its pages in its place (`documents/stage.py`).
 5. Build: render the chat template and tokenize (`prompt.py`), and decode and resize the media (`media/prepare.py`).
-   Tokenize the prediction and the pages' text layers, from which the shard drafts (`draft_sources.py`).
+   Prepare the prediction and the pages' text layers, from which the shard drafts (`draft_sources.py`).
 6. Fit: refuse what can never fit in the shard, and set `max_tokens` (`limits.py`).
 
 Until the fifth stage a prompt is still an `InputPrompt`, so a stage before it may rewrite messages and media freely.
@@ -226,8 +226,7 @@ class Intake:
             return prompt
         if request.params.beam_width or not self._options.speculate:
             return replace(prompt, text_layers=())
-        max_tokens = request.params.max_tokens or self._shard_info().max_total_tokens
-        add = partial(with_draft_sources, prompt, prediction, self._prompts.tokenizer, max_tokens)
+        add = partial(with_draft_sources, prompt, prediction)
         return await self._workers.run(request.ticket, text_seconds([prediction, prompt.text_layers]), add)
 
     async def _prepare_media(

@@ -19,7 +19,7 @@ from trifocal_router.intake.documents.pdf_worker import PdfWorker
 from trifocal_router.intake.media.clock import DecodeClock, Subject, refusal
 from trifocal_router.intake.media.files import content_of, digest_of, open_content
 from trifocal_router.intake.media.images import page_directories
-from trifocal_router.pages import ALL_PAGES
+from trifocal_router.pages import ALL_PAGES, PageChoice
 from trifocal_router.request import FileSource, ImageItem, MediaItem
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ class DocumentOpener:
             documents.append(opened[key])
         return documents
 
-    async def count_pages(self, item: ImageItem, file_format: Format, clock: DecodeClock) -> int:
+    async def count_pages(self, item: MediaItem, file_format: Format, clock: DecodeClock) -> int:
         """Return how many pages a fetched file has, without reading all of it."""
         subject = Subject(item, 1)
         ticket = Ticket()
@@ -102,13 +102,18 @@ class DocumentOpener:
         return await self._workers.run(ticket, inspect_seconds(subject.item), job)
 
 
-def chosen_pages(subject: Subject, document: Document | None) -> list[range]:
+def pages_of(subject: Subject, document: Document | None) -> list[range]:
     """Return the pages that a part stands for. Anything but a document has one."""
     choice = subject.item.pages if isinstance(subject.item, ImageItem) else None
     if choice is None or (choice.only_for_documents and not has_pages(document)):
         choice = ALL_PAGES
+    return chosen_pages(subject, choice, document.page_count if document else 1)
+
+
+def chosen_pages(subject: Subject, choice: PageChoice, page_count: int) -> list[range]:
+    """Return the chosen pages, or refuse the part if its file lacks one."""
     try:
-        return choice.among(document.page_count if document else 1)
+        return choice.among(page_count)
     except UnusableMediaError as error:
         raise refusal(subject, str(error)) from None
 

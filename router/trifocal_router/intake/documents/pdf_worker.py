@@ -10,18 +10,18 @@ from trifocal_router.document import SpooledFile
 from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.intake.documents.pdf_job import CountPages, ExtractText, JobContent, PdfReader, RenderPage
 from trifocal_router.intake.media.clock import DecodeClock, Subject
-from trifocal_router.intake.media.media_worker import MediaWorker
+from trifocal_router.intake.media.media_worker import Allowance, AllowanceError, MediaWorker
 from trifocal_router.intake.media.pixel_cache import PixelCache
 from trifocal_router.intake.media.prepare import PdfPageJob
-from trifocal_router.worker_process import JobMemoryError
 
-_TEXT_SECONDS = 5  # for one page
+_TEXT_CPU_SECONDS = 2  # for one page
 
 
 class PdfWorker(MediaWorker):
     """Owns the worker process for PDFs. Without a processor it can only count pages."""
 
     memory_flag = "--pdf-memory-mb"
+    first_cpu_seconds = 2
 
     def __init__(self, processor: Processor | None, memory_bytes: int, media_workers: int) -> None:
         super().__init__(PdfReader, processor, memory_bytes, media_workers)
@@ -31,10 +31,10 @@ class PdfWorker(MediaWorker):
     ) -> int:
         job_content, stdin = _for_job(content)
 
-        async def attempt(memory_bytes: int) -> int:
-            return await self._run(CountPages(job_content), memory_bytes, clock, stdin)
+        async def attempt(allowance: Allowance) -> int:
+            return await self._run(CountPages(job_content), allowance, clock, stdin)
 
-        return await self._with_growing_memory(attempt, ticket, clock, subject)
+        return await self._with_growing_allowance(attempt, ticket, clock, subject)
 
     async def render(
         self, job: PdfPageJob, cache: PixelCache, ticket: Ticket, clock: DecodeClock, subject: Subject
@@ -42,25 +42,27 @@ class PdfWorker(MediaWorker):
         """Return a page as the model takes it, with its text layer. Cancelling this ends the work at once."""
         content, stdin = _for_job(job.pdf.content)
 
-        async def attempt(memory_bytes: int) -> PreparedImage:
+        async def attempt(allowance: Allowance) -> PreparedImage:
             if cached := cache.get(job.key):  # another request has brought the same page meanwhile
                 return cached
-            memory_bytes += job.prepared_bytes  # which intake has taken from another budget
-            image = await self._run(RenderPage(content, job.number, job.limits), memory_bytes, clock, stdin)
-            text = await self._extract_text(ExtractText(content, job.number), memory_bytes, clock, stdin)
+            allowance = allowance.plus(job.prepared_bytes)  # which intake has taken from another budget
+            image = await self._run(RenderPage(content, job.number, job.limits), allowance, clock, stdin)
+            text = await self._extract_text(ExtractText(content, job.number), allowance.memory_bytes, clock, stdin)
             image = replace(image, text_layer=text)
             cache.put(job.key, image)
             return image
 
-        return await self._with_growing_memory(attempt, ticket, clock, subject)
+        return await self._with_growing_allowance(attempt, ticket, clock, subject)
 
     async def _extract_text(
         self, job: ExtractText, memory_bytes: int, clock: DecodeClock, stdin: BinaryIO | None
     ) -> str:
         """Return a page's text, or an empty string. It is a job of its own, so that no failure costs the page."""
-        with clock.optional_work() as seconds_left, suppress(UnusableMediaError, JobMemoryError):
+        with clock.optional_work() as seconds_left, suppress(UnusableMediaError, AllowanceError):
             if seconds_left > 0:
-                return await self._run(job, memory_bytes, DecodeClock(min(seconds_left, _TEXT_SECONDS)), stdin)
+                return await self._run(
+                    job, Allowance(memory_bytes, _TEXT_CPU_SECONDS), DecodeClock(seconds_left), stdin
+                )
         return ""
 
 

@@ -9,7 +9,7 @@ from trifocal_router.fairness.budget import Account
 from trifocal_router.fairness.workers import Workers
 from trifocal_router.intake.costs import prompt_seconds
 from trifocal_router.intake.documents.expansion import expanded
-from trifocal_router.intake.documents.opener import DocumentFoundError, DocumentOpener, chosen_pages, page_items
+from trifocal_router.intake.documents.opener import DocumentFoundError, DocumentOpener, page_items, pages_of
 from trifocal_router.intake.limits import check_page_count
 from trifocal_router.intake.media.clock import DecodeClock, Subject
 from trifocal_router.request import InputPrompt
@@ -38,7 +38,7 @@ class PageStage:
             documents = await self._opener.open_all(prompt.media, files, clock)
             groups = []
             for subject, document in zip(Subject.of_each(prompt.media), documents, strict=True):
-                pages = chosen_pages(subject, document)
+                pages = pages_of(subject, document)
                 if refuses_documents and document and has_pages(document):
                     raise DocumentFoundError(document)
                 image_count += sum(map(len, pages)) - 1

@@ -4,10 +4,11 @@ A header does not tell what a decoder will take: a video of 100 KB can have it h
 page may hold anything. So a job is first given little memory, and starts again with more if that is not enough.
 """
 
+import math
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, BinaryIO, ClassVar, TypeVar
+from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeVar
 
 from trifocal_models.processor import Processor, UnusableMediaError
 from trifocal_router.errors import UnavailableError
@@ -30,10 +31,26 @@ _MEMORY_SHARES = 1 / 8, 1 / 4, 1  # of the most that a job may take, for each at
 _BUDGET_SHARE = 1 / 2  # of the same, for each media worker
 
 
+class Allowance(NamedTuple):
+    """What one attempt at a job may use, within the time that its request has left."""
+
+    memory_bytes: int
+    cpu_seconds: float = math.inf
+
+    def plus(self, memory_bytes: int) -> "Allowance":
+        return self._replace(memory_bytes=self.memory_bytes + memory_bytes)
+
+
+class AllowanceError(Exception):
+    """An attempt needed more than its allowance."""
+
+
 class MediaWorker:
     """Owns the worker process for one kind of file, and the budget of the memory that its jobs take."""
 
     memory_flag: ClassVar[str]  # that sets the most memory for a job
+    # A job that takes longer goes on to a larger share, so that slow jobs cannot fill the room that quick ones need.
+    first_cpu_seconds: ClassVar[float] = math.inf
 
     def __init__(
         self, reader: Callable[..., Callable], processor: Processor | None, memory_bytes: int, media_workers: int
@@ -49,24 +66,32 @@ class MediaWorker:
         self._stop_reason = reason
         self._worker.close()
 
-    async def _with_growing_memory(
-        self, attempt: Callable[[int], Awaitable[T]], ticket: Ticket, clock: DecodeClock, subject: Subject
+    async def _with_growing_allowance(
+        self, attempt: Callable[[Allowance], Awaitable[T]], ticket: Ticket, clock: DecodeClock, subject: Subject
     ) -> T:
         """Call `attempt` with more and more bytes from the budget, until they are enough."""
+        cpu_seconds = self.first_cpu_seconds
         for share in _MEMORY_SHARES:
             memory_bytes = int(share * self._memory_bytes)
             with self.memory.account(ticket) as turn:
                 await turn.take(memory_bytes)
-                with suppress(JobMemoryError), clock.running(subject):  # a discarded attempt's time is not counted
-                    return await attempt(memory_bytes)
+                with suppress(AllowanceError), clock.running(subject):  # a discarded attempt's time is not counted
+                    return await attempt(Allowance(memory_bytes, cpu_seconds))
+            cpu_seconds = math.inf
         raise refusal(subject, f"decoding it takes more than {self._memory_bytes >> 20} MiB ({self.memory_flag})")
 
-    async def _run(self, job: Any, memory_bytes: int, clock: DecodeClock, stdin: BinaryIO | None = None) -> Any:
+    async def _run(self, job: Any, allowance: Allowance, clock: DecodeClock, stdin: BinaryIO | None = None) -> Any:
         seconds = clock.seconds_left
-        limits = JobLimits(seconds * (os.cpu_count() or 1), memory_bytes, wall_seconds=seconds)
+        cpu_seconds = min(allowance.cpu_seconds, seconds * (os.cpu_count() or 1))
+        limits = JobLimits(cpu_seconds, allowance.memory_bytes, wall_seconds=seconds)
         try:
             outcome = await self._worker.run(job, limits, stdin)
+        except JobMemoryError:
+            raise AllowanceError from None
         except JobTimeoutError:
+            if allowance.cpu_seconds < seconds:
+                clock.check()
+                raise AllowanceError from None
             raise clock.timeout_error() from None
         except (JobCrashedError, JobRaisedError) as error:
             raise UnusableMediaError(f"it cannot be decoded: {error}") from error

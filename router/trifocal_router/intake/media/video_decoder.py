@@ -3,7 +3,7 @@
 from trifocal_models.processor import PreparedImage, Processor
 from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.intake.media.clock import DecodeClock, Subject
-from trifocal_router.intake.media.media_worker import MediaWorker
+from trifocal_router.intake.media.media_worker import Allowance, MediaWorker
 from trifocal_router.intake.media.pixel_cache import PixelCache
 from trifocal_router.intake.media.video_job import VideoJob, VideoReader
 
@@ -20,12 +20,12 @@ class VideoDecoder(MediaWorker):
     async def decode(self, job: VideoJob, ticket: Ticket, clock: DecodeClock, subject: Subject) -> PreparedImage:
         """Return the video as the model takes it. Cancelling this ends the work at once."""
 
-        async def attempt(memory_bytes: int) -> PreparedImage:
+        async def attempt(allowance: Allowance) -> PreparedImage:
             if cached := self._cache.get(job.key):  # another request has brought the same file meanwhile
                 return cached
-            memory_bytes += job.prepared_bytes  # which intake has taken from another budget
-            video = await self._run(job, memory_bytes, clock)
+            allowance = allowance.plus(job.prepared_bytes)  # which intake has taken from another budget
+            video = await self._run(job, allowance, clock)
             self._cache.put(job.key, video)
             return video
 
-        return await self._with_growing_memory(attempt, ticket, clock, subject)
+        return await self._with_growing_allowance(attempt, ticket, clock, subject)
