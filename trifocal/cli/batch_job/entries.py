@@ -1,7 +1,8 @@
-"""What `trifocal batch` reads: a folder of images, or a file with a JSON request on each line."""
+"""What `trifocal batch` reads: a folder of images and documents, or a file with a JSON request on each line."""
 
 import codecs
 import json
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -15,22 +16,43 @@ from trifocal.cli.batch_job.folder import list_images
 from trifocal.offline.inputs import file_source
 from trifocal_router.api.openai.request import ChatBody
 from trifocal_router.errors import InvalidRequestError, describe
-from trifocal_router.request import Request, map_sources
+from trifocal_router.intake.documents.formats import Format, format_of
+from trifocal_router.intake.documents.opener import chosen_pages
+from trifocal_router.intake.media.clock import Subject
+from trifocal_router.pages import ALL_PAGES, PageChoice
+from trifocal_router.request import FileSource, ImageItem, MediaItem, Request, map_sources
 
 EntryId = str | int
 
 _ID_KEYS = "id", "custom_id"  # the first wins
 _SHORTHAND_KEYS = {"prompt", "image", "images"}  # which stand for one user message
+_OWN_KEYS = {*_ID_KEYS, *_SHORTHAND_KEYS, "file", "pages"}  # which are not passed on as a chat's fields
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One image of a folder, or one line of a file."""
+    """One file of a folder, or one line of a file."""
 
     id: EntryId
     folder: Path  # that its paths are relative to
     fields: dict[str, Any] = field(default_factory=dict)  # those of a chat's body, or the shorthand for its messages
     error: str = ""  # why it cannot be read
+
+    @property
+    def lone_item(self) -> ImageItem | None:
+        """The entry's file, if it has one alone and no `messages`. If that is a document, each page gets a line."""
+        images = self._images()
+        if self.error or "messages" in self.fields or len(images) != 1 or not isinstance(images[0], str):
+            return None
+        return ImageItem(self._resolve_path(images[0]))
+
+    def page_numbers(self, page_count: int) -> list[int]:
+        """Return the pages that get a line, if the entry's file is a document with so many."""
+        item = self.lone_item
+        assert item
+        choice = PageChoice.read(self.fields["pages"]) if "pages" in self.fields else item.pages or ALL_PAGES
+        spans = chosen_pages(Subject(item, 1), choice, page_count)
+        return sorted({number for span in spans for number in span})
 
     def to_body(self, defaults: dict[str, Any]) -> ChatBody:
         if self.error:
@@ -42,7 +64,7 @@ class Entry:
             fields["messages"] = [self._user_message(fields.get("prompt"))]
         elif shorthand:
             raise InvalidRequestError(f"`messages` cannot be combined with `{min(shorthand)}`")
-        body = {key: value for key, value in fields.items() if key not in {*_ID_KEYS, *_SHORTHAND_KEYS}}
+        body = {key: value for key, value in fields.items() if key not in _OWN_KEYS}
         try:
             return ChatBody.model_validate(body | {"stream": False})
         except ValidationError as error:
@@ -50,7 +72,21 @@ class Entry:
 
     def to_request(self, body: ChatBody, generation_config: Mapping[str, Any]) -> Request:
         request = body.to_request(generation_config)
-        return replace(request, prompt=map_sources(request.prompt, self._resolve_path))
+        prompt = map_sources(request.prompt, self._resolve_path)
+        if "pages" in self.fields and not self.lone_item and any(map(local_format, prompt.media)):
+            raise InvalidRequestError(
+                "`pages` is for a line with one `file` or `image`; in `messages`, each part can have its own"
+            )
+        return replace(request, prompt=prompt)
+
+    def _images(self) -> list[Any]:
+        """Return what the shorthand gives. Beside an `image`, a `file` is the user's own note."""
+        keys = ["image", "images"] if self.fields.keys() & {"image", "images"} else ["file"]
+        images = []
+        for key in keys:
+            given = self.fields.get(key, [])
+            images += given if isinstance(given, list) else [given]
+        return images
 
     def _resolve_path(self, url: Any) -> Any:
         """Return a URL or a data URI as it is, and anything else as a path from the entry's folder."""
@@ -59,10 +95,7 @@ class Entry:
 
     def _user_message(self, prompt: Any) -> dict[str, Any]:
         """Return the message that the shorthand stands for: the images, and then the prompt."""
-        images = []
-        for key in "image", "images":
-            given = self.fields.get(key, [])
-            images += given if isinstance(given, list) else [given]
+        images = self._images()
         # Other keys are the user's own notes, unless one of them may be an image under a name that we do not know.
         unknown = self.fields.keys() - {*_ID_KEYS, *_SHORTHAND_KEYS, *ChatBody.model_fields}
         if unknown and not images:
@@ -72,9 +105,17 @@ class Entry:
                 "the line has neither `messages` nor a string `prompt`, and --prompt is not given"
             )
         if not all(isinstance(image, str) for image in images):
-            raise InvalidRequestError("`image` must be a path or a data URI, or a list of them")
+            raise InvalidRequestError("`image` or `file` must be a path, a URL or a data URI, or a list of them")
         image_parts = [{"type": "image_url", "image_url": image} for image in images]
         return {"role": "user", "content": [*image_parts, {"type": "text", "text": prompt}]}
+
+
+def local_format(item: MediaItem) -> Format | None:
+    """Return the format of a file that may have pages, if that can be seen with no fetch and no wait."""
+    source = item.source
+    if not isinstance(source, FileSource) or (isinstance(source, Path) and not os.path.isfile(source)):
+        return None
+    return format_of(source)
 
 
 def read_entries(source: Path, warn: Callable[[str], None] = lambda _: None) -> Iterator[Entry]:

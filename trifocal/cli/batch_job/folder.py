@@ -1,4 +1,4 @@
-"""Finds the images in a folder, its subfolders and the folders that it links to."""
+"""Finds the images and documents in a folder, its subfolders and the folders that it links to."""
 
 import stat
 from collections import Counter, deque
@@ -6,26 +6,26 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-_IMAGE_SUFFIXES = {
+_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".gif", ".tif", ".tiff", ".bmp"),
-    *(".avif", ".heic", ".heif", ".hif", ".pbm", ".pgm", ".ppm", ".pnm"),
+    *(".avif", ".heic", ".heif", ".hif", ".pbm", ".pgm", ".ppm", ".pnm", ".pdf"),
 }
 
 
 class Found(NamedTuple):
-    """An image, or something that may hold images but cannot be read."""
+    """An image, a document, or something that may hold images but cannot be read."""
 
     name: Path  # within the folder
     error: str = ""
 
 
 def list_images(root: Path, warn: Callable[[str], None]) -> list[Found]:
-    """Return a folder's images in the order of their names, and tell `warn` of all that is left out."""
+    """Return a folder's images and documents in the order of their names, and tell `warn` of all that is left out."""
     search = _Search(root, warn)
     search.run()
     if search.left_out:
         counts = ", ".join(f"{count} {kind}" for kind, count in search.left_out.most_common())
-        warn(f"Left out what is hidden or has no image's suffix: {counts}.")
+        warn(f"Left out what is hidden or has no image's or document's suffix: {counts}.")
     return sorted(search.found)
 
 
@@ -72,7 +72,7 @@ class _Search:
         try:
             mode = path.stat().st_mode
         except OSError as error:  # a broken link, for instance to a disk that is not mounted
-            if suffix in _IMAGE_SUFFIXES or not suffix:
+            if suffix in _SUFFIXES or not suffix:
                 self._add(path, f"cannot read the file or folder: {error}")
             else:
                 self._warn(f"Left out {path}, which cannot be read: {error.strerror}.")
@@ -81,7 +81,7 @@ class _Search:
             self._waiting.append(path)
         elif stat.S_ISDIR(mode):
             self._waiting.appendleft(path)
-        elif suffix not in _IMAGE_SUFFIXES:
+        elif suffix not in _SUFFIXES:
             self.left_out[suffix or "without a suffix"] += 1
         elif stat.S_ISREG(mode):
             self._add(path)

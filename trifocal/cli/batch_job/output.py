@@ -1,9 +1,11 @@
-"""What `trifocal batch` writes: a JSON record for each entry, in a file from which a later run resumes."""
+"""What `trifocal batch` writes: a JSON record for each entry or page, in a file from which a later run resumes."""
 
 import fcntl
 import json
 import logging
+import operator
 import os
+import re
 import shutil
 from collections.abc import Container
 from contextlib import ExitStack
@@ -11,6 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from trifocal.cli.batch_job.entries import EntryId
+from trifocal.cli.batch_job.lines import Line
 from trifocal.cli.errors import CommandError
 from trifocal_router.api.media_sizes import media_sizes
 from trifocal_router.api.openai.reply import ChatReply
@@ -32,13 +35,17 @@ _UNMARKED_FAILURES = (
     "the logits are not finite",
     "beam search found no sequence",
 )
+# What they say of a PDF, and of a line that has one under `file`.
+_UNKNOWN_FORMAT = re.compile(
+    r"invalid image: image 1: its \d+ bytes are not JPEG|.* has the unknown key `(file|pages)`"
+)
 
 
-def answer_record(entry_id: EntryId, generation: Generation, reply: ChatReply | None) -> Record:
+def answer_record(line: Line, generation: Generation, reply: ChatReply | None) -> Record:
     """`reply` is given if the entry asks for what only a chat's reply has."""
     best, *others = generation.ranked()[: generation.params.n]
     record = {
-        "id": entry_id,
+        **line.fields(),
         **_sequence(best),
         "prompt_tokens": len(generation.prompt),
         "completion_tokens": generation.generated_tokens,
@@ -51,8 +58,8 @@ def answer_record(entry_id: EntryId, generation: Generation, reply: ChatReply | 
     return record
 
 
-def error_record(entry_id: EntryId, error: Exception) -> Record:
-    return {"id": entry_id, "error": str(error), "retryable": isinstance(error, GenerationError | OriginError)}
+def error_record(line: Line, error: Exception) -> Record:
+    return {**line.fields(), "error": str(error), "retryable": isinstance(error, GenerationError | OriginError)}
 
 
 def _sequence(choice: Choice) -> Record:
@@ -92,6 +99,11 @@ class OutputFile:
         """Open the file, or make it. `prompt` is the job's --prompt, which each line repeats."""
         self.answered_ids: set[EntryId] = set()
         self.done_ids: set[EntryId] = set()  # those with an answer, or with an error that is the entry's own fault
+        # What earlier runs wrote.
+        self.page_counts: dict[EntryId, int] = {}  # by the id of a document's entry
+        self.refused_ids: set[EntryId] = set()  # with an error that is marked as the entry's own fault
+        self.older_answer_ids: set[EntryId] = set()  # with an answer from before those had `image_sizes`
+        self._unknown_formats: dict[EntryId, int] = {}  # the line numbers of older errors that a PDF would have got
         self._earlier_failures: dict[int, EntryId] = {}  # the ids of the retryable errors, by line number
         self._path = path
         self._prompt = prompt
@@ -112,6 +124,13 @@ class OutputFile:
         self._file.write(line.encode(errors="backslashreplace"))  # a file's name need not be Unicode
         self._file.flush()
         self._count(record)
+
+    def retry_if_format_was_unknown(self, entry_id: EntryId) -> None:
+        """Count it among the retryable errors if an older version, which read no PDFs, refused this entry's file."""
+        number = self._unknown_formats.pop(entry_id, None)
+        if number is not None and entry_id not in self.answered_ids:
+            self.done_ids.discard(entry_id)
+            self._earlier_failures[number] = entry_id
 
     def remove_failures(self, ids: Container[EntryId]) -> None:
         """Remove the retryable errors that earlier runs wrote for these ids, so that each id ends with one line."""
@@ -181,5 +200,18 @@ class OutputFile:
         self._count(record)
         if record["id"] not in self.done_ids:
             self._earlier_failures[number] = record["id"]
+        self._note_for_documents(number, record)
         if record.get("prompt") != self._prompt:
             raise CommandError(f"{self._path} has answers to another --prompt; choose another --output")
+
+    def _note_for_documents(self, number: int, record: Record) -> None:
+        if "page_count" in record:
+            self.page_counts[record["document"]] = operator.index(record["page_count"])
+        elif "error" not in record:
+            if "image_sizes" not in record:
+                self.older_answer_ids.add(record["id"])
+        elif "retryable" not in record:
+            if _UNKNOWN_FORMAT.match(str(record["error"])):
+                self._unknown_formats[record["id"]] = number
+        elif not record["retryable"]:
+            self.refused_ids.add(record["id"])

@@ -1,0 +1,119 @@
+"""Runs a job's entries through the engine, and its documents page by page."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from trifocal.cli.batch_job.entries import Entry
+from trifocal.cli.batch_job.lines import Line, Lines
+from trifocal.cli.batch_job.output import Record, answer_record, error_record
+from trifocal.offline.background import BackgroundEngine
+from trifocal_router.api.openai.reply import ChatReply
+from trifocal_router.api.openai.request import ChatBody
+from trifocal_router.document import Document
+from trifocal_router.errors import GenerationError, InvalidRequestError, OriginError
+from trifocal_router.generation import Generation
+from trifocal_router.intake.documents.opener import DocumentFoundError
+from trifocal_router.pages import PageChoice
+from trifocal_router.request import ImageItem, Request
+from trifocal_router.structured.constraint import tools_of
+from trifocal_router.structured.tools import Tools
+
+
+class _Asked(NamedTuple):
+    entry: Entry
+    body: ChatBody
+    tools: Tools | None
+    page: Line | None = None
+
+
+_Labelled = tuple[_Asked, Request]
+
+
+class _PageQueue:
+    """The requests for the pages of open documents, each made when there is room for it."""
+
+    def __init__(self) -> None:
+        self.documents: deque[Iterator[_Labelled]] = deque()
+
+    def __iter__(self) -> Iterator[_Labelled]:
+        while self.documents:
+            if request := next(self.documents[0], None):
+                yield request
+            else:
+                self.documents.popleft()
+
+
+class Answering:
+    """Asks for each entry as if it were a picture. If intake finds a document, its pages come before other entries.
+
+    So a document is known by its content, and is fetched, opened and hashed once.
+    """
+
+    def __init__(
+        self, engine: BackgroundEngine, lines: Lines, defaults: dict[str, Any], page_defaults: dict[str, Any]
+    ) -> None:
+        self._engine = engine
+        self._lines = lines
+        self._defaults = defaults
+        self._page_defaults = page_defaults
+        self._pages = _PageQueue()
+        self._invalid: list[Record] = []
+
+    def records(self, entries: Iterable[Entry]) -> Iterator[Record]:
+        """Yield a record for each missing line as it finishes. Those of entries that are no valid request come last."""
+        with closing(self._engine.as_completed(self._requests(entries), self._pages)) as completed:
+            for asked, future in completed:
+                yield from self._records_of(asked, future)
+        yield from self._invalid
+
+    def _requests(self, entries: Iterable[Entry]) -> Iterator[_Labelled]:
+        for entry in entries:
+            missing = self._lines.missing(entry.id)
+            if not missing:
+                continue
+            try:
+                asked, request = self._ask(entry, self._defaults)
+            except InvalidRequestError as error:
+                self._invalid += [error_record(line, error) for line in missing]
+            else:
+                yield asked, replace(request, refuses_documents=entry.lone_item is not None)
+
+    def _ask(self, entry: Entry, defaults: dict[str, Any]) -> _Labelled:
+        body = entry.to_body(defaults)
+        request = entry.to_request(body, self._engine.generation_config)
+        return _Asked(entry, body, tools_of(request)), request
+
+    def _records_of(self, asked: _Asked, future: Future[Generation]) -> list[Record]:
+        try:
+            if isinstance(found := future.exception(), DocumentFoundError):
+                self._queue_pages(asked.entry, found.document)
+                return []
+            return [self._answer(asked, future.result())]
+        except (InvalidRequestError, GenerationError, OriginError) as error:
+            lines = [asked.page] if asked.page else self._lines.missing(asked.entry.id)
+            return [error_record(line, error) for line in lines]
+
+    def _answer(self, asked: _Asked, generation: Generation) -> Record:
+        if not asked.page and any(line.page for line in self._lines.missing(asked.entry.id)):
+            raise InvalidRequestError("the file was a document, and has been replaced by a picture")
+        body = asked.body
+        has_details = body.logprobs or body.prompt_logprobs is not None or body.return_token_ids or body.return_stages
+        reply = ChatReply(body, [generation], self._engine.engine.model_id, asked.tools)
+        return answer_record(
+            asked.page or Line(asked.entry.id), generation, reply if asked.tools or has_details else None
+        )
+
+    def _queue_pages(self, entry: Entry, document: Document) -> None:
+        self._lines.set_pages(entry.id, entry.page_numbers(document.page_count), document.page_count)
+        asked, request = self._ask(entry, self._page_defaults)
+        (item,) = request.prompt.media
+
+        def page_request(line: Line) -> _Labelled:
+            page = ImageItem(document, item.limits, PageChoice.read(line.page))
+            return asked._replace(page=line), replace(request, prompt=replace(request.prompt, media=[page]))
+
+        self._pages.documents.append(map(page_request, self._lines.missing(entry.id)))
