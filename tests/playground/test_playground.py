@@ -13,6 +13,7 @@ from contextlib import asynccontextmanager
 import pytest
 from playwright.async_api import async_playwright, expect
 
+from tests.support.documents import file_part, pdf_file, text_page, tiff_of
 from tests.support.pictures import data_uri, encoded, picture
 
 CHROMIUM = shutil.which("chromium")
@@ -31,7 +32,8 @@ FLAGS = [
     f"--host-resolver-rules=MAP {INSECURE_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 NO_VALUE = "\N{EN DASH}"
-MARKUP = '<img src=x onerror="document.title=1"><script>document.title=2</script><b>&amp;</b>'
+MARKUP = '<img src=x onerror="document.title=1"><script>document.title=2</script><b>&amp;</b><doctag><text>'
+PDF = pdf_file([text_page(f"Page {number}", (200, 200)) for number in (1, 2, 3)])
 AWKWARD = "it's \"so\" $HOME `echo a` $(echo b) !! \\n \\\nEND_OF_BODY\n'''\ttrue null é 😀 \x7f\x85\u2028 $&"
 KEY_IN = {"curl": '-H "Authorization: Bearer $TRIFOCAL_API_KEY"', "Python": 'api_key=os.environ["TRIFOCAL_API_KEY"]'}
 
@@ -134,6 +136,16 @@ async def ask(page, text):
     return await submit(page, text), await shown(page)
 
 
+async def give(page, kind, name, media_type, data):
+    script = """([kind, name, type, base64]) => {
+        const data = new DataTransfer();
+        data.items.add(new File([Uint8Array.from(atob(base64), (c) => c.charCodeAt(0))], name, {type}));
+        const options = {clipboardData: data, dataTransfer: data, bubbles: true, cancelable: true};
+        return document.body.dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options));
+    }"""
+    assert not await page.evaluate(script, [kind, name, media_type, base64.b64encode(data).decode()])
+
+
 async def hold_stream(page):
     """Puts a stream in the server's place, to which the test writes with `feed(bytes)`."""
     await page.evaluate("""() => {
@@ -181,22 +193,41 @@ async def test_a_chat_about_an_uploaded_image(page, server):
 
 
 async def test_images_are_pasted_dropped_and_removed(page):
-    async def give(kind, name, media_type, data):
-        script = """([kind, name, type, base64]) => {
-            const data = new DataTransfer();
-            data.items.add(new File([Uint8Array.from(atob(base64), (c) => c.charCodeAt(0))], name, {type}));
-            const options = {clipboardData: data, dataTransfer: data, bubbles: true, cancelable: true};
-            return document.body.dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options));
-        }"""
-        assert not await page.evaluate(script, [kind, name, media_type, base64.b64encode(data).decode()])
-
     for seed, kind in enumerate(["paste", "drop", "drop"]):
-        await give(kind, f"{seed}.png", "image/png", encoded(picture(seed)))
-    await give("drop", "notes.txt", "text/plain", b"words")
-    await expect(page.locator("#status")).to_have_text("notes.txt is not an image.")
+        await give(page, kind, f"{seed}.png", "image/png", encoded(picture(seed)))
+    await give(page, "drop", "notes.txt", "text/plain", b"words")
+    await expect(page.locator("#status")).to_have_text("notes.txt is neither an image nor a PDF.")
     await page.get_by_role("button", name="Remove 1.png").click()
     sent, _ = await ask(page, "Compare them.")
     assert sent["messages"] == [user("Compare them.", picture(0), picture(2))]
+
+
+async def test_a_chat_about_some_pages_of_a_pdf(page, server):
+    async with page.expect_file_chooser() as chooser:
+        await page.get_by_role("button", name="Add images or PDFs").click()
+    await (await chooser.value).set_files({"name": "a.pdf", "mimeType": "application/pdf", "buffer": PDF})
+    await expect(page.locator("#attachments .document")).to_contain_text(f"PDF · {-(-len(PDF) // 1000)} kB")
+    await page.get_by_label("Pages of a.pdf").fill("4")
+    await ask(page, "Read it.")
+    await expect(page.get_by_role("alert")).to_contain_text("it has 3 pages")
+    await expect(page.get_by_label("Pages of a.pdf")).to_have_value("4")
+
+    await page.get_by_label("Pages of a.pdf").fill("2")
+    sent, texts = await ask(page, "Read it.")
+    question = {"role": "user", "content": [file_part(PDF, pages="2"), {"type": "text", "text": "Read it."}]}
+    assert sent["messages"] == [question] and texts == answers(server, question)
+    await expect(page.locator(".question .document span:last-child")).to_have_text(["Pages 4", "Pages 2"])
+
+
+async def test_documents_are_pasted_and_dropped_whatever_their_type_says(page):
+    await give(page, "paste", MARKUP, "application/octet-stream", PDF)
+    await page.get_by_label("Pages of <img").fill("3")
+    await give(page, "drop", "scan.tif", "image/tiff", tiff_of([picture(1), picture(2)]))
+    await expect(page.locator("#attachments strong")).to_have_text([MARKUP, "scan.tif"])
+    sent, texts = await ask(page, "Compare them.")
+    files = [part["file"] for part in sent["messages"][0]["content"][:2]]
+    assert [(file["filename"], file.get("pages")) for file in files] == [(MARKUP, "3"), ("scan.tif", None)]
+    assert len(texts) == 1 and await page.locator("main script, main b, main [onerror]").count() == 0
 
 
 async def test_sampling_settings_reach_the_server(page, server):
@@ -285,7 +316,7 @@ async def test_markup_stays_text(page):
     await page.locator("#files").set_input_files(png(picture(0), name=MARKUP))
     await ask(page, MARKUP)
     assert await page.locator(".turn .text, .turn .error").all_text_contents() == [MARKUP] * 3
-    assert await page.locator("main script, main b, main [onerror]").count() == 0
+    assert await page.locator("main script, main b, main [onerror], main doctag").count() == 0
     assert await page.title() == "Trifocal playground"
 
 
@@ -302,12 +333,16 @@ async def test_the_waterfall_draws_stages_to_scale(page):
         assert (box["x"] - track["x"], box["width"]) == pytest.approx((start * scale, (end - start) * scale), abs=1)
 
 
-@pytest.mark.parametrize("secure", [True, False], ids=["a photo and a key on localhost", "beams on an insecure origin"])
+@pytest.mark.parametrize(
+    "secure", [True, False], ids=["a photo, a PDF and a key on localhost", "beams on an insecure origin"]
+)
 async def test_copied_requests_run_and_give_the_same_answer(page, server, secure):
     await page.context.grant_permissions(["clipboard-read", "clipboard-write"], origin=server.url)
     reader = page if secure else await page.context.new_page()  # only a secure page may read the clipboard
     if secure:
         await page.locator("#files").set_input_files(png(encoded(picture(0)) + bytes(1 << 20)))  # a photo's size
+        await give(page, "drop", AWKWARD, "application/pdf", PDF)
+        await page.get_by_label("Pages of").fill("2")
         await fill(page, temperature=1, top_k=50, seed=3, key="typed-key")
     else:
         await reader.goto(f"{server.url}/info")

@@ -1,10 +1,11 @@
-// The message being written, which is a draft: { text, images: [{ name, url }] }.
+// The message being written, which is a draft: { text, attachments }.
 
+import { pageField, preview, readAttachment } from "./attachment.js";
 import { announce, button, byId, element } from "./dom.js";
 
 const form = byId("composer");
 const prompt = byId("prompt");
-let images = [];
+let attachments = [];
 let reading = Promise.resolve(); // files are read one after another, so that they keep their order
 
 export function setUpComposer(onSend) {
@@ -36,9 +37,9 @@ export function setUpComposer(onSend) {
 }
 
 export function takeDraft() {
-  const draft = { text: prompt.value, images };
+  const draft = { text: prompt.value, attachments };
   prompt.value = "";
-  showImages([]);
+  showAttachments([]);
   return draft;
 }
 
@@ -46,7 +47,7 @@ export function takeDraft() {
 export function restoreDraft(draft) {
   if (!isEmpty()) return;
   prompt.value = draft.text;
-  showImages(draft.images);
+  showAttachments(draft.attachments);
 }
 
 /** Swaps Send and Stop, without losing the focus along with the button. */
@@ -58,7 +59,7 @@ export function showBusy(busy) {
   hidden.hidden = true;
 }
 
-const isEmpty = () => !prompt.value.trim() && !images.length;
+const isEmpty = () => !prompt.value.trim() && !attachments.length;
 
 function receive(event, files) {
   if (!files.length) return;
@@ -69,36 +70,26 @@ function receive(event, files) {
 function attach(files) {
   announce("");
   for (const file of files) {
-    if (file.type && !file.type.startsWith("image/")) {
-      announce(`${file.name} is not an image.`);
-      continue;
-    }
     reading = reading
-      .then(() => dataUri(file))
-      .then((url) => showImages([...images, { name: file.name, url }]))
+      .then(() => readAttachment(file))
+      .then((attachment) => {
+        if (attachment) showAttachments([...attachments, attachment]);
+        else announce(`${file.name} is neither an image nor a PDF.`);
+      })
       .catch(() => announce(`${file.name} cannot be read.`));
   }
 }
 
-function dataUri(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = reject;
-    reader.readAsDataURL(file);
-  });
+function showAttachments(shown) {
+  attachments = shown;
+  byId("attachments").replaceChildren(...attachments.map(thumbnail));
 }
 
-function showImages(shown) {
-  images = shown;
-  byId("attachments").replaceChildren(...images.map(thumbnail));
-}
-
-function thumbnail(image) {
+function thumbnail(attachment) {
   const remove = () => {
-    showImages(images.filter((other) => other !== image));
+    showAttachments(attachments.filter((other) => other !== attachment));
     prompt.focus();
   };
-  const picture = element("img", { src: image.url, alt: image.name });
-  return element("li", {}, picture, button("×", remove, { "aria-label": `Remove ${image.name}` }));
+  const shown = attachment.format ? preview(attachment, pageField(attachment)) : preview(attachment);
+  return element("li", {}, shown, button("×", remove, { "aria-label": `Remove ${attachment.name}` }));
 }

@@ -1,5 +1,6 @@
 // A question and its answer, as the page shows them.
 
+import { asPart, preview } from "./attachment.js";
 import { copy } from "./clipboard.js";
 import { announce, button, element } from "./dom.js";
 import { asCurl, asPython } from "./snippets.js";
@@ -7,8 +8,8 @@ import { duration, waterfall } from "./waterfall.js";
 
 let turnsMade = 0;
 
-export function userMessage({ text, images }) {
-  const content = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+export function userMessage({ text, attachments }) {
+  const content = attachments.map(asPart);
   if (text) content.push({ type: "text", text });
   return { role: "user", content };
 }
@@ -51,6 +52,7 @@ export class Turn {
       choice.text.appendData(delta.content ?? "");
       for (const token of logprobs?.content ?? []) choice.logprobs.push(token.logprob);
       if (finish_reason === "length") choice.card.append(element("p", { class: "note" }, "Cut at the token limit"));
+      if (finish_reason === "repetition") choice.card.append(element("p", { class: "note" }, "Stopped in a loop"));
       if (finish_reason && this.#request.use_beam_search) choice.score.append(`score ${this.#score(choice)}`);
     }
     if (chunk.usage) this.#summary.append(summary(chunk.usage, chunk.stages ?? []));
@@ -93,8 +95,9 @@ export class Turn {
   }
 }
 
-function question({ text, images }) {
-  const pictures = images.map(({ name, url }) => element("img", { src: url, alt: name }));
+function question({ text, attachments }) {
+  const chosen = ({ pages }) => element("span", {}, pages.trim() ? `Pages ${pages}` : "All pages");
+  const pictures = attachments.map((attachment) => preview(attachment, chosen(attachment)));
   const words = element("p", { class: "text", dir: "auto" }, text);
   return element("div", { class: "question" }, element("div", { class: "images" }, ...pictures), words);
 }
