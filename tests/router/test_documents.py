@@ -123,6 +123,10 @@ def test_a_choice_that_makes_no_sense_is_refused_by_name(server, pages):
         ),
         (file_part(pdf_file([PdfPage(), None, PdfPage()])), "image 2, page 2: this page of the PDF is damaged"),
         (file_part(pdf_file([PdfPage(size=(3, 3000))])), "image 2, page 1: it is 46x45795, and this model takes"),
+        (
+            file_part(pdf_file([PdfPage(entries="/CropBox [900 900 999 999]")])),
+            "page 1: this page of the PDF has no area",
+        ),
         (file_part(tiff_of(PICTURES)[:-30000]), "image 2, page 3: "),
         (file_part(b"PK\x03\x04 and so on"), "image 2: it is a ZIP archive or an office document"),
         ({"type": "file", "file": {"file_id": "file-abc"}}, "file_id` is not supported"),
@@ -150,6 +154,11 @@ def test_too_many_pages_are_refused_before_any_is_rendered(server):
     prompt = f"![]({data_uri(book)})"
     assert "--max-images" in server.http.post("/v1/completions", json={"prompt": [prompt] * 2}).text
     assert server.metric(rendered) == before
+
+
+def test_pages_that_cannot_fit_are_not_all_rendered(server):
+    message = refusal(server, file_part(pdf_of(["x"] * 200)), max_pixels=1024**2)
+    assert "7 of the 200 images and pages already take 4312 tokens, and the limit is 4096" in message
 
 
 def test_truncation_drops_whole_pages_from_the_start(server):

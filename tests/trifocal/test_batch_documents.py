@@ -1,8 +1,10 @@
 """`trifocal batch` on PDFs and multi-page TIFFs. bench/long_document.py does the same with 1,000 pages."""
 
+import gc
 import json
 import threading
 import time
+import weakref
 from collections import Counter
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -194,6 +196,26 @@ def test_a_document_is_hashed_once_and_rendered_only_as_fast_as_it_is_answered(r
         lines = run(write_lines(tmp_path / "in", {"file": "a.pdf"}), max_concurrent_requests=2)
     assert len(lines) == len(leads) == 12 and max(leads) <= 2
     assert digest_of.call_count == 1
+
+
+def test_a_fetched_document_is_let_go_once_its_pages_are_answered(run, tmp_path, host):
+    (tmp_path / "a.tif").write_bytes(tiff_of(PICTURES[:2]))
+    alive = weakref.WeakSet()
+    counts = []
+
+    def new_tiff(*arguments, usual=opener.Tiff):
+        counts.append(len(alive))
+        alive.add(tiff := usual(*arguments))
+        return tiff
+
+    source = write_lines(tmp_path / "in", *[{"file": f"{host.url}/a.tif"}] * 10)
+    gc.disable()  # which runs too seldom to be relied on for large files
+    try:
+        with patch.object(opener, "Tiff", new_tiff):
+            run(source, max_concurrent_requests=1)
+    finally:
+        gc.enable()
+    assert len(counts) == 10 and max(counts) <= 2
 
 
 def test_a_killed_run_resumes_inside_a_document(qwen, tmp_path):

@@ -40,6 +40,8 @@ class PdfFile:
         self._document.init_forms()  # before any page is loaded
         page = self._page(number)
         width, height = page.get_size()  # of the crop box, after the rotation
+        if not (width > 0 and height > 0):
+            raise UnusableMediaError("this page of the PDF has no area: its crop box lies outside it")
         size = processor.page_size(width, height, limits)
         return processor.prepare_resized(self._render(page, size))
 

@@ -7,6 +7,7 @@ and fail at one that it has no mode for.
 import io
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
 from PIL.ExifTags import Base as Tag
@@ -104,9 +105,12 @@ def first_image_only(content: bytes) -> bytes:
     """Return a TIFF whose chain ends after the first directory."""
     variant = _Variant.of(content[:16])
     file = io.BytesIO(content)
-    first = variant.read(file, variant.first_pointer, variant.offset)
-    file.seek(_read_directory(file, first, variant).next_pointer)
-    file.write(struct.pack(variant.order + variant.offset, 0))
+    with suppress(*_UNREADABLE):  # then the chain ends there anyway
+        first = variant.read(file, variant.first_pointer, variant.offset)
+        next_pointer = _read_directory(file, first, variant).next_pointer
+        if variant.read(file, next_pointer, variant.offset):
+            file.seek(next_pointer)
+            file.write(struct.pack(variant.order + variant.offset, 0))
     return file.getvalue()
 
 
