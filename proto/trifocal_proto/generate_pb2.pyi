@@ -85,6 +85,7 @@ class WarmupCall(_message.Message):
     LARGEST_IMAGE_SHAPE_FIELD_NUMBER: _builtins.int
     LARGEST_VIDEO_SHAPE_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
+    GRAMMARS_FIELD_NUMBER: _builtins.int
     INT8_FIELD_NUMBER: _builtins.int
     RENDEZVOUS_ID_FIELD_NUMBER: _builtins.int
     max_total_tokens: _builtins.int
@@ -103,6 +104,8 @@ class WarmupCall(_message.Message):
     cuda_memory_fraction: _builtins.float
     fraction_is_per_instance: _builtins.bool
     """other programs' memory does not count against it"""
+    grammars: _builtins.bool
+    """whether there will be any"""
     int8: _builtins.bool
     """quantise the decoder's weights"""
     rendezvous_id: _builtins.str
@@ -117,7 +120,7 @@ class WarmupCall(_message.Message):
 
     @_builtins.property
     def vocabulary(self) -> Global___Vocabulary:
-        """unset if there will be no grammars"""
+        """unset if there will be neither grammars nor drafts"""
 
     def __init__(
         self,
@@ -136,12 +139,13 @@ class WarmupCall(_message.Message):
         largest_image_shape: _abc.Iterable[_builtins.int] | None = ...,
         largest_video_shape: _abc.Iterable[_builtins.int] | None = ...,
         vocabulary: Global___Vocabulary | None = ...,
+        grammars: _builtins.bool = ...,
         int8: _builtins.bool = ...,
         rendezvous_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes", "_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "encoder_cache_bytes", b"encoder_cache_bytes", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "vocabulary", b"vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes", "_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "encoder_cache_bytes", b"encoder_cache_bytes", "fraction_is_per_instance", b"fraction_is_per_instance", "int8", b"int8", "largest_image_shape", b"largest_image_shape", "largest_video_shape", b"largest_video_shape", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_rows", b"max_batch_rows", "max_batch_total_tokens", b"max_batch_total_tokens", "max_draft_tokens", b"max_draft_tokens", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "prefix_caching", b"prefix_caching", "rendezvous_id", b"rendezvous_id", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes", "_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "encoder_cache_bytes", b"encoder_cache_bytes", "fraction_is_per_instance", b"fraction_is_per_instance", "grammars", b"grammars", "int8", b"int8", "largest_image_shape", b"largest_image_shape", "largest_video_shape", b"largest_video_shape", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_rows", b"max_batch_rows", "max_batch_total_tokens", b"max_batch_total_tokens", "max_draft_tokens", b"max_draft_tokens", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "prefix_caching", b"prefix_caching", "rendezvous_id", b"rendezvous_id", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__encoder_cache_bytes: _TypeAlias = _typing.Literal["encoder_cache_bytes"]  # noqa: Y015
     _WhichOneofArgType__encoder_cache_bytes: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes"]  # noqa: Y015
@@ -595,7 +599,7 @@ Global___BeamSearch: _TypeAlias = BeamSearch  # noqa: Y015
 
 @_typing.final
 class DraftSources(_message.Message):
-    """Tokens that the answer is likely to repeat. They are only ever drafts: the model does not see them."""
+    """Texts, in UTF-8, that the answer is likely to repeat. They are only ever drafts: the model does not see them."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -640,6 +644,7 @@ class NewRequest(_message.Message):
     GRAMMAR_ID_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     DRAFT_SOURCES_FIELD_NUMBER: _builtins.int
+    HAS_SLOW_GRAMMAR_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     order_key: _builtins.int
     """The lower key comes first: it gets pages before the other, and is preempted after it. A request keeps its key for
@@ -660,6 +665,8 @@ class NewRequest(_message.Message):
     """0 for none"""
     cache_salt: _builtins.bytes
     """a digest, or empty. Only requests with the same salt share pages."""
+    has_slow_grammar: _builtins.bool
+    """so it takes no drafts, each token of which needs a mask"""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]: ...
     @_builtins.property
@@ -696,10 +703,11 @@ class NewRequest(_message.Message):
         grammar_id: _builtins.int = ...,
         cache_salt: _builtins.bytes = ...,
         draft_sources: Global___DraftSources | None = ...,
+        has_slow_grammar: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "draft_sources", b"draft_sources", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "cache_salt", b"cache_salt", "caller", b"caller", "choices", b"choices", "draft_sources", b"draft_sources", "grammar_id", b"grammar_id", "id", b"id", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "order_key", b"order_key", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "cache_salt", b"cache_salt", "caller", b"caller", "choices", b"choices", "draft_sources", b"draft_sources", "grammar_id", b"grammar_id", "has_slow_grammar", b"has_slow_grammar", "id", b"id", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "order_key", b"order_key", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
@@ -1138,6 +1146,7 @@ class StepReply(_message.Message):
     FREE_PAGES_FIELD_NUMBER: _builtins.int
     IS_STEP_LAUNCHED_FIELD_NUMBER: _builtins.int
     DECODED_ROWS_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_FLOPS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     error: _builtins.str
@@ -1150,6 +1159,8 @@ class StepReply(_message.Message):
     """Under overlap scheduling: the device is at work on a later step, which the next Prefill or Decode reports."""
     decoded_rows: _builtins.int
     """What the step cost. Under overlap scheduling, its seconds are the device's."""
+    drafted_tokens: _builtins.int
+    """which those rows brought beside their newest"""
     prompt_flops: _builtins.float
     seconds: _builtins.float
     @_builtins.property
@@ -1189,12 +1200,13 @@ class StepReply(_message.Message):
         free_pages: _builtins.int = ...,
         is_step_launched: _builtins.bool = ...,
         decoded_rows: _builtins.int = ...,
+        drafted_tokens: _builtins.int = ...,
         prompt_flops: _builtins.float = ...,
         seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beam_lengths", b"beam_lengths", "decoded_rows", b"decoded_rows", "error", b"error", "failures", b"failures", "free_pages", b"free_pages", "is_step_launched", b"is_step_launched", "preempted", b"preempted", "prefilling_rows", b"prefilling_rows", "prompt_flops", b"prompt_flops", "prompts_done", b"prompts_done", "seconds", b"seconds", "suspects", b"suspects", "tokens", b"tokens", "wanted_images", b"wanted_images"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beam_lengths", b"beam_lengths", "decoded_rows", b"decoded_rows", "drafted_tokens", b"drafted_tokens", "error", b"error", "failures", b"failures", "free_pages", b"free_pages", "is_step_launched", b"is_step_launched", "preempted", b"preempted", "prefilling_rows", b"prefilling_rows", "prompt_flops", b"prompt_flops", "prompts_done", b"prompts_done", "seconds", b"seconds", "suspects", b"suspects", "tokens", b"tokens", "wanted_images", b"wanted_images"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

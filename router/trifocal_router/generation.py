@@ -18,6 +18,7 @@ from trifocal_router.structured.grammar import Grammar
 from trifocal_router.structured.grammar_cache import GrammarLease
 from trifocal_router.structured.repeats import RepeatFilter
 from trifocal_router.telemetry import metrics
+from trifocal_router.telemetry.drafts import DraftCounts
 from trifocal_router.telemetry.timeline import Timeline
 from trifocal_router.text.detokenizer import Detokenizer, spelled_stop_ids
 from trifocal_router.text.tokenizer import Tokenizer
@@ -47,7 +48,7 @@ class Generation:
         self.prompt = prompt
         self.sampling = params.sampling_message(bans)
         # These are large, and held in other forms.
-        dropped = {"logit_bias": {}, "allowed_token_ids": None, "format": None, "prediction": None}
+        dropped: dict[str, object] = {"logit_bias": {}, "allowed_token_ids": None, "format": None, "prediction": None}
         self.params = params.model_copy(update=dropped)
         self.tokenizer = tokenizer
         self.timeline = timeline or Timeline()
@@ -77,6 +78,7 @@ class Generation:
         self._scored_logprobs = np.zeros((0, 1), np.float32)
         self.images_encoded = 0
 
+        self.drafts = DraftCounts()
         self.ended = False
         self.error: Exception | None = None
         # What it holds of the server's budgets: until its prompt is done, and until its end.
@@ -124,6 +126,8 @@ class Generation:
         choice = self.choices[message.choice]
         if choice.finish:  # the shard has yet to hear of the stop string or the loop
             return None
+        if message.drafted_from or message.rejected_from:
+            self.drafts.add(message)
         token = self._detokenizers[choice.index].add(message)
         if self._repeat_filters:
             try:

@@ -18,7 +18,8 @@ from trifocal_shard.scheduling.image_room import LEAST_ROOM_TOKENS, ImageRoom
 from trifocal_shard.scheduling.plan import StepPlan
 from trifocal_shard.scheduling.prefill import PrefillLimits, PrefillPlanner, PrefillSlice
 from trifocal_shard.scheduling.running import RunningRequests
-from trifocal_shard.scheduling.scheduler import Drafter, StepScheduler
+from trifocal_shard.scheduling.scheduler import StepScheduler
+from trifocal_shard.speculation.drafter import Drafter
 from trifocal_shard.state.batch import EMPTY_BATCH, VlmBatch
 from trifocal_shard.state.group import RowGroup
 
@@ -66,7 +67,7 @@ class EngineCore:
                 runner.flops_per_scored_token,
             ),
         )
-        self._scheduler = StepScheduler(self.running, drafter)
+        self._scheduler = StepScheduler(self.running, drafter, config.overlap_scheduling)
         self._encoder_runner = EncoderRunner(encoder, self._encoder_cache)
         self._runner = runner
         self._overlap_scheduling = config.overlap_scheduling
@@ -83,7 +84,7 @@ class EngineCore:
         is_overlapped = self._overlap_scheduling and not call.synchronous
         for message in call.requests:
             self._admit(message)
-        if call.preempt or not (is_overlapped and self._scheduler.can_plan_ahead(call.batch_id)):
+        if call.preempt or not (is_overlapped and self._can_plan_ahead(call.batch_id)):
             self._commit(reply)
         self._scheduler.preempt(call.preempt, reply)
 
@@ -102,7 +103,7 @@ class EngineCore:
         """Run up to `call.steps` decode steps, and yield a reply for each."""
         for _ in range(call.steps):
             reply = self._begin_reply()
-            if self._launched and not self._scheduler.can_plan_ahead(call.batch_id):
+            if not self._can_plan_ahead(call.batch_id):
                 self._commit(reply)
             batch = self._scheduler.rows_to_decode(call.batch_id, call.rows_per_caller, self._pending)
             self._launch(self._scheduler.plan(call.batch_id, batch, PrefillSlice(), self._pending, reply), reply)
@@ -161,6 +162,9 @@ class EngineCore:
         """The samples that the device has been told to choose, and the host has not read."""
         return self._launched.advance.samples if self._launched else None
 
+    def _can_plan_ahead(self, batch_id: int) -> bool:
+        return self._pending is not None and self._scheduler.can_plan_ahead(batch_id, self._pending)
+
     def _launch(self, plan: StepPlan, reply: pb.StepReply) -> VlmBatch:
         """Launch a step, and in its middle commit the one before. Return the rows whose prompts it finishes."""
         if not plan.has_tokens and not plan.encoder_work:
@@ -194,6 +198,7 @@ class EngineCore:
         for group, scores in step.output.read_prompt_scores():
             group.prompt_scores.append(scores)
         reply.decoded_rows += step.advance.decoded_rows
+        reply.drafted_tokens += len(step.advance.samples.drafts)
         reply.prompt_flops += step.prompt_flops
         if self._overlap_scheduling:  # the call's own time is then that of waiting for one step and launching another
             reply.seconds += step.end.seconds_since(step.start)

@@ -14,6 +14,9 @@ TOPICS = ["routes", "requests", "replies", "metrics", "installation", "flags", "
 WIDENED = {
     ("max-concurrent-requests", "default 128"): "default None",
     ("image-cache-mb", "default 128"): "default None",
+    # TGI's launcher took this and ignored it.
+    ("speculate", "default None"): "default 32",
+    ("speculate", "text"): "integer",
 }
 
 each_release = pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.drafts import ScriptedDrafter
 from tests.support.engines import chat
 from tests.support.pictures import picture
 from tests.support.prompts import build_prompt
@@ -53,6 +54,8 @@ def run(qwen):
         answers = {}
         for reply in replies:
             for token in reply.tokens:
+                token.ClearField("drafted_from")
+                token.ClearField("rejected_from")
                 answers.setdefault((token.request_id, token.choice), []).append(token)
         return answers, len(replies)
 
@@ -68,6 +71,6 @@ def test_a_draft_changes_only_the_number_of_steps(run, right, graphs):
         coming = expected[row.group.id, row.choice][len(row.generated) :]
         return [token.id if index < right else token.id ^ 1 for index, token in enumerate(coming[:4])]
 
-    answers, steps = run(drafter, graphs)
+    answers, steps = run(ScriptedDrafter(drafter), graphs)
     assert answers == expected
     assert steps == 1 + -(-(TOKENS - 1) // (1 + right))

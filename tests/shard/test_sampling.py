@@ -23,6 +23,7 @@ from trifocal_shard.sampling.metadata import Samples, SamplingMetadata
 from trifocal_shard.sampling.output import SampledTokens
 from trifocal_shard.sampling.sampler import Sampler
 from trifocal_shard.scheduling.running import RunningRequests
+from trifocal_shard.speculation.draft import Draft
 from trifocal_shard.state.group import RowGroup
 
 CPU, VOCABULARY, EOS = torch.device("cpu"), 101, 7
@@ -109,7 +110,7 @@ def metadata_of(messages, generated=GENERATED, draft=()):
     rows = [running.admit(RowGroup(message)) for message in messages]
     for row in rows:
         row.generated += generated
-    drafts = dict.fromkeys(range(len(rows)), draft) if draft else None
+    drafts = dict.fromkeys(range(len(rows)), Draft(list(draft))) if draft else None
     return SamplingMetadata.gather(samples_of(rows, drafts), running.slots)
 
 
@@ -165,7 +166,7 @@ def test_draws_follow_the_distribution(case):
     alone = metadata_of([row_with(**CASES[case][0])])
     metadata = SamplingMetadata.gather(samples_of(alone.samples.rows * draws), alone.table)
     metadata.settings["seed"] = np.arange(draws)
-    metadata.samples.drafts.update(dict.fromkeys(range(draws), ()))  # as a row has several samples only with a draft
+    metadata.samples.drafts.update(dict.fromkeys(range(draws), Draft()))  # only so has a row several samples
     output = Sampler(tuned_kernels(CPU, torch.float32)).sample(logits.repeat(draws, 1), metadata)
     counts = Counter(output.token_ids.tolist())
     for token_id, p in enumerate(expected_probabilities(case, logits).tolist()):

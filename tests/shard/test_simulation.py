@@ -1,9 +1,8 @@
 import random
-from collections import Counter
 
 import pytest
 
-from tests.support.simulation import POISON, TOKEN_FLOPS, VOCABULARY, Simulation, image, text
+from tests.support.simulation import POISON, TOKEN_FLOPS, Simulation, image, text
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.fairness.ticket import Ticket
@@ -49,29 +48,15 @@ def alone(pieces, params):
     return answer(generation)
 
 
-class Guesser:
-    """A drafter that is told each request's answer, and spoils about a fifth of the tokens that it proposes."""
+def run_at_random(seed, drafter=None, predict=lambda answer: None):
+    """Random callers, priorities, cancels and evictions, with the router and the shard moving at random.
 
-    def __init__(self, seed):
-        self.answers = []  # by request id
-        self.rng = random.Random(seed)
-        self.drafts = Counter()
-
-    def __call__(self, row):
-        coming = self.answers[row.group.id][row.choice][len(row.generated) :]
-        right = [token_id for token_id, _, _ in coming[: self.rng.choice([0, 1, 3, 6, 40])]]
-        draft = [(token_id + (self.rng.random() < 0.2)) % VOCABULARY for token_id in right]
-        if draft:
-            self.drafts["right" if draft == right else "wrong" if draft[0] != right[0] else "partly right"] += 1
-        return [*draft, 1, 2] if len(right) == len(coming) else draft  # and beyond the answer's end
-
-
-def run_at_random(seed, guesser=None):
-    """Random callers, priorities, cancels and evictions, with the router and the shard moving at random."""
+    `predict` is given the answer of each request that is submitted, and returns its prediction.
+    """
     rng = random.Random(seed)
     pages, chunk = rng.choice([6, 9, 14, 60]), rng.choice([7, 32, 4096])
     simulation = Simulation(
-        pages, rng.random() < 0.8, rng.choice([0, 400, 1 << 20]), chunk, seed % 2, guesser, [3, 7, 128][seed % 3]
+        pages, rng.random() < 0.8, rng.choice([0, 400, 1 << 20]), chunk, seed % 2, drafter, [3, 7, 128][seed % 3]
     )
     simulation.seconds_per_row = 0.03 * (seed % 4 < 2)  # at which rows take turns
     expected, cancelled = {}, set()
@@ -81,13 +66,12 @@ def run_at_random(seed, guesser=None):
             pieces, params = random_request(rng)
             try:
                 fitted = fit(join_pieces(pieces), params, simulation.info, Options())
-                generation = simulation.submit(pieces, fitted, random_ticket(rng))
             except InvalidRequestError:
                 assert pages < 60
                 continue
-            expected[generation] = alone(pieces, params)
-            if guesser:
-                guesser.answers.append(expected[generation])
+            own_answer = alone(pieces, params)
+            fitted = fitted.model_copy(update={"prediction": predict(own_answer)})
+            expected[simulation.submit(pieces, fitted, random_ticket(rng))] = own_answer
         elif event < 0.06 and (going := [generation for generation in expected if not generation.ended]):
             cancelled.add(victim := rng.choice(going))
             victim.end()
@@ -110,53 +94,18 @@ def test_every_request_ends_with_its_own_answer_and_every_page_comes_back(seed):
     run_at_random(seed)
 
 
-@pytest.mark.parametrize("seed", seeds(range(100, 120)))
-def test_rows_that_bring_several_tokens_and_keep_some_get_the_same_answers(seed):
-    guesser = Guesser(seed)
-    run_at_random(seed, guesser)
-    assert guesser.drafts.keys() == {"right", "partly right", "wrong"}
-
-
-def test_a_step_keeps_a_draft_as_far_as_it_is_right_and_one_token_more():
-    request = [text(0, PAGE_SIZE - 4)], params(30)
-    (expected,) = alone(*request)
-    ids = [token_id for token_id, _, _ in expected]
-    wrong = VOCABULARY + 1
-    drafts = {1: [*ids[1:3], wrong, *ids[4:9]], 4: [wrong, *ids[5:9]], 5: ids[5:9], 10: [*ids[10:], 1, 1]}
-    simulation = Simulation(drafter=lambda row: drafts[len(row.generated)])
-    generation = simulation.submit(*request)
-    simulation.run()
-    assert [len(step.tokens) for step in simulation.steps if step.tokens] == [1, 3, 1, 5, 20]
-    assert answer(generation) == [expected]
-    (cached_page,) = simulation.shard.running.kv_cache.pool.evictable
-    assert wrong not in simulation.runner.cache[cached_page, :, 0]
-
-
-def test_a_drafter_that_had_no_guess_is_asked_again_under_overlap_scheduling():
-    request = [text(0, 10)], params(30)
-    (expected,) = alone(*request)
-    drafts = {9: [token_id for token_id, _, _ in expected[9:]]}
-    simulation = Simulation(overlap_scheduling=True, drafter=lambda row: drafts.get(len(row.generated), []))
-    simulation.submit(*request)
-    simulation.run()
-    assert [len(step.tokens) for step in simulation.steps if step.tokens] == [1] * 9 + [21]
-
-
-def test_nobody_is_preempted_for_a_draft():
-    simulation = Simulation(pages=4, drafter=lambda row: [1] * 99)
-    generations = [simulation.submit([text(seed, 10)], params(50)) for seed in range(2)]
-    simulation.run()
-    assert all(generation.choices[0].finish for generation in generations)
-    assert not any(step.preempted for step in simulation.steps)
-
-
 @pytest.mark.parametrize("seed", seeds(range(30)))
 def test_crashes_and_errors_cost_only_the_culprit_its_answer(seed):
+    run_with_crashes(seed)
+
+
+def run_with_crashes(seed, drafter=None, predict=lambda answer: None):
     rng = random.Random(seed)
     simulation = Simulation(
         rng.choice([20, 60]),
         max_prefill_tokens=rng.choice([32, 4096]),
         overlap_scheduling=seed % 2,
+        drafter=drafter,
         max_rows=[4, 8, 128][seed % 3],
     )
     # Errors that are nobody's fault. Like a crash, one in a trial would be blamed on its suspect.
@@ -166,8 +115,10 @@ def test_crashes_and_errors_cost_only_the_culprit_its_answer(seed):
     for _ in range(800):
         event = rng.random()
         if event < 0.03:
-            request = random_request(rng)
-            asked[simulation.submit(*request, random_ticket(rng))] = request
+            pieces, params = random_request(rng)
+            own_answer = alone(pieces, params)
+            predicting = params.model_copy(update={"prediction": predict(own_answer)})
+            asked[simulation.submit(pieces, predicting, random_ticket(rng))] = own_answer
         elif event < 0.035:
             poisoned.append(simulation.submit([text(0, 9)], Params(max_tokens=9, seed=POISON, ignore_eos=True)))
         elif event < 0.045 and not simulation.scheduler.quarantine:  # a crash during a trial would be blamed on it
@@ -182,9 +133,10 @@ def test_crashes_and_errors_cost_only_the_culprit_its_answer(seed):
     simulation.run()
 
     assert all("failed twice" in str(generation.error) for generation in poisoned)
-    for generation, request in asked.items():
-        assert answer(generation) == alone(*request)
+    for generation, own_answer in asked.items():
+        assert answer(generation) == own_answer
     assert simulation.is_shard_empty()
+    return simulation
 
 
 def params(max_tokens, **more):

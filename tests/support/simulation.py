@@ -18,6 +18,7 @@ from trifocal_models.processor import PreparedImage, Size
 from trifocal_models.ranks import ONE_RANK
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
+from trifocal_router.intake.draft_sources import with_draft_sources
 from trifocal_router.intake.pieces import join_pieces
 from trifocal_router.scheduling.scheduler import Scheduler
 from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
@@ -28,7 +29,13 @@ from trifocal_shard.sampling.output import SampledTokens
 VOCABULARY, EOS, MARKER, POISON = 26, 0, 99, 666
 TOKEN_FLOPS = 1000
 FLOPS_PER_SECOND = 400_000
-TOKENIZER = SimpleNamespace(special_ids={EOS}, control_ids={}, token_bytes=lambda id_: bytes([ord("a") + id_]))
+NEVER_CHOSEN = 77  # a token for wrong drafts
+TOKENIZER = SimpleNamespace(hidden_ids=lambda _: {EOS}, control_ids={}, token_bytes=lambda id_: bytes([ord("a") + id_]))
+SHARD_TOKENIZER = SimpleNamespace(
+    is_special_token=lambda id_: id_ == EOS,
+    decode_bytes=lambda ids: bytes(ord("a") + id_ for id_ in ids),
+    tokenize_bytes=lambda text: [letter - ord("a") if letter >= ord("a") else NEVER_CHOSEN for letter in text],
+)
 
 
 class PoisonError(Exception):
@@ -175,7 +182,8 @@ class Simulation:
         self.steps = []  # every step's reply
 
     def submit(self, pieces, params, ticket=None):
-        generation = Generation(join_pieces(pieces), params, TOKENIZER, [EOS], ticket=ticket)
+        prompt = with_draft_sources(join_pieces(pieces), params.prediction)
+        generation = Generation(prompt, params, TOKENIZER, [EOS], ticket=ticket)
         generation.on_end = partial(self.scheduler.forget, self.scheduler.submit(generation))
         return generation
 
@@ -240,6 +248,7 @@ class Simulation:
             stored = self.runner.cache[pages].reshape(-1, 5)[: row.computed]
             assert np.array_equal(stored[:, 0], row.token_ids(0, row.computed))
         for key, page in pool.page_by_key.items():
+            assert NEVER_CHOSEN not in self.runner.cache[page, :, 0]
             content = self.runner.cache[page].tobytes()
             assert self.content_by_key.setdefault(key, content) == content
 

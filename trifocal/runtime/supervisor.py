@@ -178,12 +178,13 @@ def warmup_call(options: Options, prompts: PromptBuilder, on_cpu: bool) -> pb.Wa
     """Return the call that gives the shards their settings, and starts their loading and their profile run."""
     processor = prompts.processor
     vocabulary = None
-    if not options.disable_grammar_support:
+    if options.speculate or not options.disable_grammar_support:
         eos_token_ids = prompts.tokenizer.eos_token_ids
         vocabulary = pb.Vocabulary(tokenizer_json=prompts.tokenizer.as_json(), eos_token_ids=eos_token_ids)
     return pb.WarmupCall(
         rendezvous_id=secrets.token_hex(8),
         vocabulary=vocabulary,
+        grammars=not options.disable_grammar_support,
         int8=options.quantize == "int8",
         max_total_tokens=options.max_total_tokens,
         max_batch_total_tokens=options.max_batch_total_tokens,

@@ -26,6 +26,7 @@ def new_request(generation: Generation, request_id: int) -> pb.NewRequest:
         cache_salt=prompt.cache_salt,
         draft_sources=prompt.draft_sources,
         grammar_id=generation.grammar.id if generation.grammar else 0,
+        has_slow_grammar=bool(generation.grammar and generation.grammar.row_weight > 1),
         traceparent=traceparent_of(generation.timeline.span),
     )
     for choice in generation.open_choices():

@@ -28,14 +28,15 @@ class Pace:
         self._prompt_flops = shard.prompt_flops_per_second * self._prompt_seconds
 
     def observe(self, reply: pb.StepReply) -> None:
+        rows = reply.decoded_rows + reply.drafted_tokens  # a drafted token costs about what a row does
         if reply.prompt_flops:
-            decode_seconds = self._seconds_for(reply.decoded_rows)
+            decode_seconds = self._seconds_for(rows)
             prompt_seconds = max(reply.seconds - decode_seconds, reply.seconds / 4)
             self._prompt_seconds = _DECAY * self._prompt_seconds + prompt_seconds
             self._prompt_flops = _DECAY * self._prompt_flops + reply.prompt_flops
-        elif reply.decoded_rows:
+        elif rows:
             self._decode_seconds = _DECAY * self._decode_seconds + (1 - _DECAY) * reply.seconds
-            self._decode_rows = _DECAY * self._decode_rows + (1 - _DECAY) * reply.decoded_rows
+            self._decode_rows = _DECAY * self._decode_rows + (1 - _DECAY) * rows
             self._one_row_seconds = min(self._one_row_seconds, reply.seconds)
 
     def decode_steps(self, rows: int) -> int:

@@ -22,6 +22,13 @@ def _labelled(kind: type, name: str, text: str, label: str, values: list[str]) -
     return {value: metric.labels(value) for value in values}
 
 
+def _by_draft_source(name: str, text: str) -> dict[int, Counter]:
+    """Return a counter's series by the number of a `DraftSource`, whose name is the label."""
+    labels = {number: key.removeprefix("DRAFT_SOURCE_").lower() for key, number in pb.DraftSource.items() if number}
+    series = _labelled(Counter, name, text, "source", list(labels.values()))
+    return {number: series[label] for number, label in labels.items()}
+
+
 def _counter(name: str, text: str) -> Counter:
     return Counter(name, text, registry=REGISTRY)
 
@@ -57,7 +64,7 @@ TIME_PER_TOKEN = _seconds("tgi_request_mean_time_per_token_duration", "That time
 INPUT_LENGTH = _counts("tgi_request_input_length", "Tokens in a prompt, with its images'")
 OUTPUT_LENGTH = _counts("tgi_request_generated_tokens", "Tokens generated for a request")
 MAX_NEW_TOKENS = _counts("tgi_request_max_new_tokens", "The most tokens that a request may generate")
-SKIPPED_TOKENS = Summary("tgi_request_skipped_tokens", "Tokens gained by speculation: none", registry=REGISTRY)
+SKIPPED_TOKENS = Summary("tgi_request_skipped_tokens", "Tokens gained by speculation", registry=REGISTRY)
 NEXT_SIZE = _counts("tgi_batch_next_size", "Requests admitted together")
 _STEPS = _labelled(Gauge, "tgi_batch_inference_count", "Steps", "method", _METHODS)
 _GOOD_STEPS = _labelled(Gauge, "tgi_batch_inference_success", "Steps without an error", "method", _METHODS)
@@ -77,6 +84,8 @@ TOKEN_GAP = QuickHistogram(
 )
 VISION = _seconds("trifocal_vision_seconds", "From the start to the end of the encoding of a request's images")
 _GENERATED_TOKENS = _counter("trifocal_generated_tokens", "Tokens generated")
+ACCEPTED_DRAFTS = _by_draft_source("trifocal_accepted_draft_tokens", "Those of them that had been drafted")
+REJECTED_DRAFTS = _by_draft_source("trifocal_rejected_draft_tokens", "Drafted tokens that were computed in vain")
 _PROMPT_TOKENS = _counter("trifocal_prompt_tokens", "Tokens in prompts")
 _CACHED_TOKENS = _counter("trifocal_cached_prompt_tokens", "Those of them that came from the prefix cache")
 PIXEL_CACHE = _labelled(Counter, "trifocal_pixel_cache_lookups", "Files, by whether known", "result", _RESULTS)

@@ -89,7 +89,7 @@ def _count_finished(generation: Generation) -> None:
     metrics.INPUT_LENGTH.observe(len(generation.prompt))
     metrics.OUTPUT_LENGTH.observe(generation.generated_tokens)
     metrics.MAX_NEW_TOKENS.observe(generation.params.max_tokens or 0)
-    metrics.SKIPPED_TOKENS.observe(0)
+    metrics.SKIPPED_TOKENS.observe(generation.drafts.accepted)
 
 
 def _log_end(generation: Generation, outcome: str) -> None:

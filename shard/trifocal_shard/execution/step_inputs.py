@@ -54,7 +54,7 @@ class StepInputs(NamedTuple):
         input_ids[running] = batch.input_ids.take(owners[running])
         position_ids[:, running] = batch.position_ids.take(owners[running], axis=1) + offsets[running]
         for index, draft in plan.drafts.items():
-            input_ids[query_starts[index] + 1 : query_starts[index + 1]] = draft
+            input_ids[query_starts[index] + 1 : query_starts[index + 1]] = draft.token_ids
 
         # Prefilling rows read theirs from the prompt.
         image_tokens = [_NO_TOKENS]

@@ -17,7 +17,9 @@ def apply_bans(logits: Tensor, metadata: SamplingMetadata) -> None:
     for index, row in metadata.rows_having("has_bans"):
         logits[index].masked_fill_(_always_banned(row.group, logits), -math.inf)
         bad_words = row.group.bad_words
-        recent = [*row.generated[-bad_words.longest_head :], *metadata.samples.drafts.get(index, ())]
+        recent = row.generated[-bad_words.longest_head :]
+        if draft := metadata.samples.drafts.get(index):
+            recent += draft.token_ids
         entries += [(index, token_id) for token_id in bad_words.endings_after(recent)]
     if entries:
         logits[upload_for(logits, entries, np.int64).unbind(1)] -= math.inf

@@ -15,9 +15,8 @@ from trifocal_shard.sampling.metadata import SamplingMetadata, upload_for
 class CompiledGrammars:
     """The grammars that requests may name. The router decides which are kept, and for how long."""
 
-    def __init__(self, vocabulary: pb.Vocabulary, size: int) -> None:
-        """Index the vocabulary. That holds the GIL for up to seconds, so it is done at warm-up."""
-        self._tokenizer = LLTokenizer(vocabulary.tokenizer_json, size, list(vocabulary.eos_token_ids))
+    def __init__(self, tokenizer: LLTokenizer) -> None:
+        self._tokenizer = tokenizer
         self._matchers: dict[int, LLMatcher] = {}  # by grammar id, each at its grammar's start
 
     def compile(self, call: pb.CompileCall) -> str:
@@ -46,6 +45,10 @@ def apply_grammar_masks(logits: Tensor, metadata: SamplingMetadata, kernels: Ker
     """Rule out, in place, the tokens that each sample's grammar forbids. The masks travel as a bit for each token."""
     constrained = metadata.rows_having("has_grammar")
     if constrained:
-        masks = bytearray().join(row.matcher.compute_bitmask() for _, row in constrained if row.matcher)
+        drafts = metadata.samples.drafts
+        masks = bytearray()
+        for index, row in constrained:
+            if row.matcher:
+                masks += drafts[index].masks[-1] if index in drafts else row.matcher.compute_bitmask()
         allowed = upload_for(logits, np.frombuffer(masks, np.uint8).reshape(len(constrained), -1), np.uint8)
         kernels.mask_logits(logits, upload_for(logits, [index for index, _ in constrained], np.int32), allowed)

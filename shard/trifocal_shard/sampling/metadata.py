@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from trifocal_kernels.transfer import upload
+from trifocal_shard.speculation.draft import Draft
 from trifocal_shard.state.row import Row
 from trifocal_shard.state.slots import SlotTable
 
@@ -19,7 +20,7 @@ class Samples:
         rows: list[Row],
         slots: np.ndarray,
         logits_indexes: np.ndarray,
-        drafts: dict[int, Sequence[int]] | None = None,
+        drafts: dict[int, Draft] | None = None,
     ) -> None:
         self.rows = rows  # a row with a draft has several samples, one after another
         self.slots = slots  # [samples]

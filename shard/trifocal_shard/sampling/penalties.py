@@ -92,7 +92,7 @@ class Penalties:
     def _with_drafts(self, samples: Samples) -> Tensor:  # [samples, vocabulary]
         """Count the drafted tokens before each sample in a copy, so that a rejected one leaves no trace."""
         tallies = self._tallies[upload_for(self._tallies, samples.slots, np.int64)]
-        _add_runs(tallies, np.array(list(samples.drafts)), list(samples.drafts.values()))
+        _add_runs(tallies, np.array(list(samples.drafts)), [draft.token_ids for draft in samples.drafts.values()])
         return tallies
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from trifocal_shard.sampling.metadata import Samples
 from trifocal_shard.scheduling.plan import Chunk, StepPlan
 from trifocal_shard.scheduling.running import RunningRequests
+from trifocal_shard.speculation.draft import Draft
 from trifocal_shard.state.batch import VlmBatch
 from trifocal_shard.state.group import RowGroup
 from trifocal_shard.state.row import Row
@@ -20,6 +21,7 @@ class Advance:
     """What a step's launch leaves for its sampling and its commit."""
 
     samples: Samples
+    drafts: dict[Row, Draft]
     joining: VlmBatch  # the rows that have been prefilling, and now have a token pending
     prompts_done: list[RowGroup]
     decoded_rows: int
@@ -52,7 +54,8 @@ def advance(running: RunningRequests, plan: StepPlan) -> Advance:
     batch = VlmBatch.joining(joining)
     if joining:
         samples += Samples(joining, batch.slots, np.array(logits_indexes))
-    return Advance(samples, batch, prompts_done, decoded_rows)
+    drafts = {plan.batch.rows[index]: draft for index, draft in plan.drafts.items()}
+    return Advance(samples, drafts, batch, prompts_done, decoded_rows)
 
 
 def _advance_running_rows(running: RunningRequests, plan: StepPlan) -> Samples:
@@ -80,10 +83,10 @@ def _samples_with_drafts(plan: StepPlan) -> Samples:
     drafts = {}
     for index, row in enumerate(plan.batch.rows):
         rows.append(row)
-        draft = plan.drafts.get(index, ())
-        for length in range(1, len(draft) + 1):
-            drafts[len(rows)] = draft[:length]
-            rows.append(row)
+        if draft := plan.drafts.get(index):
+            for length in range(1, len(draft) + 1):
+                drafts[len(rows)] = draft.head(length)
+                rows.append(row)
     return Samples(rows, np.array([row.slot for row in rows]), np.arange(len(rows)), drafts)
 
 

@@ -1,8 +1,7 @@
 """Commits a step: gives its rows the tokens that it has chosen, and writes those into the reply."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
 
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.sampling.bans import NO_TOKEN_LEFT
@@ -10,6 +9,7 @@ from trifocal_shard.sampling.beams import report_beams, step_beams
 from trifocal_shard.sampling.output import SampledTokens, SamplerOutput
 from trifocal_shard.scheduling.advance import Advance
 from trifocal_shard.scheduling.running import RunningRequests
+from trifocal_shard.speculation.draft import Draft
 from trifocal_shard.state.batch import Successors
 from trifocal_shard.state.group import RowGroup
 from trifocal_shard.state.row import Row
@@ -24,7 +24,6 @@ class StepCommit:
         self._reply = reply
         self._add_token = reply.tokens.add
         self._successors: dict[Row, Successors] = {}
-        self._kept_drafts: Counter[Row] = Counter()  # how many tokens, for each row that brought a draft
         self._failed: set[RowGroup] = set()
 
     def run(self, step: Advance) -> None:
@@ -33,21 +32,18 @@ class StepCommit:
                 self._report_prompt(group)
 
         samples = step.samples
-        drafts = samples.drafts
         beam_samples: defaultdict[RowGroup, list[int]] = defaultdict(list)
         for index, row in enumerate(samples.rows):
             if row.is_released:
                 continue
             if row.group.beam_width:
                 beam_samples[row.group].append(index)
-            elif index not in drafts or self._keep_draft(row, drafts[index]):
+            elif row not in step.drafts:
                 self._extend(row, index)
+            elif index not in samples.drafts:  # the first of the row's samples
+                self._extend_along(row, step.drafts[row], index)
         for indexes in beam_samples.values():
             self._extend_beams([samples.rows[index] for index in indexes], indexes)
-        for row, kept in self._kept_drafts.items():
-            if not row.is_released:
-                self._running.kv_cache.trim(row)
-                self._successors[row] = Successors([row], kept)
 
         for batch_id, batch in self._running.batches.items():
             if batch:
@@ -65,26 +61,34 @@ class StepCommit:
             done.vision_ended_ago = min(time.end.seconds_ago() for time in group.encoding_times)
             done.vision_began_ago = max(time.start.seconds_ago() for time in group.encoding_times)
 
-    def _keep_draft(self, row: Row, draft: Sequence[int]) -> bool:
-        """Return whether the row has chosen just these drafted tokens, so that the sample after them holds.
+    def _extend_along(self, row: Row, draft: Draft, first_index: int) -> None:
+        """Give a row its samples while they equal its draft, and the first that differs: the output of having none."""
+        kept = 0
+        token = self._extend(row, first_index)
+        while token and kept < len(draft) and token.id == draft.token_ids[kept]:
+            token.drafted_from = draft.sources[kept]
+            kept += 1
+            if row.is_released:
+                break
+            self._running.kv_cache.commit(row, len(row))
+            token = self._extend(row, first_index + kept)
+        if token:
+            token.rejected_from = bytes(draft.sources[kept:])
+        if not row.is_released:
+            self._running.kv_cache.trim(row)
+            self._successors[row] = Successors([row], kept)
 
-        A row so keeps its samples while they equal its draft, and the first that differs: the output of having none.
+    def _extend(self, row: Row, index: int) -> pb.Token | None:
+        """Give a row the token of a sample, and release the row if that ends it. This runs for every token.
+
+        Return the token's message, or None if the row fails.
         """
-        kept = self._kept_drafts.setdefault(row, 0)
-        if kept < len(draft) - 1 or row.generated[-1] != draft[-1]:
-            return False
-        self._kept_drafts[row] += 1
-        self._running.kv_cache.commit(row, len(row))
-        return True
-
-    def _extend(self, row: Row, index: int) -> None:
-        """Give a row the token of a sample, and release the row if that ends it. This runs for every token."""
         tokens = self._tokens
         token_id = tokens.ids[index]
         logprob = tokens.logprobs[index]
         if not math.isfinite(logprob) or (row.matcher and row.matcher.is_error()):
             self._fail([row], _failure_of(row, logprob))
-            return
+            return None
 
         row.append(token_id)
         group = row.group
@@ -99,6 +103,7 @@ class StepCommit:
         if finish := group.finish_after(token_id, len(row.generated)):
             token.finish = finish
             self._release(row)
+        return token
 
     def _extend_beams(self, rows: list[Row], indexes: list[int]) -> None:
         """Replace a request's beams with new ones. When there are none, the search has ended and is reported."""

@@ -1,6 +1,5 @@
 """What one step computes: all that passes from planning to the launch and the commit."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from trifocal_shard.cache.encoder_cache import EncoderJob
 from trifocal_shard.cache.kv_cache import PageCopy
+from trifocal_shard.speculation.draft import Draft
 from trifocal_shard.state.batch import VlmBatch
 from trifocal_shard.state.group import ImageSpan
 from trifocal_shard.state.row import Row
@@ -45,7 +45,7 @@ class StepPlan:
 
     batch_id: int
     batch: VlmBatch  # those of its rows that decode. Each brings its newest token.
-    drafts: dict[int, Sequence[int]]  # by index in `batch`: a guess at the row's next tokens, which it brings too
+    drafts: dict[int, Draft]  # by index in `batch`: a guess at the row's next tokens, which it brings too
     # [rows of `batch`], if the step before is not committed: which of its samples is the row's newest token, or -1
     pending_samples: np.ndarray | None
     prefills: list[Chunk]

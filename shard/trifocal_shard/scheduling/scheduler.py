@@ -1,6 +1,6 @@
 """Plans each step: which tokens it computes, on which pages, and who is preempted when there are too few."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -12,12 +12,11 @@ from trifocal_shard.scheduling.plan import Chunk, StepPlan
 from trifocal_shard.scheduling.prefill import PrefillSlice
 from trifocal_shard.scheduling.row_turns import rows_in_turn
 from trifocal_shard.scheduling.running import RunningRequests
+from trifocal_shard.speculation.draft import Draft
+from trifocal_shard.speculation.drafter import Drafter
 from trifocal_shard.state.batch import VlmBatch
 from trifocal_shard.state.group import RowGroup
 from trifocal_shard.state.row import Row
-
-# Guesses a running row's next tokens. It must read no clock, since every rank has to make the same guess.
-Drafter = Callable[[Row], Sequence[int]]
 
 
 class StepScheduler:
@@ -27,20 +26,23 @@ class StepScheduler:
     the order is never preempted, and always ends.
 
     Under overlap scheduling a step is planned while the samples of the one before are `pending`. A row that turns out
-    to have met a stop token has then had one forward pass too many.
+    to have met a stop token has then had one forward pass too many. Such a step has no drafts.
     """
 
-    def __init__(self, running: RunningRequests, drafter: Drafter | None = None) -> None:
+    def __init__(self, running: RunningRequests, drafter: Drafter | None, overlap_scheduling: bool) -> None:
         self.preemptions = 0
         self._running = running
         self._kv_cache = running.kv_cache
         self._drafter = drafter
+        self._overlap_scheduling = overlap_scheduling
         self._shared_steps = 0
 
-    def can_plan_ahead(self, batch_id: int) -> bool:
+    def can_plan_ahead(self, batch_id: int, pending: Samples) -> bool:
         """Return whether the next step should be planned before the last one is committed."""
         rows = self._running.batch(batch_id).rows
-        if self._drafter:
+        if pending.drafts:
+            return False  # where those rows stand is not known yet
+        if self._drafter and self._drafter.is_worth_a_wait(rows):
             return False  # it guesses from the newest token
         if rows and all(row.group.beam_width for row in rows):
             return False  # they would all sit the step out
@@ -71,7 +73,7 @@ class StepScheduler:
         return StepPlan(
             batch_id=batch_id,
             batch=batch,
-            drafts=self._drafts(batch.rows, self._drafter) if self._drafter else {},
+            drafts={} if pending is not None else self._drafts(batch.rows, prefill),
             pending_samples=pending.index_by_slot(self._running.slots)[batch.slots] if pending else None,
             prefills=[chunk for chunk in prefill.chunks if not chunk.row.is_released],
             page_copies=page_copies,
@@ -119,17 +121,19 @@ class StepScheduler:
             self.preempt([last.id], reply)
         return last
 
-    def _drafts(self, rows: list[Row], drafter: Drafter) -> dict[int, Sequence[int]]:
-        """Give each row as much of a draft as it could keep and the free pages hold. Nobody is preempted for it."""
-        drafts = {}
-        for index, row in enumerate(rows):
-            if row.group.beam_width or row.matcher:
-                continue  # they need each token on the host before they know how to sample the next
+    def _drafts(self, rows: list[Row], prefill: PrefillSlice) -> dict[int, Draft]:
+        """Return as much of the rows' drafts as the free pages hold. Nobody is preempted for one."""
+        if not self._drafter or (self._overlap_scheduling and not self._drafter.is_worth_a_wait(rows)):
+            return {}
+        drafts = self._drafter.drafts(rows, has_prompt_work=bool(prefill.chunks or prefill.encoder_work))
+        reserved = {}
+        for index, draft in drafts.items():
+            row = rows[index]
             room = (row.page_count + self._kv_cache.pool.free) * PAGE_SIZE - len(row)
-            if draft := drafter(row)[: min(room, row.tokens_left - 1)]:
-                self._kv_cache.reserve(row, len(row) + len(draft), copies=[])
-                drafts[index] = draft
-        return drafts
+            if room > 0:
+                reserved[index] = draft.head(room)
+                self._kv_cache.reserve(row, len(row) + len(reserved[index]), copies=[])
+        return reserved
 
 
 def _lacking_a_page(rows: list[Row]) -> list[Row]:

@@ -107,6 +107,7 @@ def _sizes_on_gpu(model: Model, fit: Fit, max_request_tokens: int) -> CacheSizes
         max_request_tokens=max_request_tokens,
         image_room_tokens=of_all_ranks(image_room_tokens(before.total)),
         logits_rows=of_all_ranks(logits_rows(before.total)),
+        draft_tokens=call.max_draft_tokens,
     )
     most_pages = least_pages
     if not call.max_batch_total_tokens:

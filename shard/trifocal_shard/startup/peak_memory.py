@@ -22,6 +22,7 @@ from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
 from trifocal_shard.core import EngineCore
 from trifocal_shard.execution.model_runner import ModelRunner
 from trifocal_shard.scheduling.encoder_planner import MAX_PAUSED_JOBS
+from trifocal_shard.speculation.cost import GPU_STEP_DRAFTS, MAX_DRAFTING_ROWS
 from trifocal_shard.startup.profile_run import made_up_request, prefill_call, scratch_config
 
 Shape = tuple[int, ...]  # of pixels: frames, height, width, channels
@@ -43,6 +44,13 @@ class Load(NamedTuple):
     max_request_tokens: int
     image_room_tokens: int
     logits_rows: int  # that are sampled at once
+    draft_tokens: int = 0  # of one row
+
+    @property
+    def samples(self) -> int:
+        """The most in a step. A drafted token takes no more memory than a row, and is measured as one."""
+        drafting_rows = min(self.rows, MAX_DRAFTING_ROWS)
+        return max(self.rows, drafting_rows + min(drafting_rows * self.draft_tokens, GPU_STEP_DRAFTS))
 
     def within(self, pages: int) -> "Load":
         """Return as much of the load as a KV cache of so many pages admits. Each row needs a page of its own."""
@@ -72,6 +80,7 @@ class _Use(NamedTuple):
 def measure_peak(model: Model, load: Load) -> int:
     """Return the peak in bytes. This also compiles the kernels of the tower and of every kind of sampling."""
     model = _with_few_layers(model)
+    load = load._replace(rows=load.samples)
     pages = load.rows + pages_for(load.prompt_tokens + 1)
     runner = ModelRunner(model.decoder, pages, load.logits_rows)
     core = _scratch_core(model, runner, pages, load)

@@ -4,6 +4,7 @@ import logging
 from datetime import timedelta
 
 import torch
+from llguidance import LLTokenizer
 from torch import distributed
 
 from trifocal_kernels.reference import Kernels
@@ -15,6 +16,8 @@ from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
 from trifocal_shard.core import EngineCore
 from trifocal_shard.execution.model_runner import ModelRunner
 from trifocal_shard.sampling.grammars import CompiledGrammars
+from trifocal_shard.speculation.cost import StepCost
+from trifocal_shard.speculation.drafter import Drafter
 from trifocal_shard.startup.cache_size import CacheSizes, size_caches
 from trifocal_shard.startup.config import ShardConfig, StartError
 from trifocal_shard.startup.device import select_device, select_dtype
@@ -46,7 +49,7 @@ def warm_up(config: ShardConfig, call: pb.WarmupCall) -> tuple[EngineCore, pb.Sh
         logger.info("Loading the weights")
         model = model_config.load(kernels)
 
-    grammars = _grammar_compiler(call, model_config.decoder.vocab_size)
+    tokenizer = _index_vocabulary(call, model_config.decoder.vocab_size)
     with fit.explaining_shortage("trying the largest step and images", SMALLER_STEPS):
         sizes = size_caches(model, fit, max_request_tokens)
     pages = sizes.pages
@@ -59,7 +62,7 @@ def warm_up(config: ShardConfig, call: pb.WarmupCall) -> tuple[EngineCore, pb.Sh
             runner.capture_graphs(pages_for(max_request_tokens))
     with fit.explaining_shortage("timing its first steps", smaller_cache):
         times = time_steps(model, runner, pages, max_request_tokens)
-    core = new_core(model, runner, call, sizes, grammars)
+    core = new_core(model, runner, call, sizes, tokenizer)
     trim_heap()  # of what loading has freed
 
     info = config.info()
@@ -77,14 +80,16 @@ def warm_up(config: ShardConfig, call: pb.WarmupCall) -> tuple[EngineCore, pb.Sh
 
 
 def new_core(
-    model: Model, runner: ModelRunner, call: pb.WarmupCall, sizes: CacheSizes, grammars: CompiledGrammars | None = None
+    model: Model, runner: ModelRunner, call: pb.WarmupCall, sizes: CacheSizes, tokenizer: LLTokenizer | None = None
 ) -> EngineCore:
     """Return the core that serves, with the sizes that the device has memory for."""
     settings = pb.WarmupCall()
     settings.CopyFrom(call)
     settings.encoder_cache_bytes = sizes.encoder_cache_bytes
     encoder = DataParallelEncoder(model.tower, model.decoder.ranks)
-    return EngineCore(runner, encoder, sizes.pages, settings, grammars, image_room_tokens=sizes.image_room_tokens)
+    grammars = CompiledGrammars(tokenizer) if tokenizer and call.grammars else None
+    drafter = Drafter(call.max_draft_tokens, StepCost.of(model.decoder), tokenizer) if call.max_draft_tokens else None
+    return EngineCore(runner, encoder, sizes.pages, settings, grammars, drafter, sizes.image_room_tokens)
 
 
 def _select_kernels(model_config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
@@ -107,10 +112,16 @@ def _init_process_group(config: ShardConfig, rendezvous_id: str) -> None:
     )
 
 
-def _grammar_compiler(call: pb.WarmupCall, vocab_size: int) -> CompiledGrammars | None:
+def _index_vocabulary(call: pb.WarmupCall, vocab_size: int) -> LLTokenizer | None:
+    """Return the tokenizer for grammars and drafts. Making it holds the GIL for up to seconds, so it is made now."""
     if not call.HasField("vocabulary"):
         return None
+    vocabulary = call.vocabulary
+    slices: list[str] | None = None if call.grammars else []  # which only speed masks up
     try:
-        return CompiledGrammars(call.vocabulary, vocab_size)
+        return LLTokenizer(vocabulary.tokenizer_json, vocab_size, list(vocabulary.eos_token_ids), slices)
     except ValueError as error:
-        raise StartError(f"grammars cannot use this tokenizer ({error}); try --disable-grammar-support") from error
+        if call.grammars:
+            raise StartError(f"grammars cannot use this tokenizer ({error}); try --disable-grammar-support") from error
+        logger.warning("Predictions and text layers will give no drafts with this tokenizer: %s", error)
+        return None

@@ -84,6 +84,12 @@ class RowGroup:
         self.length_penalty = message.beam_search.length_penalty
         self.finished_beams: list[FinishedBeam] = []  # best first
 
+        self.may_draft = not (self.beam_width or message.has_slow_grammar)
+        self.draft_texts = {
+            pb.DRAFT_SOURCE_PREDICTION: message.draft_sources.prediction,
+            pb.DRAFT_SOURCE_TEXT_LAYER: message.draft_sources.text_layer,
+        }
+
         # What is reported when the prompt is done.
         self.is_prompt_done = False
         self.cached_tokens = 0

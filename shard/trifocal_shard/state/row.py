@@ -6,6 +6,7 @@ import numpy as np
 from llguidance import LLMatcher
 
 from trifocal_proto import generate_pb2 as pb
+from trifocal_shard.speculation.guesser import Guesser
 from trifocal_shard.state.group import ImageSpan, RowGroup
 
 
@@ -27,6 +28,7 @@ class Row:
     reserved: int = 0  # tokens up to which it is known to need no new page, nor a copy of a shared one
     prefix_keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as they have been needed
     matcher: LLMatcher | None = None  # where in the request's grammar the generated tokens have led
+    guesser: Guesser | None = None  # which the drafter makes when it first looks at the row
     beam_tokens: list[pb.Token] = field(default_factory=list)  # under beam search, `generated` in full
     beam_logprob: float = 0.0
     is_released: bool = False  # a step that was launched before may still name the row

@@ -180,6 +180,10 @@ class Reply(ABC):
                 "cached_tokens": sum(generation.cached_tokens or 0 for generation in generations),
                 "image_tokens": sum(len(image.token_ids) for image in images),
             },
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": sum(each.drafts.accepted_predicted for each in generations),
+                "rejected_prediction_tokens": sum(each.drafts.rejected_predicted for each in generations),
+            },
         }
 
 

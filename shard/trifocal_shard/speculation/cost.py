@@ -1,0 +1,41 @@
+"""Estimates what a decode step costs from the model's sizes alone, since no decision in a shard may read a clock."""
+
+from typing import NamedTuple
+
+from trifocal_models.layers.decoder import Decoder
+
+# The floating-point operations that take as long as reading a byte from memory.
+_CPU_FLOPS_PER_BYTE = 5
+_GPU_FLOPS_PER_BYTE = 100
+# Drafted tokens in one step. On a CPU, more would keep a newcomer waiting; on a GPU, they would need more memory.
+_CPU_STEP_DRAFTS = 48
+GPU_STEP_DRAFTS = 128
+MAX_DRAFTING_ROWS = 64  # in a step with more, following the answers costs the host more than drafts could gain
+
+
+class StepCost(NamedTuple):
+    """The parts of a step's time, in floating-point operations."""
+
+    weights: float  # reading them, once a step
+    token: float
+    key_of_token: float  # for each key that a token attends to
+    key_of_row: float  # for reading each of a row's keys, if its tokens share that
+    max_drafts: int  # tokens in one step
+
+    @classmethod
+    def of(cls, decoder: Decoder) -> "StepCost":
+        token = decoder.flops_per_token + decoder.flops_per_logit_row
+        if decoder.kernels.device.type == "cpu":
+            weights = _CPU_FLOPS_PER_BYTE * decoder.weight_bytes
+            reading_a_key = _CPU_FLOPS_PER_BYTE * decoder.cache_bytes_per_token
+            return cls(weights, token, decoder.flops_per_key, reading_a_key, _CPU_STEP_DRAFTS)
+        # In a CUDA graph each token is a row of its own, and reads all its keys.
+        reading_a_key = _GPU_FLOPS_PER_BYTE * decoder.cache_bytes_per_token
+        return cls(_GPU_FLOPS_PER_BYTE * decoder.weight_bytes, token, reading_a_key, 0, GPU_STEP_DRAFTS)
+
+    def of_token(self, keys: int) -> float:
+        return self.token + self.key_of_token * keys
+
+    def of_rows(self, rows: int, keys: int) -> float:
+        """Return the cost, beside the weights, of rows that bring a token each and have so many keys together."""
+        return rows * self.token + (self.key_of_token + self.key_of_row) * keys

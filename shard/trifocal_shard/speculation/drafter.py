@@ -1,0 +1,87 @@
+"""Decides how long each row's draft is."""
+
+import heapq
+
+from llguidance import LLTokenizer
+
+from trifocal_shard.speculation.cost import MAX_DRAFTING_ROWS, StepCost
+from trifocal_shard.speculation.draft import Draft
+from trifocal_shard.speculation.guesser import Guesser
+from trifocal_shard.speculation.row_draft import RowDraft
+from trifocal_shard.speculation.text_lookup import Spelling
+from trifocal_shard.state.row import Row
+
+_HOPELESS_GAIN = 0.95  # which hardly any guess has
+_GAIN_FOR_A_WAIT = 0.25  # the device stands still while the host commits a step and drafts the next
+
+
+class Drafter:
+    """Shares the room in a step out between the rows' guesses. It reads no clock, so all ranks draft alike.
+
+    A drafted token makes the step longer for every row. It is added while it raises its own row's expected tokens by a
+    larger share than all the rows together lose. So a lone row drafts whatever is fairly likely, a full batch only what
+    is nearly certain, and one row's long draft does not slow its neighbours down.
+    """
+
+    def __init__(self, max_tokens: int, cost: StepCost, tokenizer: LLTokenizer | None) -> None:
+        self._max_tokens = max_tokens
+        self._cost = cost
+        self._spelling = Spelling(tokenizer) if tokenizer else None
+
+    def drafts(self, rows: list[Row], has_prompt_work: bool) -> dict[int, Draft]:
+        """Return drafts for some of a step's rows, by their indexes. No row may have a token pending."""
+        if not self._has_room(rows):
+            return {}
+        # Prompt work leaves no arithmetic idle while the weights are read, so a drafted token displaces one of its own.
+        step_cost = self._cost_of(rows) + (0 if has_prompt_work else self._cost.weights)
+        growing = {
+            index: RowDraft(row, self._guesser_of(row), self._max_tokens)
+            for index, row in enumerate(rows)
+            if row.group.may_draft
+        }
+        by_gain = [(-each.gain, index) for index, each in growing.items()]
+        heapq.heapify(by_gain)
+
+        room = self._cost.max_drafts
+        while by_gain and room:
+            _, index = heapq.heappop(by_gain)
+            token_cost = self._cost.of_token(rows[index].computed)
+            if growing[index].gain > len(rows) * token_cost / step_cost and growing[index].grow():
+                step_cost += token_cost
+                room -= 1
+                heapq.heappush(by_gain, (-growing[index].gain, index))
+        return {index: each.draft for index, each in growing.items() if each.draft}
+
+    def is_worth_a_wait(self, rows: list[Row]) -> bool:
+        """Return whether drafts are likely to gain more than overlap scheduling, which they rule out for a step."""
+        if not self._has_room(rows):
+            return False
+        more_tokens = 0.0
+        more_cost = 0.0
+        for row in rows:
+            if row.group.may_draft:
+                kept = self._expected_kept(row)
+                more_tokens += kept
+                more_cost += kept * self._cost.of_token(row.computed)
+        step_cost = self._cost.weights + self._cost_of(rows)
+        return more_tokens / len(rows) > _GAIN_FOR_A_WAIT + more_cost / step_cost
+
+    def _expected_kept(self, row: Row) -> float:
+        """Return roughly how many drafted tokens a row would keep."""
+        success = self._guesser_of(row).success
+        forced = len(row.matcher.compute_ff_tokens()) - 1 if row.matcher else 0  # the first may be pending
+        return min(max(success**2 / (1.01 - success), forced), self._max_tokens)
+
+    def _has_room(self, rows: list[Row]) -> bool:
+        if not 0 < len(rows) <= MAX_DRAFTING_ROWS:
+            return False
+        return len(rows) * self._cost.token / (self._cost.weights + self._cost_of(rows)) < _HOPELESS_GAIN
+
+    def _cost_of(self, rows: list[Row]) -> float:
+        return self._cost.of_rows(len(rows), sum([row.computed for row in rows]))
+
+    def _guesser_of(self, row: Row) -> Guesser:
+        if row.guesser is None:
+            row.guesser = Guesser(row.group, self._spelling)
+        row.guesser.follow(row.generated)
+        return row.guesser
