@@ -7,6 +7,7 @@ from typing import Any
 from bench.soak.costly_client import RawRequest, post
 from bench.soak.costly_inputs import HUGE_SIDE, digits, huge_png, long_video, padded_png, prose, video_of_huge_frames
 from bench.workload import CHAT_ROUTE, Json, image_part
+from tests.support.documents import PdfPage, endless_pdf, pdf_file
 from tests.support.pictures import data_uri
 
 MOST_GROWTH_MIB = 1024
@@ -285,6 +286,17 @@ def frames_8k(target: Target) -> list[RawRequest]:
     return [_with_video(file + bytes(number)) for number in range(4)]
 
 
+def endless_pages(target: Target) -> list[RawRequest]:
+    """Send eight PDFs of 1 KB, whose pages would take hours to draw."""
+    return [_with_image(endless_pdf() + bytes(number)) for number in range(8)]
+
+
+def huge_pages(target: Target) -> list[RawRequest]:
+    """Send four small PDFs, whose pages have ten million shapes."""
+    file = pdf_file([PdfPage("0 0 1 1 re f " * 10_000_000)])
+    return [_with_image(file + bytes(number)) for number in range(4)]
+
+
 def fetches(target: Target) -> list[RawRequest]:
     """Send 16 requests with four URLs of 60 MB files, which is within the limit, and one with 256, which is not."""
     requests = []
@@ -338,6 +350,8 @@ CASES = {
     "video": CostlyCase(video, is_mixed=False),
     "huge-frames": CostlyCase(huge_frames, seconds=20, is_mixed=False),
     "frames-8k": CostlyCase(frames_8k, seconds=60, required_status=200, is_mixed=False),
+    "endless-pages": CostlyCase(endless_pages, is_mixed=False),
+    "huge-pages": CostlyCase(huge_pages, seconds=20, is_mixed=False),
     "fetches": CostlyCase(fetches, is_mixed=False),
     "endless-head": CostlyCase(endless_head),
 }

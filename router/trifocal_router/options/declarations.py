@@ -171,7 +171,7 @@ class Options:
         default_help=f"{_DEFAULT_GPU_VIDEO_MB} with a GPU, {_DEFAULT_CPU_VIDEO_MB} with a CPU",
     )
     pdf_memory_mb: int = option(
-        Group.MEDIA, int, 1024, "The most memory in MiB that rendering one page of a PDF may take, beside its pixels."
+        Group.MEDIA, int, 768, "The most memory in MiB that rendering one page of a PDF may take, beside its pixels."
     )
     max_images: int = option(
         Group.MEDIA, int, 256, "The most images, pages of documents and videos in a request.", minimum=0
