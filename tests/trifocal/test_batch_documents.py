@@ -28,6 +28,7 @@ PICTURES = [picture(1), picture(2), picture(3)]
 DEFAULTS = {"prompt": "What?", "max_tokens": 3, "temperature": 0}
 MAX_PIXELS = 112 * 140
 OLD_REFUSAL = "invalid image: image 1: its 900 bytes are not JPEG, PNG, WEBP, GIF, TIFF, BMP, AVIF or HEIC"
+OLD_KEY_REFUSAL = "the line has no `image`, but has the unknown key `file`"
 
 
 def records(file):
@@ -168,14 +169,15 @@ def test_an_output_from_before_there_were_pages_resumes(run, tmp_path, host):
     (tmp_path / "a.pdf").write_bytes(pdf_of(["One", "Two"]))
     (tmp_path / "junk.png").write_text("junk")
     images = {"tiff": "a.tif", "url": f"{host.url}/a.tif", "single": "single.tif", "pdf": "a.pdf", "junk": "junk.png"}
-    source = write_lines(tmp_path / "in", *({"id": id_, "image": image} for id_, image in images.items()))
+    entries = [{"id": id_, "image": image} for id_, image in images.items()]
+    source = write_lines(tmp_path / "in", *entries, {"id": "file", "file": "a.tif", "pages": 1})
     answer = {"text": "Old", "finish_reason": "stop", "prompt": "What?"}
     refusal = {"error": OLD_REFUSAL, "prompt": "What?"}
     kept = [*({"id": id_} | answer for id_ in ("tiff", "url", "single")), {"id": "junk"} | refusal]
-    write_lines(tmp_path / "out", {"id": "pdf"} | refusal, *kept)
+    write_lines(tmp_path / "out", {"id": "pdf"} | refusal, {"id": "file"} | refusal | {"error": OLD_KEY_REFUSAL}, *kept)
     lines = run(source)
     assert list(lines.values())[:4] == kept
-    new_ids = {"tiff#page=2", "tiff#page=3", "url#page=2", "url#page=3", "pdf#page=1", "pdf#page=2"}
+    new_ids = {"tiff#page=2", "tiff#page=3", "url#page=2", "url#page=3", "pdf#page=1", "pdf#page=2", "file#page=1"}
     assert set(list(lines)[4:]) == new_ids and all("text" in lines[id_] for id_ in new_ids)
     with patch.object(batch_command, "BackgroundEngine", side_effect=AssertionError("nothing is left to do")):
         assert run(source) == lines

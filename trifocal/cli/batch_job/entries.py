@@ -46,6 +46,11 @@ class Entry:
             return None
         return ImageItem(self._resolve_path(images[0]))
 
+    @property
+    def uses_file_key(self) -> bool:
+        """Whether `file` gives the entry's files. Beside an `image`, it is the user's own note."""
+        return self.fields.keys().isdisjoint({"image", "images"})
+
     def page_numbers(self, page_count: int) -> list[int]:
         """Return the pages that get a line, if the entry's file is a document with so many."""
         item = self.lone_item
@@ -80,8 +85,8 @@ class Entry:
         return replace(request, prompt=prompt)
 
     def _images(self) -> list[Any]:
-        """Return what the shorthand gives. Beside an `image`, a `file` is the user's own note."""
-        keys = ["image", "images"] if self.fields.keys() & {"image", "images"} else ["file"]
+        """Return the files that the shorthand gives."""
+        keys = ["file"] if self.uses_file_key else ["image", "images"]
         images = []
         for key in keys:
             given = self.fields.get(key, [])

@@ -68,7 +68,7 @@ class _Surveyor:
     async def _count_pages(self, entry: Entry, item: ImageItem) -> int | None:
         """Return how many pages an entry's file has, if it is a document and that is needed or cheap to learn."""
         file_format = local_format(item)
-        if file_format is Format.PDF or is_url(item.source):
+        if file_format is Format.PDF or is_url(item.source) or entry.uses_file_key:
             self._output.retry_if_format_was_unknown(entry.id)
         if file_format is Format.PDF and entry.id not in self._output.done_ids:
             return await self._opener.count_pages(item, Format.PDF, DecodeClock(_PDF_SECONDS))
