@@ -8,11 +8,24 @@ import numba
 import torch
 import transformers
 
-from bench import accuracy, footprint, peer_workloads, scaling, stalls, tracing, versus_peers, versus_transformers
+from bench import (
+    accuracy,
+    footprint,
+    peer_workloads,
+    scaling,
+    speculation,
+    stalls,
+    tracing,
+    versus_peers,
+    versus_transformers,
+)
 
 # Each is called with the number of rounds.
 PARTS = {
     "peers": versus_peers.run,
+    "pages": speculation.pages,
+    "page-batches": speculation.page_batches,
+    "undrafted": speculation.undrafted,
     "scaling": scaling.clients_and_prompts,
     "large": scaling.large_model,
     "int8": accuracy.int8,

@@ -32,6 +32,7 @@ from bench.gpu_model import DEFAULT_SAMPLING, QWEN3_VL_8B, TOY_MODEL, Architectu
 from tests.support.engines import chat, running
 from tests.support.pictures import picture
 from trifocal_router.engine import Engine
+from trifocal_router.options import Options
 from trifocal_router.request import InputPrompt
 from trifocal_router.structured.formats import Format
 
@@ -284,6 +285,23 @@ async def eager(run: Run, engine: Engine) -> None:
         await report_decoding(run, engine, clients, "without CUDA graphs")
 
 
+async def drafts(run: Run, engine: Engine) -> None:
+    """Time the two ends of speculation: sampled answers that repeat nothing, and answers that repeat one token."""
+    one_token = DEFAULT_SAMPLING | {"logit_bias": {70: 100}}
+    for clients in run.sizes.clients[:2]:
+        name = f"Decode, {clients} at once"
+        prompt_lengths = [run.sizes.context_tokens] * clients
+        if not has_room(engine, name, prompt_lengths):
+            continue
+        for variant, settings in ("nothing to draft", {"temperature": 2}), ("every draft right", one_token):
+            async with decoding(engine, prompt_lengths, settings) as generations:
+                decoded = await measure_decoding(engine, generations, run.sizes.seconds / 4)
+            print(
+                f"{name}, {variant}: {decoded.rate:.0f} tokens/s, {decoded.shard.overlapped_share:.0%} of steps "
+                f"overlapped{run.compare_speed(name, decoded.rate, is_default=False)}"
+            )
+
+
 def transformers(run: Run) -> None:
     import torch
     from transformers import logging
@@ -322,16 +340,18 @@ def transformers(run: Run) -> None:
 
 
 WITHOUT_ENGINE = {part.__name__: part for part in (setup, transformers)}
-WITH_ENGINE = {part.__name__: part for part in (decode, prefill, traffic, sampling, profile, int8, eager)}
+WITH_ENGINE = {part.__name__: part for part in (decode, prefill, traffic, sampling, profile, int8, eager, drafts)}
 ENGINE_OPTIONS: dict[str, dict[str, Any]] = {
     "int8": {"as_on_a_gpu": True, "quantize": "int8"},
     "eager": {"enforce_eager": True},
+    "drafts": {"as_on_a_gpu": True, "speculate": Options().speculate},
 }
 
 
 async def run_on_one_engine(run: Run, names: list[str]) -> bool:
     """Return whether all the parts succeeded. After a crash, the supervisor gives the next one a new shard."""
-    options = ENGINE_OPTIONS.get(names[0], {"as_on_a_gpu": True})
+    # A random model soon loops, and drafts would then hide the speed of its steps.
+    options = {"speculate": 0} | ENGINE_OPTIONS.get(names[0], {"as_on_a_gpu": True})
     have_succeeded = True
     started = time.perf_counter()
     with gpu_profile.profilable_shards():

@@ -5,7 +5,7 @@ import subprocess
 
 from bench import limits
 from bench.figures import report
-from bench.workload import QWEN2_VL_2B, TEMPLATE_TOKENS, ask_at_once, smolvlm_server, twin_folder
+from bench.workload import NO_DRAFTS, QWEN2_VL_2B, TEMPLATE_TOKENS, ask_at_once, smolvlm_server, twin_folder
 from tests.support.servers import Server, serving
 from trifocal.cli.load_generator import Answer, elapsed_seconds, new_question
 
@@ -37,7 +37,7 @@ def large_model(rounds: int) -> None:
         for name, flags, step_bytes in ("16-bit", [], weight_bytes), ("int8", ["--quantize=int8"], weight_bytes / 2):
             rates = []
             bandwidth = 0.0
-            with serving(folder, "--disable-grammar-support", *flags, stderr=subprocess.DEVNULL) as server:
+            with serving(folder, "--disable-grammar-support", NO_DRAFTS, *flags, stderr=subprocess.DEVNULL) as server:
                 for _ in range(rounds):
                     (answer,) = _ask_new_questions(server, 1, words=4, tokens=24)
                     rates.append(answer.decode_rate)

@@ -9,7 +9,16 @@ from statistics import median
 import numpy as np
 
 from bench.figures import report, rotated, seconds
-from bench.workload import QUESTION, ask_at_once, cpu_seconds, message, new_photo, smolvlm_server, twin_folder
+from bench.workload import (
+    NO_DRAFTS,
+    QUESTION,
+    ask_at_once,
+    cpu_seconds,
+    message,
+    new_photo,
+    smolvlm_server,
+    twin_folder,
+)
 from tests.support.collector import collecting
 from tests.support.servers import Server, free_ports, serving
 
@@ -72,7 +81,9 @@ def _cpu_costs(setups: Setups, rounds: int) -> dict[str, np.ndarray]:
     with twin_folder() as twin, ExitStack() as stack:
         servers = {}
         for name, flags in setups.items():
-            servers[name] = stack.enter_context(serving(twin, *flags, env=environment, stderr=subprocess.DEVNULL))
+            servers[name] = stack.enter_context(
+                serving(twin, NO_DRAFTS, *flags, env=environment, stderr=subprocess.DEVNULL)
+            )
         for waves in [1] + [TWIN_WAVES] * rounds:  # the first warms up
             _send_waves(servers, waves)
             time.sleep(EXPORT_SECONDS)

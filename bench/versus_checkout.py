@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bench.figures import report, report_ratio
-from bench.workload import CHAT_ROUTE, QUESTION, Json, ask, ask_at_once, message, new_photo
+from bench.workload import CHAT_ROUTE, NO_DRAFTS, QUESTION, Json, ask, ask_at_once, message, new_photo
 from tests.support import twins
 from tests.support.pictures import encoded, picture
 from tests.support.servers import Server, serving
@@ -120,7 +120,8 @@ def speed(other: Path, rounds: int) -> None:
         return ask(server, [message(new_photo(), QUESTION)], 1).first_token_seconds
 
     works = {"One client, tokens/s": one_client, "16 clients, tokens/s": sixteen_clients, "New photo, s": photo}
-    with server_from(HERE, CPU_MODEL) as ours, server_from(other, CPU_MODEL) as theirs:
+    their_flags = [NO_DRAFTS] if (other / "shard/trifocal_shard/speculation").is_dir() else []
+    with server_from(HERE, CPU_MODEL, NO_DRAFTS) as ours, server_from(other, CPU_MODEL, *their_flags) as theirs:
         for name, work in works.items():
             figures: dict[Server, list[float]] = {ours: [], theirs: []}
             for number in range(rounds):

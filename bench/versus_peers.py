@@ -34,6 +34,7 @@ from bench.peer_workloads import (
     Result,
 )
 from bench.sides import Side, write_model
+from bench.workload import NO_DRAFTS
 from trifocal.cli.load_generator import Answer, connect, new_question
 from trifocal_kernels.reference import Kernels
 from trifocal_models.loading.checkpoint import Checkpoint
@@ -84,7 +85,7 @@ def run(
 
 
 def _sides(peers: Sequence[str], model: Path) -> list[Side]:
-    ours = f"{sys.executable} -m trifocal serve --model-id {{model}} --port {{port}}"
+    ours = f"{sys.executable} -m trifocal serve --model-id {{model}} --port {{port}} {NO_DRAFTS}"
     commands = {OURS: ours, OURS_INT8: f"{ours} --quantize int8"}
     for peer in peers:
         name, command = peer.split("=", 1)

@@ -21,6 +21,8 @@ Result = TypeVar("Result")
 
 CHAT_ROUTE = "/v1/chat/completions"
 QUESTION = "Describe this picture."
+# Greedy answers that are forced to a length fall into loops, which drafts would make several times faster.
+NO_DRAFTS = "--speculate=0"
 TEMPLATE_TOKENS = 9  # that SmolVLM's chat template adds to a question
 # The changes to the Qwen2-VL twin's config that give it the real model's size.
 QWEN2_VL_2B = {
@@ -39,7 +41,7 @@ _seeds = count()
 
 
 def smolvlm_server(longest_edge: int, *flags: str) -> AbstractContextManager[Server]:
-    return serving(CPU_MODEL, f"--max-pixels={longest_edge**2}", *flags, stderr=subprocess.DEVNULL)
+    return serving(CPU_MODEL, f"--max-pixels={longest_edge**2}", NO_DRAFTS, *flags, stderr=subprocess.DEVNULL)
 
 
 @contextmanager
@@ -54,7 +56,7 @@ def twin_folder(**changes: Any) -> Iterator[Path]:
 @contextmanager
 def twin_server(*flags: str) -> Iterator[Server]:
     """Serve the Qwen2-VL twin, on which the server's own costs are not lost beside the model's."""
-    with twin_folder() as folder, serving(folder, *flags, stderr=subprocess.DEVNULL) as server:
+    with twin_folder() as folder, serving(folder, NO_DRAFTS, *flags, stderr=subprocess.DEVNULL) as server:
         yield server
 
 

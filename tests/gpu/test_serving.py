@@ -69,6 +69,23 @@ async def test_overlapped_steps_match_steps_that_wait(device, qwen3, monkeypatch
     assert waiting_health.overlapped_steps == 0 < overlapped_health.overlapped_steps
 
 
+async def test_drafts_match_plain_decoding(device, qwen3):
+    """A bias makes one answer nearly a loop, so that its drafts are both kept and rejected, beside prompts too."""
+    loops = Params(max_tokens=200, seed=1, logit_bias={70: 9}, frequency_penalty=0.001, ignore_eos=True, top_logprobs=2)
+    requests = [Request(chat(picture(4), "Again."), loops), *requests_of_every_kind()]
+
+    async def serve(**options):
+        settings = {"dtype": "float32", "max_batch_total_tokens": 4096, "as_on_a_gpu": True}
+        async with running(qwen3, device, **settings, **options) as engine:
+            return [await finished(engine, requests[0]), *await staggered(engine, requests)]
+
+    drafted = await serve()
+    for generation, plain in zip(drafted, await serve(speculate=0), strict=True):
+        for actual, expected in zip(outcome(generation), outcome(plain), strict=True):
+            np.testing.assert_allclose(actual, expected, atol=1e-3, rtol=0)
+    assert 100 < drafted[0].drafts.accepted < 195
+
+
 def crowd_of(rows, request):
     """Return copies of a request with so many choices in all."""
     counts = [min(64, rows - start) for start in range(0, rows, 64)]
@@ -124,7 +141,8 @@ async def test_triton_compiles_nothing_after_the_warm_up(device, qwen3, quantize
     async with running(qwen3, device, as_on_a_gpu=True, **options) as engine:
         after_warm_up = set(tmp_path.rglob("*.*"))
         assert any(file.suffix == ".cubin" for file in after_warm_up) == (device == "cuda")
-        await staggered(engine, [*requests_of_every_kind(), greedy(chat("1" * 1500), 3)])
+        drafted = greedy(chat("Again."), 400, logit_bias={70: 100})
+        await staggered(engine, [drafted, *requests_of_every_kind(), greedy(chat("1" * 1500), 3)])
         for rows in 1, 16, 17, 65, 300:
             await together(engine, crowd_of(rows, request))
         assert sorted(file.name for file in set(tmp_path.rglob("*.*")) - after_warm_up) == []

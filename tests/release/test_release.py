@@ -16,7 +16,7 @@ WIDENED = {
     ("image-cache-mb", "default 128"): "default None",
     # TGI's launcher took this and ignored it.
     ("speculate", "default None"): "default 32",
-    ("speculate", "text"): "integer",
+    ("speculate", "text"): "int",
 }
 
 each_release = pytest.mark.parametrize(

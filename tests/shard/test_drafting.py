@@ -156,6 +156,7 @@ def test_the_fuller_a_step_is_the_surer_a_guess_must_be():
     assert first_drafts(rows=16, drafting=16, chance=0.6) == 0
     assert first_drafts(rows=16, drafting=16, chance=0.9) >= 16
     assert first_drafts(rows=1, drafting=1, chance=0.6, prompt_work=True) == 0
+    assert first_drafts(rows=1, drafting=1, chance=0.9, prompt_work=True) > 0
 
 
 def test_one_rows_sure_guesses_do_not_double_its_neighbours_step():

@@ -99,6 +99,10 @@ def test_a_form_is_followed_across_the_values_that_differ(guess):
     assert guess(answer)[0] == " and has a"
 
 
+def test_a_draft_goes_round_a_loop_more_than_once(guess):
+    assert guess("one two three" + " one two three" * 5, count=9)[0] == " one two three" * 3
+
+
 @given(st.text(), st.text(), st.text(max_size=8))
 def test_any_text_can_be_followed(guess, start, rest, other):
     guess(start + other, count=5, prediction=start + rest + "\ud800", page=rest + start)

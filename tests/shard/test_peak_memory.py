@@ -12,7 +12,7 @@ from tests.support.full_size import CARDS, MODELS, full_size
 from tests.support.launches import META, note_launches
 from tests.support.live_bytes import LiveBytes
 from tests.support.meta_outputs import make_up_tokens
-from tests.support.worst_traffic import live_peak, profiled_peak
+from tests.support.worst_traffic import drafting_peak, live_peak, profiled_peak
 from trifocal_kernels.gpu.backend import TritonKernels
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.model import ModelConfig
@@ -48,6 +48,18 @@ def test_the_peak_holds_with_a_full_encoder_cache_and_where_a_video_is_the_large
         call = shard.warmup_call(**{"encoder_cache_bytes": 0, "max_batch_rows": 16} | changes)
         sizes, profiled = profiled_peak(shard, 28 << 30, call)
         assert live_peak(shard, call, sizes) <= profiled + sizes.encoder_cache_bytes
+
+
+@pytest.mark.slow
+def test_the_peak_holds_for_few_rows_with_long_drafts():
+    """The made-up tokens are all the same, so every row drafts. With small images and chunks, that sets the peak."""
+    load = peak_memory.Load(8, 16, [(1, 64, 64, 3)], max_request_tokens=999, image_room_tokens=16, logits_rows=128)
+    with full_size("Qwen3-VL-8B") as shard:
+        call = shard.warmup_call(max_batch_rows=8, max_draft_tokens=32)
+        live = drafting_peak(shard, call, shard.size_caches(CARDS["L4"], call))
+        without_drafts = peak_memory.measure_peak(shard.model, load)
+        profiled = peak_memory.measure_peak(shard.model, load._replace(draft_tokens=32))
+    assert without_drafts < live <= profiled
 
 
 @pytest.fixture

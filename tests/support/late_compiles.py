@@ -4,6 +4,7 @@ import itertools
 
 import torch
 
+from tests.support.drafts import ScriptedDrafter
 from tests.support.engines import chat
 from tests.support.launches import META, note_launches
 from tests.support.meta_outputs import make_up_tokens
@@ -62,13 +63,15 @@ def find_late_compiles(folder, monkeypatch, int8=False):
     warm = list(launches)
 
     settings = pb.WarmupCall(max_batch_prefill_tokens=512, overlap_scheduling=True)
-    core = EngineCore(runner, DataParallelEncoder(model.tower, ONE_RANK), PAGES, settings)
+    drafter = ScriptedDrafter(lambda row: [0] * (row.slot % 3 + len(row) % 2))
+    core = EngineCore(runner, DataParallelEncoder(model.tower, ONE_RANK), PAGES, settings, drafter=drafter)
     _serve(core, runner, PromptBuilder(checkpoint), model.tower)
     return warm, list(launches)[len(warm) :]
 
 
 def _serve(core, runner, builder, tower):
-    """Add requests of every kind to a growing batch, which decodes eagerly at first and then from graphs."""
+    """Add requests of every kind to a growing batch, which decodes eagerly and then from graphs, with drafts."""
+    drafted = 0
     kinds = zip(CHOICES, *map(itertools.cycle, [PROMPT_LETTERS, PICTURE_SIZES, SAMPLINGS]), strict=False)
     for number, (choices, letters, size, sampling) in enumerate(kinds):
         pictures = [picture(number, *size)] if size else []
@@ -87,6 +90,7 @@ def _serve(core, runner, builder, tower):
                 break
             call = pb.PrefillCall(new_batch_id=1, flops=4 * call.flops, idle_flops=4 * call.flops)
         replies = list(core.decode(pb.DecodeCall(steps=2)))
+        drafted += replies[-1].drafted_tokens
         if number == 4:
             runner.capture_graphs(MAX_PAGES_PER_ROW)
-    assert len(replies[-1].tokens) == sum(CHOICES)
+    assert len(replies[-1].tokens) == sum(CHOICES) and drafted

@@ -98,6 +98,20 @@ def live_peak(shard, call, sizes):
     return shard.live.peak - start
 
 
+def drafting_peak(shard, call, sizes):
+    """Return the same for a full batch that only decodes."""
+    runner = ModelRunner(shard.model.decoder, _PAGES, sizes.logits_rows)
+    traffic = Traffic(new_core(shard.model, runner, call, sizes._replace(pages=_PAGES)))
+    shard.live.reset_peak()
+    start = shard.live.now
+    rng = random.Random(0)
+    for _ in range(call.max_batch_rows):
+        traffic.submit(sampling=_costly_sampling(rng), max_new_tokens=1000)
+    traffic.finish_prompts(_LONG_SLICE)
+    list(traffic.core.decode(pb.DecodeCall(batch_id=_RUNNING, steps=40)))
+    return shard.live.peak - start
+
+
 def _send_worst(traffic, shard, call, sizes):
     """No request is larger than the cache of `sizes` admits, and each row needs one of its pages."""
     request_tokens = sizes.pages * PAGE_SIZE

@@ -88,9 +88,9 @@ def test_models_are_kept_where_the_flag_says(launch, monkeypatch, tmp_path):
 
 
 def test_a_flag_that_means_nothing_here_warns(launch, caplog):
-    assert launch("--trust-remote-code -e --cuda-graphs 1,2", NGROK_AUTHTOKEN="a-secret", SPECULATE="2") == launch()
+    assert launch("--trust-remote-code -e --cuda-graphs 1,2", NGROK_AUTHTOKEN="a-secret") == launch()
     warned = {message.partition(" is ignored")[0] for message in caplog.messages}
-    assert warned == {"--trust-remote-code", "--env", "--cuda-graphs", "--ngrok-authtoken", "--speculate"}
+    assert warned == {"--trust-remote-code", "--env", "--cuda-graphs", "--ngrok-authtoken"}
     assert "a-secret" not in caplog.text
 
 

@@ -18,7 +18,7 @@ _AS_READ = str.maketrans(
 )
 
 
-def with_draft_sources(prompt: Prompt, prediction: str | None, *_: object) -> Prompt:
+def with_draft_sources(prompt: Prompt, prediction: str | None) -> Prompt:
     """Return the prompt with its text layers and a prediction in the form that the shard gets."""
     text_layer = " ".join(prompt.text_layers)[:_MAX_BYTES]
     in_one_line = " ".join(text_layer.translate(_AS_READ).split())  # a model joins the lines of a paragraph

@@ -36,6 +36,6 @@ class StepCost(NamedTuple):
     def of_token(self, keys: int) -> float:
         return self.token + self.key_of_token * keys
 
-    def of_rows(self, rows: int, keys: int) -> float:
-        """Return the cost, beside the weights, of rows that bring a token each and have so many keys together."""
-        return rows * self.token + (self.key_of_token + self.key_of_row) * keys
+    def of_row(self, keys: int) -> float:
+        """Return the cost of a row that brings only its newest token."""
+        return self.of_token(keys) + self.key_of_row * keys

@@ -1,6 +1,7 @@
 """Decides how long each row's draft is."""
 
 import heapq
+import math
 
 from llguidance import LLTokenizer
 
@@ -11,8 +12,10 @@ from trifocal_shard.speculation.row_draft import RowDraft
 from trifocal_shard.speculation.text_lookup import Spelling
 from trifocal_shard.state.row import Row
 
+_CHANCE_BESIDE_PROMPTS = 0.7  # that a guess needs in a step with prompt work
 _HOPELESS_GAIN = 0.95  # which hardly any guess has
 _GAIN_FOR_A_WAIT = 0.25  # the device stands still while the host commits a step and drafts the next
+_SAMPLED_ROWS = 8  # that are followed to judge this, so that the host's time does not grow with the batch
 
 
 class Drafter:
@@ -32,8 +35,9 @@ class Drafter:
         """Return drafts for some of a step's rows, by their indexes. No row may have a token pending."""
         if not self._has_room(rows):
             return {}
-        # Prompt work leaves no arithmetic idle while the weights are read, so a drafted token displaces one of its own.
-        step_cost = self._cost_of(rows) + (0 if has_prompt_work else self._cost.weights)
+        step_cost = self._cost.weights + self._cost_of(rows)
+        if has_prompt_work:  # which leaves no arithmetic idle, so that a rejected token is a loss to the prompts
+            step_cost = min(step_cost, len(rows) * self._cost.of_token(_mean_keys(rows)) / _CHANCE_BESIDE_PROMPTS)
         growing = {
             index: RowDraft(row, self._guesser_of(row), self._max_tokens)
             for index, row in enumerate(rows)
@@ -56,15 +60,10 @@ class Drafter:
         """Return whether drafts are likely to gain more than overlap scheduling, which they rule out for a step."""
         if not self._has_room(rows):
             return False
-        more_tokens = 0.0
-        more_cost = 0.0
-        for row in rows:
-            if row.group.may_draft:
-                kept = self._expected_kept(row)
-                more_tokens += kept
-                more_cost += kept * self._cost.of_token(row.computed)
-        step_cost = self._cost.weights + self._cost_of(rows)
-        return more_tokens / len(rows) > _GAIN_FOR_A_WAIT + more_cost / step_cost
+        sample = rows[:: math.ceil(len(rows) / _SAMPLED_ROWS)]
+        kept = sum(self._expected_kept(row) for row in sample if row.group.may_draft) / len(sample)
+        rows_cost = self._cost_of(rows)
+        return kept > _GAIN_FOR_A_WAIT + kept * rows_cost / (self._cost.weights + rows_cost)
 
     def _expected_kept(self, row: Row) -> float:
         """Return roughly how many drafted tokens a row would keep."""
@@ -78,10 +77,14 @@ class Drafter:
         return len(rows) * self._cost.token / (self._cost.weights + self._cost_of(rows)) < _HOPELESS_GAIN
 
     def _cost_of(self, rows: list[Row]) -> float:
-        return self._cost.of_rows(len(rows), sum([row.computed for row in rows]))
+        return len(rows) * self._cost.of_row(_mean_keys(rows))
 
     def _guesser_of(self, row: Row) -> Guesser:
         if row.guesser is None:
             row.guesser = Guesser(row.group, self._spelling)
         row.guesser.follow(row.generated)
         return row.guesser
+
+
+def _mean_keys(rows: list[Row]) -> int:
+    return sum([row.computed for row in rows]) // len(rows)

@@ -57,6 +57,8 @@ class TokenLookup:
         if match_length >= _LONGEST_SEARCH and self._tokens.startswith(token, match_end):
             match_end += 1
             match_length += 1
+            if match_end == len(self._tokens):  # a draft has come round a loop
+                match_end, _ = self._search(recent)
         else:
             match_end, match_length = self._search(recent)
 

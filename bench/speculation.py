@@ -1,0 +1,170 @@
+"""What drafts gain on pages of documents, and what they cost where there is nothing to draft from.
+
+Two servers take turns, one of them with `--speculate 0`. They must give the same tokens.
+"""
+
+import json
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from statistics import median
+from typing import NamedTuple
+
+import httpx
+
+from bench.debian_pages import PAGES
+from bench.figures import report, report_ratio, rotated
+from bench.sides import Side
+from bench.workload import CHAT_ROUTE, Json, message
+from tests.support.documents import file_part
+from trifocal_models.loading.hub import find_checkpoint
+from trifocal_router.options import CPU_MODEL
+
+DOCLING = "ibm-granite/granite-docling-258M"
+_PAGE_TOKENS = 2500  # at most
+_STORY_TOKENS = 128
+_TOPICS = ["a lighthouse", "the sea", "an old train", "a baker", "winter", "a lost dog", "the moon", "a market"]
+_TURNS_PER_ROUND = 8  # of `undrafted`, whose differences are small beside the machine's drift
+
+
+class Timed(NamedTuple):
+    text: str
+    tokens: int
+    first_token_seconds: float
+    decode_seconds: float
+
+
+class Pair(NamedTuple):
+    drafting: Side
+    plain: Side
+
+    def ask(self, bodies: Sequence[Json], turn: int) -> tuple[list[Timed], list[Timed]]:
+        """Send the requests at once to each server in turn, and return both servers' answers."""
+        answers = {}
+        for side in rotated(self, turn):
+            with side.turn(), httpx.Client(base_url=side.url, timeout=3600) as http, ThreadPoolExecutor(16) as clients:
+                answers[side] = list(clients.map(lambda body: _ask(http, body), bodies))
+        drafted, plain = answers[self.drafting], answers[self.plain]
+        if [answer.text for answer in drafted] != [answer.text for answer in plain]:
+            sys.exit("Drafts have changed an answer.")
+        return drafted, plain
+
+    def drafting_total(self, metric: str) -> float:
+        """Return the sum of a metric's series in the server that drafts."""
+        with self.drafting.turn():
+            lines = httpx.get(f"{self.drafting.url}/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(metric))
+
+
+def pages(rounds: int) -> None:
+    """Read pages one at a time. After the first round the prompt is cached, which changes nothing of the decoding."""
+    with _servers(DOCLING) as pair:
+        for kind, listed in PAGES.items():
+            drafted_seconds = [0.0] * rounds
+            plain_seconds = [0.0] * rounds
+            tokens = 0
+            accepted_before = pair.drafting_total("trifocal_accepted_draft_tokens_total")
+            for number, page in enumerate(listed):
+                ratios = []
+                body = _page_body(page.as_pdf())
+                for each in range(rounds):
+                    (drafted,), (plain,) = pair.ask([body], turn=number + each)
+                    drafted_seconds[each] += drafted.decode_seconds
+                    plain_seconds[each] += plain.decode_seconds
+                    ratios.append(plain.decode_seconds / drafted.decode_seconds)
+                    if each == 0:
+                        first_token = f"first token after {drafted.first_token_seconds:.1f} s"
+                tokens += drafted.tokens - 1
+                print(f"  {page}: {drafted.tokens} tokens, {first_token}, {median(ratios):.2f} x", flush=True)
+            accepted = (pair.drafting_total("trifocal_accepted_draft_tokens_total") - accepted_before) / rounds
+            report(f"{kind}: tokens a step", [tokens / (tokens - accepted)])
+            report(f"{kind}: decoding with --speculate 0", [tokens / each for each in plain_seconds], "tokens/s")
+            report(f"{kind}: decoding with drafts", [tokens / each for each in drafted_seconds], "tokens/s")
+            report_ratio(f"{kind}: faster by", plain_seconds, drafted_seconds)
+
+
+def page_batches(rounds: int) -> None:
+    """Send all the pages that have text at once, as a batch job does. The time includes the prompts."""
+    files = [page.as_pdf() for kind in ("Prose", "Tables") for page in PAGES[kind]]
+    with _servers(DOCLING) as pair:
+        results = [
+            pair.ask([_page_body(file) | {"cache_salt": str(turn)} for file in files], turn) for turn in range(rounds)
+        ]
+    drafted = [_last_end(answers) / len(files) for answers, _ in results]
+    plain = [_last_end(answers) / len(files) for _, answers in results]
+    report(f"{len(files)} pages at once, with --speculate 0", plain, "s a page")
+    report(f"{len(files)} pages at once, with drafts", drafted, "s a page")
+    report_ratio(f"{len(files)} pages at once: faster by", plain, drafted)
+
+
+def undrafted(rounds: int) -> None:
+    """Sample stories, which repeat little, with no prediction and with a wrong one."""
+    rng = random.Random(0)
+    wrong = {"prediction": {"type": "content", "content": sys.copyright * 20}}
+    with _servers(CPU_MODEL) as pair:
+        pair.ask([_story_body(rng)], turn=0)
+        for clients in 1, 16:
+            for name, more in ("no prediction", {}), ("a wrong prediction", wrong):
+                accepted = pair.drafting_total("trifocal_accepted_draft_tokens_total")
+                turns = range(_TURNS_PER_ROUND * rounds)
+                results = [pair.ask([_story_body(rng) | more for _ in range(clients)], turn) for turn in turns]
+                accepted = pair.drafting_total("trifocal_accepted_draft_tokens_total") - accepted
+                label = f"{clients} clients, {name}"
+                report(f"{label}: tokens drafted", [100 * accepted / (len(turns) * clients * _STORY_TOKENS)], "%")
+                drafted = [_last_end(answers) for answers, _ in results]
+                plain = [_last_end(answers) for _, answers in results]
+                report_ratio(f"{label}: speed beside --speculate 0", plain, drafted)
+
+
+@contextmanager
+def _servers(model_id: str) -> Iterator[Pair]:
+    folder = find_checkpoint(model_id).folder
+    command = f"{sys.executable} -m trifocal serve --device cpu --model-id {{model}} --port {{port}}"
+    pair = Pair(Side("drafting", command, folder), Side("plain", f"{command} --speculate 0", folder))
+    with tempfile.NamedTemporaryFile("w", suffix=".log") as log, ExitStack() as running:
+        for side in pair:
+            running.enter_context(side.started(log))
+        yield pair
+
+
+def _page_body(pdf: bytes) -> Json:
+    content = [file_part(pdf), {"type": "text", "text": "Convert this page to docling."}]
+    return {
+        "messages": [{"role": "user", "content": content}],
+        "temperature": 0,
+        "max_tokens": _PAGE_TOKENS,
+        # A loop is the easiest thing to draft, and would flatter the figures.
+        "repetition_detection": {"max_pattern_size": 256, "min_pattern_size": 32, "min_count": 4},
+    }
+
+
+def _story_body(rng: random.Random) -> Json:
+    return {
+        "messages": [message(f"Tell a long story about {rng.choice(_TOPICS)}.")],
+        "temperature": 1,
+        "seed": rng.randrange(2**32),
+        "max_tokens": _STORY_TOKENS,
+        "ignore_eos": True,
+    }
+
+
+def _ask(http: httpx.Client, body: Json) -> Timed:
+    """Stream an answer, which has an event for each token. They are read only afterwards, to leave the cores free."""
+    sent = time.perf_counter()
+    pieces = []
+    with http.stream("POST", CHAT_ROUTE, json=body | {"stream": True}) as response:
+        response.raise_for_status()
+        for piece in response.iter_raw():
+            pieces.append((time.perf_counter(), piece))
+    *events, _done = b"".join(piece for _, piece in pieces).strip().split(b"\n\n")
+    deltas = [json.loads(event.removeprefix(b"data: "))["choices"][0]["delta"] for event in events]
+    (first, _), (last, _) = pieces[0], pieces[-1]
+    return Timed("".join(delta["content"] for delta in deltas), len(deltas), first - sent, last - first)
+
+
+def _last_end(answers: Sequence[Timed]) -> float:
+    return max(answer.first_token_seconds + answer.decode_seconds for answer in answers)
