@@ -77,6 +77,15 @@ def _multiply_values(
 
 
 @routine
+def _block_rows(query_starts: np.ndarray, group: int, kv_heads: int, threads: int) -> int:
+    """Return the most queries in a task. A lone row's few tokens are cut so that all threads get the same work."""
+    queries = query_starts[1] * group
+    if len(query_starts) > 2 or queries <= ROWS or kv_heads % threads == 0:
+        return _BLOCK
+    return min(_BLOCK, max(ROWS // 2, ceil_div(queries, threads)))
+
+
+@routine
 def team_attend(team: Team, out: np.ndarray, qkv: np.ndarray, cache: CacheArrays, metadata: MetadataArrays) -> Team:
     """Compute `Kernels.attend` into `out`. A task is one block of one sequence's queries, for one key head."""
     keys, values = cache
@@ -86,10 +95,11 @@ def team_attend(team: Team, out: np.ndarray, qkv: np.ndarray, cache: CacheArrays
     group = out.shape[1] // (kv_heads * head_dim)  # query heads for each key head
     scale = np.float32(LOG2_E / np.sqrt(head_dim))
 
+    block_rows = _block_rows(query_starts, group, kv_heads, team.threads)
     task_starts = np.zeros(len(query_starts), np.int64)  # of each sequence
     longest = 0
     for sequence in range(len(key_counts)):
-        blocks = ceil_div((query_starts[sequence + 1] - query_starts[sequence]) * group, _BLOCK)
+        blocks = ceil_div((query_starts[sequence + 1] - query_starts[sequence]) * group, block_rows)
         task_starts[sequence + 1] = task_starts[sequence] + kv_heads * blocks
         longest = max(longest, key_counts[sequence])
     tasks = task_starts[-1]
@@ -111,9 +121,9 @@ def team_attend(team: Team, out: np.ndarray, qkv: np.ndarray, cache: CacheArrays
             sequence += 1
         start = query_starts[sequence]
         tokens = query_starts[sequence + 1] - start
-        head, block = divmod(task - task_starts[sequence], ceil_div(tokens * group, _BLOCK))
-        first = block * _BLOCK
-        rows = min(_BLOCK, tokens * group - first)
+        head, block = divmod(task - task_starts[sequence], ceil_div(tokens * group, block_rows))
+        first = block * block_rows
+        rows = min(block_rows, tokens * group - first)
         earlier = key_counts[sequence] - tokens
         length = earlier + ((first + rows - 1) // group + 1 if causal else tokens)
         pages = at(page_table, sequence * page_table.shape[1])

@@ -25,6 +25,7 @@ from trifocal_kernels.cpu.simd import (
     broadcast,
     bytes_after,
     emit_prefetch,
+    has_dtype,
     multiply_add,
 )
 from trifocal_kernels.cpu.target import LANES, PANEL, ROWS, VECTORS
@@ -33,6 +34,8 @@ _UNROLL = 4
 _CACHE_LINE = 64
 _PREFETCH_NEAR = 1024  # bytes ahead of the weight being read, for few rows
 _PREFETCH_FAR = 4096  # and for many
+_DEEPEST_PREFETCHED = 1024  # of a panel, if two whole ones are to wait in the second-level cache
+_FULL_PACE = 256
 _FEW_ROWS = (ROWS - 1) // 2  # so few leave registers for a second panel
 
 
@@ -46,7 +49,10 @@ class _TileOperands(NamedTuple):
     panel: Pointer
     depth: int
     accumulate: bool
-    ahead: Pointer  # what to prefetch
+    # What to prefetch. A tile of one panel moves through two runs of memory, at its own speed times `pace`.
+    ahead: Pointer
+    also_ahead: Pointer
+    pace: int  # in parts of _FULL_PACE
     apart: int  # from one panel to the next, whose outputs stand side by side
 
 
@@ -87,7 +93,7 @@ def _widen(builder: Any, dtype: Any, row: Any) -> list[Any]:
 
 def _emit_tile(builder: Any, dtype: Any, rows: int, panels: int, operands: _TileOperands) -> None:
     """Emit the product of `rows` rows with `panels` panels, whose sums stay in registers."""
-    out, out_stride, x, x_stride, panel, depth, accumulate, ahead, apart = operands
+    out, out_stride, x, x_stride, panel, depth, accumulate, ahead, also_ahead, pace, apart = operands
     is_fixed_point = dtype in (PAIRS, types.int8)
     add_products = add_short_products if is_fixed_point else multiply_add
     kind = WORDS if is_fixed_point else FLOATS
@@ -117,11 +123,19 @@ def _emit_tile(builder: Any, dtype: Any, rows: int, panels: int, operands: _Tile
             for column, total in zip(columns, sums[row * len(columns) :], strict=False):
                 builder.store(add_products(builder, value, column, builder.load(total)), total)
 
+    def prefetch(k: Any) -> None:
+        if panels > 1:
+            runs = in_each_panel(ahead, k)
+        else:
+            moved = builder.udiv(builder.mul(builder.mul(k, I64(width)), pace), I64(_FULL_PACE))
+            runs = [builder.gep(ahead, [moved]), builder.gep(also_ahead, [moved])]
+        for run in runs:
+            for offset in range(0, _UNROLL * width * panels // 2, _CACHE_LINE * 8 // dtype.bitwidth):
+                emit_prefetch(builder, builder.gep(run, [I64(offset)]), level=1 if panels > 1 else 2)
+
     unrolled = builder.and_(depth, I64(-_UNROLL))
     with cgutils.for_range_slice(builder, I64(0), unrolled, I64(_UNROLL)) as (k, _):
-        for upcoming in in_each_panel(ahead, k):
-            for offset in range(0, _UNROLL * width, _CACHE_LINE * 8 // dtype.bitwidth):
-                emit_prefetch(builder, builder.gep(upcoming, [I64(offset)]), level=1 if panels > 1 else 2)
+        prefetch(k)
         for offset in range(_UNROLL):
             step(builder.add(k, I64(offset)))
     with cgutils.for_range_slice(builder, unrolled, depth, I64(1)) as (k, _):
@@ -170,14 +184,47 @@ def multiply_two(rows: int, out: Pointer, x: Pointer, panels: Pointer, depth: in
             depth=depth,
             accumulate=False,
             ahead=bytes_after(panels, _PREFETCH_NEAR),
+            also_ahead=panels,
+            pace=_FULL_PACE,
             apart=apart,
         )
         _wide_tile(rows, operands)
-        return
+    elif depth <= _DEEPEST_PREFETCHED:
+        _multiply_two_while_fetching(rows, out, x, panels, depth, apart)
+    else:
+        for half in range(2):
+            panel = at(panels, half * apart)
+            ahead = bytes_after(panel, _PREFETCH_FAR)
+            multiply(rows, at(out, half * PANEL), 2 * PANEL, x, depth, panel, depth, accumulate=False, ahead=ahead)
+
+
+@routine
+def _multiply_two_while_fetching(rows: int, out: Pointer, x: Pointer, panels: Pointer, depth: int, apart: int) -> None:
+    """Let every tile prefetch its share of the next two panels, so that memory never waits for the arithmetic."""
+    panel_size = depth * _width(panels)
+    tiles = (rows + ROWS - 1) // ROWS
+    pace = (_FULL_PACE + 2 * tiles - 1) // (2 * tiles)
     for half in range(2):
         panel = at(panels, half * apart)
-        ahead = bytes_after(panel, _PREFETCH_FAR)
-        multiply(rows, at(out, half * PANEL), 2 * PANEL, x, depth, panel, depth, accumulate=False, ahead=ahead)
+        first = 0
+        for tile in range(tiles):
+            count = _rows_of_tile(rows - first, tiles - tile)
+            ahead = at(panels, panel_size + panel_size * (half * tiles + tile) // (2 * tiles))
+            operands = _TileOperands(
+                out=at(out, (2 * first + half) * PANEL),
+                out_stride=2 * PANEL,
+                x=at(x, first * depth),
+                x_stride=depth,
+                panel=panel,
+                depth=depth,
+                accumulate=False,
+                ahead=ahead,
+                also_ahead=at(ahead, apart),
+                pace=pace,
+                apart=0,
+            )
+            _tile(count, operands)
+            first += count
 
 
 @routine
@@ -195,10 +242,23 @@ def multiply(
     """Set `out[:rows, :PANEL] = x[:rows, :depth] @ panel`, or add to it. Prefetches a panel's worth from `ahead`."""
     tiles = (rows + ROWS - 1) // ROWS
     while rows > 0:
-        count = ROWS if rows >= 2 * ROWS else (rows + tiles - 1) // tiles  # a tile of one or two rows is slow
-        _tile(count, _TileOperands(out, out_stride, x, x_stride, panel, depth, accumulate, ahead, apart=0))
+        count = _rows_of_tile(rows, tiles)
+        also = at(ahead, _UNROLL // 2 * _width(panel))  # so that the two runs take turns through one
+        _tile(count, _TileOperands(out, out_stride, x, x_stride, panel, depth, accumulate, ahead, also, _FULL_PACE, 0))
         out = at(out, count * out_stride)
         x = at(x, count * x_stride)
         rows -= count
         tiles -= 1
         ahead = panel  # the first tile has prefetched all that there is
+
+
+@routine
+def _rows_of_tile(rows_left: int, tiles_left: int) -> int:
+    """Return how many rows the next tile takes. The last two share theirs evenly, since one of few rows is slow."""
+    return ROWS if rows_left >= 2 * ROWS else (rows_left + tiles_left - 1) // tiles_left
+
+
+@routine
+def _width(panel: Pointer) -> int:
+    """Return the elements in a row of a panel."""
+    return 2 * PANEL if has_dtype(panel, types.int8) else PANEL
