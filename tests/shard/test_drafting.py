@@ -138,6 +138,17 @@ def test_a_wrong_prediction_is_soon_left_alone_and_taken_up_again_where_it_becom
     assert kept > 120
 
 
+def test_in_a_crowd_a_row_that_has_rested_finds_the_place_where_its_prediction_becomes_right():
+    (expected,) = alone([text(0, 10)], params(300))
+    simulation = Simulation(drafter=Drafter(32, AS_ON_A_CPU, SHARD_TOKENIZER))
+    generation = simulation.submit([text(0, 10)], params(300, prediction=spelled(ids_of(expected))[100:]))
+    others = [simulation.submit([text(seed, 10)], params(300)) for seed in range(1, 5)]
+    simulation.run(until=lambda: others[0].generated_tokens > 60)
+    assert any(row.guesser.may_rest(len(row.generated)) for row in simulation.shard.running.rows.values())
+    simulation.run()
+    assert answer(generation) == [expected] and generation.drafts.accepted_predicted > 60
+
+
 def first_drafts(rows, drafting, chance, prompt_work=False):
     """Return how many tokens the first step drafts that has all the rows, of which only some have guesses."""
     script = ScriptedDrafter(lambda row: [1] * 99 * (row.group.id < drafting), AS_ON_A_CPU, chance, max_tokens=32)

@@ -134,10 +134,12 @@ def test_the_forms_of_a_line(run, tmp_path, host):
         {"id": "messages", "messages": [{"role": "user", "content": [file_part(tiff, pages="1-2"), question]}]},
         {"id": "beyond", "file": "a.tif", "pages": 4},
         {"id": "which", "images": ["a.tif", "a.tif"], "pages": 1},
+        {"id": "which url", "images": ["b.png", f"{host.url}/a.tif"], "pages": 1},
         {"id": "unsound", "file": "a.tif", "pages": "1-2", "top_p": 7},
     )
     lines = run(source)
     errors = {"beyond": "it has 3 pages", "which": "`pages`", "unsound#page=1": "`top_p`", "unsound#page=2": "`top_p`"}
+    errors["which url"] = "`pages`"
     second_pages = ["file#page=2", "fragment#page=2", "url#page=1", "notes"]
     others = ["file#page=3", "inline#page=2", "url##page=1", "url##page=2", "several", "messages"]
     assert lines.keys() == {*errors, *second_pages, *others}

@@ -13,6 +13,7 @@ from trifocal_shard.speculation.text_lookup import Spelling
 from trifocal_shard.state.row import Row
 
 _CHANCE_BESIDE_PROMPTS = 0.7  # that a guess needs in a step with prompt work
+_CROWDED_GAIN = 0.3  # where a guess needs more, a row that has nothing to draft from is seldom looked at
 _HOPELESS_GAIN = 0.95  # which hardly any guess has
 _GAIN_FOR_A_WAIT = 0.25  # the device stands still while the host commits a step and drafts the next
 _SAMPLED_ROWS = 8  # that are followed to judge this, so that the host's time does not grow with the batch
@@ -38,10 +39,11 @@ class Drafter:
         step_cost = self._cost.weights + self._cost_of(rows)
         if has_prompt_work:  # which leaves no arithmetic idle, so that a rejected token is a loss to the prompts
             step_cost = min(step_cost, len(rows) * self._cost.of_token(_mean_keys(rows)) / _CHANCE_BESIDE_PROMPTS)
+        is_crowded = len(rows) * self._cost.token / step_cost > _CROWDED_GAIN
         growing = {
             index: RowDraft(row, self._guesser_of(row), self._max_tokens)
             for index, row in enumerate(rows)
-            if row.group.may_draft
+            if row.group.may_draft and not (is_crowded and _may_rest(row))
         }
         by_gain = [(-each.gain, index) for index, each in growing.items()]
         heapq.heapify(by_gain)
@@ -84,6 +86,10 @@ class Drafter:
             row.guesser = Guesser(row.group, self._spelling)
         row.guesser.follow(row.generated)
         return row.guesser
+
+
+def _may_rest(row: Row) -> bool:
+    return row.guesser is not None and row.matcher is None and row.guesser.may_rest(len(row.generated))
 
 
 def _mean_keys(rows: list[Row]) -> int:

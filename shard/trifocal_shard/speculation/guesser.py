@@ -7,12 +7,16 @@ import numpy as np
 
 from trifocal_shard.speculation.draft import Guess
 from trifocal_shard.speculation.hit_rates import HitRates
-from trifocal_shard.speculation.lookup import Candidate, Lookup
+from trifocal_shard.speculation.lookup import SURE_PRIOR, Candidate, Lookup
 from trifocal_shard.speculation.text_lookup import Spelling, TextLookup, TextPlace
 from trifocal_shard.speculation.token_lookup import TokenLookup, TokenPlace
 from trifocal_shard.state.group import RowGroup
 
-_MOST_FOLLOWED = 40  # tokens at once. A row that is further ahead, as after a preemption, finds its places again.
+# The most tokens that are followed at once. A row that is further ahead, as after a preemption, finds its places again.
+_MOST_FOLLOWED = 40
+_MOST_FOLLOWED_WHEN_LOST = 6
+_REST_TOKENS = 24
+_LOW_SUCCESS = 0.3
 _SUCCESS_DECAY = 0.95
 
 
@@ -39,10 +43,16 @@ class Guesser:
         self._previous_id = -1
         self._candidates = self._candidates_at(self._places)
 
+    def may_rest(self, generated_count: int) -> bool:
+        """Return whether the guesser is lost, and has looked for its place not long ago."""
+        return generated_count - self._followed < _REST_TOKENS and self._is_lost()
+
     def follow(self, generated: Sequence[int]) -> None:
         """Catch up with the row's answer."""
-        start = max(self._followed, len(generated) - _MOST_FOLLOWED)
+        most = _MOST_FOLLOWED_WHEN_LOST if self._is_lost() else _MOST_FOLLOWED
+        start = max(self._followed, len(generated) - most)
         if start > self._followed:
+            self._candidates = []  # which were for a token that is skipped
             self._history.extend(generated[self._followed : start])
         for token_id in generated[start:]:
             is_guessed = False
@@ -67,6 +77,9 @@ class Guesser:
             previous_id = draft_ids[-1]
             places = self._places_after(places, previous_id)
             candidates = self._candidates_at(places)
+
+    def _is_lost(self) -> bool:
+        return self.success < _LOW_SUCCESS and all(candidate.prior <= SURE_PRIOR for candidate in self._candidates)
 
     def _best(self, candidates: list[Candidate], previous_id: int) -> Guess | None:
         """Return the likeliest token, which is credited to the first lookup that has it."""

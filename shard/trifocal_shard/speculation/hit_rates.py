@@ -1,12 +1,11 @@
 """Learns from one row's answer how often each kind of candidate is right."""
 
-from trifocal_shard.speculation.lookup import Candidate
+from trifocal_shard.speculation.lookup import SURE_PRIOR, Candidate
 
 # How many tries each estimate counts for, against those that refine it.
 _PRIOR_WEIGHT = 6
 _BROADER_WEIGHT = 1.5  # over the row's success: where little is predictable, a single hit is more likely luck
 _LEAST_SUCCESS = 0.1
-_SURE_PRIOR = 0.5  # what is learnt of a lookup that gropes must not count against it once it has found its place
 _MEMORY = 64  # tries, beyond which old ones fade
 
 
@@ -42,5 +41,5 @@ class HitRates:
 
 def _keys(candidate: Candidate, previous_id: int) -> tuple[tuple, ...]:
     token_id, source, rule, prior = candidate
-    kind = source, rule, prior > _SURE_PRIOR
+    kind = source, rule, prior > SURE_PRIOR  # its groping must not count against a lookup that has found its place
     return (kind, "prior", prior), (kind, "of", token_id), (kind, "after", previous_id)

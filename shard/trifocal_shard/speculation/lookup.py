@@ -6,6 +6,8 @@ from trifocal_shard.speculation.draft import Source
 
 Place = TypeVar("Place")
 
+SURE_PRIOR = 0.5  # above it, a lookup has found its place, and below it, it gropes
+
 
 class Candidate(NamedTuple):
     """A token that may come next."""
