@@ -159,7 +159,8 @@ def _ask(http: httpx.Client, body: Json) -> Timed:
     with http.stream("POST", CHAT_ROUTE, json=body | {"stream": True}) as response:
         response.raise_for_status()
         for piece in response.iter_raw():
-            pieces.append((time.perf_counter(), piece))
+            if not piece.startswith(b":"):  # a keep-alive
+                pieces.append((time.perf_counter(), piece))
     *events, _done = b"".join(piece for _, piece in pieces).strip().split(b"\n\n")
     deltas = [json.loads(event.removeprefix(b"data: "))["choices"][0]["delta"] for event in events]
     (first, _), (last, _) = pieces[0], pieces[-1]

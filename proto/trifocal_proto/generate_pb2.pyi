@@ -644,7 +644,7 @@ class NewRequest(_message.Message):
     GRAMMAR_ID_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     DRAFT_SOURCES_FIELD_NUMBER: _builtins.int
-    HAS_SLOW_GRAMMAR_FIELD_NUMBER: _builtins.int
+    MAX_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     order_key: _builtins.int
     """The lower key comes first: it gets pages before the other, and is preempted after it. A request keeps its key for
@@ -665,8 +665,8 @@ class NewRequest(_message.Message):
     """0 for none"""
     cache_salt: _builtins.bytes
     """a digest, or empty. Only requests with the same salt share pages."""
-    has_slow_grammar: _builtins.bool
-    """so it takes no drafts, each token of which needs a mask"""
+    max_draft_tokens: _builtins.int
+    """under a grammar, where each drafted token needs a mask"""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]: ...
     @_builtins.property
@@ -703,14 +703,19 @@ class NewRequest(_message.Message):
         grammar_id: _builtins.int = ...,
         cache_salt: _builtins.bytes = ...,
         draft_sources: Global___DraftSources | None = ...,
-        has_slow_grammar: _builtins.bool = ...,
+        max_draft_tokens: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "draft_sources", b"draft_sources", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_draft_tokens", b"_max_draft_tokens", "_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "draft_sources", b"draft_sources", "max_draft_tokens", b"max_draft_tokens", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "cache_salt", b"cache_salt", "caller", b"caller", "choices", b"choices", "draft_sources", b"draft_sources", "grammar_id", b"grammar_id", "has_slow_grammar", b"has_slow_grammar", "id", b"id", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "order_key", b"order_key", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_draft_tokens", b"_max_draft_tokens", "_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "cache_salt", b"cache_salt", "caller", b"caller", "choices", b"choices", "draft_sources", b"draft_sources", "grammar_id", b"grammar_id", "id", b"id", "images", b"images", "max_draft_tokens", b"max_draft_tokens", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "order_key", b"order_key", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_draft_tokens: _TypeAlias = _typing.Literal["max_draft_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_draft_tokens: _TypeAlias = _typing.Literal["_max_draft_tokens", b"_max_draft_tokens"]  # noqa: Y015
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_draft_tokens) -> _WhichOneofReturnType__max_draft_tokens | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
 
 Global___NewRequest: _TypeAlias = NewRequest  # noqa: Y015
@@ -1073,11 +1078,14 @@ class StepReply(_message.Message):
         REQUEST_ID_FIELD_NUMBER: _builtins.int
         MESSAGE_FIELD_NUMBER: _builtins.int
         GRAMMAR_GAVE_UP_FIELD_NUMBER: _builtins.int
+        AFTER_DRAFTS_FIELD_NUMBER: _builtins.int
         IS_REQUESTS_FAULT_FIELD_NUMBER: _builtins.int
         request_id: _builtins.int
         message: _builtins.str
         grammar_gave_up: _builtins.bool
         """which any request under the same grammar id may have caused"""
+        after_drafts: _builtins.bool
+        """the request's own drafts may have caused that"""
         is_requests_fault: _builtins.bool
         """its own settings rule out every token"""
         def __init__(
@@ -1086,11 +1094,12 @@ class StepReply(_message.Message):
             request_id: _builtins.int = ...,
             message: _builtins.str = ...,
             grammar_gave_up: _builtins.bool = ...,
+            after_drafts: _builtins.bool = ...,
             is_requests_fault: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar_gave_up", b"grammar_gave_up", "is_requests_fault", b"is_requests_fault", "message", b"message", "request_id", b"request_id"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["after_drafts", b"after_drafts", "grammar_gave_up", b"grammar_gave_up", "is_requests_fault", b"is_requests_fault", "message", b"message", "request_id", b"request_id"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

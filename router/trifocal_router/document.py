@@ -12,6 +12,7 @@ class SpooledFile:
     """Bytes in a temporary file that has no name, and so is gone with this object or with the process."""
 
     def __init__(self, content: bytes) -> None:
+        self.size = len(content)
         self.file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self.file.close)
         self.file.write(content)
@@ -46,6 +47,13 @@ Document = Pdf | Tiff
 def has_pages(document: Document | None) -> bool:
     """Return whether a file is spoken of by its pages. A TIFF that has only one is a picture like any other."""
     return isinstance(document, Pdf) or (document is not None and document.page_count > 1)
+
+
+def held_bytes(document: Document) -> int:
+    """Return what an open document takes of memory or of temporary files."""
+    if isinstance(document.content, SpooledFile):
+        return document.content.size
+    return len(document.content) if isinstance(document.content, bytes) else 0
 
 
 class Page(NamedTuple):

@@ -171,7 +171,8 @@ class Generation:
         self.on_end()
         self.on_end = lambda: None  # drop the cycle through the engine, so that the pixels are freed at once
         if self.grammar_lease:
-            self.grammar_lease.count_tokens(self.generated_tokens + self.beam_length * self.params.rows)
+            unreported_tokens = self.drafts.rejected + self.beam_length * self.params.rows
+            self.grammar_lease.count_tokens(self.generated_tokens + unreported_tokens)
         self.until_started.close()
         self.until_ended.close()
 

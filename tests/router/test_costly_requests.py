@@ -231,6 +231,19 @@ async def test_an_answer_that_breaks_a_grammars_lexer_costs_its_other_users_noth
     await assert_nothing_is_held(engine)
 
 
+async def test_a_draft_that_breaks_a_grammars_lexer_costs_its_request_nothing(engine):
+    """The answer is all zeros, and the prediction leads from them into the branch that passes the lexer's limit."""
+    answer_format = Format(regex="0{8}(0{40}|1" + r"(\w?){90}" * 90 + ")")
+    (zero,) = engine.prompts.tokenizer.encode("0")
+    settings = {"format": answer_format, "logit_bias": {zero: 100}}
+    with patch.object(GrammarTrials, "run", return_value=TrialResult(0.1, 0, 1)):
+        generation = await finished(
+            engine, greedy(chat("Hi"), 60, prediction="0" * 8 + "1" + "abcdefgh" * 9, **settings)
+        )
+    assert generation.drafts.broke_grammar and generation.choices[0].text == "0" * 48
+    await assert_nothing_is_held(engine)
+
+
 async def test_a_grammar_that_has_served_many_tokens_is_compiled_afresh_and_not_tried_again(engine):
     request = greedy(chat("Hi"), 50, format=Format(regex="[0-9]{30}x"))
     grammars = [(await finished(engine, request)).grammar]

@@ -138,13 +138,13 @@ def test_a_wrong_prediction_is_soon_left_alone_and_taken_up_again_where_it_becom
     assert kept > 120
 
 
-def test_in_a_crowd_a_row_that_has_rested_finds_the_place_where_its_prediction_becomes_right():
+def test_in_a_crowd_a_row_that_has_slept_finds_the_place_where_its_prediction_becomes_right():
     (expected,) = alone([text(0, 10)], params(300))
     simulation = Simulation(drafter=Drafter(32, AS_ON_A_CPU, SHARD_TOKENIZER))
     generation = simulation.submit([text(0, 10)], params(300, prediction=spelled(ids_of(expected))[100:]))
     others = [simulation.submit([text(seed, 10)], params(300)) for seed in range(1, 5)]
     simulation.run(until=lambda: others[0].generated_tokens > 60)
-    assert any(row.guesser.may_rest(len(row.generated)) for row in simulation.shard.running.rows.values())
+    assert any(row.guesser.may_sleep(len(row.generated)) for row in simulation.shard.running.rows.values())
     simulation.run()
     assert answer(generation) == [expected] and generation.drafts.accepted_predicted > 60
 
@@ -182,6 +182,15 @@ def test_the_rows_of_a_large_batch_are_not_even_followed():
     simulation.submit([text(1, 1)], params(50))
     simulation.run(until=lambda: len(simulation.steps) > 10)
     assert {row.guesser for row in simulation.shard.running.rows.values()} == {None}
+
+
+def test_one_rows_right_prediction_does_not_stop_the_overlap_for_many_others():
+    (expected,) = alone([text(0, 10)], params(100))
+    simulation = Simulation(overlap_scheduling=True, drafter=Drafter(32, AS_ON_A_GPU, SHARD_TOKENIZER))
+    simulation.submit([text(0, 10)], params(100, prediction=spelled(ids_of(expected))))
+    simulation.submit([text(1, 10)], params(100, n=15))
+    simulation.run()
+    assert simulation.runner.steps_ahead > 0.8 * simulation.runner.steps
 
 
 def test_steps_overlap_while_there_is_nothing_to_draft_and_stop_overlapping_for_good_drafts():

@@ -1,5 +1,7 @@
 """What a row guesses, with a real vocabulary."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,8 +13,8 @@ from trifocal_proto import generate_pb2 as pb
 from trifocal_router.intake.draft_sources import with_draft_sources
 from trifocal_router.intake.pieces import Prompt
 from trifocal_router.text.tokenizer import Tokenizer
-from trifocal_shard.speculation.guesser import Guesser
-from trifocal_shard.speculation.text_lookup import Spelling
+from trifocal_shard.speculation import guesser
+from trifocal_shard.speculation.text_lookup import ByteTokenizer
 from trifocal_shard.state.group import RowGroup
 
 TEXT = (
@@ -25,20 +27,20 @@ TEXT = (
 def guess(smolvlm_as_published):
     """Returns a function that gives the text and the sources of the next guesses after an answer's beginning."""
     tokenizer = Tokenizer(Checkpoint(smolvlm_as_published))
-    spelling = Spelling(LLTokenizer(tokenizer.as_json(), slices=[]))
+    byte_tokenizer = ByteTokenizer(LLTokenizer(tokenizer.as_json(), slices=[]))
 
     def guess(answer, count=3, prompt="Hello", prediction=None, page=None, at_once=False):
         ids = np.array(tokenizer.encode(prompt), np.int32)
         positions = np.zeros((3, len(ids)), np.int32)
         sources = with_draft_sources(Prompt(ids, positions, [], text_layers=[page or ""]), prediction).draft_sources
         request = pb.NewRequest(prompt=ids.tobytes(), position_ids=positions.tobytes(), draft_sources=sources)
-        guesser = Guesser(RowGroup(request), spelling)
+        follower = guesser.Guesser(RowGroup(request), byte_tokenizer)
         generated = tokenizer.encode(answer)
         for length in range(len(generated) if at_once else 0, len(generated) + 1):
-            guesser.follow(generated[:length])
+            follower.follow(generated[:length])
 
         draft_ids, sources = [], set()
-        guesses = guesser.guesses(draft_ids)
+        guesses = follower.guesses(draft_ids)
         while len(draft_ids) < count and (next_guess := next(guesses)):
             draft_ids.append(next_guess.token_id)
             sources.add(pb.DraftSource.Name(next_guess.source).removeprefix("DRAFT_SOURCE_").lower())
@@ -101,6 +103,24 @@ def test_a_form_is_followed_across_the_values_that_differ(guess):
 
 def test_a_draft_goes_round_a_loop_more_than_once(guess):
     assert guess("one two three" + " one two three" * 5, count=9)[0] == " one two three" * 3
+
+
+def test_a_long_text_is_seldom_searched_whole_and_a_distant_place_is_still_found(guess):
+    long_text = "a" * 200_000 + TEXT
+    scanned = []
+
+    class Text(bytes):
+        def find(self, part, start, stop):
+            scanned.append(min(stop, len(self)) - start)
+            return super().find(part, start, stop)
+
+    def with_counted_text(text, *more, usual=guesser.TextLookup):
+        return usual(Text(text), *more)
+
+    with patch.object(guesser, "TextLookup", with_counted_text):
+        guess(" one two three" * 100, count=32, prediction=long_text)
+    assert 200_000 < sum(scanned) < 332 * 20_000
+    assert guess(TEXT[: TEXT.index(" and nobody")], prediction=long_text)[0] == " and nobody else"
 
 
 @given(st.text(), st.text(), st.text(max_size=8))

@@ -19,6 +19,7 @@ from tests.support.servers import COMMAND
 from trifocal.cli.batch_job import command as batch_command
 from trifocal.cli.batch_job.command import run_job
 from trifocal.cli.batch_job.lines import Lines
+from trifocal.cli.batch_job.page_queue import PageQueue
 from trifocal.cli.main import build_parser
 from trifocal_router.intake.documents import opener
 from trifocal_router.intake.documents.pdf_worker import PdfWorker
@@ -134,7 +135,7 @@ def test_the_forms_of_a_line(run, tmp_path, host):
         {"id": "messages", "messages": [{"role": "user", "content": [file_part(tiff, pages="1-2"), question]}]},
         {"id": "beyond", "file": "a.tif", "pages": 4},
         {"id": "which", "images": ["a.tif", "a.tif"], "pages": 1},
-        {"id": "which url", "images": ["b.png", f"{host.url}/a.tif"], "pages": 1},
+        {"id": "which url", "images": ["b.png", f"{host.url}/download"], "pages": 1},
         {"id": "unsound", "file": "a.tif", "pages": "1-2", "top_p": 7},
     )
     lines = run(source)
@@ -148,7 +149,7 @@ def test_the_forms_of_a_line(run, tmp_path, host):
     assert lines["file#page=3"]["logprob"] != lines["notes"]["logprob"]
     assert lines["inline#page=2"]["completion_tokens"] == 1
     assert [len(lines[id_]["image_sizes"]) for id_ in ("several", "messages")] == [4, 2]
-    assert host.requested == {"/download": 1, "/b.png": 1}
+    assert host.requested == {"/download": 2, "/b.png": 1}  # once for each line
 
     with patch.object(batch_command, "BackgroundEngine", side_effect=AssertionError("nothing is left to do")):
         assert run(source) == lines
@@ -220,6 +221,22 @@ def test_a_fetched_document_is_let_go_once_its_pages_are_answered(run, tmp_path,
     finally:
         gc.enable()
     assert len(counts) == 10 and max(counts) <= 2
+
+
+def test_fetched_documents_that_find_no_room_are_fetched_again_in_their_turn(run, tmp_path, host):
+    (tmp_path / "a.tif").write_bytes(tiff_of(PICTURES[:2]) + bytes(400_000))
+    held = []
+
+    def add(queue, *arguments, usual=PageQueue.add):
+        usual(queue, *arguments)
+        held.append(queue._fetched_bytes())
+
+    source = write_lines(tmp_path / "in", *[{"file": f"{host.url}/a.tif"}] * 12)
+    with patch.object(PageQueue, "add", add):
+        lines = run(source, intake_memory_mb=1)
+    assert lines.keys() == {f"{number}#page={page}" for number in range(1, 13) for page in (1, 2)}
+    assert all("text" in line for line in lines.values())
+    assert len(held) == 12 and max(held) < 1.5 * (1 << 20)
 
 
 def test_a_killed_run_resumes_inside_a_document(qwen, tmp_path):

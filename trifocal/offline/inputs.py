@@ -133,7 +133,7 @@ def _without_media(part: Any, items: list[MediaItem]) -> Any:
 
 
 def _without_file(part: Mapping[str, Any], items: list[MediaItem]) -> Any:
-    """Do the same for OpenAI's `file` part. Its `file`, or the `file_data` in that, may be a path or bytes."""
+    """Move the source of OpenAI's `file` part to `items`. Its `file`, or the `file_data` in that, may be a path."""
     given = part.get("file")
     fields = given if isinstance(given, Mapping) else {"file_data": given}
     data = fields.get("file_data")

@@ -11,7 +11,7 @@ from trifocal_router.request import FileSource, ImageItem, InputPrompt, MediaIte
 
 
 class SharedDocuments:
-    """Without it, a prompt for each page would fetch, copy and hash the whole file each time."""
+    """Keeps a prompt's documents open for the next, so that a prompt for each page does not read the file anew."""
 
     def __init__(self, open_document: Callable[[FileSource], Document | None]) -> None:
         self._open_document = open_document

@@ -35,7 +35,7 @@ _CACHE_LINE = 64
 _PREFETCH_NEAR = 1024  # bytes ahead of the weight being read, for few rows
 _PREFETCH_FAR = 4096  # and for many
 _DEEPEST_PREFETCHED = 1024  # of a panel, if two whole ones are to wait in the second-level cache
-_FULL_PACE = 256
+_FULL_PACE = 256  # at which a tile prefetches as much of each run as it reads of its panel
 _FEW_ROWS = (ROWS - 1) // 2  # so few leave registers for a second panel
 
 
@@ -49,7 +49,7 @@ class _TileOperands(NamedTuple):
     panel: Pointer
     depth: int
     accumulate: bool
-    # What to prefetch. A tile of one panel moves through two runs of memory, at its own speed times `pace`.
+    # Two runs of memory to prefetch.
     ahead: Pointer
     also_ahead: Pointer
     pace: int  # in parts of _FULL_PACE
@@ -124,12 +124,8 @@ def _emit_tile(builder: Any, dtype: Any, rows: int, panels: int, operands: _Tile
                 builder.store(add_products(builder, value, column, builder.load(total)), total)
 
     def prefetch(k: Any) -> None:
-        if panels > 1:
-            runs = in_each_panel(ahead, k)
-        else:
-            moved = builder.udiv(builder.mul(builder.mul(k, I64(width)), pace), I64(_FULL_PACE))
-            runs = [builder.gep(ahead, [moved]), builder.gep(also_ahead, [moved])]
-        for run in runs:
+        moved = builder.udiv(builder.mul(builder.mul(k, I64(width)), pace), I64(_FULL_PACE))
+        for run in builder.gep(ahead, [moved]), builder.gep(also_ahead, [moved]):
             for offset in range(0, _UNROLL * width * panels // 2, _CACHE_LINE * 8 // dtype.bitwidth):
                 emit_prefetch(builder, builder.gep(run, [I64(offset)]), level=1 if panels > 1 else 2)
 
@@ -184,7 +180,7 @@ def multiply_two(rows: int, out: Pointer, x: Pointer, panels: Pointer, depth: in
             depth=depth,
             accumulate=False,
             ahead=bytes_after(panels, _PREFETCH_NEAR),
-            also_ahead=panels,
+            also_ahead=bytes_after(at(panels, apart), _PREFETCH_NEAR),
             pace=_FULL_PACE,
             apart=apart,
         )
@@ -244,7 +240,10 @@ def multiply(
     while rows > 0:
         count = _rows_of_tile(rows, tiles)
         also = at(ahead, _UNROLL // 2 * _width(panel))  # so that the two runs take turns through one
-        _tile(count, _TileOperands(out, out_stride, x, x_stride, panel, depth, accumulate, ahead, also, _FULL_PACE, 0))
+        operands = _TileOperands(
+            out, out_stride, x, x_stride, panel, depth, accumulate, ahead, also, _FULL_PACE, apart=0
+        )
+        _tile(count, operands)
         out = at(out, count * out_stride)
         x = at(x, count * x_stride)
         rows -= count

@@ -69,7 +69,8 @@ class Decoder:
         self.flops_per_logit_row = 2 * config.hidden_size * config.vocab_size // self.ranks.count
         self.flops_per_key = sum(layer.mixer.flops_per_key for layer in self.layers)  # for each key that a token sees
         self.cache_bytes_per_token = itemsize * sum(layer.mixer.cache_values_per_token for layer in self.layers)
-        self.weight_bytes = (layer_weights + self.head.weight_count) * (1 if config.int8 else itemsize)
+        self.bytes_read_per_step = (layer_weights + self.head.weight_count) * (1 if config.int8 else itemsize)
+        self.weight_bytes = self.bytes_read_per_step
         if not is_tied:
             self.weight_bytes += self.embeddings.weight_count * itemsize
 

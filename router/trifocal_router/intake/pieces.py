@@ -33,9 +33,8 @@ class Prompt:
     cache_salt: bytes = b""
     # By kind, and in the request's order: the size at which the model sees each, or None if truncation dropped it.
     media_sizes: dict[str, list[Size | None]] = field(default_factory=dict)
-    text_layers: Sequence[
-        str
-    ] = ()  # of the documents' pages among its images, in order, until they are `draft_sources`
+    # Of the documents' pages among its images, in order, until they become `draft_sources`.
+    text_layers: Sequence[str] = ()
     draft_sources: pb.DraftSources = field(default_factory=pb.DraftSources)
 
     def __len__(self) -> int:

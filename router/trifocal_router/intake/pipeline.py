@@ -80,7 +80,9 @@ class Intake:
         self.prepared = Budget(capacity)  # pixels and tokens, until the prompt is computed
         video_bytes = options.video_bytes(shard_info().device)
         self.videos = VideoDecoder(prompts.processor, prompts.media.cache, video_bytes, workers.media_workers)
-        self.pdfs = PdfWorker(prompts.processor, options.pdf_memory_mb << 20, workers.media_workers)
+        self.pdfs = PdfWorker(
+            prompts.processor, options.pdf_memory_mb << 20, workers.media_workers, extracts_text=options.speculate > 0
+        )
         self._opener = DocumentOpener(self.pdfs, workers)
         self._pages = PageStage(self._opener, prompts.processor, workers, options.max_images)
         self._prompts = prompts

@@ -6,6 +6,8 @@ from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
 from trifocal_telemetry.tracing import traceparent_of
 
+_DRAFT_MASK_SECONDS = 0.004  # for all the tokens of one draft
+
 
 def new_request(generation: Generation, request_id: int) -> pb.NewRequest:
     """Return the request with what it has generated so far. Its pixels go apart from it."""
@@ -26,7 +28,7 @@ def new_request(generation: Generation, request_id: int) -> pb.NewRequest:
         cache_salt=prompt.cache_salt,
         draft_sources=prompt.draft_sources,
         grammar_id=generation.grammar.id if generation.grammar else 0,
-        has_slow_grammar=bool(generation.grammar and generation.grammar.row_weight > 1),
+        max_draft_tokens=_max_draft_tokens(generation),
         traceparent=traceparent_of(generation.timeline.span),
     )
     for choice in generation.open_choices():
@@ -35,3 +37,13 @@ def new_request(generation: Generation, request_id: int) -> pb.NewRequest:
         token_indexes = (start + np.flatnonzero(image.embedded)).astype(np.int32)
         message.images.add(digest=image.digest, shape=image.pixels.shape, token_indexes=token_indexes.tobytes())
     return message
+
+
+def _max_draft_tokens(generation: Generation) -> int | None:
+    """Return the longest draft that a request's grammar allows, or None if it has none."""
+    grammar = generation.grammar
+    if grammar is None:
+        return None
+    if generation.drafts.broke_grammar:
+        return 0
+    return int(_DRAFT_MASK_SECONDS / max(grammar.mask_seconds, 1e-6))

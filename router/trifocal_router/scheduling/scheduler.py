@@ -179,7 +179,8 @@ class Scheduler:
             generation.end(InvalidRequestError(failure.message))
         elif not (failure.grammar_gave_up and generation.grammar_lease):
             generation.end(GenerationError(failure.message))
-        elif generation.grammar_lease.replace_failed_copy():
+        elif generation.grammar_lease.replace_failed_copy(failure.after_drafts):
+            generation.drafts.broke_grammar |= failure.after_drafts
             self._requeue(failure.request_id, "grammar failure")
         else:
             generation.end(InvalidRequestError(failure.message))

@@ -84,11 +84,11 @@ class GrammarLease:
         """Note how much the request has generated, and so may have added to the lexer."""
         self._entry.tokens += tokens
 
-    def replace_failed_copy(self) -> bool:
-        """Move to a fresh copy. Return False instead if no other request has used the one that failed."""
+    def replace_failed_copy(self, after_drafts: bool = False) -> bool:
+        """Move to a fresh copy. Return False instead if only this request's answer has used the one that failed."""
         failed = self._entry
         self._cache._withdraw(failed)
-        if failed.leases == 1:
+        if failed.leases == 1 and not after_drafts:
             return False
         if self._has_moved:
             self._join(self._cache._copy(failed, self._ticket))

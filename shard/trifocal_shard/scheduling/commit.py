@@ -123,6 +123,7 @@ class StepCommit:
 
     def _fail(self, rows: list[Row], failure: pb.StepReply.Failure) -> None:
         failure.request_id = rows[0].group.id
+        failure.after_drafts = rows[0].group.has_drafted_in_grammar
         self._reply.failures.append(failure)
         self._failed.add(rows[0].group)
         for row in rows:

@@ -26,12 +26,12 @@ class StepCost(NamedTuple):
     def of(cls, decoder: Decoder) -> "StepCost":
         token = decoder.flops_per_token + decoder.flops_per_logit_row
         if decoder.kernels.device.type == "cpu":
-            weights = _CPU_FLOPS_PER_BYTE * decoder.weight_bytes
+            weights = _CPU_FLOPS_PER_BYTE * decoder.bytes_read_per_step
             reading_a_key = _CPU_FLOPS_PER_BYTE * decoder.cache_bytes_per_token
             return cls(weights, token, decoder.flops_per_key, reading_a_key, _CPU_STEP_DRAFTS)
         # In a CUDA graph each token is a row of its own, and reads all its keys.
         reading_a_key = _GPU_FLOPS_PER_BYTE * decoder.cache_bytes_per_token
-        return cls(_GPU_FLOPS_PER_BYTE * decoder.weight_bytes, token, reading_a_key, 0, GPU_STEP_DRAFTS)
+        return cls(_GPU_FLOPS_PER_BYTE * decoder.bytes_read_per_step, token, reading_a_key, 0, GPU_STEP_DRAFTS)
 
     def of_token(self, keys: int) -> float:
         return self.token + self.key_of_token * keys

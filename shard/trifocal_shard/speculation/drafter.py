@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from statistics import geometric_mean
 
 from llguidance import LLTokenizer
 
@@ -9,13 +10,14 @@ from trifocal_shard.speculation.cost import MAX_DRAFTING_ROWS, StepCost
 from trifocal_shard.speculation.draft import Draft
 from trifocal_shard.speculation.guesser import Guesser
 from trifocal_shard.speculation.row_draft import RowDraft
-from trifocal_shard.speculation.text_lookup import Spelling
+from trifocal_shard.speculation.text_lookup import ByteTokenizer
 from trifocal_shard.state.row import Row
 
 _CHANCE_BESIDE_PROMPTS = 0.7  # that a guess needs in a step with prompt work
 _CROWDED_GAIN = 0.3  # where a guess needs more, a row that has nothing to draft from is seldom looked at
 _HOPELESS_GAIN = 0.95  # which hardly any guess has
 _GAIN_FOR_A_WAIT = 0.25  # the device stands still while the host commits a step and drafts the next
+_MOST_EXPECTED_TOKENS = 3  # that one row's drafts count for in that gain
 _SAMPLED_ROWS = 8  # that are followed to judge this, so that the host's time does not grow with the batch
 
 
@@ -30,7 +32,7 @@ class Drafter:
     def __init__(self, max_tokens: int, cost: StepCost, tokenizer: LLTokenizer | None) -> None:
         self._max_tokens = max_tokens
         self._cost = cost
-        self._spelling = Spelling(tokenizer) if tokenizer else None
+        self._tokenizer = ByteTokenizer(tokenizer) if tokenizer else None
 
     def drafts(self, rows: list[Row], has_prompt_work: bool) -> dict[int, Draft]:
         """Return drafts for some of a step's rows, by their indexes. No row may have a token pending."""
@@ -43,7 +45,7 @@ class Drafter:
         growing = {
             index: RowDraft(row, self._guesser_of(row), self._max_tokens)
             for index, row in enumerate(rows)
-            if row.group.may_draft and not (is_crowded and _may_rest(row))
+            if row.group.may_draft and not (is_crowded and _may_sleep(row))
         }
         by_gain = [(-each.gain, index) for index, each in growing.items()]
         heapq.heapify(by_gain)
@@ -63,15 +65,20 @@ class Drafter:
         if not self._has_room(rows):
             return False
         sample = rows[:: math.ceil(len(rows) / _SAMPLED_ROWS)]
-        kept = sum(self._expected_kept(row) for row in sample if row.group.may_draft) / len(sample)
+        # One row's long drafts count for little in a geometric mean, and so do not make all the others wait.
+        kept = geometric_mean([1 + self._expected_kept(row) for row in sample]) - 1
         rows_cost = self._cost_of(rows)
         return kept > _GAIN_FOR_A_WAIT + kept * rows_cost / (self._cost.weights + rows_cost)
 
     def _expected_kept(self, row: Row) -> float:
         """Return roughly how many drafted tokens a row would keep."""
+        if not row.group.may_draft:
+            return 0
         success = self._guesser_of(row).success
+        in_a_row = success / max(1 - success, 0.01)  # right guesses, on average
         forced = len(row.matcher.compute_ff_tokens()) - 1 if row.matcher else 0  # the first may be pending
-        return min(max(success**2 / (1.01 - success), forced), self._max_tokens)
+        # Where successes are few, some are luck, and would not have been drafted.
+        return min(max(success * in_a_row, forced), self._max_tokens, _MOST_EXPECTED_TOKENS)
 
     def _has_room(self, rows: list[Row]) -> bool:
         if not 0 < len(rows) <= MAX_DRAFTING_ROWS:
@@ -83,13 +90,13 @@ class Drafter:
 
     def _guesser_of(self, row: Row) -> Guesser:
         if row.guesser is None:
-            row.guesser = Guesser(row.group, self._spelling)
+            row.guesser = Guesser(row.group, self._tokenizer)
         row.guesser.follow(row.generated)
         return row.guesser
 
 
-def _may_rest(row: Row) -> bool:
-    return row.guesser is not None and row.matcher is None and row.guesser.may_rest(len(row.generated))
+def _may_sleep(row: Row) -> bool:
+    return row.guesser is not None and row.matcher is None and row.guesser.may_sleep(len(row.generated))
 
 
 def _mean_keys(rows: list[Row]) -> int:

@@ -41,5 +41,5 @@ class HitRates:
 
 def _keys(candidate: Candidate, previous_id: int) -> tuple[tuple, ...]:
     token_id, source, rule, prior = candidate
-    kind = source, rule, prior > SURE_PRIOR  # its groping must not count against a lookup that has found its place
+    kind = source, rule, prior > SURE_PRIOR  # a lost lookup's misses do not count once it has found its place
     return (kind, "prior", prior), (kind, "of", token_id), (kind, "after", previous_id)

@@ -1,12 +1,13 @@
 """What every lookup offers: it follows an answer through something that the answer may repeat."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from trifocal_shard.speculation.draft import Source
 
 Place = TypeVar("Place")
 
-SURE_PRIOR = 0.5  # above it, a lookup has found its place, and below it, it gropes
+SURE_PRIOR = 0.5  # a candidate's prior is above this once its lookup has found its place
 
 
 class Candidate(NamedTuple):
@@ -20,6 +21,9 @@ class Candidate(NamedTuple):
 
 class Lookup(Protocol[Place]):
     """A place says where the answer is. It is never changed, so a draft can run ahead of the answer at no cost."""
+
+    def extend(self, token_ids: Sequence[int]) -> None:
+        """Note tokens that the row has kept."""
 
     def candidates(self, place: Place) -> list[Candidate]: ...
 

@@ -1,6 +1,6 @@
 """Looks the newest tokens up in the prompt and the answer so far: prompt lookup, or n-gram speculation."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from trifocal_proto import generate_pb2 as pb
@@ -34,7 +34,7 @@ class TokenLookup:
         self._tokens = _as_string(prompt_ids[-_WINDOW:])
         self._prompt_length = len(self._tokens)
 
-    def extend(self, token_ids: Iterable[int]) -> None:
+    def extend(self, token_ids: Sequence[int]) -> None:
         """Add tokens of the answer to those that are searched."""
         self._tokens += _as_string(token_ids)
 
@@ -83,5 +83,5 @@ class TokenLookup:
         return pb.DRAFT_SOURCE_PROMPT if index < self._prompt_length else pb.DRAFT_SOURCE_ANSWER
 
 
-def _as_string(token_ids: Iterable[int]) -> str:
+def _as_string(token_ids: Sequence[int]) -> str:
     return "".join(map(chr, token_ids))

@@ -84,7 +84,11 @@ class RowGroup:
         self.length_penalty = message.beam_search.length_penalty
         self.finished_beams: list[FinishedBeam] = []  # best first
 
-        self.may_draft = not (self.beam_width or message.has_slow_grammar)
+        self.max_draft_tokens = (
+            message.max_draft_tokens if message.HasField("max_draft_tokens") else self.max_new_tokens
+        )
+        self.may_draft = self.max_draft_tokens > 0 and not self.beam_width
+        self.has_drafted_in_grammar = False  # and so grown its lexer by more than the answer has
         self.draft_texts = {
             pb.DRAFT_SOURCE_PREDICTION: message.draft_sources.prediction,
             pb.DRAFT_SOURCE_TEXT_LAYER: message.draft_sources.text_layer,

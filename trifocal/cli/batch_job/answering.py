@@ -1,6 +1,5 @@
 """Runs a job's entries through the engine, and its documents page by page."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing
@@ -10,15 +9,16 @@ from typing import Any, NamedTuple
 from trifocal.cli.batch_job.entries import Entry
 from trifocal.cli.batch_job.lines import Line, Lines
 from trifocal.cli.batch_job.output import Record, answer_record, error_record
+from trifocal.cli.batch_job.page_queue import PageQueue
 from trifocal.offline.background import BackgroundEngine
 from trifocal_router.api.openai.reply import ChatReply
 from trifocal_router.api.openai.request import ChatBody
-from trifocal_router.document import Document
+from trifocal_router.document import Document, held_bytes
 from trifocal_router.errors import GenerationError, InvalidRequestError, OriginError
 from trifocal_router.generation import Generation
 from trifocal_router.intake.documents.opener import DocumentFoundError
 from trifocal_router.pages import PageChoice
-from trifocal_router.request import ImageItem, Request
+from trifocal_router.request import ImageItem, Request, is_url
 from trifocal_router.structured.constraint import tools_of
 from trifocal_router.structured.tools import Tools
 
@@ -33,24 +33,10 @@ class _Asked(NamedTuple):
 _Labelled = tuple[_Asked, Request]
 
 
-class _PageQueue:
-    """The requests for the pages of open documents, each made when there is room for it."""
-
-    def __init__(self) -> None:
-        self.documents: deque[Iterator[_Labelled]] = deque()
-
-    def __iter__(self) -> Iterator[_Labelled]:
-        while self.documents:
-            if request := next(self.documents[0], None):
-                yield request
-            else:
-                self.documents.popleft()
-
-
 class Answering:
     """Asks for each entry as if it were a picture. If intake finds a document, its pages come before other entries.
 
-    So a document is known by its content, and is fetched, opened and hashed once.
+    So a document is known by its content, and is fetched, opened and hashed once while there is room.
     """
 
     def __init__(
@@ -60,7 +46,7 @@ class Answering:
         self._lines = lines
         self._defaults = defaults
         self._page_defaults = page_defaults
-        self._pages = _PageQueue()
+        self._pages = PageQueue[_Labelled](engine.engine.options.intake_bytes(engine.engine.info.device))
         self._invalid: list[Record] = []
 
     def records(self, entries: Iterable[Entry]) -> Iterator[Record]:
@@ -68,6 +54,10 @@ class Answering:
         with closing(self._engine.as_completed(self._requests(entries), self._pages)) as completed:
             for asked, future in completed:
                 yield from self._records_of(asked, future)
+                if asked.page:
+                    self._pages.note_page_done(asked.entry.id)
+                else:
+                    self._pages.note_entry_done(asked.entry.id)
         yield from self._invalid
 
     def _requests(self, entries: Iterable[Entry]) -> Iterator[_Labelled]:
@@ -76,11 +66,15 @@ class Answering:
             if not missing:
                 continue
             try:
-                asked, request = self._ask(entry, self._defaults)
+                labelled = self._ask_as_picture(entry)
             except InvalidRequestError as error:
                 self._invalid += [error_record(line, error) for line in missing]
             else:
-                yield asked, replace(request, refuses_documents=entry.lone_item is not None)
+                yield labelled
+
+    def _ask_as_picture(self, entry: Entry) -> _Labelled:
+        asked, request = self._ask(entry, self._defaults)
+        return asked, replace(request, refuses_documents=entry.lone_item is not None or "pages" in entry.fields)
 
     def _ask(self, entry: Entry, defaults: dict[str, Any]) -> _Labelled:
         body = entry.to_body(defaults)
@@ -108,6 +102,14 @@ class Answering:
         )
 
     def _queue_pages(self, entry: Entry, document: Document) -> None:
+        if entry.lone_item is None:
+            raise InvalidRequestError(
+                "`pages` is for a line with one `file` or `image`; in `messages`, each part can have its own"
+            )
+        fetched_bytes = held_bytes(document) if is_url(entry.lone_item.source) else 0
+        if not self._pages.has_room(entry.id, fetched_bytes):
+            self._pages.postpone(entry.id, self._ask_as_picture(entry))
+            return
         self._lines.set_pages(entry.id, entry.page_numbers(document.page_count), document.page_count)
         asked, request = self._ask(entry, self._page_defaults)
         (item,) = request.prompt.media
@@ -116,4 +118,5 @@ class Answering:
             page = ImageItem(document, item.limits, PageChoice.read(line.page))
             return asked._replace(page=line), replace(request, prompt=replace(request.prompt, media=[page]))
 
-        self._pages.documents.append(map(page_request, self._lines.missing(entry.id)))
+        missing = self._lines.missing(entry.id)
+        self._pages.add(entry.id, map(page_request, missing), len(missing), fetched_bytes)

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TextIO
-from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
@@ -21,7 +20,7 @@ from trifocal_router.intake.documents.formats import Format, format_of
 from trifocal_router.intake.documents.opener import chosen_pages
 from trifocal_router.intake.media.clock import Subject
 from trifocal_router.pages import ALL_PAGES, PageChoice
-from trifocal_router.request import FileSource, ImageItem, MediaItem, Request, is_url, map_sources
+from trifocal_router.request import FileSource, ImageItem, MediaItem, Request, map_sources
 
 EntryId = str | int
 
@@ -78,12 +77,7 @@ class Entry:
 
     def to_request(self, body: ChatBody, generation_config: Mapping[str, Any]) -> Request:
         request = body.to_request(generation_config)
-        prompt = map_sources(request.prompt, self._resolve_path)
-        if "pages" in self.fields and not self.lone_item and any(map(_may_have_pages, prompt.media)):
-            raise InvalidRequestError(
-                "`pages` is for a line with one `file` or `image`; in `messages`, each part can have its own"
-            )
-        return replace(request, prompt=prompt)
+        return replace(request, prompt=map_sources(request.prompt, self._resolve_path))
 
     def _images(self) -> list[Any]:
         """Return the files that the shorthand gives."""
@@ -122,16 +116,6 @@ def local_format(item: MediaItem) -> Format | None:
     if not isinstance(source, FileSource) or (isinstance(source, Path) and not os.path.isfile(source)):
         return None
     return format_of(source)
-
-
-def url_ends_in(item: MediaItem, *suffixes: str) -> bool:
-    with suppress(ValueError):
-        return is_url(item.source) and urlsplit(item.source).path.lower().endswith(suffixes)
-    return False
-
-
-def _may_have_pages(item: MediaItem) -> bool:
-    return bool(local_format(item)) or url_ends_in(item, ".pdf", ".tif", ".tiff")
 
 
 def read_entries(source: Path, warn: Callable[[str], None] = lambda _: None) -> Iterator[Entry]:

@@ -7,8 +7,9 @@ import asyncio
 import itertools
 from collections.abc import Iterable
 from contextlib import suppress
+from urllib.parse import urlsplit
 
-from trifocal.cli.batch_job.entries import Entry, local_format, url_ends_in
+from trifocal.cli.batch_job.entries import Entry, local_format
 from trifocal.cli.batch_job.lines import Lines
 from trifocal.cli.batch_job.output import OutputFile
 from trifocal_router.errors import RequestError
@@ -73,7 +74,7 @@ class _Surveyor:
             return await self._opener.count_pages(item, Format.PDF, DecodeClock(_PDF_SECONDS))
         if file_format is Format.TIFF:
             return await self._count_tiff_pages(item)
-        if entry.id in self._output.older_answer_ids and url_ends_in(item, ".tif", ".tiff"):
+        if entry.id in self._output.older_answer_ids and _is_url_of_a_tiff(item):
             with self._fetched.account(Ticket()) as files:
                 (fetched,) = await Fetcher(self._options, files).fetch_all([RawPrompt("", [item])])
                 (file,) = fetched.media
@@ -83,3 +84,9 @@ class _Surveyor:
     async def _count_tiff_pages(self, item: MediaItem) -> int | None:
         page_count = await self._opener.count_pages(item, Format.TIFF, DecodeClock(self._options.decode_timeout))
         return page_count if page_count > 1 else None
+
+
+def _is_url_of_a_tiff(item: ImageItem) -> bool:
+    with suppress(ValueError):
+        return is_url(item.source) and urlsplit(item.source).path.lower().endswith((".tif", ".tiff"))
+    return False

@@ -23,8 +23,11 @@ class PdfWorker(MediaWorker):
     memory_flag = "--pdf-memory-mb"
     first_cpu_seconds = 2
 
-    def __init__(self, processor: Processor | None, memory_bytes: int, media_workers: int) -> None:
+    def __init__(
+        self, processor: Processor | None, memory_bytes: int, media_workers: int, extracts_text: bool = True
+    ) -> None:
         super().__init__(PdfReader, processor, memory_bytes, media_workers)
+        self._extracts_text = extracts_text
 
     async def count_pages(
         self, content: bytes | Path | SpooledFile, ticket: Ticket, clock: DecodeClock, subject: Subject
@@ -47,8 +50,9 @@ class PdfWorker(MediaWorker):
                 return cached
             allowance = allowance.plus(job.prepared_bytes)  # which intake has taken from another budget
             image = await self._run(RenderPage(content, job.number, job.limits), allowance, clock, stdin)
-            text = await self._extract_text(ExtractText(content, job.number), allowance.memory_bytes, clock, stdin)
-            image = replace(image, text_layer=text)
+            if self._extracts_text:
+                text = await self._extract_text(ExtractText(content, job.number), allowance.memory_bytes, clock, stdin)
+                image = replace(image, text_layer=text)
             cache.put(job.key, image)
             return image
 
