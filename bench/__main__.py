@@ -11,11 +11,12 @@ import transformers
 from bench import (
     accuracy,
     footprint,
+    pages,
     peer_workloads,
     scaling,
-    speculation,
     stalls,
     tracing,
+    undrafted,
     versus_peers,
     versus_transformers,
 )
@@ -23,9 +24,9 @@ from bench import (
 # Each is called with the number of rounds.
 PARTS = {
     "peers": versus_peers.run,
-    "pages": speculation.pages,
-    "page-batches": speculation.page_batches,
-    "undrafted": speculation.undrafted,
+    "pages": pages.one_by_one,
+    "page-batches": pages.all_at_once,
+    "undrafted": undrafted.run,
     "scaling": scaling.clients_and_prompts,
     "large": scaling.large_model,
     "int8": accuracy.int8,

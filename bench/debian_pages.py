@@ -1,4 +1,4 @@
-"""The pages that `bench/speculation.py` reads. They are from Debian's manuals, on which nothing was tuned."""
+"""The pages that `bench/pages.py` reads. They are from Debian's manuals, on which nothing was tuned."""
 
 import gzip
 import io
@@ -48,11 +48,11 @@ _DEBMAKE = Manual("debmake-doc", "debmake-doc.en.pdf")
 _GNUPLOT = Manual("gnuplot-doc", "gnuplot.pdf")
 _OCTAVE = Manual("octave-doc", "octave.pdf")
 
-# The numbers are those of Debian 12's editions.
+# The numbers are those of Debian 12's editions. On the policy's page 40 the model loops, which is too easy.
 PAGES = {
-    "Prose": [Page(manual, 40) for manual in (_POLICY, _REFERENCE, _FAQ, _GNUPLOT, _OCTAVE)],
+    "Prose": [Page(_POLICY, 41), *(Page(manual, 40) for manual in (_REFERENCE, _FAQ, _GNUPLOT, _OCTAVE))],
     "Tables": [Page(_FHS, 12), Page(_FHS, 15), Page(_DEBMAKE, 69), Page(_OCTAVE, 916)],
-    "Scans": [Page(_POLICY, 40, is_scanned=True), Page(_GNUPLOT, 40, is_scanned=True)],
+    "Scans": [Page(_REFERENCE, 40, is_scanned=True), Page(_GNUPLOT, 40, is_scanned=True)],
 }
 
 

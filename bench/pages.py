@@ -1,13 +1,14 @@
-"""What drafts gain on pages of documents, and what they cost where there is nothing to draft from.
+"""What drafts gain on pages of documents.
 
 Two servers take turns, one of them with `--speculate 0`. They must give the same tokens.
 """
 
 import json
-import random
+import re
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -19,16 +20,12 @@ import httpx
 from bench.debian_pages import PAGES
 from bench.figures import report, report_ratio, rotated
 from bench.sides import Side
-from bench.workload import CHAT_ROUTE, Json, message
+from bench.workload import CHAT_ROUTE, Json
 from tests.support.documents import file_part
 from trifocal_models.loading.hub import find_checkpoint
-from trifocal_router.options import CPU_MODEL
 
 DOCLING = "ibm-granite/granite-docling-258M"
 _PAGE_TOKENS = 2500  # at most
-_STORY_TOKENS = 128
-_TOPICS = ["a lighthouse", "the sea", "an old train", "a baker", "winter", "a lost dog", "the moon", "a market"]
-_TURNS_PER_ROUND = 8  # of `undrafted`, whose differences are small beside the machine's drift
 
 
 class Timed(NamedTuple):
@@ -60,7 +57,7 @@ class Pair(NamedTuple):
         return sum(float(line.split()[-1]) for line in lines if line.startswith(metric))
 
 
-def pages(rounds: int) -> None:
+def one_by_one(rounds: int) -> None:
     """Read pages one at a time. After the first round the prompt is cached, which changes nothing of the decoding."""
     with _servers(DOCLING) as pair:
         for kind, listed in PAGES.items():
@@ -78,6 +75,8 @@ def pages(rounds: int) -> None:
                     ratios.append(plain.decode_seconds / drafted.decode_seconds)
                     if each == 0:
                         first_token = f"first token after {drafted.first_token_seconds:.1f} s"
+                if _has_loop(drafted.text):
+                    print(f"  The model loops on {page}, which flatters the figures.")
                 tokens += drafted.tokens - 1
                 print(f"  {page}: {drafted.tokens} tokens, {first_token}, {median(ratios):.2f} x", flush=True)
             accepted = (pair.drafting_total("trifocal_accepted_draft_tokens_total") - accepted_before) / rounds
@@ -87,7 +86,7 @@ def pages(rounds: int) -> None:
             report_ratio(f"{kind}: faster by", plain_seconds, drafted_seconds)
 
 
-def page_batches(rounds: int) -> None:
+def all_at_once(rounds: int) -> None:
     """Send all the pages that have text at once, as a batch job does. The time includes the prompts."""
     files = [page.as_pdf() for kind in ("Prose", "Tables") for page in PAGES[kind]]
     with _servers(DOCLING) as pair:
@@ -99,25 +98,6 @@ def page_batches(rounds: int) -> None:
     report(f"{len(files)} pages at once, with --speculate 0", plain, "s a page")
     report(f"{len(files)} pages at once, with drafts", drafted, "s a page")
     report_ratio(f"{len(files)} pages at once: faster by", plain, drafted)
-
-
-def undrafted(rounds: int) -> None:
-    """Sample stories, which repeat little, with no prediction and with a wrong one."""
-    rng = random.Random(0)
-    wrong = {"prediction": {"type": "content", "content": sys.copyright * 20}}
-    with _servers(CPU_MODEL) as pair:
-        pair.ask([_story_body(rng)], turn=0)
-        for clients in 1, 16:
-            for name, more in ("no prediction", {}), ("a wrong prediction", wrong):
-                accepted = pair.drafting_total("trifocal_accepted_draft_tokens_total")
-                turns = range(_TURNS_PER_ROUND * rounds)
-                results = [pair.ask([_story_body(rng) | more for _ in range(clients)], turn) for turn in turns]
-                accepted = pair.drafting_total("trifocal_accepted_draft_tokens_total") - accepted
-                label = f"{clients} clients, {name}"
-                report(f"{label}: tokens drafted", [100 * accepted / (len(turns) * clients * _STORY_TOKENS)], "%")
-                drafted = [_last_end(answers) for answers, _ in results]
-                plain = [_last_end(answers) for _, answers in results]
-                report_ratio(f"{label}: speed beside --speculate 0", plain, drafted)
 
 
 @contextmanager
@@ -137,19 +117,14 @@ def _page_body(pdf: bytes) -> Json:
         "messages": [{"role": "user", "content": content}],
         "temperature": 0,
         "max_tokens": _PAGE_TOKENS,
-        # A loop is the easiest thing to draft, and would flatter the figures.
         "repetition_detection": {"max_pattern_size": 256, "min_pattern_size": 32, "min_count": 4},
     }
 
 
-def _story_body(rng: random.Random) -> Json:
-    return {
-        "messages": [message(f"Tell a long story about {rng.choice(_TOPICS)}.")],
-        "temperature": 1,
-        "seed": rng.randrange(2**32),
-        "max_tokens": _STORY_TOKENS,
-        "ignore_eos": True,
-    }
+def _has_loop(answer: str) -> bool:
+    """Return whether an answer repeats a long line again and again. Its places may differ, so no pattern shows that."""
+    lines = Counter(re.sub(r"<loc_\d+>", "", line) for line in answer.splitlines())
+    return any(len(line) > 60 and count > 3 for line, count in lines.items())
 
 
 def _ask(http: httpx.Client, body: Json) -> Timed:
