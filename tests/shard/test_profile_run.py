@@ -62,7 +62,8 @@ def test_the_profile_run_samples_every_row_and_leaves_nothing_behind(start, fami
     monkeypatch.setattr(EngineCore, "prefill", prefill)
     monkeypatch.setattr(cache_size, "image_room_tokens", lambda gpu_bytes: 300)
     core, info = start(request.getfixturevalue(family), 160 * MIB)
-    assert [len(reply.tokens) for reply in replies] == [3, 4, 4, 1, 1]
+    samples = 4 + 4 * 32  # of the rows and their drafts
+    assert [len(reply.tokens) for reply in replies] == [samples - 1, samples, samples, 1, 1]
     assert core.health().free_pages == info.pages and info.overlap_scheduling
     assert core._prefill_planner.image_room.tokens == 300
 

@@ -11,7 +11,7 @@ from trifocal.runtime.supervisor import warmup_call
 
 def warmup_call_of(**arguments):
     with patch.object(llm, "BackgroundEngine") as engine:
-        LLM(disable_grammar_support=True, **arguments).close()
+        LLM(disable_grammar_support=True, speculate=0, **arguments).close()
     return warmup_call(engine.call_args.args[0], Mock(), on_cpu=True)
 
 
