@@ -32,7 +32,7 @@ async def client(engine, number):
 
 
 async def measure(folder):
-    async with running(folder, as_on_a_gpu=True) as engine:
+    async with running(folder, as_on_a_gpu=True, speculate=0) as engine:
         await asyncio.gather(*(client(engine, number) for number in range(CLIENTS)))
         health = await engine.health()
     print(f"Steps launched before the last is read: {health.overlapped_steps / health.steps:.1%} of {health.steps}")
