@@ -26,7 +26,7 @@ class Drafter:
 
     A drafted token makes the step longer for every row. It is added while it raises its own row's expected tokens by a
     larger share than all the rows together lose. So a lone row drafts whatever is fairly likely, a full batch only what
-    is nearly certain, and one row's long draft does not slow its neighbours down.
+    is nearly certain, and one row's draft stays short beside neighbours that have none.
     """
 
     def __init__(self, max_tokens: int, cost: StepCost, tokenizer: LLTokenizer | None) -> None:
