@@ -622,6 +622,56 @@ class DraftSources(_message.Message):
 Global___DraftSources: _TypeAlias = DraftSources  # noqa: Y015
 
 @_typing.final
+class Thinking(_message.Message):
+    """How an answer may begin with a thought. `thoughts.py` follows an answer through these rules, for both sides."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OPEN_ID_FIELD_NUMBER: _builtins.int
+    CLOSE_ID_FIELD_NUMBER: _builtins.int
+    IS_OPEN_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
+    BLANK_IDS_FIELD_NUMBER: _builtins.int
+    PRECEDES_GRAMMAR_FIELD_NUMBER: _builtins.int
+    GAP_IDS_FIELD_NUMBER: _builtins.int
+    open_id: _builtins.int
+    close_id: _builtins.int
+    is_open: _builtins.bool
+    """the prompt ends inside a thought"""
+    budget: _builtins.int
+    """of tokens between the tags, after which the closing tag is forced"""
+    precedes_grammar: _builtins.bool
+    """the request has a grammar, which binds only what follows the thought"""
+    @_builtins.property
+    def blank_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """line breaks, after which the model may still open a thought"""
+
+    @_builtins.property
+    def gap_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """forced between the closing tag and a grammar's first token"""
+
+    def __init__(
+        self,
+        *,
+        open_id: _builtins.int = ...,
+        close_id: _builtins.int = ...,
+        is_open: _builtins.bool = ...,
+        budget: _builtins.int | None = ...,
+        blank_ids: _abc.Iterable[_builtins.int] | None = ...,
+        precedes_grammar: _builtins.bool = ...,
+        gap_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "budget", b"budget"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "blank_ids", b"blank_ids", "budget", b"budget", "close_id", b"close_id", "gap_ids", b"gap_ids", "is_open", b"is_open", "open_id", b"open_id", "precedes_grammar", b"precedes_grammar"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__budget: _TypeAlias = _typing.Literal["budget"]  # noqa: Y015
+    _WhichOneofArgType__budget: _TypeAlias = _typing.Literal["_budget", b"_budget"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__budget) -> _WhichOneofReturnType__budget | None: ...
+
+Global___Thinking: _TypeAlias = Thinking  # noqa: Y015
+
+@_typing.final
 class NewRequest(_message.Message):
     """A group of rows that is admitted and preempted whole."""
 
@@ -645,6 +695,7 @@ class NewRequest(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     DRAFT_SOURCES_FIELD_NUMBER: _builtins.int
     MAX_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    THINKING_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     order_key: _builtins.int
     """The lower key comes first: it gets pages before the other, and is preempted after it. A request keeps its key for
@@ -683,6 +734,10 @@ class NewRequest(_message.Message):
 
     @_builtins.property
     def draft_sources(self) -> Global___DraftSources: ...
+    @_builtins.property
+    def thinking(self) -> Global___Thinking:
+        """only if it restricts the tokens: with a budget, or before a grammar"""
+
     def __init__(
         self,
         *,
@@ -704,10 +759,11 @@ class NewRequest(_message.Message):
         cache_salt: _builtins.bytes = ...,
         draft_sources: Global___DraftSources | None = ...,
         max_draft_tokens: _builtins.int | None = ...,
+        thinking: Global___Thinking | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_draft_tokens", b"_max_draft_tokens", "_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "draft_sources", b"draft_sources", "max_draft_tokens", b"max_draft_tokens", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_draft_tokens", b"_max_draft_tokens", "_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "draft_sources", b"draft_sources", "max_draft_tokens", b"max_draft_tokens", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "thinking", b"thinking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_draft_tokens", b"_max_draft_tokens", "_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "cache_salt", b"cache_salt", "caller", b"caller", "choices", b"choices", "draft_sources", b"draft_sources", "grammar_id", b"grammar_id", "id", b"id", "images", b"images", "max_draft_tokens", b"max_draft_tokens", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "order_key", b"order_key", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_draft_tokens", b"_max_draft_tokens", "_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "cache_salt", b"cache_salt", "caller", b"caller", "choices", b"choices", "draft_sources", b"draft_sources", "grammar_id", b"grammar_id", "id", b"id", "images", b"images", "max_draft_tokens", b"max_draft_tokens", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "order_key", b"order_key", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "thinking", b"thinking", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_draft_tokens: _TypeAlias = _typing.Literal["max_draft_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_draft_tokens: _TypeAlias = _typing.Literal["_max_draft_tokens", b"_max_draft_tokens"]  # noqa: Y015

@@ -22,6 +22,7 @@ from trifocal_shard.scheduling.scheduler import StepScheduler
 from trifocal_shard.speculation.drafter import Drafter
 from trifocal_shard.state.batch import EMPTY_BATCH, VlmBatch
 from trifocal_shard.state.group import RowGroup
+from trifocal_shard.state.matcher import Matcher, ThinkingMatcher
 
 
 class _LaunchedStep(NamedTuple):
@@ -152,9 +153,11 @@ class EngineCore:
     # The parts of a step.
 
     def _admit(self, message: pb.NewRequest) -> None:
-        matcher = None
+        matcher: Matcher | None = None
         if message.grammar_id and self.grammars:
             matcher = self.grammars.matcher(message.grammar_id)
+        if message.HasField("thinking"):
+            matcher = ThinkingMatcher.begin(message, matcher, self._runner.decoder.config.vocab_size)
         self.running.admit(RowGroup(message), matcher)
 
     @property

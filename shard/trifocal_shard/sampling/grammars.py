@@ -10,6 +10,7 @@ from trifocal_kernels.reference import Kernels
 from trifocal_proto import generate_pb2 as pb
 from trifocal_proto.grammars import compile_grammar, grammar_error
 from trifocal_shard.sampling.metadata import SamplingMetadata, upload_for
+from trifocal_shard.state.matcher import ANY_TOKEN
 
 
 class CompiledGrammars:
@@ -42,13 +43,16 @@ class CompiledGrammars:
 
 
 def apply_grammar_masks(logits: Tensor, metadata: SamplingMetadata, kernels: Kernels) -> None:
-    """Rule out, in place, the tokens that each sample's grammar forbids. The masks travel as a bit for each token."""
-    constrained = metadata.rows_having("has_grammar")
-    if constrained:
-        drafts = metadata.samples.drafts
-        masks = bytearray()
-        for index, row in constrained:
-            if row.matcher:
-                masks += drafts[index].masks[-1] if index in drafts else row.matcher.compute_bitmask()
-        allowed = upload_for(logits, np.frombuffer(masks, np.uint8).reshape(len(constrained), -1), np.uint8)
-        kernels.mask_logits(logits, upload_for(logits, [index for index, _ in constrained], np.int32), allowed)
+    """Rule out, in place, the tokens that each sample's matcher forbids. The masks travel as a bit for each token."""
+    drafts = metadata.samples.drafts
+    masked = []
+    masks = bytearray()
+    for index, row in metadata.rows_having("has_matcher"):
+        assert row.matcher
+        mask = drafts[index].masks[-1] if index in drafts else row.matcher.compute_bitmask()
+        if mask != ANY_TOKEN:
+            masked.append(index)
+            masks += mask
+    if masked:
+        allowed = upload_for(logits, np.frombuffer(masks, np.uint8).reshape(len(masked), -1), np.uint8)
+        kernels.mask_logits(logits, upload_for(logits, masked, np.int32), allowed)

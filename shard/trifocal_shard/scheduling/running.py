@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 
-from llguidance import LLMatcher
-
 from trifocal_shard.cache.kv_cache import KvCacheManager
 from trifocal_shard.cache.page_pool import PagePool, pages_for
 from trifocal_shard.state.batch import EMPTY_BATCH, VlmBatch
 from trifocal_shard.state.group import RowGroup
+from trifocal_shard.state.matcher import Matcher
 from trifocal_shard.state.row import Row
 from trifocal_shard.state.slots import SlotTable
 
@@ -30,7 +29,7 @@ class RunningRequests:
     def batch(self, batch_id: int) -> VlmBatch:
         return self.batches.get(batch_id, EMPTY_BATCH)
 
-    def admit(self, group: RowGroup, matcher: LLMatcher | None = None) -> Row:
+    def admit(self, group: RowGroup, matcher: Matcher | None = None) -> Row:
         """Queue the row that computes a new request's prompt."""
         row = Row(group, self.slots.allocate(group), matcher=matcher)
         self.groups[group.id] = group

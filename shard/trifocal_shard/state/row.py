@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from llguidance import LLMatcher
 
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.speculation.guesser import Guesser
 from trifocal_shard.state.group import ImageSpan, RowGroup
+from trifocal_shard.state.matcher import Matcher
 
 
 @dataclass(eq=False, slots=True)
@@ -27,7 +27,7 @@ class Row:
     page_count: int = 0
     reserved: int = 0  # tokens up to which it is known to need no new page, nor a copy of a shared one
     prefix_keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as they have been needed
-    matcher: LLMatcher | None = None  # where in the request's grammar the generated tokens have led
+    matcher: Matcher | None = None  # where in the request's thought and grammar the generated tokens have led
     guesser: Guesser | None = None  # which the drafter makes when it first looks at the row
     beam_tokens: list[pb.Token] = field(default_factory=list)  # under beam search, `generated` in full
     beam_logprob: float = 0.0

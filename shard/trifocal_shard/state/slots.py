@@ -15,7 +15,7 @@ _GROUP_FIELDS = [
     "beam_candidates",
     "has_bans",
     "has_penalty",
-    "has_grammar",
+    "has_matcher",
     "bias_count",
 ]
 _SETTINGS = np.dtype([*((name, np.float64) for name in _SAMPLING_FIELDS + _GROUP_FIELDS), ("seed", np.uint64)])
