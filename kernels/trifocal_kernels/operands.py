@@ -42,8 +42,21 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """The SwiGLU MLPs of a mixture of experts. Each layer is a stack, from `Kernels.pack_stack`, with one's sizes."""
+
+    gate_up: Linear
+    down: Linear
+    count: int
+    active: int  # so many are chosen for each token
+
+
+@dataclass(frozen=True)
 class Norm:
-    """A LayerNorm if it has a bias, and an RMSNorm if not."""
+    """A LayerNorm if it has a bias, and an RMSNorm if not.
+
+    An RMSNorm's weight is float32, since some models store it less one, and 16 bits would not hold the sum.
+    """
 
     weight: Tensor  # [width]
     bias: Tensor | None  # [width]
@@ -54,7 +67,7 @@ class Norm:
 class QkNorm:
     """An RMSNorm of each query head and each key head, before they are rotated."""
 
-    weights: Tensor  # [2, head_dim]: for queries, for keys
+    weights: Tensor  # [2, head_dim], float32: for queries, for keys
     epsilon: float
 
 
@@ -62,15 +75,16 @@ class QkNorm:
 class Rotation:
     """The angles of rotary position embeddings with three axes (M-RoPE). Plain RoPE follows one axis only.
 
-    Dimensions `i` and `i + head_dim / 2` of a head turn by `positions[axes[i]] * frequencies[i]`.
+    Dimensions `i` and `i + pairs` of a head turn by `positions[axes[i]] * frequencies[i]`. With partial rotary there
+    are fewer than `head_dim / 2` pairs, and the dimensions from `2 * pairs` on stay as they are.
     """
 
     positions: Tensor  # [3, tokens], int32
-    frequencies: Tensor  # [head_dim / 2], float32
-    axes: Tensor  # [head_dim / 2], int32
+    frequencies: Tensor  # [pairs], float32
+    axes: Tensor  # [pairs], int32
 
     @cached_property
-    def cos_sin(self) -> Tensor:  # [tokens, 2, head_dim / 2]
+    def cos_sin(self) -> Tensor:  # [tokens, 2, pairs]
         # The product is float32, as in transformers. Taking its cosine in float64 makes the
         # rounded result independent of where in the tensor it stands.
         angles = (self.positions[self.axes].T * self.frequencies).double()
@@ -101,9 +115,82 @@ class AttentionMetadata:
 
 
 @dataclass(frozen=True)
+class DeltaShape:
+    """The sizes of a gated DeltaNet. Each key head serves as many consecutive value heads."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of the short convolution
+
+    @property
+    def channels(self) -> int:
+        """The width of the queries, keys and values, which pass through the convolution."""
+        return 2 * self.key_heads * self.key_dim + self.output_width
+
+    @property
+    def output_width(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def input_width(self) -> int:
+        """Queries, keys and values; the output's gate; then for each value head a write strength, and a time step."""
+        return self.channels + self.output_width + 2 * self.value_heads
+
+    @property
+    def state_values(self) -> int:
+        return self.output_width * self.key_dim + (self.taps - 1) * self.channels
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """The small weights of a gated DeltaNet, all float32."""
+
+    shape: DeltaShape
+    convolution: Tensor  # [taps, channels]: the last tap is for the token itself
+    decay_rates: Tensor  # [value_heads], positive: exp(A_log)
+    step_biases: Tensor  # [value_heads]: dt_bias
+    norm: Norm  # an RMSNorm of each head's output: [value_dim]
+
+
+@dataclass(frozen=True)
+class StateCache:
+    """One recurrent layer's states, which are the first dimension. The layout in a state is the backend's own."""
+
+    matrices: Tensor  # [states, value_heads, key_dim, value_dim], float32
+    history: Tensor  # [states, taps - 1, channels], float32: the convolution's latest inputs, the oldest first
+    draft_inputs: Tensor  # [drafted tokens, input_width], in the activations' dtype: see `StateMetadata`
+
+
+NO_STATE = -1
+
+
+@dataclass(frozen=True)
+class StateMetadata:
+    """Tells a recurrent layer which state each sequence goes on from, and which states to store. All are int32.
+
+    A sequence's source is its destination, or no step writes it. No state is written twice, and a sequence may be
+    empty, when it writes nothing.
+
+    A sequence's last tokens may be drafts, though never its first. They get their outputs, but its destination gets
+    the state from before them. Their inputs are saved in `StateCache.draft_inputs`, from `draft_starts[sequence]` on,
+    so that those that are kept can be run again.
+    """
+
+    query_starts: Tensor  # [sequences + 1]; together the sequences have all the tokens
+    sources: Tensor  # [sequences]; NO_STATE for a state of zeros
+    destinations: Tensor  # [sequences]; NO_STATE to store none
+    draft_starts: Tensor  # [sequences + 1]
+    snapshot_mapping: Tensor  # [tokens]: where to store the state after this token too, drafted or not; or NO_STATE
+    running_count: int  # so many of the first sequences have only a few tokens. The others have no drafts.
+
+
+@dataclass(frozen=True)
 class ForwardContext:
     """What every layer of one forward pass is told about its tokens."""
 
     rotation: Rotation
     slot_mapping: Tensor  # [tokens], int32: `page * page_size + offset` of each token's key and value
     attention: AttentionMetadata
+    states: StateMetadata | None = None  # if the model has recurrent layers

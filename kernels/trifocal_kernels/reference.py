@@ -1,6 +1,7 @@
 """The kernels' interface, and its definition in plain torch."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -9,15 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trifocal_kernels.delta_rule import gated_delta_rule
 from trifocal_kernels.operands import (
     Activation,
     AttentionMetadata,
+    DeltaRule,
+    DeltaShape,
+    Experts,
     ForwardContext,
     KvCache,
     Linear,
     Norm,
     QkNorm,
     Rotation,
+    StateCache,
+    StateMetadata,
 )
 from trifocal_kernels.patch_attention import PagedPatchAttention, PatchAttention, PatchSequences
 from trifocal_kernels.transfer import upload
@@ -63,6 +70,18 @@ class Kernels:
         weight = weight.to(self.device, torch.int8 if weight.dtype == torch.int8 else self.dtype)
         return Linear(weight, activation, inputs, outputs, bias, scale)
 
+    def pack_stack(
+        self, weights: Tensor, activation: Activation = Activation.NONE, scales: Tensor | None = None
+    ) -> Linear:
+        """Make one layer for each expert, of [experts, outputs, inputs] weights. int8 has [experts, outputs] scales."""
+        _, outputs, inputs = weights.shape
+        if activation == Activation.GATED_SILU:
+            outputs //= 2
+        if scales is not None:
+            scales = scales.to(self.device, self.dtype)
+        weights = weights.to(self.device, torch.int8 if weights.dtype == torch.int8 else self.dtype)
+        return Linear(weights.contiguous(), activation, inputs, outputs, scale=scales)
+
     def embedding(self, table: Linear, ids: Tensor) -> Tensor:
         """Look up rows of a packed weight, so that a tied head and its embeddings are stored once."""
         rows = functional.embedding(ids, table.weight)
@@ -91,7 +110,7 @@ class Kernels:
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:  # [rows, width]
         if norm.bias is None:
-            return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.epsilon)
+            return functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.epsilon).to(x.dtype)
         return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.epsilon)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
@@ -107,6 +126,26 @@ class Kernels:
             case Activation.GATED_SILU:
                 gate, up = x.chunk(2, dim=-1)
                 return functional.silu(gate) * up
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        """Multiply [rows, width] values in place by the sigmoid of a gate of [rows, width] or [rows, 1]."""
+        x.mul_(gate.sigmoid())
+
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
+        """Return `residual` plus each row's best experts' outputs, weighted by the softmax of those experts' logits.
+
+        Of equal logits, the lower expert's is the better. A residual is updated in place, and is not `x`.
+        x, residual and the result: [rows, hidden]. router_logits: [rows, experts].
+        """
+        logits, order = router_logits.float().sort(dim=-1, descending=True, stable=True)
+        chosen = order[:, : experts.active]
+        shares = logits[:, : experts.active].softmax(-1)
+        mixed = torch.zeros(x.shape, device=x.device)
+        for expert in chosen.unique().tolist():
+            rows, places = torch.where(chosen == expert)
+            gated = self.linear(x[rows], _one_of(experts.gate_up, expert))
+            mixed[rows] += self.linear(gated, _one_of(experts.down, expert)) * shares[rows, places, None]
+        return mixed.to(x.dtype) if residual is None else residual.add_(mixed)
 
     def new_cache(self, pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> KvCache:
         """Allocate an uninitialised KV cache. `page_size` is a power of two, and at least 32."""
@@ -129,12 +168,13 @@ class Kernels:
         queries, keys, values = _split_heads(qkv, cache)
         if norm is not None:
             for heads, weight in zip((queries, keys), norm.weights, strict=True):
-                heads.copy_(functional.rms_norm(heads, weight.shape, weight, norm.epsilon))
+                heads.copy_(functional.rms_norm(heads.float(), weight.shape, weight, norm.epsilon))
         if rotation is not None:
             cos, sin = rotation.cos_sin[:, None].unbind(2)
             for heads in queries, keys:
-                low, high = heads.float().chunk(2, dim=-1)
-                heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+                turned = heads[..., : 2 * cos.shape[-1]]
+                low, high = turned.float().chunk(2, dim=-1)
+                turned.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
         cache.keys.flatten(0, 1)[slot_mapping] = keys.to(cache.keys.dtype)
         cache.values.flatten(0, 1)[slot_mapping] = values.to(cache.values.dtype)
 
@@ -163,6 +203,30 @@ class Kernels:
             output = functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
             outputs.append(output[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+    def new_state_cache(self, states: int, shape: DeltaShape, drafted_tokens: int) -> StateCache:
+        """Allocate uninitialised states for a gated DeltaNet, and room for the drafted tokens of one step."""
+        return StateCache(
+            matrices=torch.empty(states, shape.value_heads, shape.key_dim, shape.value_dim, device=self.device),
+            history=torch.empty(states, shape.taps - 1, shape.channels, device=self.device),
+            draft_inputs=torch.empty(
+                drafted_tokens, shape.input_width, dtype=self.activation_dtype, device=self.device
+            ),
+        )
+
+    def copy_states(self, caches: list[StateCache], sources: list[int], destinations: list[int]) -> None:
+        """Make the copies one after the other."""
+        for source, destination in zip(sources, destinations, strict=True):
+            for cache in caches:
+                cache.matrices[destination] = cache.matrices[source]
+                cache.history[destination] = cache.history[source]
+
+    def gated_delta(self, x: Tensor, rule: DeltaRule, cache: StateCache, metadata: StateMetadata) -> Tensor:
+        """Compute a gated DeltaNet between its projections: the convolution, the delta rule, and the gated norm.
+
+        x: [tokens, input_width], which is left as it is. Returns [tokens, output_width]. `delta_rule.py` defines it.
+        """
+        return gated_delta_rule(x, rule, cache, metadata)
 
     def new_patch_attention(
         self, divisions: Sequence[PatchSequences], heads: int, head_dim: int, page_size: int
@@ -216,6 +280,10 @@ class Kernels:
         is_short = weights.gather(-1, order).cumsum(-1) < targets[:, None]
         first_to_reach = is_short.sum(-1, keepdim=True).clamp(max=scores.shape[1] - 1)
         return ordered.gather(-1, first_to_reach)[:, 0]
+
+
+def _one_of(stack: Linear, expert: int) -> Linear:
+    return replace(stack, weight=stack.weight[expert], scale=None if stack.scale is None else stack.scale[expert])
 
 
 def _split_heads(qkv: Tensor, cache: KvCache) -> tuple[Tensor, ...]:

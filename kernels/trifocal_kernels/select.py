@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from trifocal_kernels.check import AttentionShape, compare_with_reference
+from trifocal_kernels.check import LayerShape, compare_with_reference
 from trifocal_kernels.reference import Kernels
 
 logger = logging.getLogger(__name__)
@@ -22,9 +22,7 @@ def tuned_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     return TritonKernels(device, dtype)
 
 
-def select_kernels(
-    device: torch.device, dtype: torch.dtype, shapes: list[AttentionShape], int8: bool = False
-) -> Kernels:
+def select_kernels(device: torch.device, dtype: torch.dtype, shapes: list[LayerShape], int8: bool = False) -> Kernels:
     """Compile and check the tuned kernels. This comes before loading, because a backend packs its own weights."""
     try:
         kernels = tuned_kernels(device, dtype)

@@ -62,7 +62,7 @@ class Attention:
         qk_norm = None
         if config.qk_norm:
             vectors = [weights.activation_tensor(f"{name}.{part}_norm.weight", head_dim) for part in "qk"]
-            qk_norm = QkNorm(torch.stack(vectors), config.epsilon)
+            qk_norm = QkNorm(torch.stack(vectors).float(), config.epsilon)
         norm = weights.rms_norm(f"{layer_name}.input_layernorm", config.hidden_size, config.epsilon)
         qkv = weights.linear(
             {f"{name}.q_proj": query_width, f"{name}.k_proj": key_width, f"{name}.v_proj": key_width},

@@ -131,7 +131,7 @@ class Weights:
         return self.kernels.pack(weight, bias)
 
     def rms_norm(self, name: str, width: int, epsilon: float) -> Norm:
-        return Norm(self.activation_tensor(f"{name}.weight", width), None, epsilon)
+        return Norm(self.activation_tensor(f"{name}.weight", width).float(), None, epsilon)
 
     def layer_norm(self, name: str, width: int, epsilon: float) -> Norm:
         weight = self.activation_tensor(f"{name}.weight", width)
