@@ -12,10 +12,13 @@ import numpy as np
 from PIL import Image
 
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
+from trifocal_models.vision.frame_rule import FrameRule
 
 Encode = Callable[[str], list[int]]
 
 _NO_LIMIT = 1e12
+_MIN_TOKENS_PER_FRAME = 32  # a long video gets fewer frames, rather than frames too small to show anything
+_BYTES_PER_VIDEO_TOKEN = 6144  # at most: two frames of 32 by 32 pixels
 
 
 class UnusableMediaError(ValueError):
@@ -63,6 +66,11 @@ class Clip:
     times: list[float]  # of each, in seconds
     fps: float  # at which they were sampled
 
+    @property
+    def seconds(self) -> float:
+        """The length of the whole video."""
+        return round(len(self.times) / self.fps, 6)  # or a whole number could come out just below itself
+
 
 def text_positions(count: int) -> np.ndarray:
     """Return the M-RoPE positions of plain text, which are equal on all axes: [3, count]."""
@@ -75,7 +83,8 @@ class Processor(ABC):
     marker: str  # the token that `prepare` expands
     inline_marker: str  # how a prompt refers to an image: the marker, and any tokens that frame it
     video_marker: str | None = None  # the token that `prepare_video` expands, in a family that has it
-    respellings: Mapping[str, str] = {}  # applied to a prompt before its markers are looked for
+    respellings: Mapping[str, str] = {}  # applied in order to a prompt, before its markers are looked for
+    frame_rule = FrameRule()
     cpu_max_pixels: int | None = None  # lowers the checkpoint's own limit where a CPU could not keep up with it
 
     def __init__(self, checkpoint: Checkpoint, encode: Encode, max_pixels: int | None, on_cpu: bool) -> None:
@@ -89,6 +98,7 @@ class Processor(ABC):
         self._device_limit = self.cpu_max_pixels if on_cpu else None
         (self.marker_id,) = encode(self.marker)
         self.video_marker_id = encode(self.video_marker)[0] if self.video_marker else -1
+        self.embedded_ids = [self.marker_id, self.video_marker_id]  # that take the tower's output
 
     @staticmethod  # noqa: B027
     def check(checkpoint: Checkpoint) -> None:
@@ -129,6 +139,14 @@ class Processor(ABC):
     def prepare_video(self, clip: Clip, max_tokens: int, limits: PixelLimits = NO_PIXEL_LIMITS) -> PreparedImage:
         raise UnusableMediaError("this model does not take video")
 
+    def most_video_frames(self, max_tokens: int) -> int:
+        """Return how many frames a video of so many tokens may have."""
+        return max_tokens // _MIN_TOKENS_PER_FRAME
+
+    def video_bytes(self, max_frames: int, max_tokens: int) -> int:
+        """Return the most bytes that the pixels have which `prepare_video` makes within these limits."""
+        return max_tokens * _BYTES_PER_VIDEO_TOKEN
+
     def largest_image_shape(self) -> tuple[int, ...]:
         """Return the shape of the most pixels that one image can become."""
         # Some families cut the most tiles from a square, and others from a photo's shape.
@@ -150,7 +168,7 @@ class Processor(ABC):
         digest = hashlib.sha256(repr((sorted(self.config.items()), pixels.shape, ids.shape)).encode())
         for array in ids, positions, pixels:
             digest.update(np.ascontiguousarray(array).data)
-        embedded = (ids == self.marker_id) | (ids == self.video_marker_id)
+        embedded = np.isin(ids, self.embedded_ids)
         return PreparedImage(pixels, ids, embedded, positions, digest.digest(), size)
 
 

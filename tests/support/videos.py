@@ -7,6 +7,7 @@ from fractions import Fraction
 import av
 import numpy as np
 
+from trifocal_models.vision.frame_rule import FrameRule
 from trifocal_router.intake.media.frame_sampling import within_budget
 from trifocal_router.intake.media.video import read_clip
 from trifocal_router.request import FrameSampling
@@ -103,4 +104,7 @@ def sampled(file, max_source_pixels=10**8, **sampling):
     def read(clip):
         return clip, [np.asarray(frame) for frame in clip.frames]
 
-    return read_clip(io.BytesIO(file), within_budget(FrameSampling(**sampling), 1 << 16), max_source_pixels, read)
+    rule = FrameRule()
+    return read_clip(
+        io.BytesIO(file), within_budget(FrameSampling(**sampling), rule, 2048), rule, max_source_pixels, read
+    )

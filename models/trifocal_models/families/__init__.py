@@ -13,6 +13,7 @@ FAMILIES = {  # from `model_type` in config.json to the folder here
     "qwen2_vl": "qwen2_vl",
     "qwen2_5_vl": "qwen2_5_vl",
     "qwen3_vl": "qwen3_vl",
+    "smolvlm": "smolvlm",
 }
 
 

@@ -17,7 +17,8 @@ from trifocal_models.processor import (
 )
 
 _BORDER = "<fake_token_around_image>"
-_MAX_EDGE = 4096
+THUMBNAIL = "<global-img>"
+MAX_EDGE = 4096
 
 
 class Processor(processor.Processor):
@@ -30,6 +31,7 @@ class Processor(processor.Processor):
         self.tile = self.config["max_image_size"]["longest_edge"]  # the side of one, in pixels
         patches = self.tile // checkpoint.config["vision_config"]["patch_size"]
         self.tile_text = self.marker * (patches // checkpoint.config.get("scale_factor", 2)) ** 2
+        self.thumbnail_text = f"{_BORDER}{THUMBNAIL}{self.tile_text}{_BORDER}"
 
     @staticmethod
     def check(checkpoint: Checkpoint) -> None:
@@ -43,7 +45,7 @@ class Processor(processor.Processor):
         return self.prepare_resized(image)
 
     def page_size(self, width: float, height: float, limits: PixelLimits = NO_PIXEL_LIMITS) -> Size:
-        _, tiled = self._resizes(with_area(width, height, _MAX_EDGE**2), limits)
+        _, tiled = self._resizes(with_area(width, height, MAX_EDGE**2), limits)
         return tiled
 
     def prepare_resized(self, image: Image.Image) -> PreparedImage:
@@ -58,7 +60,7 @@ class Processor(processor.Processor):
                 text += "\n"
             text += "\n"
         frames.append(image.resize((tile, tile), self.resample))  # the thumbnail
-        token_ids = self.encode(f"{text}{_BORDER}<global-img>{self.tile_text}{_BORDER}")
+        token_ids = self.encode(text + self.thumbnail_text)
         pixels = np.stack([np.asarray(frame) for frame in frames])
         return self._prepared(pixels, token_ids, text_positions(len(token_ids)), Size(*image.size))
 
@@ -74,18 +76,18 @@ class Processor(processor.Processor):
 
     def _largest_sizes(self, size: Size, max_pixels: float) -> list[Size]:
         tile = self.tile
-        edge = min(self.config["size"]["longest_edge"], _MAX_EDGE)
+        edge = min(self.config["size"]["longest_edge"], MAX_EDGE)
         while True:
-            scaled = _with_longest_edge(size, edge, multiple=2, least=1)
+            scaled = with_longest_edge(size, edge, multiple=2, least=1)
             if not self.config.get("do_image_splitting", True):
                 return [scaled, Size(tile, tile)]
-            tiled = _with_longest_edge(scaled, -(-max(scaled) // tile) * tile, multiple=tile, least=tile)
+            tiled = with_longest_edge(scaled, -(-max(scaled) // tile) * tile, multiple=tile, least=tile)
             if tiled.width * tiled.height <= max_pixels or edge <= tile:
                 return [scaled, tiled]
             edge = (edge - 1) // tile * tile
 
 
-def _with_longest_edge(size: Size, edge: int, multiple: int, least: int) -> Size:
+def with_longest_edge(size: Size, edge: int, multiple: int, least: int) -> Size:
     """Scale to a longest edge, and round the other edge up to a multiple."""
     aspect = size.width / size.height
     is_wide = size.width >= size.height

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from PIL import Image
 
 from trifocal_models.processor import Clip, UnusableMediaError
+from trifocal_models.vision.frame_rule import FrameRule, evenly_spaced
 from trifocal_router.intake.media.data_uri import listed_files, read_base64
-from trifocal_router.intake.media.frame_sampling import DEFAULT_FPS, evenly_spaced, most_frames
+from trifocal_router.intake.media.frame_sampling import most_frames
 from trifocal_router.intake.media.images import open_image, upright_rgb
 from trifocal_router.request import FrameSampling
 
@@ -36,10 +37,11 @@ def clip_of_images(
     frames: Sequence[Image.Image],
     times: Sequence[float] | None,
     sampling: FrameSampling,
+    rule: FrameRule,
     max_source_pixels: int,
     check_time: Callable[[], None],
 ) -> Clip:
-    chosen = _choose(len(frames), times, sampling.fps or DEFAULT_FPS, sampling)
+    chosen = _choose(len(frames), times, sampling.fps or rule.fps, sampling)
 
     def picture(index: int) -> Image.Image:
         check_time()

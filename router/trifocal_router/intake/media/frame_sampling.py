@@ -7,12 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from trifocal_models.processor import UnusableMediaError
+from trifocal_models.vision.frame_rule import FrameRule
 from trifocal_router.request import FrameSampling
 
-DEFAULT_FPS = 2.0
-_DEFAULT_MIN_FRAMES = 4
-_DEFAULT_MAX_FRAMES = 768
-_MIN_TOKENS_PER_FRAME = 32  # a long video gets fewer frames, rather than frames too small to show anything
+_ROUNDING_SECONDS = Fraction(1, 2000)  # of a timestamp, in containers that count milliseconds
 _MAX_JITTER_SECONDS = 0.05  # of frames that count as having a constant rate
 _MIN_PAUSE_SECONDS = 0.5  # at the end of a video. Muxers guess the last frame's duration, or pad it to the sound's end.
 
@@ -33,13 +31,14 @@ class Samples(NamedTuple):
     fps: float
 
 
-def within_budget(sampling: FrameSampling, max_video_tokens: int) -> FrameSampling:
+def within_budget(sampling: FrameSampling, rule: FrameRule, affordable: int) -> FrameSampling:
     """Return the sampling with a `max_frames` that the server can afford, or refuse one that needs more frames."""
-    affordable = max_video_tokens // _MIN_TOKENS_PER_FRAME
+    if not affordable:
+        raise UnusableMediaError("--max-video-tokens is too low for even one frame of this model's")
     for name, count in ("min_frames", sampling.min_frames), ("num_frames", sampling.num_frames):
         if count and count > affordable:
             raise UnusableMediaError(f"`{name}` is {count}, but --max-video-tokens allows only {affordable} frames")
-    asked = sampling.max_frames or sampling.num_frames or max(_DEFAULT_MAX_FRAMES, sampling.min_frames or 0)
+    asked = sampling.max_frames or sampling.num_frames or max(rule.max_frames, sampling.min_frames or 0)
     return replace(sampling, max_frames=min(asked, affordable))
 
 
@@ -48,16 +47,11 @@ def most_frames(sampling: FrameSampling, available: int) -> int:
     return min(available, sampling.max_frames or available, sampling.num_frames or available)
 
 
-def evenly_spaced(total: int, count: int) -> list[int]:
-    """Return `count` indexes from 0 to `total - 1`."""
-    return np.linspace(0, total - 1, count).round().astype(int).tolist()
-
-
-def sample(timeline: Timeline, sampling: FrameSampling) -> Samples:
+def sample(timeline: Timeline, sampling: FrameSampling, rule: FrameRule) -> Samples:
     """Choose frames at even steps of time, from a video's start to its end."""
     if _has_constant_rate(timeline):
-        return _sample_constant_rate(timeline, sampling)
-    return _sample_variable_rate(timeline, sampling)
+        return _sample_constant_rate(timeline, sampling, rule)
+    return _sample_variable_rate(timeline, sampling, rule)
 
 
 def _has_constant_rate(timeline: Timeline) -> bool:
@@ -71,7 +65,7 @@ def _has_constant_rate(timeline: Timeline) -> bool:
     return jitter <= min(interval, _MAX_JITTER_SECONDS / unit) and not ends_in_pause
 
 
-def _sample_constant_rate(timeline: Timeline, sampling: FrameSampling) -> Samples:
+def _sample_constant_rate(timeline: Timeline, sampling: FrameSampling, rule: FrameRule) -> Samples:
     """Choose by index, as transformers does. Each sample has its frame's own time."""
     total = len(timeline.timestamps)
     first = int(timeline.timestamps[0])
@@ -79,16 +73,28 @@ def _sample_constant_rate(timeline: Timeline, sampling: FrameSampling) -> Sample
     def seconds_at(timestamp: int) -> float:
         return float((timestamp - first) * timeline.time_base)
 
-    # The last frame is shown for as long as the others are.
-    duration = seconds_at(int(timeline.timestamps[-1])) * total / max(1, total - 1)
-    if not duration:
-        duration = 1 / (sampling.fps or DEFAULT_FPS)
-    count = _frame_count(sampling, duration, total)
-    chosen = timeline.timestamps[evenly_spaced(total, count)].tolist()
+    fps = sampling.fps or rule.fps
+    duration = _duration(timeline) or 1 / fps
+    count = _frame_count(sampling, rule, duration, total)
+    max_frames = sampling.num_frames or sampling.max_frames or rule.max_frames
+    chosen = timeline.timestamps[rule.indexes(count, total, duration, fps, max_frames)].tolist()
     return Samples(chosen, [seconds_at(timestamp) for timestamp in chosen], count / duration)
 
 
-def _sample_variable_rate(timeline: Timeline, sampling: FrameSampling) -> Samples:
+def _duration(timeline: Timeline) -> float:
+    """Return the seconds of a video of a constant rate, whose last frame is shown for as long as the others are."""
+    total = len(timeline.timestamps)
+    span = int(timeline.timestamps[-1] - timeline.timestamps[0]) * timeline.time_base
+    if not span:
+        return float(timeline.last_duration * timeline.time_base)
+    rate = (total - 1) / span
+    whole_rate = round(rate)
+    if whole_rate and abs(Fraction(total - 1, whole_rate) - span) <= _ROUNDING_SECONDS:
+        return total / whole_rate
+    return float(total / rate)
+
+
+def _sample_variable_rate(timeline: Timeline, sampling: FrameSampling, rule: FrameRule) -> Samples:
     """Choose the frame that is on the screen at each instant. The video counts as one of its own highest rate."""
     unit = float(timeline.time_base)
     offsets = timeline.timestamps - timeline.timestamps[0]
@@ -96,19 +102,19 @@ def _sample_variable_rate(timeline: Timeline, sampling: FrameSampling) -> Sample
     shortest = int(intervals[intervals > 0].min())
     pause = timeline.last_duration if timeline.last_duration * unit > _MIN_PAUSE_SECONDS else 0
     end = int(offsets[-1]) + max(pause, shortest)
-    count = _frame_count(sampling, end * unit, available=round(end / shortest))
+    count = _frame_count(sampling, rule, end * unit, available=round(end / shortest))
     instants = np.linspace(0, end - shortest, count)
     indexes = offsets.searchsorted(instants, side="right") - 1
     return Samples(timeline.timestamps[indexes].tolist(), (instants * unit).tolist(), count / (end * unit))
 
 
-def _frame_count(sampling: FrameSampling, seconds: float, available: int) -> int:
+def _frame_count(sampling: FrameSampling, rule: FrameRule, seconds: float, available: int) -> int:
     """Return how many frames to take. Given both `fps` and `num_frames`, it is the fewer, as in vLLM."""
     most = most_frames(sampling, available)
     if sampling.num_frames and not sampling.fps:
         return most
-    at_rate = seconds * (sampling.fps or DEFAULT_FPS) + 1e-3
-    count = int(min(max(at_rate, sampling.min_frames or _DEFAULT_MIN_FRAMES), most))
+    at_rate = rule.count(seconds, sampling.fps or rule.fps)
+    count = min(max(at_rate, sampling.min_frames or rule.min_frames), most)
     if count == sampling.num_frames or count <= (sampling.min_frames or 1):
         return count
-    return count - count % 2  # frames are encoded in pairs
+    return count - count % rule.frames_per_step

@@ -12,14 +12,12 @@ from trifocal_router.document import Page, Pdf, Tiff
 from trifocal_router.intake.media.data_uri import is_frame_list
 from trifocal_router.intake.media.files import PixelKey, content_of, digest_of, open_content
 from trifocal_router.intake.media.frame_lists import FrameFiles, clip_of_images, read_frame_files
-from trifocal_router.intake.media.frame_sampling import within_budget
+from trifocal_router.intake.media.frame_sampling import most_frames, within_budget
 from trifocal_router.intake.media.images import check_size, open_image, pixels_held, starting_at, upright_rgb
 from trifocal_router.intake.media.pixel_cache import PixelCache
 from trifocal_router.intake.media.video_job import VideoJob
 from trifocal_router.options import Options
 from trifocal_router.request import FileSource, ImageItem, MediaItem, VideoItem
-
-_BYTES_PER_VIDEO_TOKEN = 6144  # at most: two frames of 32 by 32 pixels
 
 
 class InspectedMedia(NamedTuple):
@@ -49,6 +47,7 @@ class MediaPreparer:
         self._processor = processor
         self._max_source_pixels = options.max_source_pixels
         self._max_video_tokens = options.video_token_limit(device)
+        self._max_video_frames = processor.most_video_frames(self._max_video_tokens)
         if Image.MAX_IMAGE_PIXELS:  # Pillow has a limit too, which must not be the lower one
             Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, options.max_source_pixels)
 
@@ -114,11 +113,14 @@ class MediaPreparer:
     ) -> InspectedMedia | VideoJob:
         limit = self._max_source_pixels
         source = video.source
-        sampling = within_budget(video.sampling, self._max_video_tokens)
-        prepared_bytes = self._max_video_tokens * _BYTES_PER_VIDEO_TOKEN
+        rule = self._processor.frame_rule
+        sampling = within_budget(video.sampling, rule, self._max_video_frames)
+        prepared_bytes = self._processor.video_bytes(
+            most_frames(sampling, self._max_video_frames), self._max_video_tokens
+        )
 
         if not isinstance(source, FileSource):
-            clip = clip_of_images(source, video.times, sampling, limit, check_time)
+            clip = clip_of_images(source, video.times, sampling, rule, limit, check_time)
             return InspectedMedia(
                 max(1, source[0].width * source[0].height),
                 prepared_bytes,

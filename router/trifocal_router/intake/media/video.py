@@ -9,6 +9,7 @@ from av.video.frame import PictureType
 from PIL import Image
 
 from trifocal_models.processor import Clip, UnusableMediaError
+from trifocal_models.vision.frame_rule import FrameRule
 from trifocal_router.intake.media.frame_lists import in_first_shape
 from trifocal_router.intake.media.frame_sampling import Timeline, sample
 from trifocal_router.intake.media.video_display import Display
@@ -29,7 +30,9 @@ class _FalseKeyframeError(Exception):
     """Decoding cannot start at a packet that is marked as a keyframe: it is damaged, or needs earlier frames."""
 
 
-def read_clip(file: BinaryIO, sampling: FrameSampling, max_source_pixels: int, use: Callable[[Clip], T]) -> T:
+def read_clip(
+    file: BinaryIO, sampling: FrameSampling, rule: FrameRule, max_source_pixels: int, use: Callable[[Clip], T]
+) -> T:
     """Return what `use` makes of a clip sampled from a file. The frames are decoded as it reads them.
 
     If the packets' timestamps turn out to be wrong meanwhile, it is interrupted, and called again with the right clip.
@@ -38,11 +41,11 @@ def read_clip(file: BinaryIO, sampling: FrameSampling, max_source_pixels: int, u
     try:
         with suppress(IrregularTimestampsError):
             timeline, keyframes = video.read(timeline_of_packets)
-            samples = sample(timeline, sampling)
+            samples = sample(timeline, sampling, rule)
             with closing(video.pictures_by_timestamp(samples.timestamps, keyframes)) as pictures:
                 return use(Clip(in_first_shape(pictures), samples.times, samples.fps))
         timeline = video.read(timeline_of_frames)
-        samples = sample(timeline, sampling)
+        samples = sample(timeline, sampling, rule)
         with closing(video.pictures_by_order(samples.timestamps, timeline)) as pictures:
             return use(Clip(in_first_shape(pictures), samples.times, samples.fps))
     except (av.FFmpegError, OSError) as error:

@@ -48,4 +48,4 @@ def read_video(processor: Processor, job: VideoJob) -> PreparedImage:
     if isinstance(job.content, FrameFiles):
         return prepare(clip_of_files(job.content, job.max_source_pixels))
     with open_content(job.content) as file:
-        return read_clip(file, job.sampling, job.max_source_pixels, prepare)
+        return read_clip(file, job.sampling, processor.frame_rule, job.max_source_pixels, prepare)
