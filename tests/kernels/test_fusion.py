@@ -137,14 +137,14 @@ def test_what_cannot_be_replayed_is_refused(kernels):
     square, cache = parts.linear(WIDTH, WIDTH), kernels.new_cache(1, PAGE_SIZE, 1, 10, kernels.dtype)
     x, context = next(steps())
     refused = {
-        "Kernels.normalize cannot be recorded": lambda k, y, _: k.normalize(y, Norm(torch.ones(WIDTH), None, 1.0)),
+        "Kernels.activate cannot be recorded": lambda k, y, _: k.activate(y, Activation.GELU),
         "in place": lambda k, y, _: k.linear(y, square),
         "only the hidden states": lambda k, y, _: k.linear(x, square, residual=y),
         "width 7, but is given 50": lambda k, y, _: k.linear(y, parts.linear(WIDTH, 7)),
         "only the attention metadata": lambda k, y, _: k.attend(y, cache, context.attention),
         "only the rotation": lambda k, y, own: k.rotate_and_cache(y, context.rotation, cache, own.slot_mapping),
         "only the slot mapping": lambda k, y, _: k.rotate_and_cache(y, None, cache, context.slot_mapping),
-        "panels must have one dtype": chain(parts.mlp(8), Parts(kernels, int8=True).mlp(8)),
+        "the dtype float64": lambda k, y, _: k.linear(y, square, Norm(torch.ones(WIDTH).double(), None, 1.0), y),
     }
     for message, forward in refused.items():
         with pytest.raises(RecordingError, match=message):

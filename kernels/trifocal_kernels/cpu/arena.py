@@ -1,5 +1,8 @@
 """Memory for weights, on huge pages: decoding reads them all at every step, and would keep missing the TLB."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,12 +17,13 @@ class Arena:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def place(self, tensor: Tensor) -> Tensor:
-        """Return a contiguous copy that starts on a cache line."""
-        if len(self._free) < tensor.nbytes + _ALIGNMENT:
-            self._free = torch.from_numpy(np.empty(max(_BLOCK, tensor.nbytes + _ALIGNMENT), np.uint8))
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Return an uninitialised tensor that starts on a cache line."""
+        size = math.prod(shape) * dtype.itemsize
+        if len(self._free) < size + _ALIGNMENT:
+            self._free = torch.from_numpy(np.empty(max(_BLOCK, size + _ALIGNMENT), np.uint8))
         start = -self._free.data_ptr() % _ALIGNMENT
-        stop = start + tensor.nbytes
+        stop = start + size
         memory = self._free[start:stop]
         self._free = self._free[stop:]
-        return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        return memory.view(dtype).view(*shape)

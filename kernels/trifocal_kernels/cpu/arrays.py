@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import AttentionMetadata, KvCache, Norm, QkNorm
+from trifocal_kernels.operands import AttentionMetadata, DeltaRule, KvCache, Norm, QkNorm, StateCache, StateMetadata
 
 _CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 
 
 class PackedWeight(NamedTuple):
-    """The `weight` of a `Linear` on the CPU. `packing.py` makes it."""
+    """The `weight` of a `Linear` on the CPU. `packing.py` makes it. A stack has one expert's strips after another's."""
 
     panels: np.ndarray  # [2, strips, inputs or pairs of inputs, a panel's row]
     scales_and_biases: np.ndarray  # [strips, 2, STRIP], float32
@@ -41,7 +41,32 @@ class MetadataArrays(NamedTuple):
     causal: bool
 
 
+class RuleArrays(NamedTuple):
+    convolution: np.ndarray  # [taps, channels]
+    decay_rates: np.ndarray  # [value_heads]
+    step_biases: np.ndarray  # [value_heads]
+    norm_weight: np.ndarray  # [value_dim]
+    epsilon: float
+
+
+class StateArrays(NamedTuple):
+    """A recurrent layer's states, whose matrices are cut into tiles of columns."""
+
+    matrices: np.ndarray  # [states, value_heads, value_dim / TILE (rounded up), key_dim, TILE]
+    history: np.ndarray  # [states, taps - 1, channels]
+    draft_inputs: np.ndarray  # [drafted tokens, input_width]
+
+
+class StateMetadataArrays(NamedTuple):
+    query_starts: np.ndarray  # [sequences + 1]
+    sources: np.ndarray  # [sequences]
+    destinations: np.ndarray  # [sequences]
+    draft_starts: np.ndarray  # [sequences + 1]
+    snapshot_mapping: np.ndarray  # [tokens]
+
+
 NO_NORM = NormArrays(np.empty((0, 0), np.float32), 0.0)
+NO_STATES = StateMetadataArrays(*[np.empty(0, np.int32)] * len(StateMetadataArrays._fields))
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
@@ -66,4 +91,28 @@ def cache_arrays(cache: KvCache) -> CacheArrays:
 def metadata_arrays(metadata: AttentionMetadata) -> MetadataArrays:
     return MetadataArrays(
         metadata.query_starts.numpy(), metadata.key_counts.numpy(), metadata.page_table.numpy(), metadata.causal
+    )
+
+
+def rule_arrays(rule: DeltaRule) -> RuleArrays:
+    return RuleArrays(
+        rule.convolution.numpy(),
+        rule.decay_rates.numpy(),
+        rule.step_biases.numpy(),
+        rule.norm.weight.numpy(),
+        rule.norm.epsilon,
+    )
+
+
+def state_arrays(cache: StateCache) -> StateArrays:
+    return StateArrays(cache.matrices.numpy(), cache.history.numpy(), cache.draft_inputs.numpy())
+
+
+def state_metadata_arrays(metadata: StateMetadata) -> StateMetadataArrays:
+    return StateMetadataArrays(
+        metadata.query_starts.numpy(),
+        metadata.sources.numpy(),
+        metadata.destinations.numpy(),
+        metadata.draft_starts.numpy(),
+        metadata.snapshot_mapping.numpy(),
     )

@@ -7,18 +7,41 @@ from torch import Tensor
 
 from trifocal_kernels.cpu import target
 from trifocal_kernels.cpu.arena import Arena
-from trifocal_kernels.cpu.arrays import cache_arrays, metadata_arrays, norm_arrays
+from trifocal_kernels.cpu.arrays import (
+    cache_arrays,
+    metadata_arrays,
+    norm_arrays,
+    rule_arrays,
+    state_arrays,
+    state_metadata_arrays,
+)
 from trifocal_kernels.cpu.attention import attend
 from trifocal_kernels.cpu.cutoff import cutoff
+from trifocal_kernels.cpu.delta import TILE, gated_delta
+from trifocal_kernels.cpu.experts import mix_experts, workspace_width
 from trifocal_kernels.cpu.fixed_point import round_weight
+from trifocal_kernels.cpu.gate import sigmoid_gate
 from trifocal_kernels.cpu.linear import linear
 from trifocal_kernels.cpu.logits import mask_logits, penalize
 from trifocal_kernels.cpu.norm import normalize
-from trifocal_kernels.cpu.packing import pack_weight, unpack_rows
+from trifocal_kernels.cpu.packing import Unpacked, pack_weights, unpack_rows
 from trifocal_kernels.cpu.recorder import record
 from trifocal_kernels.cpu.rotary import rotate_and_cache
 from trifocal_kernels.cpu.target import PANEL
-from trifocal_kernels.operands import Activation, AttentionMetadata, KvCache, Linear, Norm, QkNorm, Rotation
+from trifocal_kernels.operands import (
+    Activation,
+    AttentionMetadata,
+    DeltaRule,
+    DeltaShape,
+    Experts,
+    KvCache,
+    Linear,
+    Norm,
+    QkNorm,
+    Rotation,
+    StateCache,
+    StateMetadata,
+)
 from trifocal_kernels.reference import Forward, FusedForward, Kernels
 
 _NO_ROTATION = np.empty((0, 0, 0), np.float32)
@@ -55,16 +78,28 @@ class CpuKernels(Kernels):
         scale: Tensor | None = None,
     ) -> Linear:
         outputs, inputs = weight.shape
-        bias = torch.zeros(outputs) if bias is None else bias.to(self.dtype).float()
-        scale = torch.ones(outputs) if scale is None else scale.to(self.dtype).float()
+        is_gated = activation == Activation.GATED_SILU
+        packed = pack_weights([self._convert(weight, scale, bias)], 1, is_gated, self._arena)
+        return Linear(packed, activation, inputs, outputs // 2 if is_gated else outputs)
+
+    def pack_stack(
+        self, weights: Tensor, activation: Activation = Activation.NONE, scales: Tensor | None = None
+    ) -> Linear:
+        count, outputs, inputs = weights.shape
+        is_gated = activation == Activation.GATED_SILU
+        layers = (self._convert(weights[i], None if scales is None else scales[i], None) for i in range(count))
+        packed = pack_weights(layers, count, is_gated, self._arena)
+        return Linear(packed, activation, inputs, outputs // 2 if is_gated else outputs)
+
+    def _convert(self, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Unpacked:
+        bias = torch.zeros(len(weight)) if bias is None else bias.to(self.dtype).float()
+        scale = torch.ones(len(weight)) if scale is None else scale.to(self.dtype).float()
         if weight.dtype != torch.int8:
             weight = weight.to(self.dtype)
             if self.is_fixed_point:
                 weight, units = round_weight(weight)
                 scale = scale * units
-        is_gated = activation == Activation.GATED_SILU
-        packed = pack_weight(weight, scale, bias, is_gated, self._arena)
-        return Linear(packed, activation, inputs, outputs // 2 if is_gated else outputs)
+        return Unpacked(weight, scale, bias)
 
     def embedding(self, table: Linear, ids: Tensor) -> Tensor:
         return unpack_rows(table.weight, ids.numpy(), table.inputs, self.dtype)
@@ -80,6 +115,29 @@ class CpuKernels(Kernels):
         out = torch.empty_like(x)
         normalize(out.numpy(), x.numpy(), norm_arrays(norm))
         return out
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        sigmoid_gate(x.numpy(), gate.numpy())
+
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
+        source = x.numpy()
+        rows, hidden = source.shape
+        width = experts.down.inputs
+        out = np.empty((rows, hidden), np.float32) if residual is None else residual.numpy()
+        workspace = np.empty(rows * workspace_width(hidden, width, experts.active), np.float32)
+        mix_experts(
+            out,
+            source,
+            router_logits.numpy(),
+            experts.gate_up.weight,
+            experts.down.weight,
+            width,
+            experts.active,
+            residual is not None,
+            workspace,
+            self.threads,
+        )
+        return torch.from_numpy(out) if residual is None else residual
 
     def new_cache(self, pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> KvCache:
         keys = torch.empty(pages, kv_heads, page_size // PANEL, head_dim, PANEL, dtype=dtype)
@@ -104,6 +162,19 @@ class CpuKernels(Kernels):
         tokens, width = source.shape
         out = np.empty((tokens, width - 2 * cache.kv_heads * cache.head_dim), np.float32)
         attend(out, source, cache_arrays(cache), metadata_arrays(metadata), self.threads)
+        return torch.from_numpy(out)
+
+    def new_state_cache(self, states: int, shape: DeltaShape, drafted_tokens: int) -> StateCache:
+        return StateCache(
+            matrices=torch.empty(states, shape.value_heads, -(-shape.value_dim // TILE), shape.key_dim, TILE),
+            history=torch.empty(states, shape.taps - 1, shape.channels),
+            draft_inputs=torch.empty(drafted_tokens, shape.input_width),
+        )
+
+    def gated_delta(self, x: Tensor, rule: DeltaRule, cache: StateCache, metadata: StateMetadata) -> Tensor:
+        source = x.numpy()
+        out = np.empty((len(source), rule.shape.output_width), np.float32)
+        gated_delta(out, source, rule_arrays(rule), state_arrays(cache), state_metadata_arrays(metadata), self.threads)
         return torch.from_numpy(out)
 
     def fuse(self, forward: Forward, width: int) -> FusedForward:

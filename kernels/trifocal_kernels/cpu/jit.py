@@ -20,7 +20,7 @@ def _cache_folder() -> str:
     # Numba notices a change to a kernel's own file, but not to the files that it calls into.
     digest = hashlib.sha256(repr((target.NAME, target.FIXED_POINT, sorted(target.FEATURES))).encode())
     here = Path(__file__).parent
-    for source in [*sorted(here.glob("*.py")), here.parent / "operands.py"]:
+    for source in [*sorted(here.glob("*.py")), here.parent / "operands.py", here.parent / "delta_rule.py"]:
         digest.update(source.read_bytes())
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return str(Path(config.CACHE_DIR or home / "trifocal") / f"kernels-{digest.hexdigest()[:16]}")
@@ -38,10 +38,19 @@ def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls: it may use `prange`, releases the GIL, and is cached on disk."""
     only_prange = dict.fromkeys(["comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil"], False)
     parallel = only_prange if "prange" in function.__code__.co_names else False
+    return _cached(function, nogil=True, parallel=parallel)
+
+
+def handler(function: Callable[..., Any]) -> Any:
+    """Compile a function that a kernel calls by its address. It is cached on disk apart from that kernel."""
+    return _cached(function, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def _cached(function: Callable[..., Any], **options: Any) -> Any:
     users_cache_folder = config.CACHE_DIR
     config.CACHE_DIR = _CACHE_FOLDER
     try:
-        dispatcher = numba.njit(error_model="numpy", nogil=True, cache=True, parallel=parallel)(function)
+        dispatcher = numba.njit(error_model="numpy", cache=True, **options)(function)
     finally:
         config.CACHE_DIR = users_cache_folder
 
@@ -49,7 +58,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 
     def compile_locked(signature: Any) -> Any:
         # Two processes that compile different dtypes at once would each save theirs under the same name.
-        with FileLock(Path(dispatcher.stats.cache_path, f"{function.__name__}.lock")):
+        with FileLock(Path(dispatcher.stats.cache_path, f"{function.__module__}.{function.__name__}.lock")):
             return compile_unlocked(signature)
 
     dispatcher.compile = compile_locked

@@ -2,6 +2,7 @@
 
 import numpy as np
 from numba import int8, prange
+from numba.extending import register_jitable
 
 from trifocal_kernels.cpu.arrays import NormArrays, PackedWeight
 from trifocal_kernels.cpu.fixed_point import LONGEST, longest_beside_int8, round_row
@@ -11,6 +12,7 @@ from trifocal_kernels.cpu.norm import normalize_row
 from trifocal_kernels.cpu.packing import STRIP
 from trifocal_kernels.cpu.panel import multiply_two
 from trifocal_kernels.cpu.simd import (
+    FLOATS_IN_CACHE_LINE,
     PAIRS,
     Pointer,
     as_shorts,
@@ -29,29 +31,33 @@ from trifocal_kernels.operands import Activation
 
 PHASES = 2  # the rows are prepared, and then multiplied
 _BLOCK_BYTES = 300_000  # the rows that a thread multiplies by strip after strip stay in its second-level cache
-_FLOATS_IN_CACHE_LINE = 16
+
+
+@register_jitable
+def workspace_width(inputs: int) -> int:
+    """Return the floats that a row needs as it enters a product. The rows' fixed-point units come before the rows."""
+    return 1 + inputs
 
 
 @routine
-def new_workspace(rows: int, inputs: int) -> np.ndarray:
-    """Allocate space for the rows as they enter a product: first each one's fixed-point unit, then the rows."""
-    return np.empty(rows * (1 + inputs), np.float32)
+def most_block_rows(depth: int) -> int:
+    return max(8 * ROWS, _BLOCK_BYTES // (4 * depth))
 
 
 @routine
-def _units_and_rows(workspace: np.ndarray, rows: int) -> tuple[Pointer, Pointer]:
-    """Return the two parts of a workspace."""
-    return at(workspace, 0), at(workspace, rows)
+def team_prepare(
+    team: Team, workspace: np.ndarray, x: np.ndarray, panels: np.ndarray, norm: NormArrays
+) -> tuple[Team, Pointer, Pointer]:
+    """Normalise the rows, and round them if the product is in fixed point. A task is a row.
 
-
-@routine
-def _team_prepare(team: Team, workspace: np.ndarray, x: np.ndarray, panels: np.ndarray, norm: NormArrays) -> Team:
-    """Normalise the rows, and round them if the product is in fixed point. A task is a row."""
+    Returns the team, each row's unit, and the [rows, depth] words to multiply.
+    """
     rows, inputs = x.shape
     depth = panels.shape[2]  # 32-bit words in a prepared row
     is_fixed_point = has_dtype(panels, PAIRS) or has_dtype(panels, int8)
     longest = longest_beside_int8(inputs) if has_dtype(panels, int8) else LONGEST
-    units, prepared_rows = _units_and_rows(workspace, rows)
+    units = at(workspace, 0)
+    prepared_rows = at(workspace, rows)
     normed = np.empty(inputs, np.float32)
     done = 0
     while True:
@@ -70,7 +76,8 @@ def _team_prepare(team: Team, workspace: np.ndarray, x: np.ndarray, panels: np.n
             units[row] = round_row(as_shorts(prepared), source, inputs, longest)
         done += 1
     keep_alive(normed)
-    return end_phase(team, done, rows)
+    is_prepared = is_fixed_point or len(norm.vectors) > 0
+    return end_phase(team, done, rows), units, prepared_rows if is_prepared else at(x, 0)
 
 
 @routine
@@ -92,6 +99,36 @@ def _epilogue(
 
 
 @routine
+def multiply_strip(
+    out: Pointer,  # [rows, outputs]
+    outputs: int,
+    x: Pointer,  # [rows, depth], prepared
+    units: Pointer,
+    rows: int,
+    weight: PackedWeight,
+    first_strip: int,  # of this layer, in a stack
+    strip: int,
+    activation: int,
+    accumulate: bool,
+    sums: Pointer,  # room for [rows, STRIP]
+) -> None:
+    """Compute one strip's columns of a block of rows."""
+    panels, scales_and_biases = weight
+    _, _, depth, panel_width = panels.shape
+    scales = at(scales_and_biases, (first_strip + strip) * 2 * STRIP)
+    for i in range(0, 2 * STRIP, FLOATS_IN_CACHE_LINE):
+        prefetch(at(scales, i))
+    multiply_two(rows, sums, x, at(panels, (first_strip + strip) * depth * panel_width), depth, panels.size // 2)
+
+    strip_outputs = PANEL if activation == Activation.GATED_SILU.value else STRIP
+    column = strip * strip_outputs
+    columns = min(strip_outputs, outputs - column)
+    for row in range(rows):
+        destination = at(out, row * outputs + column)
+        _epilogue(destination, columns, at(sums, row * STRIP), units[row], scales, activation, accumulate)
+
+
+@routine
 def team_linear(
     team: Team,
     out: np.ndarray,  # [rows, outputs]
@@ -103,16 +140,11 @@ def team_linear(
     workspace: np.ndarray,
 ) -> Team:
     """Compute `Kernels.linear` into `out`. A task is one block of rows times one strip."""
-    panels, scales_and_biases = weight
-    team = _team_prepare(team, workspace, x, panels, norm)
+    team, units, source = team_prepare(team, workspace, x, weight.panels, norm)
 
     rows, outputs = out.shape
-    _, strips, depth, panel_width = panels.shape
-    is_prepared = len(norm.vectors) > 0 or has_dtype(panels, PAIRS) or has_dtype(panels, int8)
-    units, prepared_rows = _units_and_rows(workspace, rows)
-    source = prepared_rows if is_prepared else at(x, 0)
-    strip_outputs = PANEL if activation == Activation.GATED_SILU.value else STRIP
-    blocks = ceil_div(rows, max(8 * ROWS, _BLOCK_BYTES // (4 * depth)))
+    _, strips, depth, _ = weight.panels.shape
+    blocks = ceil_div(rows, most_block_rows(depth))
     block_rows = ceil_div(rows, blocks * ROWS) * ROWS
     tasks = ceil_div(rows, block_rows) * strips
     sums = np.empty(block_rows * STRIP, np.float32)
@@ -123,19 +155,19 @@ def team_linear(
             break
         first = task // strips * block_rows
         count = min(block_rows, rows - first)
-        strip = task % strips
-        scales = at(scales_and_biases, strip * 2 * STRIP)
-        for i in range(0, 2 * STRIP, _FLOATS_IN_CACHE_LINE):
-            prefetch(at(scales, i))
-        first_panel = at(panels, strip * depth * panel_width)
-        multiply_two(count, at(sums, 0), at(source, first * depth), first_panel, depth, panels.size // 2)
-
-        column = strip * strip_outputs
-        columns = min(strip_outputs, outputs - column)
-        for row in range(count):
-            destination = at(out, (first + row) * outputs + column)
-            unit = units[first + row]
-            _epilogue(destination, columns, at(sums, row * STRIP), unit, scales, activation, accumulate)
+        multiply_strip(
+            at(out, first * outputs),
+            outputs,
+            at(source, first * depth),
+            at(units, first),
+            count,
+            weight,
+            np.int64(0),
+            task % strips,
+            activation,
+            accumulate,
+            at(sums, 0),
+        )
         done += 1
     keep_alive(sums)
     return end_phase(team, done, tasks)
@@ -151,7 +183,7 @@ def linear(
     norm: NormArrays,
     threads: int,
 ) -> None:
-    workspace = new_workspace(len(x), x.shape[1])
+    workspace = np.empty(len(x) * workspace_width(x.shape[1]), np.float32)
     counters = new_counters(PHASES, threads)
     for thread in prange(threads):
         team = Team(at(counters, 0), np.int64(thread), threads)

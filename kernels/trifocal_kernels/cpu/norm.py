@@ -7,6 +7,9 @@ from trifocal_kernels.cpu.arrays import NormArrays
 from trifocal_kernels.cpu.jit import kernel, routine
 from trifocal_kernels.cpu.simd import Pointer, at, fma, lane_sum, load_until, splat, store_until
 from trifocal_kernels.cpu.target import LANES
+from trifocal_kernels.cpu.team import Team, end_phase, next_task
+
+PHASES = 1
 
 
 @routine
@@ -28,6 +31,21 @@ def normalize_row(out: Pointer, x: Pointer, width: int, norm: Pointer, has_bias:
         if has_bias:
             value = value + load_until(at(norm, width), i, width, 0.0)
         store_until(out, i, width, value)
+
+
+@routine
+def team_normalize(team: Team, out: np.ndarray, x: np.ndarray, norm: NormArrays) -> Team:
+    """Compute `Kernels.normalize` into `out`. A task is a row."""
+    rows, width = x.shape
+    vectors, epsilon = norm
+    done = 0
+    while True:
+        row = next_task(team, rows)
+        if row < 0:
+            break
+        normalize_row(at(out, row * width), at(x, row * width), width, at(vectors, 0), len(vectors) == 2, epsilon)
+        done += 1
+    return end_phase(team, done, rows)
 
 
 @kernel

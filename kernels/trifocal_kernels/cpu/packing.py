@@ -1,5 +1,8 @@
 """Lays a weight out in the order in which `linear.py` reads it, and finds its rows again."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,13 +15,26 @@ from trifocal_kernels.cpu.target import PANEL
 STRIP = 2 * PANEL  # the outputs of one task: two panels, which in a gated layer are a gate and what it gates
 
 
-def pack_weight(weight: Tensor, scale: Tensor, bias: Tensor, is_gated: bool, arena: Arena) -> PackedWeight:
-    """Pack an [outputs, inputs] weight of floats, int16 or int8, with its float32 scale and bias of [outputs]."""
-    panels = arena.place(_in_panels(weight, is_gated))
-    scales = _in_strips(scale, is_gated).reshape(-1, STRIP)
-    biases = _in_strips(bias, is_gated).reshape(-1, STRIP)
-    scales_and_biases = arena.place(torch.stack([scales, biases], dim=1))
-    return PackedWeight(as_array(panels), scales_and_biases.numpy())
+class Unpacked(NamedTuple):
+    """One layer, with the values that its products will take."""
+
+    weight: Tensor  # [outputs, inputs], of floats, int16 or int8
+    scale: Tensor  # [outputs], float32
+    bias: Tensor  # [outputs], float32
+
+
+def pack_weights(layers: Iterable[Unpacked], count: int, is_gated: bool, arena: Arena) -> PackedWeight:
+    """Pack `count` layers of one shape, each one's strips after the last one's. Only one is held at a time."""
+    for index, layer in enumerate(layers):
+        own_panels = _in_panels(layer.weight, is_gated)
+        if index == 0:
+            _, strips, depth, width = own_panels.shape
+            panels = arena.empty([2, count, strips, depth, width], own_panels.dtype)
+            scales_and_biases = arena.empty([count, strips, 2, STRIP], torch.float32)
+        panels[:, index] = own_panels
+        scales_and_biases[index, :, 0] = _in_strips(layer.scale, is_gated).reshape(-1, STRIP)
+        scales_and_biases[index, :, 1] = _in_strips(layer.bias, is_gated).reshape(-1, STRIP)
+    return PackedWeight(as_array(panels.flatten(1, 2)), scales_and_biases.flatten(0, 1).numpy())
 
 
 def unpack_rows(weight: PackedWeight, ids: np.ndarray, inputs: int, dtype: torch.dtype) -> Tensor:

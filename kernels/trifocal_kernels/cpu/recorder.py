@@ -9,14 +9,18 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from trifocal_kernels.cpu import attention, linear, rotary
-from trifocal_kernels.cpu.arrays import cache_arrays, norm_arrays
-from trifocal_kernels.cpu.program import HIDDEN_STATES, MAX_DIMENSIONS, OPERATION, ArrayTypes, Kind, Program, Sizes
-from trifocal_kernels.operands import ForwardContext, KvCache, Linear, Norm, QkNorm
+from trifocal_kernels.cpu import attention, delta, handlers, linear, rotary
+from trifocal_kernels.cpu import experts as mixture
+from trifocal_kernels.cpu import gate as gating
+from trifocal_kernels.cpu import norm as norms
+from trifocal_kernels.cpu.arrays import cache_arrays, norm_arrays, rule_arrays, state_arrays
+from trifocal_kernels.cpu.program import Program, Sizes, handler_address
+from trifocal_kernels.cpu.table import HIDDEN_STATES, MAX_DIMENSIONS, OPERATION
+from trifocal_kernels.operands import DeltaRule, Experts, ForwardContext, KvCache, Linear, Norm, QkNorm, StateCache
 from trifocal_kernels.reference import Forward
 
 _ALIGNMENT = 16  # floats, so that every buffer is aligned as the scratch memory is
-_DIMENSIONS = {"norm": 2, "panels": 4, "scales_and_biases": 3, "keys": 5, "values": 5}  # of each of `ArrayTypes`
+_FLOAT32 = np.dtype(np.float32)
 
 
 class RecordingError(Exception):
@@ -35,18 +39,18 @@ class Buffer:
 
 @dataclass(frozen=True)
 class _Call:
-    kind: Kind
+    handler: Any
     phases: int
-    source: Buffer
-    target: Buffer
     operands: dict[str, Any]  # by their fields in OPERATION
+    dtype: np.dtype = _FLOAT32  # of its weights or its KV cache
+    workspace_width: int = 0
 
 
 class Recorder:
     """Takes the place of `Kernels`: its methods have the same parameters, but only note the call."""
 
     def __init__(self) -> None:
-        placeholders: list[Any] = [object(), object(), object()]
+        placeholders: list[Any] = [object(), object(), object(), object()]
         self.context = ForwardContext(*placeholders)
         self.calls: list[_Call] = []
         self.buffers: list[Buffer] = []  # that the calls make, in order
@@ -55,16 +59,51 @@ class Recorder:
         _check_width(x, layer.inputs)
         out = self._new_buffer(layer.outputs) if residual is None else residual
         _check_width(out, layer.outputs)
-        vectors, epsilon = norm_arrays(norm)
         operands = {
+            "source": x,
+            "target": out,
             "activation": layer.activation,
             "accumulate": residual is not None,
-            "norm": vectors,
-            "epsilon": epsilon,
-            "panels": layer.weight.panels,
-            "scales_and_biases": layer.weight.scales_and_biases,
+            "norm": norm_arrays(norm),
+            "weight": layer.weight,
         }
-        self._note(_Call(Kind.LINEAR, linear.PHASES, x, out, operands))
+        workspace_width = linear.workspace_width(layer.inputs)
+        self._note(_Call(handlers.linear, linear.PHASES, operands, layer.weight.panels.dtype, workspace_width))
+        return out
+
+    def normalize(self, x: Buffer, norm: Norm) -> Buffer:
+        _check_width(x, len(norm.weight))
+        out = self._new_buffer(x.width)
+        self._note(_Call(handlers.normalize, norms.PHASES, {"source": x, "target": out, "norm": norm_arrays(norm)}))
+        return out
+
+    def sigmoid_gate(self, x: Buffer, gate: Buffer) -> None:
+        _check_is_buffer(x)
+        _check_is_buffer(gate)
+        if gate.width != 1:
+            _check_width(gate, x.width)
+        self._note(_Call(handlers.sigmoid_gate, gating.PHASES, {"source": gate, "target": x}))
+
+    def mix_experts(self, x: Buffer, router_logits: Buffer, experts: Experts, residual: Buffer | None = None) -> Buffer:
+        _check_width(x, experts.gate_up.inputs)
+        _check_width(router_logits, experts.count)
+        out = self._new_buffer(x.width) if residual is None else residual
+        _check_width(out, x.width)
+        dtype = experts.gate_up.weight.panels.dtype
+        if experts.down.weight.panels.dtype != dtype:
+            raise RecordingError("both layers of the experts must have one format of weights")
+        operands = {
+            "source": x,
+            "target": out,
+            "router_logits": router_logits,
+            "accumulate": residual is not None,
+            "weight": experts.gate_up.weight,
+            "down": experts.down.weight,
+            "expert_width": experts.down.inputs,
+            "active": experts.active,
+        }
+        workspace_width = mixture.workspace_width(x.width, experts.down.inputs, experts.active)
+        self._note(_Call(handlers.mix_experts, mixture.PHASES, operands, dtype, workspace_width))
         return out
 
     def rotate_and_cache(
@@ -73,22 +112,25 @@ class Recorder:
         if rotation is not None:
             _check_is_from_context(rotation, self.context.rotation, "rotation")
         _check_is_from_context(slot_mapping, self.context.slot_mapping, "slot mapping")
-        vectors, epsilon = norm_arrays(norm)
-        keys, values = cache_arrays(cache)
-        operands = {
-            "is_rotated": rotation is not None,
-            "norm": vectors,
-            "epsilon": epsilon,
-            "keys": keys,
-            "values": values,
-        }
-        self._note(_Call(Kind.ROTATE_AND_CACHE, rotary.PHASES, qkv, qkv, operands))
+        _check_is_buffer(qkv)
+        arrays = cache_arrays(cache)
+        operands = {"target": qkv, "is_rotated": rotation is not None, "norm": norm_arrays(norm), "cache": arrays}
+        self._note(_Call(handlers.rotate_and_cache, rotary.PHASES, operands, arrays.keys.dtype))
 
     def attend(self, qkv: Buffer, cache: KvCache, metadata: object) -> Buffer:
         _check_is_from_context(metadata, self.context.attention, "attention metadata")
         out = self._new_buffer(qkv.width - 2 * cache.kv_heads * cache.head_dim)
-        keys, values = cache_arrays(cache)
-        self._note(_Call(Kind.ATTEND, attention.PHASES, qkv, out, {"keys": keys, "values": values}))
+        arrays = cache_arrays(cache)
+        operands = {"source": qkv, "target": out, "cache": arrays}
+        self._note(_Call(handlers.attend, attention.PHASES, operands, arrays.keys.dtype))
+        return out
+
+    def gated_delta(self, x: Buffer, rule: DeltaRule, cache: StateCache, metadata: object) -> Buffer:
+        _check_is_from_context(metadata, self.context.states, "state metadata")
+        _check_width(x, rule.shape.input_width)
+        out = self._new_buffer(rule.shape.output_width)
+        operands = {"source": x, "target": out, "rule": rule_arrays(rule), "states": state_arrays(cache)}
+        self._note(_Call(handlers.gated_delta, delta.PHASES, operands))
         return out
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -100,8 +142,9 @@ class Recorder:
         return buffer
 
     def _note(self, call: _Call) -> None:
-        call.source.last_use = len(self.calls)
-        call.target.last_use = len(self.calls)
+        for operand in call.operands.values():
+            if isinstance(operand, Buffer):
+                operand.last_use = len(self.calls)
         self.calls.append(call)
 
 
@@ -116,22 +159,17 @@ def record(forward: Forward, width: int, threads: int) -> Program:
     calls = recorder.calls
     sizes = Sizes(
         scratch_width=_assign_offsets(recorder.buffers),
-        widest_input=max((call.source.width for call in calls if call.kind == Kind.LINEAR), default=0),
+        workspace_width=max((call.workspace_width for call in calls), default=0),
         phases=sum(call.phases for call in calls),
     )
     table = np.zeros(len(calls), OPERATION)
-    arrays = []
+    arrays: list[np.ndarray] = []
     for row, call in zip(table, calls, strict=True):
-        row["kind"] = call.kind
-        row["source"] = call.source.offset, call.source.width
-        row["target"] = call.target.offset, call.target.width
+        row["handler"] = handler_address(call.handler, call.dtype)
         for name, operand in call.operands.items():
-            if isinstance(operand, np.ndarray):
-                arrays.append(operand)
-                row[name] = _address_and_shape(operand, name)
-            else:
-                row[name] = operand
-    return Program(table, arrays, _array_types(calls), sizes, threads)
+            row[name] = _encode(operand, name, call.dtype, arrays)
+    is_recurrent = any(call.handler is handlers.gated_delta for call in calls)
+    return Program(table, arrays, sizes, is_recurrent, threads)
 
 
 def _assign_offsets(buffers: list[Buffer]) -> int:
@@ -152,28 +190,31 @@ def _assign_offsets(buffers: list[Buffer]) -> int:
     return offset
 
 
-def _array_types(calls: list[_Call]) -> ArrayTypes:
-    empty_arrays = {}
-    for name, dimensions in _DIMENSIONS.items():
-        dtypes = {call.operands[name].dtype for call in calls if name in call.operands}
-        if len(dtypes) > 1:
-            found = " and ".join(sorted(map(str, dtypes)))
-            raise RecordingError(f"a fused function's {name} must have one dtype, not {found}; fuse its parts apart")
-        empty_arrays[name] = np.empty([0] * dimensions, dtypes.pop() if dtypes else np.float32)
-    return ArrayTypes(**empty_arrays)
+def _encode(operand: Any, name: str, dtype: np.dtype, arrays: list[np.ndarray]) -> Any:
+    """Return an operand as its field of the table holds it. Adds to `arrays` those whose addresses it takes."""
+    if isinstance(operand, Buffer):
+        return operand.offset, operand.width
+    if isinstance(operand, tuple):
+        return tuple(_encode(part, name, dtype, arrays) for part in operand)
+    if isinstance(operand, np.ndarray):
+        if not operand.flags.c_contiguous:
+            raise RecordingError(f"an operation's {name} must be contiguous, but has strides {operand.strides}")
+        if operand.dtype not in (dtype, _FLOAT32):
+            raise RecordingError(f"an operation's {name} cannot have the dtype {operand.dtype}")
+        arrays.append(operand)
+        return operand.ctypes.data, [*operand.shape, *[0] * (MAX_DIMENSIONS - operand.ndim)]
+    return operand
 
 
-def _address_and_shape(array: np.ndarray, name: str) -> tuple[int, list[int]]:
-    if not array.flags.c_contiguous:
-        raise RecordingError(f"an operation's {name} must be contiguous, but has strides {array.strides}")
-    return array.ctypes.data, [*array.shape, *[0] * (MAX_DIMENSIONS - array.ndim)]
-
-
-def _check_width(buffer: object, width: int) -> None:
+def _check_is_buffer(buffer: object) -> None:
     if not isinstance(buffer, Buffer):
         raise RecordingError("an operation can take only the hidden states, or the result of an earlier operation")
+
+
+def _check_width(buffer: Buffer, width: int) -> None:
+    _check_is_buffer(buffer)
     if buffer.width != width:
-        raise RecordingError(f"a linear layer needs activations of width {width}, but is given {buffer.width}")
+        raise RecordingError(f"an operation needs activations of width {width}, but is given {buffer.width}")
 
 
 def _check_is_from_context(given: object, placeholder: object, what: str) -> None:

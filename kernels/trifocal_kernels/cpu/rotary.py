@@ -57,11 +57,12 @@ def team_rotate_and_cache(
 ) -> Team:
     """Compute `Kernels.rotate_and_cache`. A task is a token.
 
-    cos_sin: [tokens, 2, head_dim / 2], or empty for no rotation.
+    cos_sin: [tokens, 2, pairs], or empty for no rotation.
     """
     tokens, width = qkv.shape
     _, kv_heads, _, head_dim, _ = cache.keys.shape
     heads = width // head_dim - 2 * kv_heads
+    pairs = cos_sin.shape[2]
     done = 0
     while True:
         token = next_task(team, tokens)
@@ -74,7 +75,7 @@ def team_rotate_and_cache(
                 weight = at(norm.vectors, 0 if head < heads else head_dim)
                 normalize_row(vector, vector, head_dim, weight, False, norm.epsilon)
             if len(cos_sin):
-                _rotate(vector, at(cos_sin, token * head_dim), head_dim // 2)
+                _rotate(vector, at(cos_sin, token * 2 * pairs), pairs)
         _write_token(cache, slot_mapping[token], at(row, heads * head_dim), at(row, (heads + kv_heads) * head_dim))
         done += 1
     return end_phase(team, done, tokens)

@@ -19,6 +19,8 @@ Vector: TypeAlias = Any
 Pointer: TypeAlias = Any
 Emitter: TypeAlias = Callable[..., Any]
 
+FLOATS_IN_CACHE_LINE = 16
+
 # LLVM's types.
 I16 = ir.IntType(16)
 I32 = ir.IntType(32)
@@ -230,6 +232,24 @@ def as_shorts(_: Any, pointer: Any) -> Any:
         return builder.bitcast(args[0], I16.as_pointer())
 
     return types.CPointer(types.int16)(pointer), emit
+
+
+@typed_intrinsic
+def as_integers(_: Any, pointer: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], I32.as_pointer())
+
+    return types.CPointer(types.int32)(pointer), emit
+
+
+@typed_intrinsic
+def copy_floats(_: Any, destination: Any, source: Any, count: Any) -> Any:
+    """Copy the bits of `count` floats, between runs that do not overlap."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.raw_memcpy(builder, *args, itemsize=4)
+
+    return types.void(destination, source, types.int64), emit
 
 
 @typed_intrinsic

@@ -88,5 +88,15 @@ def end_phase(team: Team, done: int, tasks: int) -> Team:
 
 
 @routine
+def phase_result(team: Team) -> Pointer:
+    """Return a word in which a task of the current phase may leave a number, for all threads to read after the phase.
+
+    A later phase's number of tasks may depend on this, but not on a workspace: by the time that a late thread read
+    that, the others might have used it again.
+    """
+    return at(team.counters, team.threads * _SPACING + 1)
+
+
+@routine
 def ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b
