@@ -30,14 +30,21 @@ class _Tile(NamedTuple):
     stages: int
 
 
-def _tiles(card: Card, dtype: torch.dtype, group: int) -> tuple[_Tile, _Tile]:
-    """Return the tiles for decoding and for chunks. With heads of 128 they fit the registers and the shared memory."""
+def _tiles(card: Card, dtype: torch.dtype, group: int, head_dim: int) -> tuple[_Tile, _Tile]:
+    """Return the tiles for decoding and for chunks. With heads up to 256 they fit registers and shared memory."""
     decode_rows = max(16, triton.next_power_of_2(group))
+    is_wide = head_dim > 128
     if not card.has_triton_tensor_cores(dtype):  # a thread then holds whole rows and columns of the operands
+        if is_wide:
+            return _Tile(decode_rows, keys=16, warps=8, stages=1), _Tile(16, keys=16, warps=8, stages=1)
         return _Tile(decode_rows, keys=16, warps=4, stages=1), _Tile(32, keys=32, warps=8, stages=1)
     # A key's address depends on a load from the page table, so it takes five stages to have two blocks on their way.
     keys = 64 if card.capability == 90 else 32  # Hopper has more shared memory, and reads the queries from there
-    return _Tile(decode_rows, keys, warps=4, stages=5), _Tile(128, keys, warps=8, stages=5)
+    chunk_rows = 128
+    if is_wide:
+        keys //= 2
+        chunk_rows = 128 if card.capability == 90 else 64
+    return _Tile(decode_rows, keys, warps=4, stages=5), _Tile(chunk_rows, keys, warps=8, stages=5)
 
 
 class _Launch(NamedTuple):
@@ -121,6 +128,7 @@ def paged_attention(qkv: Tensor, cache: KvCache, metadata: PlannedMetadata, card
                 BLOCK_ROWS=_JOIN_ROWS,
                 BLOCK_SPLITS=_JOIN_SPLITS,
                 BLOCK_D=block_d,
+                num_warps=8 if block_d > 128 else 4,
             )
     return out
 
@@ -129,7 +137,7 @@ def _plan_launches(qkv: Tensor, cache: KvCache, metadata: AttentionMetadata, gro
     """Plan one launch for the sequences that decode and one for the chunks, if there are any."""
     sequences, table_width = metadata.page_table.shape
     decode_count = sequences if metadata.max_queries == 1 else metadata.decode_count
-    decode_tile, chunk_tile = _tiles(card, qkv.dtype, group)
+    decode_tile, chunk_tile = _tiles(card, qkv.dtype, group, cache.head_dim)
     decodes = Run(range(decode_count), decode_count, 1, group, decode_tile.rows, _MIN_DECODE_SPLIT_KEYS)
     chunks = Run(
         sequences=range(decode_count, sequences),

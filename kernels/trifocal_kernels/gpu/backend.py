@@ -8,12 +8,28 @@ from torch import Tensor
 
 from trifocal_kernels.gpu.attention import PlannedMetadata, paged_attention
 from trifocal_kernels.gpu.card import Card, find_card
+from trifocal_kernels.gpu.delta_chunked import run_chunked
+from trifocal_kernels.gpu.delta_inputs import save_histories_and_drafts, sizes_of
+from trifocal_kernels.gpu.delta_recurrent import run_recurrent
+from trifocal_kernels.gpu.experts import ExpertProducts
 from trifocal_kernels.gpu.int8 import Int8Products
 from trifocal_kernels.gpu.logits import mask_logits, penalize
 from trifocal_kernels.gpu.patch_attention import VarlenPatchAttention
 from trifocal_kernels.gpu.rotary import rotate_into_pages
-from trifocal_kernels.gpu.rowwise import cutoff, gated_silu, rms_norm
-from trifocal_kernels.operands import Activation, AttentionMetadata, KvCache, Linear, Norm, QkNorm, Rotation
+from trifocal_kernels.gpu.rowwise import cutoff, gated_silu, rms_norm, sigmoid_gate
+from trifocal_kernels.operands import (
+    Activation,
+    AttentionMetadata,
+    DeltaRule,
+    Experts,
+    KvCache,
+    Linear,
+    Norm,
+    QkNorm,
+    Rotation,
+    StateCache,
+    StateMetadata,
+)
 from trifocal_kernels.patch_attention import PatchAttention, PatchSequences
 from trifocal_kernels.reference import Kernels
 
@@ -33,6 +49,7 @@ class TritonKernels(Kernels):
         super().__init__(device, dtype)
         self.card = card or find_card(device)
         self._int8 = Int8Products(self.card, dtype)
+        self._experts = ExpertProducts(self.card, dtype)
 
     def describe(self) -> str:
         return f"triton (Triton {triton.__version__}, with cuBLAS for matrix products)"
@@ -48,6 +65,13 @@ class TritonKernels(Kernels):
         if layer.weight.dtype == torch.int8:
             self._int8.compile(layer)
         return layer
+
+    def pack_stack(
+        self, weights: Tensor, activation: Activation = Activation.NONE, scales: Tensor | None = None
+    ) -> Linear:
+        stack = super().pack_stack(weights, activation, None if scales is None else scales.contiguous())
+        self._experts.compile(stack)
+        return stack
 
     def multiply(self, x: Tensor, layer: Linear) -> Tensor:
         if layer.weight.dtype == torch.int8:
@@ -72,6 +96,14 @@ class TritonKernels(Kernels):
         gated_silu[len(x), triton.cdiv(width, block)](out, x, width, block)
         return out
 
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        rows, width = x.shape
+        block = 1024
+        sigmoid_gate[rows, triton.cdiv(width, block)](x, gate, width, ONE_GATE=gate.shape[1] == 1, BLOCK=block)
+
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
+        return self._experts.mix(x, router_logits, experts, residual)
+
     def rotate_and_cache(
         self, qkv: Tensor, rotation: Rotation | None, cache: KvCache, slot_mapping: Tensor, norm: QkNorm | None = None
     ) -> None:
@@ -83,6 +115,16 @@ class TritonKernels(Kernels):
     def attend(self, qkv: Tensor, cache: KvCache, metadata: AttentionMetadata) -> Tensor:
         planned = metadata if isinstance(metadata, PlannedMetadata) else PlannedMetadata.of(metadata)
         return paged_attention(qkv, cache, planned, self.card)
+
+    def gated_delta(self, x: Tensor, rule: DeltaRule, cache: StateCache, metadata: StateMetadata) -> Tensor:
+        sizes = sizes_of(rule.shape)
+        out = x.new_empty(len(x), sizes.output_width)
+        if metadata.running_count > 0:
+            run_recurrent(out, x, rule, cache, metadata, sizes)
+        if metadata.running_count < len(metadata.sources):
+            run_chunked(out, x, rule, cache, metadata, sizes, self.card)
+        save_histories_and_drafts(x, cache, metadata, sizes)
+        return out
 
     def new_patch_attention(
         self, divisions: Sequence[PatchSequences], heads: int, head_dim: int, page_size: int

@@ -1,7 +1,7 @@
 """The product with int8 weights, for any number of rows. The weights are widened in registers, a tile at a time.
 
-Only `_load_weights` and the scale after the loop know the format. One with a scale for each group of inputs applies it
-in `_load_weights`, and can keep the tiles, the order of the programs and the loop.
+Only `load_weights` and the scale after the loop know the format. One with a scale for each group of inputs applies it
+in `load_weights`, and can keep the tiles, the order of the programs and the loop.
 """
 
 from typing import NamedTuple
@@ -146,7 +146,7 @@ def multiply_int8(
     for first in range(0, inputs, BLOCK_INPUTS):
         column = first + tl.arange(0, BLOCK_INPUTS)
         part = tl.load(x + row[None, :] * inputs + column[:, None], is_row[None, :] & (column < inputs)[:, None], 0.0)
-        weights = _load_weights(codes, output, column, outputs, inputs, part.dtype)
+        weights = load_weights(codes, output, column, outputs, inputs, part.dtype)
         sums = tl.dot(weights, part, sums, input_precision="ieee")
     sums *= tl.load(scale + output, is_output, 0.0)[:, None]
     if bias is not None:
@@ -155,7 +155,7 @@ def multiply_int8(
 
 
 @triton.jit
-def _load_weights(
+def load_weights(
     codes: tl.tensor, output: tl.tensor, column: tl.tensor, outputs: tl.tensor, inputs: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tensor:
     """Return a tile of the weight, [output, column], with zeros beyond its edges."""

@@ -49,6 +49,7 @@ def _angle_arguments(rotation: Rotation | None, head_dim: int) -> dict[str, Tens
         "axes": rotation.axes if rotation else None,
         "axis_stride": rotation.positions.stride(0) if rotation else 0,
         "HALF": head_dim // 2,
+        "PAIRS": len(rotation.frequencies) if rotation else head_dim // 2,
         "BLOCK_HEADS": _BLOCK_HEADS,
         "BLOCK_HALF": triton.next_power_of_2(head_dim // 2),
     }
@@ -61,14 +62,15 @@ def rotate_and_cache(
     values: tl.tensor,
     slot_mapping: tl.tensor,  # [tokens]
     positions: tl.tensor,  # [3, tokens], or None for no rotation
-    frequencies: tl.tensor,  # [HALF]
-    axes: tl.tensor,  # [HALF]
+    frequencies: tl.tensor,  # [PAIRS]
+    axes: tl.tensor,  # [PAIRS]
     axis_stride: tl.tensor,
     norms: tl.tensor,  # [2, 2 * HALF], or None for no norm of each head
     epsilon: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    PAIRS: tl.constexpr,  # that turn
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
@@ -83,30 +85,36 @@ def rotate_and_cache(
     is_key = exists & (head >= HEADS) & (head < HEADS + KV_HEADS)
     is_value = exists & (head >= HEADS + KV_HEADS)
 
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * (2 * HALF) + pair
-    low = tl.load(source, exists, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, exists, 0.0).to(tl.float32)
+    low_dim = pair
+    high_dim = pair + HALF
+    if PAIRS < HALF:  # the dimensions that stay are paired up too, and turn by an angle of 0
+        low_dim = tl.where(pair < PAIRS, pair, pair + PAIRS)
+        high_dim = tl.where(pair < PAIRS, pair + PAIRS, pair + HALF)
+
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * (2 * HALF)
+    low = tl.load(source + low_dim, exists, 0.0).to(tl.float32)
+    high = tl.load(source + high_dim, exists, 0.0).to(tl.float32)
     if keys is not None:
-        stored = (tl.load(slot_mapping + token).to(tl.int64) * KV_HEADS + head - HEADS) * (2 * HALF) + pair
-        tl.store(values + stored - KV_HEADS * 2 * HALF, low, is_value)
-        tl.store(values + stored - KV_HEADS * 2 * HALF + HALF, high, is_value)
+        stored = (tl.load(slot_mapping + token).to(tl.int64) * KV_HEADS + head - HEADS) * (2 * HALF)
+        tl.store(values + stored - KV_HEADS * 2 * HALF + low_dim, low, is_value)
+        tl.store(values + stored - KV_HEADS * 2 * HALF + high_dim, high, is_value)
 
     if norms is not None:
-        weights = norms + tl.where(head < HEADS, 0, 2 * HALF) + pair
+        weights = norms + tl.where(head < HEADS, 0, 2 * HALF)
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + epsilon)[:, None]
-        low = low * scale * tl.load(weights, exists, 0.0)
-        high = high * scale * tl.load(weights + HALF, exists, 0.0)
+        low = low * scale * tl.load(weights + low_dim, exists, 0.0)
+        high = high * scale * tl.load(weights + high_dim, exists, 0.0)
     if positions is not None:
-        position = tl.load(positions + tl.load(axes + pair, pair < HALF, 0) * axis_stride + token)
-        angle = position.to(tl.float32) * tl.load(frequencies + pair, pair < HALF, 0.0)
+        position = tl.load(positions + tl.load(axes + pair, pair < PAIRS, 0) * axis_stride + token)
+        angle = position.to(tl.float32) * tl.load(frequencies + pair, pair < PAIRS, 0.0)
         cos = tl.cos(angle)
         sin = tl.sin(angle)
         low, high = low * cos - high * sin, high * cos + low * sin
     if keys is None:
-        tl.store(source, low, exists)
-        tl.store(source + HALF, high, exists)
+        tl.store(source + low_dim, low, exists)
+        tl.store(source + high_dim, high, exists)
     else:
-        tl.store(source, low, is_query)
-        tl.store(source + HALF, high, is_query)
-        tl.store(keys + stored, low, is_key)
-        tl.store(keys + stored + HALF, high, is_key)
+        tl.store(source + low_dim, low, is_query)
+        tl.store(source + high_dim, high, is_query)
+        tl.store(keys + stored + low_dim, low, is_key)
+        tl.store(keys + stored + high_dim, high, is_key)

@@ -29,6 +29,16 @@ def gated_silu(out: tl.tensor, x: tl.tensor, width: tl.tensor, BLOCK: tl.constex
 
 
 @triton.jit
+def sigmoid_gate(x: tl.tensor, gates: tl.tensor, width: tl.tensor, ONE_GATE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Compute `Kernels.sigmoid_gate`. x: [rows, width]. gates: the same, or with `ONE_GATE` [rows, 1]."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(gates + row) if ONE_GATE else tl.load(gates + row * width + columns, columns < width, 0.0)
+    values = tl.load(x + row * width + columns, columns < width, 0.0)
+    tl.store(x + row * width + columns, values * tl.sigmoid(gate.to(tl.float32)), columns < width)
+
+
+@triton.jit
 def _float_ranked(rank: tl.tensor) -> tl.tensor:
     """Return the float32 that lies `rank` representable numbers above zero."""
     return tl.where(rank < 0, -1.0, 1.0) * tl.abs(rank).to(tl.int32).to(tl.float32, bitcast=True)
