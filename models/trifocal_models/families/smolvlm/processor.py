@@ -26,7 +26,7 @@ from trifocal_models.vision.frame_rule import FrameRule
 _VIDEO = "<video>"
 _OPENING = "You are provided the following series of"
 _CLOSING = "\n\n"
-_IMAGE_BRANCH = re.compile(r"""\{%-?\s*elif\s+(\w+)\[['"]type['"]\]\s*==\s*['"]image['"]\s*-?%\}""")
+_IMAGE_BRANCH = re.compile(r"""(\{%-?)\s*elif\s+(\w+)\[['"]type['"]\]\s*==\s*['"]image['"]\s*-?%\}""")
 _MARGIN_SECONDS = 1  # at each end of a long video
 _PLANNED_SECONDS = 1000 * 60 - 1  # the budget has room for the digits of timestamps up to this one
 
@@ -57,6 +57,7 @@ class Processor(idefics3.Processor):
     # A video's first and last characters merge with the text around it, so they are tokenized with that text. What is
     # left starts at a space between two words and ends with a control token, and no token spans either place.
     respellings = {_VIDEO: THUMBNAIL, THUMBNAIL: f"{_OPENING}{THUMBNAIL}{_CLOSING}"}  # noqa: RUF012
+    uses_tokenizer_class = False  # so digits are split off first, unlike in Idefics3 with the same files
 
     def __init__(self, checkpoint: Checkpoint, encode: Encode, max_pixels: int | None, on_cpu: bool) -> None:
         super().__init__(checkpoint, encode, max_pixels, on_cpu)
@@ -77,7 +78,7 @@ class Processor(idefics3.Processor):
         source = self.checkpoint.chat_template
         if source is None or _VIDEO in source:
             return source
-        return _IMAGE_BRANCH.sub(rf"{{% elif \1['type'] == 'video' %}}{_VIDEO}\g<0>", source)
+        return _IMAGE_BRANCH.sub(rf"\1 elif \2['type'] == 'video' %}}{_VIDEO}\g<0>", source)
 
     def prepare_video(self, clip: Clip, max_tokens: int, limits: PixelLimits = NO_PIXEL_LIMITS) -> PreparedImage:
         tile = self.tile

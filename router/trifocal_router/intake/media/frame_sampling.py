@@ -10,6 +10,7 @@ from trifocal_models.processor import UnusableMediaError
 from trifocal_models.vision.frame_rule import FrameRule
 from trifocal_router.request import FrameSampling
 
+_STILL_SECONDS = 1 / 25  # of a video of one frame, which does not say how long it is
 _ROUNDING_SECONDS = Fraction(1, 2000)  # of a timestamp, in containers that count milliseconds
 _MAX_JITTER_SECONDS = 0.05  # of frames that count as having a constant rate
 _MIN_PAUSE_SECONDS = 0.5  # at the end of a video. Muxers guess the last frame's duration, or pad it to the sound's end.
@@ -74,7 +75,7 @@ def _sample_constant_rate(timeline: Timeline, sampling: FrameSampling, rule: Fra
         return float((timestamp - first) * timeline.time_base)
 
     fps = sampling.fps or rule.fps
-    duration = _duration(timeline) or 1 / fps
+    duration = _duration(timeline)
     count = _frame_count(sampling, rule, duration, total)
     max_frames = sampling.num_frames or sampling.max_frames or rule.max_frames
     chosen = timeline.timestamps[rule.indexes(count, total, duration, fps, max_frames)].tolist()
@@ -86,7 +87,7 @@ def _duration(timeline: Timeline) -> float:
     total = len(timeline.timestamps)
     span = int(timeline.timestamps[-1] - timeline.timestamps[0]) * timeline.time_base
     if not span:
-        return float(timeline.last_duration * timeline.time_base)
+        return float(timeline.last_duration * timeline.time_base) or _STILL_SECONDS
     rate = (total - 1) / span
     whole_rate = round(rate)
     if whole_rate and abs(Fraction(total - 1, whole_rate) - span) <= _ROUNDING_SECONDS:
