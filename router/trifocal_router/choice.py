@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from trifocal_proto.thoughts import Part
+
 Finish = Literal["length", "stop_token", "stop_string", "repetition"]
 
 
@@ -20,6 +22,8 @@ class Token:
     top: Sequence[tuple[int, float]]  # the ids and log-probabilities of the likeliest tokens in its place
     text: str  # what it adds to the answer
     finish: Finish | None
+    part: Part = Part.ANSWER
+    reasoning: str = ""  # what it adds to a chat's thought
 
 
 class PromptToken(NamedTuple):
@@ -41,9 +45,18 @@ class Choice:
         return "".join(token.text for token in self.tokens)
 
     @property
+    def reasoning(self) -> str:
+        return "".join(token.reasoning for token in self.tokens)
+
+    @property
     def token_ids(self) -> list[int]:
         return [token.id for token in self.tokens]
 
     @property
     def logprob(self) -> float:
         return sum(token.logprob for token in self.tokens)
+
+
+def count_thought_tokens(tokens: Sequence[Token]) -> int:
+    """Return how many of the tokens are inside a thought. Its tags are not."""
+    return sum(token.part is Part.THOUGHT for token in tokens)

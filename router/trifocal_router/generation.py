@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from trifocal_proto import generate_pb2 as pb
+from trifocal_proto.thoughts import Part
 from trifocal_router.choice import Choice, Finish, PromptToken, Token
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.fairness.ticket import Ticket
@@ -21,6 +22,7 @@ from trifocal_router.telemetry import metrics
 from trifocal_router.telemetry.drafts import DraftCounts
 from trifocal_router.telemetry.timeline import Timeline
 from trifocal_router.text.detokenizer import Detokenizer, spelled_stop_ids
+from trifocal_router.text.thoughts import CLOSE_TAG, Thinking
 from trifocal_router.text.tokenizer import Tokenizer
 from trifocal_router.token_reader import TokenReader
 
@@ -44,8 +46,10 @@ class Generation:
         grammar_lease: GrammarLease | None = None,
         ticket: Ticket | None = None,
         bans: pb.TokenBans | None = None,
+        thinking: Thinking | None = None,
     ) -> None:
         self.prompt = prompt
+        self.thinking = thinking
         self.sampling = params.sampling_message(bans)
         # These are large, and held in other forms.
         dropped: dict[str, object] = {"logit_bias": {}, "allowed_token_ids": None, "format": None, "prediction": None}
@@ -60,6 +64,8 @@ class Generation:
         self.stop_token_ids = {*params.stop_token_ids, *spelled_stop_ids(params, tokenizer)}
         if not params.ignore_eos:
             self.stop_token_ids.update(eos_token_ids)
+        if thinking and thinking.is_split and CLOSE_TAG in params.stop:  # which is in no text
+            self.stop_token_ids.add(thinking.rules.close_id)
 
         seed = secrets.randbits(53) if params.seed is None else params.seed
         choice_count = params.n if params.beam_width else params.rows
@@ -67,8 +73,9 @@ class Generation:
         self.open_rows = params.beam_width or choice_count  # a search has all its rows until its end
         self._is_beam_search = bool(params.beam_width)
         drops_first_space = prompt.supplies_space and not grammar_lease
-        self._detokenizers = [Detokenizer(params, tokenizer, drops_first_space) for _ in self.choices]
-        places = self.grammar.places if self.grammar else None
+        self._detokenizers = [Detokenizer(params, tokenizer, drops_first_space, thinking) for _ in self.choices]
+        self.set_places = (self.grammar.places if self.grammar else None) or {}
+        places = self.set_places.get("")  # those of tools' arguments are for the parser of calls
         self._repeat_filters = [RepeatFilter(places) for _ in self.choices] if places else None
 
         # Known when the prompt is done for the first time.
@@ -79,6 +86,7 @@ class Generation:
         self.images_encoded = 0
 
         self.drafts = DraftCounts()
+        self.reasoning_tokens = 0  # of all choices
         self.ended = False
         self.error: Exception | None = None
         # What it holds of the server's budgets: until its prompt is done, and until its end.
@@ -129,13 +137,15 @@ class Generation:
         if message.drafted_from or message.rejected_from:
             self.drafts.add(message)
         token = self._detokenizers[choice.index].add(message)
-        if self._repeat_filters:
+        if self._repeat_filters and token.part is Part.ANSWER:
             try:
                 token.text = self._repeat_filters[choice.index].add(token.text, is_last=token.finish is not None)
             except InvalidRequestError as error:
                 self.end(error)
                 return None
         choice.tokens.append(token)
+        if token.part is Part.THOUGHT:
+            self.reasoning_tokens += 1
 
         now = time.monotonic()
         if choice.last_token_time is None:

@@ -21,6 +21,7 @@ MAX_BEAM_WIDTH = 32
 MAX_STOP_LENGTH = 1024
 MAX_BAD_WORDS = 256
 MAX_BAD_WORD_LENGTH = 64
+NO_BUDGET = -1  # as `thinking_token_budget`
 _GREEDY_BELOW = 1e-5  # a lower temperature means greedy decoding
 
 
@@ -82,6 +83,7 @@ class Params(BaseModel, frozen=True, extra="forbid"):
     ignore_eos: _Flag = False
     repetition_detection: Annotated[RepetitionDetectionParams | None, PlainValidator(read_repetition_detection)] = None
     skip_special_tokens: _Flag | None = None  # unset: yes, unless they are the model's markup
+    thinking_token_budget: Annotated[int | None, Range(NO_BUDGET, 2**31)] = None
     prediction: str | None = None  # a guess at the answer, which can only make it come sooner
     # Score the prompt's tokens, and list so many of the likeliest in the place of each.
     prompt_logprobs: Annotated[int | None, Range(0, MAX_TOP_LOGPROBS)] = None
@@ -120,6 +122,11 @@ class Params(BaseModel, frozen=True, extra="forbid"):
     def rows(self) -> int:
         """The number of sequences that the request has in the shard's batch."""
         return self.beam_width or self.best_of or self.n
+
+    @property
+    def thought_limit(self) -> int | None:
+        """The most tokens that a thought may have, or None for any number."""
+        return None if self.thinking_token_budget == NO_BUDGET else self.thinking_token_budget
 
     @property
     def scores_prompt(self) -> bool:

@@ -216,14 +216,17 @@ def test_old_thoughts_leave_the_prompt_and_those_of_this_turn_stay(thinking):
         assert thinking.ours([*messages, calling("Oslo") | {name: "New idea"}, result("Oslo")]) == expected
 
 
-def test_a_model_that_always_thinks_refuses_any_reasoning_effort(instruct, thinking):
+def test_a_model_that_never_thinks_takes_only_the_switches_that_say_so(instruct):
     assert instruct.ours(CHAT, reasoning_effort="none") == instruct.ours(CHAT)
-    for chats, effort in (instruct, "high"), (thinking, "none"):
-        with pytest.raises(InvalidRequestError, match="`reasoning_effort` is not supported"):
-            chats.ours(CHAT, reasoning_effort=effort)
     assert instruct.ours(CHAT, chat_template_kwargs={"enable_thinking": False}) == instruct.ours(CHAT)
-    with pytest.raises(InvalidRequestError, match="enable_thinking` cannot be false"):
-        thinking.ours(CHAT, chat_template_kwargs={"enable_thinking": False})
+    with pytest.raises(InvalidRequestError, match="`reasoning_effort` is not supported"):
+        instruct.ours(CHAT, reasoning_effort="high")
+
+
+def test_a_template_with_no_switch_has_its_thought_closed_in_the_prompt(thinking):
+    assert thinking.ours(CHAT, reasoning_effort="high") == thinking.theirs(CHAT)
+    closed = thinking.tokenizer.encode(thinking.text(CHAT) + "\n</think>\n\n")
+    assert thinking.ours(CHAT, reasoning_effort="none") == thinking.ours(CHAT, enable_thinking=False) == closed
 
 
 def test_tool_results_are_paired_by_id(instruct):

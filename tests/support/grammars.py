@@ -46,7 +46,7 @@ class Language:
         self._start = compile_grammar(self._tokenizer, translation.lark)
         if self._start.is_error():
             raise InvalidRequestError(translation.explain(grammar_error(self._start)))
-        self._places = translation.places
+        self.places = translation.places
 
     def __contains__(self, text):
         matcher = self._start.deep_copy()
@@ -58,9 +58,9 @@ class Language:
 
     def filtered(self, text, step=1):
         """Return what a client gets of a model's text, which comes `step` characters at a time."""
-        if not self._places:
+        if "" not in self.places:
             return text
-        repeats = RepeatFilter(self._places)
+        repeats = RepeatFilter(self.places[""])
         return "".join(repeats.add(text[at : at + step], at + step >= len(text)) for at in range(0, len(text), step))
 
     def answers(self, count):

@@ -22,6 +22,7 @@ class CompletionOutput:
     cumulative_logprob: float
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str | None  # "stop", "length" or "repetition"; None while a stream goes on
+    reasoning: str | None = None  # a chat's thought, which `text` leaves out and `token_ids` includes
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class BeamSearchSequence:
     cum_logprob: float
     text: str
     finish_reason: str | None
+    reasoning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ class OutputBuilder:
             cumulative_logprob=choice.logprob,
             logprobs=self._token_logprobs(choice, tokenizer) if self._with_logprobs else None,
             finish_reason=plain_finish(choice.finish),
+            reasoning=choice.reasoning or None,
         )
 
     def _token_logprobs(self, choice: Choice, tokenizer: Tokenizer) -> list[dict[int, Logprob]]:
@@ -106,7 +109,11 @@ class OutputBuilder:
 def beam_search_output(generation: Generation) -> BeamSearchOutput:
     sequences = [
         BeamSearchSequence(
-            tokens=beam.token_ids, cum_logprob=beam.logprob, text=beam.text, finish_reason=plain_finish(beam.finish)
+            tokens=beam.token_ids,
+            cum_logprob=beam.logprob,
+            text=beam.text,
+            finish_reason=plain_finish(beam.finish),
+            reasoning=beam.reasoning or None,
         )
         for beam in generation.choices
     ]

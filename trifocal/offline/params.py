@@ -54,6 +54,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     repetition_detection: RepetitionDetectionParams | dict[str, int] | None = None
+    thinking_token_budget: int | None = None  # the most tokens in a thought
     prediction: str | None = None  # a guess at the answer, which can only make it come sooner
     skip_special_tokens: bool = True  # except a Docling model's markup
     logprobs: int | None = None  # report each token's log-probability, and those of this many likeliest tokens
@@ -81,6 +82,7 @@ class BeamSearchParams:
     response_format: dict[str, Any] | None = None
     allowed_token_ids: list[int] | None = None
     structured_outputs: StructuredOutputsParams | dict[str, Any] | None = None
+    thinking_token_budget: int | None = None
 
     def __post_init__(self) -> None:
         translate(self)

@@ -99,6 +99,11 @@ class Intake:
         options = self._options
         ticket = requests[0].ticket
         check_counts(requests, options, self._shard_info().vocab_size)
+        if requests[0].params.thought_limit is not None and not self._prompts.thought_tokens:
+            raise InvalidRequestError(
+                "`thinking_token_budget` is not supported, except as -1: this model's chat template has no thoughts "
+                "between the tokens <think> and </think>"
+            )
         for request in requests:
             check_rows(request.params, options.row_limit(self._shard_info().device))
             if (request.params.max_tokens or request.params.min_tokens) < self._shard_info().max_total_tokens:
@@ -177,7 +182,7 @@ class Intake:
         if not (answer_format or tools):
             return None
         parts = [answer_format and vars(answer_format), tools and tools.offered]
-        write = partial(grammar_of, request, self._options, self._prompts.tokenizer)
+        write = partial(grammar_of, request, self._options, self._prompts.tokenizer, self._prompts.tool_format)
         text = await self._workers.run(request.ticket, text_seconds(parts), write)
         if not text:
             return None
@@ -285,7 +290,12 @@ class Intake:
         params = request.params.with_server_defaults(self._options)
         params = fit(prompt, params, self._shard_info(), self._options, prompt_count)
         tokenizer = self._prompts.tokenizer
-        return Generation(prompt, params, tokenizer, tokenizer.eos_token_ids, timeline, lease, request.ticket, bans)
+        thinking = None
+        if thought_tokens := self._prompts.thought_tokens:
+            thinking = thought_tokens.thinking(request.prompt, prompt.token_ids, params.thought_limit, bool(lease))
+        return Generation(
+            prompt, params, tokenizer, tokenizer.eos_token_ids, timeline, lease, request.ticket, bans, thinking
+        )
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from trifocal_router.intake.media.prepare import MediaPreparer
 from trifocal_router.intake.pieces import Marker, PartialPrompt
 from trifocal_router.options import Options
 from trifocal_router.request import ChatPrompt, InputPrompt, RawPrompt
+from trifocal_router.structured.tool_formats import DEFAULT_FORMAT
 from trifocal_router.text.tokenizer import Tokenizer, require_unicode
 
 _MAX_CHARACTERS_TO_TRUNCATE = 8_000_000
@@ -37,6 +38,8 @@ class PromptBuilder:
         self.processor = processor_class(checkpoint, self.tokenizer.encode, options.max_pixels, on_cpu)
         template_source = self.processor.chat_template
         self._template = ChatTemplate(template_source, self.tokenizer, self.processor) if template_source else None
+        self.thought_tokens = self._template.thought_tokens if self._template else None
+        self.tool_format = (self._template.tool_format if self._template else None) or DEFAULT_FORMAT
         self.media = MediaPreparer(self.processor, options, on_cpu)
 
     def begin(self, given: InputPrompt, max_tokens: int) -> PartialPrompt:

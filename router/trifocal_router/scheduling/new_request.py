@@ -31,6 +31,8 @@ def new_request(generation: Generation, request_id: int) -> pb.NewRequest:
         max_draft_tokens=_max_draft_tokens(generation),
         traceparent=traceparent_of(generation.timeline.span),
     )
+    if generation.thinking and generation.thinking.restricts_tokens:
+        message.thinking.CopyFrom(generation.thinking.rules)
     for choice in generation.open_choices():
         message.choices.add(index=choice.index, seed=choice.seed, generated=choice.token_ids)
     for start, image in prompt.images:

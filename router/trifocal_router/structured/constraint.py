@@ -4,6 +4,8 @@ from trifocal_router.errors import InvalidRequestError
 from trifocal_router.options import Options
 from trifocal_router.request import ChatPrompt, Request
 from trifocal_router.structured.formats import check_depth
+from trifocal_router.structured.tool_formats import DEFAULT_FORMAT
+from trifocal_router.structured.tool_formats.base import ToolFormat
 from trifocal_router.structured.tools import Tools
 from trifocal_router.text.tokenizer import Tokenizer
 
@@ -12,7 +14,9 @@ def tools_of(request: Request) -> Tools | None:
     return request.prompt.tools if isinstance(request.prompt, ChatPrompt) else None
 
 
-def grammar_of(request: Request, options: Options, tokenizer: Tokenizer) -> str:
+def grammar_of(
+    request: Request, options: Options, tokenizer: Tokenizer, tool_format: ToolFormat = DEFAULT_FORMAT
+) -> str:
     """Return the grammar that the answer must follow, or an empty string if the answer is free."""
     params = request.params
     tools = tools_of(request)
@@ -25,7 +29,7 @@ def grammar_of(request: Request, options: Options, tokenizer: Tokenizer) -> str:
             "`response_format`, or any other format, would rule out every tool call; set `tool_choice` to none"
         )
     if tools and tools.need_grammar:
-        grammar = tools.grammar(tokenizer.encode, options.max_json_depth)
+        grammar = tools.grammar(tokenizer.encode, options.max_json_depth, tool_format)
     elif params.format:
         grammar = params.format.grammar(options.max_json_depth)
     else:

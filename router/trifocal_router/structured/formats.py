@@ -72,13 +72,22 @@ def json_rule(
     function: str = "",
     whitespace: str = _JSON_WHITESPACE,
     closed_objects: bool = False,
+    is_tagged: bool = False,
 ) -> str:
-    """Return the body of a Lark rule that matches the JSON values of a schema, or of a function's parameters."""
+    """Return the body of a Lark rule that matches the JSON values of a schema, or of a function's parameters.
+
+    If it `is_tagged`, the trial's translation makes it match the parameters in tags instead (`schema/tagged.py`).
+    """
     check_depth(schema, max_depth)
     spacing = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
     options = {**spacing, "coerce_one_of": True}  # pydantic's unions are `oneOf`
-    settings = {"function": function, "closed_objects": closed_objects}
+    settings = {"function": function, "closed_objects": closed_objects, "is_tagged": is_tagged}
     return "%json " + json.dumps({**schema, "x-guidance": options, SETTINGS_KEY: settings})
+
+
+def parameters_of(function: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the schema of a function's arguments. One that gives none takes none."""
+    return {**(function.get("parameters") or {"additionalProperties": False}), "type": "object"}
 
 
 def check_depth(schema: Any, limit: int) -> None:

@@ -41,17 +41,15 @@ class _Container:
 
 
 class RepeatFilter:
-    """Reads one choice's text, which a grammar keeps well-formed. It holds back each item of a set until its end."""
+    """Reads one JSON value, which a grammar keeps well-formed. It holds back each item of a set until its end."""
 
-    def __init__(self, places: Places) -> None:
-        self._places_by_function = places
-        self._places = places.get("", [])
+    def __init__(self, places: list[Place]) -> None:
+        self._places = places
         self._released: list[str] = []
         self._stack = [_Container(None, is_array=False, output=self._released)]
         self._string: list[str] | None = None  # the one that is being read
         self._is_escaped = False
         self._last_string = ""  # before an object or array that is a property, this is its name
-        self._string_before = ""
 
     def add(self, text: str, is_last: bool) -> str:
         """Return the text that can be sent. Raise `InvalidRequestError` if a set ends with too few items."""
@@ -86,7 +84,6 @@ class RepeatFilter:
     def _read_in_string(self, string: list[str], character: str) -> None:
         string.append(character)
         if character == '"' and not self._is_escaped:
-            self._string_before = self._last_string
             with suppress(ValueError):  # a `whitespace_pattern` can let any text in
                 self._last_string = json.loads("".join(string))
             self._string = None
@@ -102,12 +99,8 @@ class RepeatFilter:
     def _next_place(self) -> int | None:
         """Return the index of the place of a value that begins here."""
         outer = self._stack[-1]
-        if "" in self._places_by_function:
-            if len(self._stack) == 1:
-                return 0
-        elif len(self._stack) == 2:  # after `{"name": "...", "arguments": `
-            self._places = self._places_by_function.get(self._string_before, [])
-            return 0 if self._places else None
+        if len(self._stack) == 1:
+            return 0
         if outer.place is None:
             return None
         if outer.is_array:

@@ -1,17 +1,12 @@
-"""Parses tool calls out of an answer as it streams. `tools.py` gives their format."""
+"""Parses tool calls out of an answer as it streams. The files in `tool_formats/` read what is between their tags."""
 
-import json
-import re
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 
-from trifocal_router.structured.tools import CLOSE_TAG, OPEN_TAG
-
-_JSON_STRING = r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
-# What follows the opening tag, up to the brace that opens the arguments: `{"name": "...", "arguments": `.
-_HEADER = re.compile(rf'\s*\{{\s*"name"\s*:\s*(?P<name>{_JSON_STRING})\s*,\s*"arguments"\s*:\s*(?=\{{)')
+from trifocal_router.structured.repeats import Places, RepeatFilter
+from trifocal_router.structured.tool_formats import DEFAULT_FORMAT
+from trifocal_router.structured.tool_formats.base import CLOSE_TAG, OPEN_TAG, Called, Functions, ToolFormat, Unread
 
 
 @dataclass
@@ -28,122 +23,76 @@ class ToolCallParser:
     whenever they need more text.
     """
 
-    def __init__(self, parallel: bool) -> None:
-        """Unless `parallel`, calls after the first are dropped."""
+    def __init__(
+        self,
+        parallel: bool,
+        tool_format: ToolFormat = DEFAULT_FORMAT,
+        functions: Functions | None = None,
+        places: Places | None = None,
+    ) -> None:
+        """Unless `parallel`, calls after the first are dropped. `places` are those of the request's grammar."""
         self.content = ""
         self.calls: list[ParsedToolCall] = []
         self._parallel = parallel
-        self._buffer = ""  # text that has come and is not parsed yet
-        self._is_complete = False
+        self._format = tool_format
+        self._functions = functions or {}
+        self._places = places or {}
+        self._unread = Unread()
         self._parsing = self._parse_answer()
 
     def add(self, text: str, is_last: bool) -> None:
-        """Parse as much of the answer as is certain with this next piece of it."""
-        self._buffer += text
-        self._is_complete = is_last
+        """Parse as much of the answer as is certain with this next piece of it. This raises as `RepeatFilter` does."""
+        self._unread.text += text
+        self._unread.is_complete = is_last
         next(self._parsing, None)
 
     def _parse_answer(self) -> Iterator[None]:
+        unread = self._unread
         while True:
-            if OPEN_TAG in self._buffer:
+            if OPEN_TAG in unread.text:
                 yield from self._parse_call()
-            elif self._is_complete:
-                self.content += self._buffer.rstrip() if self.calls else self._buffer
+            elif unread.is_complete:
+                self.content += unread.text.rstrip() if self.calls else unread.text
                 return
             else:
-                self.content += self._take(self._certain_content_length())
+                self.content += unread.take(self._certain_content_length())
                 yield
 
     def _certain_content_length(self) -> int:
-        """Return how much of the buffer is content whatever follows.
+        """Return how much of the unread text is content whatever follows.
 
         What may begin an opening tag is held back, and so is white space: around a call, it is no content.
         """
-        partial_tag = max(length for length in range(len(OPEN_TAG)) if self._buffer.endswith(OPEN_TAG[:length]))
-        return len(self._buffer[: len(self._buffer) - partial_tag].rstrip())
+        text = self._unread.text
+        partial_tag = max(length for length in range(len(OPEN_TAG)) if text.endswith(OPEN_TAG[:length]))
+        return len(text[: len(text) - partial_tag].rstrip())
 
     def _parse_call(self) -> Iterator[None]:
-        """Parse the buffer through the end of what its first opening tag begins."""
-        text_before = self._take(self._buffer.index(OPEN_TAG))
-        header = _HEADER.match(self._buffer, len(OPEN_TAG))
-        while not header and CLOSE_TAG not in self._buffer and not self._is_complete:
-            yield
-            header = _HEADER.match(self._buffer, len(OPEN_TAG))
-
-        if header:
-            self.content += text_before.rstrip()
-            self._take(header.end())
-            call = self._add_call(json.loads(header["name"]))
-            yield from self._parse_arguments(call)
-            while CLOSE_TAG not in self._buffer:
+        """Parse the unread text through the end of what its first opening tag begins."""
+        unread = self._unread
+        text_before = unread.take(unread.text.index(OPEN_TAG))
+        call = None
+        repeats = None
+        for piece in self._format.read_call(unread, self._functions):
+            if piece is None:
                 yield
-            self._take_through_close_tag()
-            return
+            elif isinstance(piece, Called):
+                self.content += text_before.rstrip()
+                call = self._add_call(piece.name)
+                repeats = RepeatFilter(self._places[call.name]) if call.name in self._places else None
+            elif call:
+                call.arguments += repeats.add(piece, is_last=False) if repeats else piece
+        if call and repeats:
+            call.arguments += repeats.add("", is_last=True)
 
-        text = self._take_through_close_tag()
-        if self._add_unusual_call(text):
-            self.content += text_before.rstrip()
-        else:
-            self.content += text_before + text
+        while CLOSE_TAG not in unread.text and not unread.is_complete:
+            yield
+        rest, tag, unread.text = unread.text.partition(CLOSE_TAG)
+        if call is None:
+            self.content += text_before + rest + tag
 
-    def _parse_arguments(self, call: ParsedToolCall) -> Iterator[None]:
-        """Move characters to the call's arguments until their braces close, or a closing tag comes too early."""
-        scanner = _ObjectScanner()
-        while True:
-            while not self._buffer or (not self._is_complete and CLOSE_TAG[:-1].startswith(self._buffer)):
-                yield  # the buffer is empty, or may yet become a closing tag
-            if not scanner.in_string and self._buffer.startswith(CLOSE_TAG):
-                return
-            character = self._take(1)
-            call.arguments += character
-            scanner.feed(character)
-            if scanner.depth == 0:
-                return
-
-    def _add_unusual_call(self, text: str) -> bool:
-        """Add a whole call whose keys are in another order, or that has no arguments. Return whether it was one."""
-        with suppress(ValueError, RecursionError):
-            match json.loads(text.removeprefix(OPEN_TAG).removesuffix(CLOSE_TAG)):
-                case {"name": str(name), **rest}:
-                    arguments = rest.get("arguments", {})
-                    arguments_text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-                    self._add_call(name, arguments_text)
-                    return True
-        return False
-
-    def _add_call(self, name: str, arguments: str = "") -> ParsedToolCall:
-        call = ParsedToolCall(name, arguments)
+    def _add_call(self, name: str) -> ParsedToolCall:
+        call = ParsedToolCall(name)
         if self._parallel or not self.calls:
             self.calls.append(call)
         return call
-
-    def _take(self, count: int) -> str:
-        taken = self._buffer[:count]
-        self._buffer = self._buffer[count:]
-        return taken
-
-    def _take_through_close_tag(self) -> str:
-        """Take the buffer through its first closing tag, or all of it if it has none."""
-        text, tag, self._buffer = self._buffer.partition(CLOSE_TAG)
-        return text + tag
-
-
-class _ObjectScanner:
-    """Follows the text of a JSON object character by character, counting the braces that are outside its strings."""
-
-    def __init__(self) -> None:
-        self.depth = 0
-        self.in_string = False
-        self._is_escaped = False
-
-    def feed(self, character: str) -> None:
-        if self._is_escaped:
-            self._is_escaped = False
-        elif character == '"':
-            self.in_string = not self.in_string
-        elif self.in_string:
-            self._is_escaped = character == "\\"
-        elif character == "{":
-            self.depth += 1
-        elif character == "}":
-            self.depth -= 1

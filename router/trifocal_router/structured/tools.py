@@ -1,17 +1,14 @@
-"""The tools of a request, and the grammar that enforces a call of one.
-
-A call has the format of Qwen's templates (Hermes): `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`.
-"""
+"""The tools of a request, and the grammar that enforces a call of one."""
 
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trifocal_router.structured.formats import json_rule, sanitize
+from trifocal_router.structured.formats import sanitize
+from trifocal_router.structured.tool_formats import DEFAULT_FORMAT
+from trifocal_router.structured.tool_formats.base import CLOSE_TAG, OPEN_TAG, Functions, ToolFormat
 
-OPEN_TAG = "<tool_call>"
-CLOSE_TAG = "</tool_call>"
 _MAX_PARALLEL_CALLS = 8  # that a grammar allows in one answer
 _ANY_ARGUMENTS = {"parameters": {"type": "object"}}
 
@@ -30,22 +27,30 @@ class Tools:
     def need_grammar(self) -> bool:
         return bool(self.required or self.strict_names)
 
-    def grammar(self, encode: Callable[[str], list[int]], max_depth: int) -> str:
+    @property
+    def functions(self) -> Functions:
+        return {tool["function"]["name"]: tool["function"] for tool in reversed(self.offered)}
+
+    def grammar(
+        self, encode: Callable[[str], list[int]], max_depth: int, tool_format: ToolFormat = DEFAULT_FORMAT
+    ) -> str:
         """Return the grammar of the answers that consist of calls of the required tools, or else may have calls."""
         if not self.required:
-            return sanitize(self._optional_calls_grammar(encode, max_depth))
-        calls = " | ".join(_call_rule(tool["function"], max_depth) for tool in self.required)
+            return sanitize(self._optional_calls_grammar(encode, max_depth, tool_format))
+        calls = " | ".join(tool_format.call_rule(tool["function"], max_depth) for tool in self.required)
         more_calls = f' ("\\n" call){{0,{_MAX_PARALLEL_CALLS - 1}}}' if self.parallel else ""
         open_tag = _tag_rule(OPEN_TAG, encode)
         close_tag = _tag_rule(CLOSE_TAG, encode)
-        return sanitize(f'start: call{more_calls}\ncall: {open_tag} ({calls}) "}}\\n" {close_tag}')
+        return sanitize(f"start: call{more_calls}\ncall: {open_tag} ({calls}) {close_tag}")
 
-    def _optional_calls_grammar(self, encode: Callable[[str], list[int]], max_depth: int) -> str:
+    def _optional_calls_grammar(
+        self, encode: Callable[[str], list[int]], max_depth: int, tool_format: ToolFormat
+    ) -> str:
         """Return the grammar of any text in which each opening tag begins a sound call."""
         functions = [tool["function"] for tool in self.offered]
         functions = [each if each["name"] in self.strict_names else each | _ANY_ARGUMENTS for each in functions]
-        calls = " | ".join(_call_rule(function, max_depth) for function in functions)
-        rest_of_call = f'({calls}) "}}\\n" {_tag_rule(CLOSE_TAG, encode)}'
+        calls = " | ".join(tool_format.call_rule(function, max_depth) for function in functions)
+        rest_of_call = f"({calls}) {_tag_rule(CLOSE_TAG, encode)}"
         open_ids = encode(OPEN_TAG)
         if len(open_ids) == 1:
             return f"start: (<[^{open_ids[0]}]> | call)*\ncall: <[{open_ids[0]}]> {rest_of_call}"
@@ -62,11 +67,3 @@ def _tag_rule(tag: str, encode: Callable[[str], list[int]]) -> str:
     """Return Lark for a tag: by its id if it is one token, since llguidance does not let text match an added token."""
     token_ids = encode(tag)
     return f"<[{token_ids[0]}]>" if len(token_ids) == 1 else json.dumps(tag)
-
-
-def _call_rule(function: dict[str, Any], max_depth: int) -> str:
-    """Return Lark for a call of one function, from after the opening tag to the end of its arguments."""
-    header = f'\n{{"name": {json.dumps(function["name"])}, "arguments": '
-    schema = function.get("parameters") or {"additionalProperties": False}
-    arguments = json_rule(schema | {"type": "object"}, max_depth, function["name"])
-    return f"{json.dumps(header)} {arguments}"

@@ -14,6 +14,7 @@ from trifocal_router.structured.schema.document import Document
 from trifocal_router.structured.schema.faults import explain
 from trifocal_router.structured.schema.rewrite import rewrite
 from trifocal_router.structured.schema.sets import locate_sets, write_out_small_sets
+from trifocal_router.structured.schema.tagged import TaggedParameters
 
 _MAX_CHARACTERS = 4 << 20
 # What matters here in Lark, and the pieces inside which it would be mere text.
@@ -36,8 +37,9 @@ class Translation:
 
     has_lines: bool  # several, which are those of the request's text
     lark: str = ""
-    places: dict[str, list[Place]] = field(default_factory=dict)  # as `RepeatFilter` takes them
+    places: dict[str, list[Place]] = field(default_factory=dict)  # by function, as in `Places`
     schemas: list[tuple[Document, str]] = field(default_factory=list)  # each with its function's name
+    terminals: dict[str, str] = field(default_factory=dict)  # that tagged parameters need: names, by definition
 
     def explain(self, error: str) -> str:
         """Return llguidance's error for this grammar, or a better one if a schema is the cause."""
@@ -77,7 +79,7 @@ def _translate_lark(grammar: str, translation: Translation) -> str:
                 schema, position = json.JSONDecoder().raw_decode(grammar, position)
             except ValueError as error:
                 raise InvalidRequestError(f"what follows `%json` is not JSON: {error}") from None
-            pieces.append(f"%json {_translate_schema(Document(schema), translation)}")
+            pieces.append(_translate_schema(Document(schema), translation))
         elif match.lastgroup == "single_quoted":
             pieces.append(_double_quoted(match["single_quoted"]))
         elif match.lastgroup == "attribute":
@@ -85,6 +87,8 @@ def _translate_lark(grammar: str, translation: Translation) -> str:
         else:
             pieces.append(match[0])
     lark = "".join(pieces) + grammar[position:]
+    lark += "".join(f"\n{name}: {definition}" for definition, name in translation.terminals.items())
+    lark = lark.encode(errors="backslashreplace").decode()  # a lone surrogate in a schema, for llguidance to refuse
     names = _RULE_NAME.findall(lark)
     return lark if "start" in names or not names else f"{lark}\nstart: {names[0]}"
 
@@ -104,8 +108,11 @@ def _translate_schema(document: Document, translation: Translation) -> str:
     if function is not None and (places := locate_sets(document, function)):
         translation.places[function] = places
     translation.schemas.append((document, function or ""))
-    text = json.dumps(document.root, ensure_ascii=False)
-    return text.encode(errors="backslashreplace").decode()  # a lone surrogate, for llguidance to refuse
+    if function and settings.get("is_tagged"):
+        if fault := explain(document, function):  # llguidance will see only pieces of this schema
+            raise InvalidRequestError(fault)
+        return TaggedParameters(document, function, translation.terminals).rule()
+    return f"%json {json.dumps(document.root, ensure_ascii=False)}"
 
 
 def _survives_tokenizing(lark: str, tokenizer: LLTokenizer) -> bool:

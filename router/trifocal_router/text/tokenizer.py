@@ -7,12 +7,16 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
+from trifocal_models.families import family_module
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
 from trifocal_router.errors import InvalidRequestError
 
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Qwen3.5 keeps combining marks with their letters.
+_QWEN3_5_WORDS = _QWEN_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+_WORDS_BY_CLASS = {"Qwen2Tokenizer": _QWEN_WORDS, "Qwen3_5Tokenizer": _QWEN3_5_WORDS}
 # A byte-level vocabulary writes printable bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE_BYTES = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _UNPRINTABLE_BYTES = [byte for byte in range(0x100) if byte not in _PRINTABLE_BYTES]
@@ -31,6 +35,11 @@ class Tokenizer:
         self.named_tokens = _named_tokens(config)
         if "added_tokens_decoder" not in config:  # an older layout, in which transformers reads this file too
             self.named_tokens |= _named_tokens(checkpoint.read_json("special_tokens_map.json"))
+        if not family_module(checkpoint, "processor").Processor.uses_tokenizer_class:
+            config.pop("tokenizer_class", None)
+        model_type = str(checkpoint.read_json("config.json").get("model_type"))
+        if model_type.startswith("qwen3_5"):  # whose files name an older class, which transformers passes over too
+            config = config | {"tokenizer_class": "Qwen3_5Tokenizer"}
         self._backend = _load_backend(checkpoint.folder, config)
         self._backend.encode_special_tokens = True  # `encode` finds control tokens itself
         self.longest_token = max(map(len, self._backend.get_vocab()))  # in characters
@@ -159,9 +168,9 @@ def _set_word_splitting(backend: tokenizers.Tokenizer, config: dict[str, Any]) -
     """Set the rules that transformers sets for some tokenizer classes, whatever tokenizer.json says."""
     class_name = config.get("tokenizer_class", "").removesuffix("Fast")
     add_prefix_space = bool(config.get("add_prefix_space"))
-    if class_name == "Qwen2Tokenizer":
+    if class_name in _WORDS_BY_CLASS:
         backend.normalizer = normalizers.NFC()
-        words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+        words = pre_tokenizers.Split(Regex(_WORDS_BY_CLASS[class_name]), "isolated")
         byte_level = pre_tokenizers.ByteLevel(add_prefix_space, use_regex=False)
         backend.pre_tokenizer = pre_tokenizers.Sequence([words, byte_level])
     elif class_name == "GPT2Tokenizer":

@@ -42,17 +42,20 @@ class CompiledGrammars:
             self._matchers.pop(grammar_id, None)
 
 
-def apply_grammar_masks(logits: Tensor, metadata: SamplingMetadata, kernels: Kernels) -> None:
-    """Rule out, in place, the tokens that each sample's matcher forbids. The masks travel as a bit for each token."""
+def matcher_masks(metadata: SamplingMetadata) -> dict[int, bytes]:
+    """Return, by sample, the tokens that its row's matcher allows, unless it allows any. Each token has a bit."""
     drafts = metadata.samples.drafts
-    masked = []
-    masks = bytearray()
+    masks = {}
     for index, row in metadata.rows_having("has_matcher"):
         assert row.matcher
         mask = drafts[index].masks[-1] if index in drafts else row.matcher.compute_bitmask()
         if mask != ANY_TOKEN:
-            masked.append(index)
-            masks += mask
-    if masked:
-        allowed = upload_for(logits, np.frombuffer(masks, np.uint8).reshape(len(masked), -1), np.uint8)
-        kernels.mask_logits(logits, upload_for(logits, masked, np.int32), allowed)
+            masks[index] = mask
+    return masks
+
+
+def apply_masks(logits: Tensor, masks: dict[int, bytes], kernels: Kernels) -> None:
+    """Rule out, in place, the tokens that the masks forbid."""
+    if masks:
+        bits = np.frombuffer(bytearray().join(masks.values()), np.uint8).reshape(len(masks), -1)
+        kernels.mask_logits(logits, upload_for(logits, list(masks), np.int32), upload_for(logits, bits, np.uint8))

@@ -14,7 +14,7 @@ from trifocal_kernels.reference import Kernels
 from trifocal_shard.sampling.bans import apply_bans
 from trifocal_shard.sampling.biases import add_biases, forbid_early_stops
 from trifocal_shard.sampling.draw import choose_tokens
-from trifocal_shard.sampling.grammars import apply_grammar_masks
+from trifocal_shard.sampling.grammars import apply_masks, matcher_masks
 from trifocal_shard.sampling.metadata import SamplingMetadata, index_of, upload_for
 from trifocal_shard.sampling.output import SamplerOutput
 from trifocal_shard.sampling.penalties import Penalties
@@ -55,8 +55,9 @@ class Sampler:
         add_biases(logits, metadata)
         forbid_early_stops(logits, metadata)
         self._penalties.apply(logits, metadata)
-        apply_bans(logits, metadata)
-        apply_grammar_masks(logits, metadata, self._kernels)
+        masks = matcher_masks(metadata)
+        apply_bans(logits, metadata, masks)
+        apply_masks(logits, masks, self._kernels)
         return choose_tokens(logits, metadata, self._kernels)
 
 

@@ -11,6 +11,10 @@ from trifocal_proto.thoughts import Part, Phase, ThoughtTracker
 ANY_TOKEN = b""  # as a mask
 
 
+class ForcedToken(bytes):
+    """A mask of one token, which ends a thought even if the request bans it."""
+
+
 class Matcher(Protocol):
     """The part of llguidance's `LLMatcher` that sampling, beams and drafts use. A mask has a bit for each token."""
 
@@ -36,7 +40,7 @@ class ThinkingMatcher:
     def begin(cls, request: pb.NewRequest, grammar: Matcher | None, vocab_size: int) -> "ThinkingMatcher":
         rules = pb.Thinking()
         rules.CopyFrom(request.thinking)  # a part of a message would keep the whole call in memory
-        mask_size = -(-vocab_size // 32) * 4  # as llguidance's
+        mask_size = 4 * (vocab_size // 32 + 1)  # as llguidance's: whole words, with a bit to spare
         thought_mask = ANY_TOKEN
         if grammar:  # an end inside the thought would leave the grammar unmet
             thought_mask = _all_but(set(request.stop_token_ids) - {rules.close_id}, mask_size)
@@ -45,7 +49,7 @@ class ThinkingMatcher:
     def compute_bitmask(self) -> bytes:
         tracker = self.tracker
         if forced_ids := tracker.forced_ids():
-            return _with_token(bytes(self.mask_size), forced_ids[0])
+            return ForcedToken(_with_token(bytes(self.mask_size), forced_ids[0]))
         if tracker.phase is Phase.THOUGHT:
             return self.thought_mask
         at_start = tracker.phase is Phase.START

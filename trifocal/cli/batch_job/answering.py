@@ -96,7 +96,8 @@ class Answering:
             raise InvalidRequestError("the file was a document, and has been replaced by a picture")
         body = asked.body
         has_details = body.logprobs or body.prompt_logprobs is not None or body.return_token_ids or body.return_stages
-        reply = ChatReply(body, [generation], self._engine.engine.model_id, asked.tools)
+        engine = self._engine.engine
+        reply = ChatReply(body, [generation], engine.model_id, asked.tools, engine.prompts.tool_format)
         return answer_record(
             asked.page or Line(asked.entry.id), generation, reply if asked.tools or has_details else None
         )

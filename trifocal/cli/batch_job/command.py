@@ -85,8 +85,9 @@ def _entry_ids(source: Path, prompt: str | None) -> set[EntryId]:
 
 def _run(options: Options, arguments: argparse.Namespace) -> None:
     # This raises for a wrong flag, which would otherwise become an error for every entry.
-    Params(max_tokens=arguments.max_tokens, temperature=arguments.temperature, beam_width=arguments.num_beams)
-    defaults = {"prompt": arguments.prompt, "max_tokens": arguments.max_tokens, "temperature": arguments.temperature}
+    defaults = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "thinking_token_budget")}
+    Params(**defaults, beam_width=arguments.num_beams)
+    defaults |= {"prompt": arguments.prompt, "reasoning_effort": arguments.reasoning_effort}
     if arguments.num_beams > 1:
         defaults |= {"use_beam_search": True, "n": arguments.num_beams}
     page_defaults = {"max_tokens": None} if isinstance(arguments.max_tokens, _Default) else {}
@@ -112,6 +113,12 @@ BATCH = Command(
             metavar="N",
         ),
         Flag("temperature", "0 is greedy.", float, default=0.0),
+        Flag(
+            "reasoning_effort",
+            "For a model that thinks: `none` turns its thought off, and `high` on.",
+            metavar="EFFORT",
+        ),
+        Flag("thinking_token_budget", "The most tokens in each thought.", int, default_help="no limit", metavar="N"),
         *(each for each in OPTION_FLAGS if each.group is not Group.HTTP),
         LOG_LEVEL,
     ],

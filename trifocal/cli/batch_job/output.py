@@ -51,6 +51,8 @@ def answer_record(line: Line, generation: Generation, reply: ChatReply | None) -
         "completion_tokens": generation.generated_tokens,
         **media_sizes(generation.prompt),
     }
+    if generation.reasoning_tokens:
+        record["reasoning_tokens"] = generation.reasoning_tokens
     if others:
         record["other_sequences"] = [_sequence(choice) for choice in others]
     if reply:
@@ -63,7 +65,10 @@ def error_record(line: Line, error: Exception) -> Record:
 
 
 def _sequence(choice: Choice) -> Record:
-    return {"text": choice.text, "finish_reason": plain_finish(choice.finish), "logprob": choice.logprob}
+    record = {"text": choice.text, "finish_reason": plain_finish(choice.finish), "logprob": choice.logprob}
+    if reasoning := choice.reasoning:
+        record["reasoning"] = reasoning
+    return record
 
 
 def _is_retryable(record: Record) -> bool:

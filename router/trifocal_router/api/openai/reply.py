@@ -11,18 +11,22 @@ from importlib import metadata
 from json.encoder import encode_basestring_ascii
 from typing import NamedTuple
 
+from trifocal_proto.thoughts import Part
 from trifocal_router.api.fields import Json
 from trifocal_router.api.media_sizes import media_sizes
 from trifocal_router.api.openai.request import Body, ChatBody, CompletionBody
 from trifocal_router.api.transport import event_bytes
-from trifocal_router.choice import PromptToken, Token, plain_finish
+from trifocal_router.choice import PromptToken, Token, count_thought_tokens, plain_finish
 from trifocal_router.generation import Generation
+from trifocal_router.structured.tool_formats import DEFAULT_FORMAT
+from trifocal_router.structured.tool_formats.base import ToolFormat
 from trifocal_router.structured.tool_parser import ToolCallParser
 from trifocal_router.structured.tools import Tools
 from trifocal_router.text.stream import TextStream
 
 _FINGERPRINT = f"trifocal-{metadata.version('trifocal')}"  # TGI's client refuses a null
 _TEXT_MARK = "<text>"
+_REASONING_FIELDS = ("reasoning", "reasoning_content")  # clients read one or the other
 
 
 class Reply(ABC):
@@ -35,6 +39,7 @@ class Reply(ABC):
     id_prefix: str
     whole_object: str
     chunk_object: str
+    _shows_reasoning = False
 
     def __init__(self, body: Body, generations: list[Generation], model_id: str) -> None:
         self.body = body
@@ -45,7 +50,9 @@ class Reply(ABC):
         self._begun_choices: set[int] = set()
         self._only_scores = isinstance(body, CompletionBody) and body.max_tokens == 0
         self._said_tokens = 0  # of all choices. It is right only where chunks report it.
-        self._frames: dict[int, bytes] = {}  # by choice: its event, with `%b` in the place of the text
+        self._said_reasoning_tokens = 0
+        # By choice, and by whether a token is in its thought: the pieces of its event that stand around the text.
+        self._frames: dict[tuple[int, bool], list[bytes]] = {}
         self._header = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex if body.request_id is None else body.request_id}",
             "created": int(time.time()),
@@ -80,12 +87,13 @@ class Reply(ABC):
         Between a choice's first and last, its events mostly differ only in their text. The rest is then written once.
         """
         index = prompt_index * self._choices_per_prompt + token.choice
-        frame = self._frames.get(index)
+        key = index, token.part is Part.THOUGHT and self._shows_reasoning
+        frame = self._frames.get(key)
         if frame is None and self._only_text_varies and index in self._begun_choices and not token.finish:
-            frame = self._frames[index] = self._frame(prompt_index, token)
+            frame = self._frames[key] = self._frame(prompt_index, token, is_reasoning=key[1])
         if frame is None or token.finish:
             return event_bytes(self.chunk(prompt_index, token))
-        return frame % encode_basestring_ascii(token.text).encode()
+        return encode_basestring_ascii(token.reasoning if key[1] else token.text).encode().join(frame)
 
     def chunk(self, prompt_index: int, token: Token) -> Json:
         """Return the chunk for the next token of a prompt's generation."""
@@ -97,18 +105,18 @@ class Reply(ABC):
             chunk |= self._prompt_fields(generation)
         options = self.body.stream_options
         if options and options.include_usage:
-            chunk["usage"] = self._usage(self._said_tokens) if options.continuous_usage_stats else None
+            is_counted = options.continuous_usage_stats
+            chunk["usage"] = self._usage(self._said_tokens, self._said_reasoning_tokens) if is_counted else None
         return chunk
 
     def usage_chunk(self) -> Json:
         """Return the chunk that ends a stream whose client asked for `include_usage`."""
         return {**self._header, "object": self.chunk_object, "choices": [], **self._usage_and_stages()}
 
-    def _frame(self, prompt_index: int, token: Token) -> bytes:
-        marked = event_bytes(self.chunk(prompt_index, replace(token, text=_TEXT_MARK)))
-        escaped = marked.replace(b"%", b"%%")
-        before, _, after = escaped.rpartition(f'"{_TEXT_MARK}"'.encode())  # the client's `id` comes earlier
-        return before + b"%b" + after
+    def _frame(self, prompt_index: int, token: Token, is_reasoning: bool) -> list[bytes]:
+        marked = replace(token, reasoning=_TEXT_MARK) if is_reasoning else replace(token, text=_TEXT_MARK)
+        marks = len(_REASONING_FIELDS) if is_reasoning else 1  # the client's `id` comes earlier, and may look alike
+        return event_bytes(self.chunk(prompt_index, marked)).rsplit(f'"{_TEXT_MARK}"'.encode(), marks)
 
     @cached_property
     def _only_text_varies(self) -> bool:
@@ -133,6 +141,7 @@ class Reply(ABC):
             tokens = []
             choice["finish_reason"] = "length"
         self._said_tokens += len(tokens)
+        self._said_reasoning_tokens += count_thought_tokens(tokens)
         if self.body.return_token_ids:
             choice["token_ids"] = [token.id for token in tokens]
         if is_first and len(self.generations) > 1:
@@ -163,12 +172,15 @@ class Reply(ABC):
 
     def _usage_and_stages(self) -> Json:
         generated_tokens = sum(generation.generated_tokens for generation in self.generations)
-        fields: Json = {"usage": self._usage(0 if self._only_scores else generated_tokens)}
+        reasoning_tokens = sum(generation.reasoning_tokens for generation in self.generations)
+        fields: Json = {
+            "usage": self._usage(0, 0) if self._only_scores else self._usage(generated_tokens, reasoning_tokens)
+        }
         if self.body.return_stages:
             fields["stages"] = [asdict(stage) for stage in self.generations[0].timeline.stages]
         return fields
 
-    def _usage(self, completion_tokens: int) -> Json:
+    def _usage(self, completion_tokens: int, reasoning_tokens: int) -> Json:
         generations = self.generations
         prompt_tokens = sum(len(generation.prompt) for generation in generations)
         images = [placed.image for generation in generations for placed in generation.prompt.images]
@@ -181,6 +193,7 @@ class Reply(ABC):
                 "image_tokens": sum(len(image.token_ids) for image in images),
             },
             "completion_tokens_details": {
+                "reasoning_tokens": reasoning_tokens,
                 "accepted_prediction_tokens": sum(each.drafts.accepted_predicted for each in generations),
                 "rejected_prediction_tokens": sum(each.drafts.rejected_predicted for each in generations),
             },
@@ -195,11 +208,21 @@ class ChatReply(Reply):
     chunk_object = "chat.completion.chunk"
     body: ChatBody
 
-    def __init__(self, body: ChatBody, generations: list[Generation], model_id: str, tools: Tools | None) -> None:
+    def __init__(
+        self,
+        body: ChatBody,
+        generations: list[Generation],
+        model_id: str,
+        tools: Tools | None,
+        tool_format: ToolFormat = DEFAULT_FORMAT,
+    ) -> None:
         super().__init__(body, generations, model_id)
+        self._shows_reasoning = generations[0].thinking is not None and body.include_reasoning is not False
         self._has_tools = tools is not None
         self._uses_functions = body.uses_functions
         self._allows_parallel_calls = bool(tools and tools.parallel)
+        self._tool_format = tool_format
+        self._functions = tools.functions if tools else {}
         self._tool_parsers: dict[int, ToolCallParser] = {}  # by choice
 
     @property
@@ -212,15 +235,28 @@ class ChatReply(Reply):
         fields: Json = {"delta" if self.body.stream else "message": message}
         if self._has_tools:
             if is_first:
-                self._tool_parsers[index] = ToolCallParser(self._allows_parallel_calls)
+                self._tool_parsers[index] = ToolCallParser(
+                    self._allows_parallel_calls, self._tool_format, self._functions, generation.set_places
+                )
             parser = self._tool_parsers[index]
             finish = tokens[-1].finish
             message |= self._parse_tool_calls(parser, message["content"], is_last=bool(finish))
             if parser.calls and plain_finish(finish) == "stop":
                 fields["finish_reason"] = "function_call" if self._uses_functions else "tool_calls"
+        if self._shows_reasoning:
+            self._add_reasoning(message, tokens)
         if self.body.logprobs:
             fields["logprobs"] = {"content": [self._logprobs_of(token) for token in tokens]}
         return fields
+
+    def _add_reasoning(self, message: Json, tokens: list[Token]) -> None:
+        reasoning = "".join(token.reasoning for token in tokens)
+        if not self.body.stream:
+            message |= dict.fromkeys(_REASONING_FIELDS, reasoning or None)
+        elif tokens[0].part is Part.THOUGHT:
+            message |= dict.fromkeys(_REASONING_FIELDS, reasoning)
+            if not message["content"]:  # which some clients would take for the thought's end
+                del message["content"]
 
     def _parse_tool_calls(self, parser: ToolCallParser, text: str, is_last: bool) -> Json:
         """Return what the text adds to a message's `content` and `tool_calls`."""

@@ -60,7 +60,6 @@ class Body(_SamplingFields, _FormatFields, MediaFields, CallerFields):
         **dict.fromkeys(["logits_processors", "logprob_token_ids", "vllm_xargs"], ()),
         **dict.fromkeys(["kv_transfer_params", "ec_transfer_params"], ()),
         **dict.fromkeys(["early_stopping", "return_weight_versions", "watermarking"], (False,)),
-        "thinking_token_budget": (-1,),
         "truncation_side": ("left",),
     }
     harmless = frozenset(
@@ -141,7 +140,6 @@ class ChatBody(Body, ToolFields):
         Body.harmless
         | {"metadata", "store", "service_tier", "safety_identifier"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}  # hints for speed
-        | {"include_reasoning"}  # of a field that replies do not have
     )
 
     messages: Items[Message] = Field(min_length=1)
@@ -153,6 +151,8 @@ class ChatBody(Body, ToolFields):
     chat_template_kwargs: dict[str, Any] | None = None
     documents: Items[dict[str, Any]] | None = None
     reasoning_effort: Annotated[str, Field(max_length=_MAX_ID_LENGTH)] | None = None
+    enable_thinking: bool | None = None
+    include_reasoning: bool | None = None
 
     @property
     def characters(self) -> int:
@@ -172,6 +172,7 @@ class ChatBody(Body, ToolFields):
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             documents=self.documents,
+            enable_thinking=self.enable_thinking,
         )
         params = self._to_params(
             generation_config, max_tokens=self.max_completion_tokens, top_logprobs=self.top_logprobs

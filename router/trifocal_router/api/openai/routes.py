@@ -77,7 +77,8 @@ async def _start(exchange: Exchange, body: ChatBody | CompletionBody) -> tuple[R
     requests, characters = await exchange.translate(lambda: (_translate(engine, body), body.characters))
     generations = await exchange.start(requests, body)
     if isinstance(body, ChatBody):
-        return ChatReply(body, generations, engine.model_id, tools_of(requests[0])), characters
+        reply = ChatReply(body, generations, engine.model_id, tools_of(requests[0]), engine.prompts.tool_format)
+        return reply, characters
     return CompletionReply(body, generations, engine.model_id), characters
 
 

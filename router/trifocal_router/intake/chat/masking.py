@@ -4,11 +4,12 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from trifocal_router.text.thoughts import CLOSE_TAG, OPEN_TAG
 from trifocal_router.text.tokenizer import Tokenizer, require_unicode
 
 _TAG = re.compile(r"</?[\w|:-]+>")
 _MASK = re.compile("([\ud800-\udfff])")
-_THINKING_TAGS = ["<think>", "</think>"]
+_THINKING_TAGS = [OPEN_TAG, CLOSE_TAG]
 # These stay control tokens, since they are how a user points at a part of an image.
 _GROUNDING_TOKENS = [
     *(f"<|{name}_{end}|>" for name in ("box", "quad", "object_ref") for end in ("start", "end")),

@@ -22,6 +22,12 @@ _DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2\d)|(0[13-9]|1[0-2])-30|(0[13578]|
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _POINTER = "(/([^/~]|~[01])*)*"
 _DECIMAL = r"-?\d+(\.\d+)?"
+_HOST_LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+_DURATION_TIME = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
+_DURATION_DATE = r"(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)"
+
+_REGEX_PIECE = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)  # an escape, a class, or one character
+_PLAIN_GROUP = re.compile(r"\((?:\?:|(?!\?))(?P<inside>.*)\)", re.DOTALL)
 
 
 def _uuid(version: str, variant: str) -> str:
@@ -70,13 +76,15 @@ def _ipv6_network() -> str:
     return "|".join(forms)
 
 
-# Regexes of whole strings. Those for llguidance's own formats serve for the names of properties, where it has none.
+# Regexes of whole strings. Those for llguidance's own formats serve for names and bare strings, where it has none.
 _REGEXES = {
     **{f"uuid{version}": _uuid(str(version), "[89abAB]") for version in range(1, 9)},
     "uuid": _uuid(_HEX, _HEX),
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}T{_TIME}",
+    "duration": rf"P({_DURATION_DATE}({_DURATION_TIME})?|{_DURATION_TIME}|\d+W)",
+    "hostname": rf"{_HOST_LABEL}(\.{_HOST_LABEL})*",
     "email": _EMAIL,
     "name-email": rf"{_EMAIL}|\w+( \w+)* <{_EMAIL}>",
     "ipv4": _IPV4,
@@ -166,3 +174,43 @@ def single_pattern(schema: Schema) -> str | None:
     if keywords.keys() <= {"minLength", "maxLength"} and all(type(value) is int for value in keywords.values()):
         return rf"^[\s\S]{{{keywords.get('minLength', 0)},{keywords.get('maxLength', '')}}}$"
     return None
+
+
+def whole_string_regexes(schema: Schema) -> list[str]:
+    """Return regexes for Lark that a string matches whole if it meets a rewritten schema's own keywords."""
+    from llguidance import regex_to_lark  # here, as most servers never need it
+
+    regexes = []
+    if "pattern" in schema:
+        regexes.append(_without_search(schema["pattern"]))
+    if "format" in schema:
+        regexes.append(_REGEXES[schema["format"]])
+    if "minLength" in schema or "maxLength" in schema:
+        most = int(schema["maxLength"]) if "maxLength" in schema else ""
+        regexes.append(f"(?s:.){{{int(schema.get('minLength', 0))},{most}}}")
+    return [regex_to_lark(regex, use_ascii="dw") for regex in regexes]
+
+
+def _without_search(pattern: str) -> str:
+    """Return a regex of the whole strings in which a pattern is found. It has no anchors at its alternatives' ends."""
+    alternatives: list[list[str]] = [[]]  # each as its pieces, among which a group is one
+    depth = 0
+    for piece in _REGEX_PIECE.findall(pattern):
+        if depth:
+            alternatives[-1][-1] += piece
+        elif piece == "|":
+            alternatives.append([])
+        else:
+            alternatives[-1].append(piece)
+        depth += (piece == "(") - (piece == ")")
+
+    regexes = []
+    for pieces in alternatives:
+        if len(pieces) == 1 and (group := _PLAIN_GROUP.fullmatch(pieces[0])):
+            regexes.append(_without_search(group["inside"]))
+            continue
+        before = "" if pieces[:1] == ["^"] else "(?s:.*)"
+        after = "" if pieces[-1:] == ["$"] else "(?s:.*)"
+        middle = "".join(piece for piece in pieces if piece not in ("^", "$"))
+        regexes.append(f"{before}(?:{middle}){after}")
+    return "|".join(regexes)
