@@ -108,6 +108,26 @@ def qwen3(twins, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def sparse_twins():
+    return import_module("tests.support.sparse_twins")
+
+
+@pytest.fixture(scope="session")
+def qwen3_moe(sparse_twins, tmp_path_factory):
+    return sparse_twins.write_qwen3_vl_moe(tmp_path_factory.mktemp("qwen3-vl-moe"))
+
+
+@pytest.fixture(scope="session")
+def qwen3_5(sparse_twins, tmp_path_factory):
+    return sparse_twins.write_qwen3_5(tmp_path_factory.mktemp("qwen3.5"))
+
+
+@pytest.fixture(scope="session")
+def qwen3_5_moe(sparse_twins, tmp_path_factory):
+    return sparse_twins.write_qwen3_5_moe(tmp_path_factory.mktemp("qwen3.5-moe"))
+
+
+@pytest.fixture(scope="session")
 def internvl(twins, tmp_path_factory):
     return twins.write_internvl(tmp_path_factory.mktemp("internvl"))
 

@@ -25,6 +25,7 @@ _GPU_BYTES = 80 << 30
 
 class StubDecoder:
     flops_per_token = flops_per_key = flops_per_logit_row = 1
+    cache_bytes_per_state = 0
     ranks = ONE_RANK
 
     def __init__(self, vocab_size):
@@ -33,7 +34,7 @@ class StubDecoder:
         self.config = SimpleNamespace(vocab_size=vocab_size)
         self._logits = torch.randn(256, vocab_size, generator=torch.Generator().manual_seed(0))
 
-    def new_cache(self, pages, page_size):
+    def new_cache(self, pages, page_size, states, drafted_tokens):
         return None
 
     def forward(self, batch, cache):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from trifocal_kernels.check import AttentionShape
+from trifocal_kernels.check import AttentionShape, ExpertsShape, LayerShape
 from trifocal_kernels.reference import Kernels
 from trifocal_models.families import family_module
 from trifocal_models.layers.config import DecoderConfig
@@ -30,6 +30,7 @@ class ModelConfig:
         self.checkpoint = checkpoint
         self.ranks = ranks
         self.family = family_module(checkpoint, "model")
+        self._unused_weights: tuple[str, ...] = getattr(self.family, "UNUSED_WEIGHTS", ())
         try:
             self.decoder: DecoderConfig = replace(self.family.decoder_config(checkpoint), int8=int8)
             self.vision: VisionConfig = self.family.vision_config(checkpoint)
@@ -46,7 +47,10 @@ class ModelConfig:
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
         """Return how much memory this rank's weights will take. Padding and int8's scales add a little to it."""
-        counts = {self.family.rename(name): count for name, count in count_values(self.checkpoint).items()}
+        stored = count_values(self.checkpoint).items()
+        counts = {
+            self.family.rename(name): count for name, count in stored if not name.startswith(self._unused_weights)
+        }
         total = 0
         for name, count in counts.items():
             if not name.startswith(("decoder.", "lm_head.")):  # the vision tower, which each rank has whole
@@ -57,8 +61,8 @@ class ModelConfig:
             total += count * itemsize // self.ranks.count
         return total
 
-    def attention_shapes(self, page_size: int) -> list[AttentionShape]:
-        """Return the shapes of attention that this rank will run: the decoder's, and the vision tower's."""
+    def layer_shapes(self, page_size: int) -> list[LayerShape]:
+        """Return the shapes of the layers that this rank will run, in the decoder and in the vision tower."""
         decoder = AttentionShape(
             heads=self.decoder.heads // self.ranks.count,
             kv_heads=self.decoder.kv_heads_per_rank(self.ranks.count),
@@ -66,6 +70,7 @@ class ModelConfig:
             page_size=page_size,
             causal=True,
             is_normed=self.decoder.qk_norm,
+            rotary_dim=2 * len(self.decoder.mrope.frequencies),
         )
         vision = AttentionShape(
             heads=self.vision.heads,
@@ -74,11 +79,16 @@ class ModelConfig:
             page_size=VISION_PAGE_SIZE,
             causal=False,
         )
-        return [decoder, vision]
+        shapes: list[LayerShape] = [decoder, vision]
+        if deltanet := self.decoder.deltanet:
+            shapes.append(deltanet.shape_per_rank(self.ranks.count))
+        if experts := self.decoder.experts:
+            shapes.append(ExpertsShape(experts.count, experts.active))
+        return shapes
 
     def load(self, kernels: Kernels) -> Model:
         """Read this rank's weights. One that is missing, misshapen or left over raises a `CheckpointError`."""
-        weights = Weights(self.checkpoint, self.family.rename, kernels, self.ranks)
+        weights = Weights(self.checkpoint, self.family.rename, kernels, self.ranks, self._unused_weights)
         decoder = Decoder(self.decoder, weights)
         tower = self.family.Tower(self.vision, self.checkpoint, weights)
         weights.finish()

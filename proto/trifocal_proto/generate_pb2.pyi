@@ -76,6 +76,7 @@ class WarmupCall(_message.Message):
     MAX_BATCH_PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
     PREFIX_CACHING_FIELD_NUMBER: _builtins.int
     ENCODER_CACHE_BYTES_FIELD_NUMBER: _builtins.int
+    STATE_CACHE_BYTES_FIELD_NUMBER: _builtins.int
     MAX_BATCH_ROWS_FIELD_NUMBER: _builtins.int
     MAX_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     DECODE_GRAPHS_FIELD_NUMBER: _builtins.int
@@ -94,6 +95,8 @@ class WarmupCall(_message.Message):
     prefix_caching: _builtins.bool
     encoder_cache_bytes: _builtins.int
     """if unset, it follows the device's memory"""
+    state_cache_bytes: _builtins.int
+    """likewise; only a model with recurrent layers has that cache"""
     max_batch_rows: _builtins.int
     max_draft_tokens: _builtins.int
     """of one row in one step; 0 turns speculation off"""
@@ -130,6 +133,7 @@ class WarmupCall(_message.Message):
         max_batch_prefill_tokens: _builtins.int = ...,
         prefix_caching: _builtins.bool = ...,
         encoder_cache_bytes: _builtins.int | None = ...,
+        state_cache_bytes: _builtins.int | None = ...,
         max_batch_rows: _builtins.int = ...,
         max_draft_tokens: _builtins.int = ...,
         decode_graphs: _builtins.bool = ...,
@@ -143,9 +147,9 @@ class WarmupCall(_message.Message):
         int8: _builtins.bool = ...,
         rendezvous_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes", "_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "encoder_cache_bytes", b"encoder_cache_bytes", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes", "_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "_state_cache_bytes", b"_state_cache_bytes", "encoder_cache_bytes", b"encoder_cache_bytes", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "state_cache_bytes", b"state_cache_bytes", "vocabulary", b"vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes", "_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "encoder_cache_bytes", b"encoder_cache_bytes", "fraction_is_per_instance", b"fraction_is_per_instance", "grammars", b"grammars", "int8", b"int8", "largest_image_shape", b"largest_image_shape", "largest_video_shape", b"largest_video_shape", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_rows", b"max_batch_rows", "max_batch_total_tokens", b"max_batch_total_tokens", "max_draft_tokens", b"max_draft_tokens", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "prefix_caching", b"prefix_caching", "rendezvous_id", b"rendezvous_id", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes", "_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "_state_cache_bytes", b"_state_cache_bytes", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "encoder_cache_bytes", b"encoder_cache_bytes", "fraction_is_per_instance", b"fraction_is_per_instance", "grammars", b"grammars", "int8", b"int8", "largest_image_shape", b"largest_image_shape", "largest_video_shape", b"largest_video_shape", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_rows", b"max_batch_rows", "max_batch_total_tokens", b"max_batch_total_tokens", "max_draft_tokens", b"max_draft_tokens", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "prefix_caching", b"prefix_caching", "rendezvous_id", b"rendezvous_id", "state_cache_bytes", b"state_cache_bytes", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__encoder_cache_bytes: _TypeAlias = _typing.Literal["encoder_cache_bytes"]  # noqa: Y015
     _WhichOneofArgType__encoder_cache_bytes: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes"]  # noqa: Y015
@@ -153,12 +157,16 @@ class WarmupCall(_message.Message):
     _WhichOneofArgType__max_batch_total_tokens: _TypeAlias = _typing.Literal["_max_batch_total_tokens", b"_max_batch_total_tokens"]  # noqa: Y015
     _WhichOneofReturnType__max_total_tokens: _TypeAlias = _typing.Literal["max_total_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_total_tokens: _TypeAlias = _typing.Literal["_max_total_tokens", b"_max_total_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__state_cache_bytes: _TypeAlias = _typing.Literal["state_cache_bytes"]  # noqa: Y015
+    _WhichOneofArgType__state_cache_bytes: _TypeAlias = _typing.Literal["_state_cache_bytes", b"_state_cache_bytes"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__encoder_cache_bytes) -> _WhichOneofReturnType__encoder_cache_bytes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_batch_total_tokens) -> _WhichOneofReturnType__max_batch_total_tokens | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_total_tokens) -> _WhichOneofReturnType__max_total_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__state_cache_bytes) -> _WhichOneofReturnType__state_cache_bytes | None: ...
 
 Global___WarmupCall: _TypeAlias = WarmupCall  # noqa: Y015
 
@@ -284,6 +292,8 @@ class ShardInfo(_message.Message):
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
+    ROW_STATES_FIELD_NUMBER: _builtins.int
     DECODE_STEP_SECONDS_FIELD_NUMBER: _builtins.int
     PROMPT_FLOPS_PER_SECOND_FIELD_NUMBER: _builtins.int
     DECODER_BYTES_FIELD_NUMBER: _builtins.int
@@ -299,6 +309,9 @@ class ShardInfo(_message.Message):
     max_total_tokens: _builtins.int
     page_size: _builtins.int
     pages: _builtins.int
+    states: _builtins.int
+    """With recurrent layers, and otherwise 0: the states in the cache, and how many rows may have one. Snapshots get the rest."""
+    row_states: _builtins.int
     decode_step_seconds: _builtins.float
     """Measured at warm-up, for the router to size its first calls by."""
     prompt_flops_per_second: _builtins.float
@@ -323,6 +336,8 @@ class ShardInfo(_message.Message):
         max_total_tokens: _builtins.int = ...,
         page_size: _builtins.int = ...,
         pages: _builtins.int = ...,
+        states: _builtins.int = ...,
+        row_states: _builtins.int = ...,
         decode_step_seconds: _builtins.float = ...,
         prompt_flops_per_second: _builtins.float = ...,
         decoder_bytes: _builtins.int = ...,
@@ -334,7 +349,7 @@ class ShardInfo(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "decode_step_seconds", b"decode_step_seconds", "decoder_bytes", b"decoder_bytes", "device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "kernels", b"kernels", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "page_size", b"page_size", "pages", b"pages", "prompt_flops_per_second", b"prompt_flops_per_second", "rank", b"rank", "ranks", b"ranks", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "decode_step_seconds", b"decode_step_seconds", "decoder_bytes", b"decoder_bytes", "device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "kernels", b"kernels", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "page_size", b"page_size", "pages", b"pages", "prompt_flops_per_second", b"prompt_flops_per_second", "rank", b"rank", "ranks", b"ranks", "row_states", b"row_states", "states", b"states", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -360,6 +375,7 @@ class ShardHealth(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     FREE_PAGES_FIELD_NUMBER: _builtins.int
+    FREE_STATES_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     OVERLAPPED_STEPS_FIELD_NUMBER: _builtins.int
     MERGES_FIELD_NUMBER: _builtins.int
@@ -367,6 +383,8 @@ class ShardHealth(_message.Message):
     IMAGES_ENCODED_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_COMPUTED_FIELD_NUMBER: _builtins.int
     free_pages: _builtins.int
+    free_states: _builtins.int
+    """which, as with pages, include those that only the prefix cache holds"""
     steps: _builtins.int
     """Totals since the start."""
     overlapped_steps: _builtins.int
@@ -380,6 +398,7 @@ class ShardHealth(_message.Message):
         self,
         *,
         free_pages: _builtins.int = ...,
+        free_states: _builtins.int = ...,
         steps: _builtins.int = ...,
         overlapped_steps: _builtins.int = ...,
         merges: _builtins.int = ...,
@@ -389,7 +408,7 @@ class ShardHealth(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_pages", b"free_pages", "images_encoded", b"images_encoded", "merges", b"merges", "overlapped_steps", b"overlapped_steps", "preemptions", b"preemptions", "prompt_tokens_computed", b"prompt_tokens_computed", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_pages", b"free_pages", "free_states", b"free_states", "images_encoded", b"images_encoded", "merges", b"merges", "overlapped_steps", b"overlapped_steps", "preemptions", b"preemptions", "prompt_tokens_computed", b"prompt_tokens_computed", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,6 +24,7 @@ from trifocal_router.options import Options
 from trifocal_router.request import InputPrompt, Request
 from trifocal_router.scheduling.pixel_transfers import Upload
 from trifocal_router.scheduling.scheduler import Call, Scheduler
+from trifocal_router.scheduling.usage import rows_within
 from trifocal_router.shard_client import ShardClient
 from trifocal_router.structured.grammar import Grammar
 from trifocal_router.structured.grammar_cache import GrammarCache
@@ -51,9 +52,8 @@ class Engine:
         self.info = info
         self.options = options
         self.model_id = str(options.model_id)
-        self.max_rows = options.row_limit(info.device)
         self.workers = Workers()
-        self.scheduler = Scheduler(info, options.max_stall_ms / 1000, self.max_rows)
+        self.scheduler = Scheduler(info, options.max_stall_ms / 1000, options.row_limit(info.device))
         self.grammars = GrammarCache(
             GrammarTrials(prompts.tokenizer.as_json, info.vocab_size, prompts.tokenizer.eos_token_ids),
             options.grammar_timeout,
@@ -142,6 +142,10 @@ class Engine:
         except UnavailableError:
             health = None
         metrics.set_shard_gauges(self.info, health)
+
+    @property
+    def max_rows(self) -> int:
+        return rows_within(self.info, self.options.row_limit(self.info.device))
 
     # The supervisor's side.
 

@@ -54,7 +54,7 @@ class EngineCore:
         drafter: Drafter | None = None,
         image_room_tokens: int = LEAST_ROOM_TOKENS,
     ) -> None:
-        self.running = RunningRequests(pages, config.prefix_caching)
+        self.running = RunningRequests(pages, config.prefix_caching, runner.states)
         self.grammars = grammars
         self._encoder_cache = EncoderCache(config.encoder_cache_bytes)
         self.uploads = self._encoder_cache.uploads
@@ -144,6 +144,7 @@ class EngineCore:
         """Return the shard's totals. Any thread may call this."""
         health = pb.ShardHealth(
             free_pages=self.running.kv_cache.pool.free,
+            free_states=self.running.states.free,
             images_encoded=self._encoder_cache.images_encoded,
             preemptions=self._scheduler.preemptions,
         )
@@ -205,7 +206,8 @@ class EngineCore:
         reply.prompt_flops += step.prompt_flops
         if self._overlap_scheduling:  # the call's own time is then that of waiting for one step and launching another
             reply.seconds += step.end.seconds_since(step.start)
-        StepCommit(self.running, tokens, reply).run(step.advance)
+        kept_drafts = StepCommit(self.running, tokens, reply).run(step.advance)
+        self._runner.keep_drafts(kept_drafts)  # no step is planned ahead of one with drafts
 
     def _begin_reply(self) -> pb.StepReply:
         self._suspects_on_error = list(self.running.groups)

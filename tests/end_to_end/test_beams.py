@@ -34,8 +34,9 @@ async def engine(folder):
 
 @pytest.fixture(scope="module")
 def stop_ids(engine, oracle):
-    """A token that the model likes is made to end its answers too, so that some beams end early."""
-    return [*engine.checkpoint.eos_token_ids, oracle.greedy(PROMPT, 5)[1][-1]]
+    """Tokens that the model likes are made to end its answers too, so that some beams end early."""
+    (best_beam, _), _ = oracle.beams(PROMPT, 2, 4)
+    return [*engine.checkpoint.eos_token_ids, oracle.greedy(PROMPT, 5)[1][-1], best_beam[-1]]
 
 
 def beams(width, **params):

@@ -48,16 +48,15 @@ def alone(pieces, params):
     return answer(generation)
 
 
-def run_at_random(seed, drafter=None, predict=lambda answer: None):
+def run_at_random(seed, drafter=None, predict=lambda answer: None, states=0):
     """Random callers, priorities, cancels and evictions, with the router and the shard moving at random.
 
     `predict` is given the answer of each request that is submitted, and returns its prediction.
     """
     rng = random.Random(seed)
     pages, chunk = rng.choice([6, 9, 14, 60]), rng.choice([7, 32, 4096])
-    simulation = Simulation(
-        pages, rng.random() < 0.8, rng.choice([0, 400, 1 << 20]), chunk, seed % 2, drafter, [3, 7, 128][seed % 3]
-    )
+    caches = rng.random() < 0.8, rng.choice([0, 400, 1 << 20])
+    simulation = Simulation(pages, *caches, chunk, seed % 2, drafter, [3, 7, 128][seed % 3], states=states)
     simulation.seconds_per_row = 0.03 * (seed % 4 < 2)  # at which rows take turns
     expected, cancelled = {}, set()
     for _ in range(600):
@@ -99,7 +98,7 @@ def test_crashes_and_errors_cost_only_the_culprit_its_answer(seed):
     run_with_crashes(seed)
 
 
-def run_with_crashes(seed, drafter=None, predict=lambda answer: None):
+def run_with_crashes(seed, drafter=None, predict=lambda answer: None, states=0):
     rng = random.Random(seed)
     simulation = Simulation(
         rng.choice([20, 60]),
@@ -107,6 +106,7 @@ def run_with_crashes(seed, drafter=None, predict=lambda answer: None):
         overlap_scheduling=seed % 2,
         drafter=drafter,
         max_rows=[4, 8, 128][seed % 3],
+        states=states,
     )
     # Errors that are nobody's fault. Like a crash, one in a trial would be blamed on its suspect.
     errors = random.Random(seed)

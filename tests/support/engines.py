@@ -35,7 +35,8 @@ async def running(folder, device="cpu", as_on_a_gpu=False, spawned=None, **optio
             engine, _ = await stack.enter_async_context(launcher.launch(*settings))
         assert not engine.info.kernels.startswith("reference")
         yield engine
-        assert (await settled(engine)).free_pages == engine.info.pages
+        health = await settled(engine)
+        assert (health.free_pages, health.free_states) == (engine.info.pages, engine.info.states)
 
 
 async def settled(engine):

@@ -55,7 +55,7 @@ def find_late_compiles(folder, monkeypatch, int8=False):
     checkpoint = Checkpoint(folder)
     config = ModelConfig(checkpoint, int8=int8)
     kernels = TritonKernels(META, torch.bfloat16, SMALL_CARD)
-    for case in cases(kernels, config.attention_shapes(PAGE_SIZE), int8):
+    for case in cases(kernels, config.layer_shapes(PAGE_SIZE), int8):
         run_case(kernels, case)
     model = config.load(kernels)
     runner = ModelRunner(model.decoder, PAGES)

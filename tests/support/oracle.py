@@ -15,6 +15,11 @@ def expanded(text, marker, replacements):
     return first + "".join(map("".join, zip(replacements, rest, strict=True)))
 
 
+def load_model(folder, dtype):
+    """torch's grouped product, which is the default for experts, refuses the twins' odd widths."""
+    return AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, experts_implementation="eager").eval()
+
+
 class Oracle:
     def __init__(self, folder, dtype=torch.float32, **image_settings):
         self.folder = folder = folder / "oracle" if (folder / "oracle").exists() else folder
@@ -25,7 +30,7 @@ class Oracle:
 
     @cached_property
     def model(self):
-        return AutoModelForImageTextToText.from_pretrained(self.folder, dtype=self.dtype).eval()
+        return load_model(self.folder, self.dtype)
 
     @cached_property
     def processor(self):
@@ -67,7 +72,7 @@ class Oracle:
         if videos:
             pixels, grids, texts = zip(*map(self._video, videos), strict=True)
             inputs |= {"pixel_values_videos": torch.cat(pixels), "video_grid_thw": torch.stack(grids)}
-            frame = "<|vision_start|>{}<|vision_end|>" if self.family == "qwen3_vl" else "{}"
+            frame = "<|vision_start|>{}<|vision_end|>" if self.family.startswith("qwen3") else "{}"
             text = expanded(text, frame.format("<|video_pad|>"), texts)
             if self.family == "qwen2_5_vl":
                 inputs["second_per_grid_ts"] = torch.tensor([2 / video.sampling.fps for video in videos])
@@ -84,7 +89,7 @@ class Oracle:
         pixels = doubled[..., 0, :].permute(0, 2, 3, 1, 4).flatten(2).flatten(0, 1)
         grid = each["image_grid_thw"][0] * torch.tensor([len(frames) // 2, 1, 1])
         step = "<|video_pad|>" * (int(grid[1:].prod()) // 4)
-        if self.family != "qwen3_vl":
+        if not self.family.startswith("qwen3"):
             return pixels, grid, step * int(grid[0])
         times = Qwen3VLProcessor._calculate_timestamps(None, list(range(len(video.source))), video.sampling.fps)
         return pixels, grid, "".join(f"<{time:.1f} seconds><|vision_start|>{step}<|vision_end|>" for time in times)

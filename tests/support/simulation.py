@@ -2,6 +2,7 @@
 
 The model keeps a simulated KV cache and reads each row's history back through its pages. A page that is
 shared, copied, evicted or matched wrongly therefore changes the answer. The pages are audited after every call.
+A model with states has recurrent layers too, whose memory of a row must agree with that row's pages at every sample.
 """
 
 import hashlib
@@ -14,6 +15,8 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from tests.support.simulated_states import HashingStates, hashed
+from trifocal_kernels.operands import NO_STATE
 from trifocal_models.processor import PreparedImage, Size
 from trifocal_models.ranks import ONE_RANK
 from trifocal_proto import generate_pb2 as pb
@@ -21,6 +24,7 @@ from trifocal_router.generation import Generation
 from trifocal_router.intake.draft_sources import with_draft_sources
 from trifocal_router.intake.pieces import join_pieces
 from trifocal_router.scheduling.scheduler import Scheduler
+from trifocal_shard.cache.hybrid_cache import row_states
 from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
 from trifocal_shard.core import EngineCore
 from trifocal_shard.execution.step_inputs import StepInputs
@@ -64,7 +68,9 @@ class HashingRunner:
     flops_per_token, flops_per_key, flops_per_scored_token = TOKEN_FLOPS, 0, 9 * TOKEN_FLOPS
     device = torch.device("cpu")
 
-    def __init__(self, pages):
+    def __init__(self, pages, states):
+        self.states = states
+        self.recurrent = HashingStates(states)
         self.cache = np.zeros((pages, PAGE_SIZE, 5), np.int64)
         self.most_prompt_tokens = self.steps = self.steps_ahead = 0
         self.last_output = ListedOutput([], was_read=True)
@@ -77,7 +83,7 @@ class HashingRunner:
         self.steps_ahead += not self.last_output.was_read
         if not plan.has_tokens:
             return None
-        for copy in plan.page_copies:
+        for copy in plan.copies.pages:
             self.cache[copy.destination] = self.cache[copy.source]
         inputs = StepInputs.gather(plan, slots)
         if plan.pending_samples is not None:
@@ -90,6 +96,8 @@ class HashingRunner:
             embeddings[inputs.image_tokens] = np.concatenate(parts)
         entries = np.column_stack([inputs.input_ids, inputs.position_ids.T, embeddings])
         self.cache.reshape(-1, 5)[inputs.slot_mapping] = entries
+        if self.states:
+            self.state_by_token = self.recurrent.forward(entries, inputs.states, plan.copies.states)
         self.most_prompt_tokens = max(self.most_prompt_tokens, sum(chunk.stop - chunk.start for chunk in plan.prefills))
         return inputs.with_a_row_for_each_token()
 
@@ -103,10 +111,15 @@ class HashingRunner:
         if seed == POISON and generated == 4:
             raise PoisonError
         history = self.cache[by_token.page_table[logits_index]].reshape(-1, 5)[: by_token.key_counts[logits_index]]
+        assert not self.states or self.state_by_token[logits_index] == hashed(history)
         rng = random.Random(hashlib.sha256(history.tobytes() + f"{seed} {generated}".encode()).digest())
         ids = rng.sample(range(VOCABULARY), max(1, row.group.beam_candidates))
         logprobs = sorted((-rng.random() for _ in ids), reverse=True)
         return ids[:1] + ids, logprobs[:1] + logprobs
+
+    def keep_drafts(self, kept):
+        if kept and self.states:
+            self.recurrent.keep_drafts(kept)
 
     def synchronize(self):
         pass
@@ -154,8 +167,9 @@ class Simulation:
         drafter=None,
         max_rows=128,
         seconds_per_row=0,
+        states=0,
     ):
-        self.runner, self.tower = HashingRunner(pages), CopyingTower()
+        self.runner, self.tower = HashingRunner(pages, states), CopyingTower()
         config = pb.WarmupCall(
             prefix_caching=prefix_caching,
             encoder_cache_bytes=embedding_bytes,
@@ -170,6 +184,8 @@ class Simulation:
             max_total_tokens=pages * PAGE_SIZE,
             page_size=PAGE_SIZE,
             pages=pages,
+            states=states,
+            row_states=row_states(states) if states else 0,
             overlap_scheduling=overlap_scheduling,
             decode_step_seconds=0.01,
             prompt_flops_per_second=FLOPS_PER_SECOND / 10,  # a poor first guess, for the router to correct
@@ -221,7 +237,8 @@ class Simulation:
     def is_shard_empty(self):
         running = self.shard.running
         has_rows = running.groups or running.rows or running.prefilling or any(running.batches.values())
-        return not has_rows and running.slots.used == 0 and self.free_pages == self.info.pages
+        is_cache_free = self.free_pages == self.info.pages and running.states.free == self.info.states
+        return not has_rows and running.slots.used == 0 and is_cache_free
 
     def audit(self):
         """Every row, slot and page is accounted for, and the prefix cache holds only tokens that rows have kept."""
@@ -251,6 +268,14 @@ class Simulation:
             assert NEVER_CHOSEN not in self.runner.cache[page, :, 0]
             content = self.runner.cache[page].tobytes()
             assert self.content_by_key.setdefault(key, content) == content
+
+        states = running.states
+        held = Counter(state for row in rows for state in [row.state, *row.snapshots.values()] if state != NO_STATE)
+        assert held == {state: count for state, count in enumerate(states.ref_counts) if count}
+        assert sorted([*held, *states.free_list, *states.evictable]) == list(range(states.size))
+        for key, state in states.page_by_key.items():
+            content = self.runner.recurrent.values[state]
+            assert self.content_by_key.setdefault(("snapshot", key), content) == content
 
     def router_moves(self):
         if not self.replies:

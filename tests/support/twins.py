@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-TWINS = ["qwen", "qwen2_5", "qwen3", "internvl", "idefics"]  # each is a fixture
+TWINS = ["qwen", "qwen2_5", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "internvl", "idefics"]  # each is a fixture
 CORPUS = ["What is in the picture? Describe these images.\n\nThe user and the assistant tell a long story."] * 2
 TEXT_SIZES = {
     "hidden_size": 96,
@@ -146,23 +146,25 @@ def write_qwen2_5_vl(folder):
     return write_qwen2_vl(folder, model_type="qwen2_5_vl", architectures=architectures, vision_config=vision)
 
 
+QWEN3_ROTARY = {"rope_type": "default", "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+QWEN3_TEXT = TEXT_SIZES | {"num_hidden_layers": 3, "head_dim": 32, "vocab_size": 320, "rope_scaling": QWEN3_ROTARY}
+QWEN3_VISION = {"depth": 3, "hidden_size": 80, "num_heads": 2, "intermediate_size": 100, "out_hidden_size": 96}
+QWEN3_VISION |= {"patch_size": 16, "num_position_embeddings": 49, "deepstack_visual_indexes": [0, 1]}
+
+
 def write_qwen3_vl(folder):
-    rotary = {"rope_type": "default", "mrope_section": [6, 5, 5], "mrope_interleaved": True}
-    text = TEXT_SIZES | {"num_hidden_layers": 3, "head_dim": 32, "vocab_size": 320, "rope_scaling": rotary}
-    vision = {"depth": 3, "hidden_size": 80, "num_heads": 2, "intermediate_size": 100, "out_hidden_size": 96}
-    vision |= {"patch_size": 16, "num_position_embeddings": 49, "deepstack_visual_indexes": [0, 1]}
-    write_qwen3_vl_settings(folder, text, vision)
+    write_qwen3_vl_settings(folder, QWEN3_TEXT, QWEN3_VISION)
     write_weights(folder)
     return folder
 
 
-def write_qwen3_vl_settings(folder, text, vision, image=(), words=0):
+def write_qwen3_vl_settings(folder, text, vision, image=(), words=0, model_type="qwen3_vl"):
     """All the files but the weights."""
     changes = dict.fromkeys([*TEXT_SIZES, "vocab_size", "rope_scaling"]) | {
         "text_config": text,
         "vision_config": vision,
     }
-    changes |= {"model_type": "qwen3_vl", "architectures": ["Qwen3VLForConditionalGeneration"]}
+    changes |= {"model_type": model_type, "architectures": None}
     write_qwen2_vl_settings(folder, {"patch_size": 16} | dict(image), words, **changes)
     write_json(folder, "video_preprocessor_config.json", {"size": {"shortest_edge": 4096, "longest_edge": 25_165_824}})
 

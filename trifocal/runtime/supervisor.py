@@ -191,6 +191,7 @@ def warmup_call(options: Options, prompts: PromptBuilder, on_cpu: bool) -> pb.Wa
         max_batch_prefill_tokens=options.max_batch_prefill_tokens,
         prefix_caching=options.prefix_caching,
         encoder_cache_bytes=None if options.image_cache_mb is None else options.image_cache_mb << 20,
+        state_cache_bytes=None if options.state_cache_mb is None else options.state_cache_mb << 20,
         max_batch_rows=options.row_limit("cpu" if on_cpu else "cuda"),
         max_draft_tokens=options.speculate,
         decode_graphs=not on_cpu and not options.enforce_eager,

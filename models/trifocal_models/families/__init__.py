@@ -13,6 +13,9 @@ FAMILIES = {  # from `model_type` in config.json to the folder here
     "qwen2_vl": "qwen2_vl",
     "qwen2_5_vl": "qwen2_5_vl",
     "qwen3_vl": "qwen3_vl",
+    "qwen3_vl_moe": "qwen3_vl",
+    "qwen3_5": "qwen3_5",
+    "qwen3_5_moe": "qwen3_5",
     "smolvlm": "smolvlm",
 }
 

@@ -5,12 +5,11 @@ from functools import partial
 
 from torch import Tensor
 
-from trifocal_kernels.operands import AttentionMetadata, ForwardContext, KvCache, Linear
+from trifocal_kernels.operands import AttentionMetadata, ForwardContext, KvCache, Linear, StateCache, StateMetadata
 from trifocal_kernels.reference import FusedForward, Kernels
-from trifocal_models.layers.attention import Attention
-from trifocal_models.layers.config import DecoderConfig
+from trifocal_models.layers.cache_spec import CacheCapacity, KeptDrafts, LayerCache
+from trifocal_models.layers.config import DecoderConfig, read_norm
 from trifocal_models.layers.decoder_layer import DecoderLayer
-from trifocal_models.layers.mlp import GatedMlp
 from trifocal_models.layers.tensor_parallel import gather_columns, vocab_parallel_embedding
 from trifocal_models.loading.weights import Weights
 
@@ -25,13 +24,14 @@ class ForwardBatch:
     attention: AttentionMetadata
     image_tokens: Tensor  # [image tokens], indexes of the tokens that take `image_embeddings`
     image_embeddings: Tensor | None  # [image tokens, 1 + DeepStack layers, hidden]
+    states: StateMetadata | None = None  # if the decoder has recurrent layers
 
 
 @dataclass(frozen=True)
 class DecoderCache:
-    """Owns the paged KV cache of one decoder. A page number means the same page in every layer."""
+    """Owns one decoder's pages and states. The number of a page or a state means the same in every layer."""
 
-    layers: list[KvCache]
+    layers: list[LayerCache]
     # The runs of layers that have been fused. They are kept here because they hold the addresses of these caches.
     fused_runs: dict[range, FusedForward] = field(default_factory=dict)
 
@@ -53,37 +53,54 @@ class Decoder:
             own_ids = self.ranks.share(config.vocab_size)
             return weights.linear({name: config.vocab_size}, config.hidden_size, bias=False, rows=[own_ids], int8=int8)
 
-        def load_layer(name: str) -> DecoderLayer:
-            return DecoderLayer(Attention.load(config, weights, name), GatedMlp.load(config, weights, name))
-
         is_tied = config.tied_head and weights.tie("decoder.embed_tokens.weight", "lm_head.weight")
         self.embeddings = load_table("decoder.embed_tokens", config.int8 and is_tied)
-        self.layers = [load_layer(f"decoder.layers.{index}") for index in range(config.layers)]
-        self.norm = weights.rms_norm("decoder.norm", config.hidden_size, config.epsilon)
+        self.layers = [DecoderLayer.load(config, weights, index) for index in range(config.layers)]
+        self.norm = read_norm(config, weights, "decoder.norm")
         self.head = self.embeddings if is_tied else load_table("lm_head", config.int8)
 
         # These are for one rank, and the same for each.
         itemsize = self.kernels.dtype.itemsize
-        layer_weights = sum(layer.weight_count for layer in self.layers)
-        self.flops_per_token = 2 * layer_weights
+        weight_size = 1 if config.int8 else itemsize
+        mixers = [layer.mixer for layer in self.layers]
+        mlps = [layer.mlp for layer in self.layers]
+        active_mlp_weights = sum(mlp.active_weight_count for mlp in mlps)
+        other_weights = sum(mixer.weight_count for mixer in mixers) + self.head.weight_count
+        self.flops_per_token = sum(mixer.flops_per_token for mixer in mixers) + 2 * active_mlp_weights
         self.flops_per_logit_row = 2 * config.hidden_size * config.vocab_size // self.ranks.count
-        self.flops_per_key = sum(layer.mixer.flops_per_key for layer in self.layers)  # for each key that a token sees
-        self.cache_bytes_per_token = itemsize * sum(layer.mixer.cache_values_per_token for layer in self.layers)
-        self.bytes_read_per_step = (layer_weights + self.head.weight_count) * (1 if config.int8 else itemsize)
-        self.weight_bytes = self.bytes_read_per_step
+        self.flops_per_key = sum(mixer.flops_per_key for mixer in mixers)  # for each key that a token sees
+        self.bytes_read_per_step = (other_weights + active_mlp_weights) * weight_size  # with one token
+        self.routed_bytes_per_token = sum(mlp.routed_weight_count for mlp in mlps) * weight_size  # of those
+        self.weight_bytes = (other_weights + sum(mlp.weight_count for mlp in mlps)) * weight_size
         if not is_tied:
             self.weight_bytes += self.embeddings.weight_count * itemsize
 
-    def new_cache(self, pages: int, page_size: int) -> DecoderCache:
-        return DecoderCache([layer.mixer.new_cache(self.kernels, pages, page_size) for layer in self.layers])
+        specs = [mixer.cache_spec(self.kernels) for mixer in mixers]
+        self.cache_bytes_per_token = sum(spec.per_token for spec in specs)
+        self.cache_bytes_per_state = sum(spec.per_state for spec in specs)  # 0 without recurrent layers
+        self.cache_bytes_per_drafted_token = sum(spec.per_drafted_token for spec in specs)
+
+    def new_cache(self, pages: int, page_size: int, states: int = 0, drafted_tokens: int = 0) -> DecoderCache:
+        capacity = CacheCapacity(pages, page_size, states, drafted_tokens)
+        return DecoderCache([layer.mixer.new_cache(self.kernels, capacity) for layer in self.layers])
 
     def copy_pages(self, cache: DecoderCache, sources: list[int], destinations: list[int]) -> None:
-        self.kernels.copy_pages(cache.layers, sources, destinations)
+        paged = [layer for layer in cache.layers if isinstance(layer, KvCache)]
+        self.kernels.copy_pages(paged, sources, destinations)
+
+    def copy_states(self, cache: DecoderCache, sources: list[int], destinations: list[int]) -> None:
+        recurrent = [layer for layer in cache.layers if isinstance(layer, StateCache)]
+        self.kernels.copy_states(recurrent, sources, destinations)
+
+    def keep_drafts(self, kept: KeptDrafts, cache: DecoderCache) -> None:
+        """Add drafted tokens of the last forward pass to their rows' states, which that pass left without them."""
+        for layer, layer_cache in zip(self.layers, cache.layers, strict=True):
+            layer.mixer.keep_drafts(self.kernels, layer_cache, kept)
 
     def forward(self, batch: ForwardBatch, cache: DecoderCache) -> Tensor:
-        """Write the batch's keys and values to the cache, and return its hidden states: [tokens, hidden]."""
+        """Write the batch's keys, values and states to the cache, and return its hidden states: [tokens, hidden]."""
         attention = self.kernels.begin_attention(batch.attention)
-        context = ForwardContext(self.mrope.rotation(batch.position_ids), batch.slot_mapping, attention)
+        context = ForwardContext(self.mrope.rotation(batch.position_ids), batch.slot_mapping, attention, batch.states)
         x = vocab_parallel_embedding(self.kernels, self.ranks, self.embeddings, batch.input_ids)
         deepstack: list[Tensor] = []
         if batch.image_embeddings is not None:
@@ -110,7 +127,7 @@ class Decoder:
 
 
 def _forward_layers(
-    layers: list[DecoderLayer], caches: list[KvCache], kernels: Kernels, x: Tensor, context: ForwardContext
+    layers: list[DecoderLayer], caches: list[LayerCache], kernels: Kernels, x: Tensor, context: ForwardContext
 ) -> Tensor:
     for layer, cache in zip(layers, caches, strict=True):
         x = layer.forward(kernels, x, cache, context)

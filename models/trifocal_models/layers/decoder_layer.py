@@ -1,32 +1,63 @@
-"""One layer of the decoder: a mixer, through which tokens see each other, and then an MLP."""
+"""One layer of the decoder: a mixer, through which tokens see each other, and then an MLP or a mixture of them."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
-from trifocal_kernels.operands import ForwardContext, KvCache
+from trifocal_kernels.operands import ForwardContext
 from trifocal_kernels.reference import Kernels
+from trifocal_models.layers.attention import Attention
+from trifocal_models.layers.cache_spec import CacheCapacity, CacheSpec, KeptDrafts, LayerCache
+from trifocal_models.layers.config import DecoderConfig
+from trifocal_models.layers.deltanet import GatedDeltaNet
 from trifocal_models.layers.mlp import GatedMlp
+from trifocal_models.layers.moe import MixtureOfExperts
+from trifocal_models.loading.weights import Weights
+
+Cache = TypeVar("Cache", bound=LayerCache)
 
 
-class Mixer(Protocol):
-    """The part of a layer that remembers earlier tokens, such as `Attention`. Its figures are for one rank."""
+class Mixer(Protocol[Cache]):
+    """The part of a layer that remembers earlier tokens. Its figures are for one rank."""
 
     @property
     def weight_count(self) -> int: ...
 
     @property
+    def flops_per_token(self) -> int: ...
+
+    @property
     def flops_per_key(self) -> int:
         """Return the work for each earlier token that a token sees."""
 
-    @property
-    def cache_values_per_token(self) -> int: ...
+    def cache_spec(self, kernels: Kernels) -> CacheSpec: ...
 
-    def new_cache(self, kernels: Kernels, pages: int, page_size: int) -> KvCache: ...
+    def new_cache(self, kernels: Kernels, capacity: CacheCapacity) -> Cache: ...
 
-    def forward(self, kernels: Kernels, x: Tensor, cache: KvCache, context: ForwardContext) -> Tensor:
+    def forward(self, kernels: Kernels, x: Tensor, cache: Cache, context: ForwardContext) -> Tensor:
         """Return `x + mix(norm(x))`."""
+
+    def keep_drafts(self, kernels: Kernels, cache: Cache, kept: KeptDrafts) -> None:
+        """Bring the cache up to these tokens, if `forward` left drafts out of it."""
+
+
+class FeedForward(Protocol):
+    """The part of a layer that works on each token alone. Its figures are for one rank."""
+
+    @property
+    def weight_count(self) -> int: ...
+
+    @property
+    def active_weight_count(self) -> int:
+        """Return how many of the weights one token meets."""
+
+    @property
+    def routed_weight_count(self) -> int:
+        """Return how many of the active weights may be other ones for the next token."""
+
+    def forward(self, kernels: Kernels, x: Tensor) -> Tensor:
+        """Return `x + mlp(norm(x))`."""
 
 
 @dataclass(frozen=True)
@@ -36,14 +67,17 @@ class DecoderLayer:
     On one rank, `forward` runs under `Kernels.fuse`, so it and its parts may only pass their tensors to the kernels.
     """
 
-    mixer: Mixer
-    mlp: GatedMlp
+    mixer: Mixer[Any]
+    mlp: FeedForward
 
-    @property
-    def weight_count(self) -> int:
-        return self.mixer.weight_count + self.mlp.weight_count
-
-    def forward(self, kernels: Kernels, x: Tensor, cache: KvCache, context: ForwardContext) -> Tensor:
+    def forward(self, kernels: Kernels, x: Tensor, cache: LayerCache, context: ForwardContext) -> Tensor:
         """Return the next hidden states. x: [tokens, hidden], which may be overwritten."""
         x = self.mixer.forward(kernels, x, cache, context)
         return self.mlp.forward(kernels, x)
+
+    @classmethod
+    def load(cls, config: DecoderConfig, weights: Weights, index: int) -> "DecoderLayer":
+        name = f"decoder.layers.{index}"
+        mixer = GatedDeltaNet if config.deltanet and index in config.deltanet.layers else Attention
+        mlp = MixtureOfExperts if config.experts and index in config.experts.layers else GatedMlp
+        return cls(mixer.load(config, weights, name), mlp.load(config, weights, name))

@@ -17,8 +17,8 @@ from trifocal_models.loading.checkpoint import CheckpointError, Json
 
 @dataclass(frozen=True)
 class MRope:
-    frequencies: Tensor  # [head_dim / 2], float32
-    axes: Tensor  # [head_dim / 2], int32: the row of the positions that each frequency follows
+    frequencies: Tensor  # [pairs], float32: one for each pair of a head's dimensions that turns
+    axes: Tensor  # [pairs], int32: the row of the positions that each frequency follows
 
     def to(self, device: torch.device) -> "MRope":
         return MRope(self.frequencies.to(device), self.axes.to(device))
@@ -32,8 +32,10 @@ def read_mrope(text_config: Json, head_dim: int) -> MRope:
     rope = {"rope_theta": text_config["rope_theta"]}
     rope |= text_config.get("rope_scaling", {})
     rope |= text_config.get("rope_parameters", {})
-    frequencies = _scaled(rotary_frequencies(rope["rope_theta"], head_dim), rope)
-    axes = _axes(text_config | rope, head_dim // 2)
+    settings = text_config | rope
+    dimensions = int(head_dim * (settings.get("partial_rotary_factor") or 1))
+    frequencies = _scaled(rotary_frequencies(rope["rope_theta"], dimensions), rope)
+    axes = _axes(settings, dimensions // 2)
     return MRope(frequencies, torch.tensor(axes, dtype=torch.int32))
 
 
@@ -44,7 +46,9 @@ def rotary_frequencies(theta: float, dimensions: int) -> Tensor:  # [dimensions 
 def _axes(rope: Json, count: int) -> list[int]:
     sections = rope.get("mrope_section") or [count]  # how many frequencies follow each axis
     if sum(sections) != count:
-        raise CheckpointError(f"mrope_section {sections} does not add up to half of the head size {2 * count}")
+        raise CheckpointError(
+            f"mrope_section {sections} does not add up to half of the {2 * count} dimensions that turn"
+        )
     if not rope.get("mrope_interleaved"):
         return [axis for axis, length in enumerate(sections) for _ in range(length)]
     # Time, height and width take turns. Time, which is axis 0, also gets the turns that the others have no use for.

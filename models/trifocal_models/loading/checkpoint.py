@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -65,7 +66,8 @@ class Checkpoint:
     @cached_property
     def rank_counts(self) -> list[int]:
         """Return the tensor parallel sizes that can work: each rank gets as many query heads, and whole key heads."""
-        divisors = [count for count in range(1, self.heads + 1) if self.heads % count == 0]
+        divisible = math.gcd(self.heads, self.text_config.get("linear_num_key_heads") or 0)  # a DeltaNet's heads too
+        divisors = [count for count in range(1, divisible + 1) if divisible % count == 0]
         return [count for count in divisors if self.kv_heads % count == 0 or count % self.kv_heads == 0]
 
     def check_rank_count(self, count: int) -> None:

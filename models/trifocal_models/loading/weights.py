@@ -32,15 +32,23 @@ class _Stored(NamedTuple):
 class Weights:
     """Hands out each of a checkpoint's tensors once, with any LoRA adapter merged, and as layers packed for `kernels`.
 
-    On the meta device it needs only the index, and no tensor file.
+    On the meta device it needs only the index, and no tensor file. Tensors whose names begin with one of the `unused`
+    prefixes are skipped.
     """
 
-    def __init__(self, checkpoint: Checkpoint, rename: Callable[[str], str], kernels: Kernels, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        rename: Callable[[str], str],
+        kernels: Kernels,
+        ranks: Ranks,
+        unused: tuple[str, ...] = (),
+    ) -> None:
         self.kernels = kernels
         self.ranks = ranks
         self._folder = checkpoint.folder
         self._adapter = Adapter(checkpoint.adapter, rename) if checkpoint.adapter else None
-        files = _files_by_tensor(checkpoint)
+        files = {name: file for name, file in _files_by_tensor(checkpoint).items() if not name.startswith(unused)}
         self._unread = {rename(name): _Stored(name, file) for name, file in files.items()}
         hidden: dict[str, Any] = {"disable": True} if ranks.index else {}  # otherwise TQDM_DISABLE decides
         self._progress = tqdm(total=len(files), desc="Loading weights", unit=" tensors", delay=0.5, **hidden)
@@ -60,6 +68,12 @@ class Weights:
             return False
         return True
 
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        """Return the shape of an unread tensor, or None if there is no such tensor or no file to say."""
+        if name not in self or self.kernels.device.type == "meta":
+            return None
+        return tuple(self._map(self._unread[name]).shape)
+
     def tensor(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> Tensor:
         """Read `part` of a tensor, and no more of it. A part that runs past the tensor's end is padded with zeros."""
         if name not in self._unread:
@@ -69,9 +83,13 @@ class Weights:
         part_shape = [*(span.stop - span.start for span in part), *shape[len(part) :]]
         if self.kernels.device.type == "meta":
             return torch.empty(part_shape, device="meta")
-        mapped = self._map(stored, shape)
+        mapped = self._map(stored)
+        if mapped.shape != shape:
+            raise CheckpointError(
+                f"the weight {stored.name} is {list(mapped.shape)}, but the config implies {list(shape)}"
+            )
         tensor = self._adapter.merged(name, mapped, part) if self._adapter else mapped[part]
-        return _padded(tensor, part_shape)
+        return padded(tensor, part_shape)
 
     def activation_tensor(self, name: str, *shape: int) -> Tensor:
         """Read a tensor that meets the activations unpacked, such as a norm's weight, in their dtype and device."""
@@ -110,10 +128,25 @@ class Weights:
             own_bias = torch.cat(biases).float()
             if scale is not None:  # the kernels add the bias after they scale
                 own_bias = own_bias * scale
-        weight = torch.cat(weights)
-        if int8:
-            weight, scale = quantize_int8(weight, self.kernels.dtype)
-        return self.kernels.pack(weight, own_bias, activation, scale)
+        if scale is not None:
+            return self.kernels.pack(torch.cat(weights), own_bias, activation, scale)
+        return self.pack(torch.cat(weights), own_bias, activation, int8=int8)
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, *, int8: bool
+    ) -> Linear:
+        """Make a layer of an [outputs, inputs] weight that has been read."""
+        if not int8:
+            return self.kernels.pack(weight, bias, activation)
+        codes, scale = quantize_int8(weight, self.kernels.dtype)
+        return self.kernels.pack(codes, bias, activation, scale)
+
+    def pack_stack(self, weights: Tensor, activation: Activation = Activation.NONE, *, int8: bool) -> Linear:
+        """Make a layer for each expert, of [experts, outputs, inputs] weights that have been read."""
+        if not int8:
+            return self.kernels.pack_stack(weights, activation)
+        codes, scales = quantize_int8(weights.flatten(0, 1), self.kernels.dtype)
+        return self.kernels.pack_stack(codes.view(weights.shape), activation, scales.view(weights.shape[:2]))
 
     def mlp(
         self, up: str, down: str, inputs: int, width: int, activation: Activation, outputs: int | None = None
@@ -130,8 +163,9 @@ class Weights:
         bias = self.tensor(f"{name}.bias", outputs) if f"{name}.bias" in self else None
         return self.kernels.pack(weight, bias)
 
-    def rms_norm(self, name: str, width: int, epsilon: float) -> Norm:
-        return Norm(self.activation_tensor(f"{name}.weight", width).float(), None, epsilon)
+    def rms_norm(self, name: str, width: int, epsilon: float, is_zero_centered: bool = False) -> Norm:
+        weight = self.activation_tensor(f"{name}.weight", width).float()
+        return Norm(1 + weight if is_zero_centered else weight, None, epsilon)
 
     def layer_norm(self, name: str, width: int, epsilon: float) -> Norm:
         weight = self.activation_tensor(f"{name}.weight", width)
@@ -146,7 +180,7 @@ class Weights:
         if self._adapter:
             self._adapter.finish()
 
-    def _map(self, stored: _Stored, shape: tuple[int, ...]) -> Tensor:
+    def _map(self, stored: _Stored) -> Tensor:
         name, file = stored
         try:
             # The file is mapped anew for each tensor, so that what has been packed does not also stay resident.
@@ -155,8 +189,6 @@ class Weights:
             raise CheckpointError(f"cannot read the weight {name} from {self._folder / file}: {error}") from error
         if not mapped.is_floating_point() or mapped.itemsize < 2:
             raise CheckpointError(f"the weight {name} is quantised ({mapped.dtype}); use the 16-bit original")
-        if mapped.shape != shape:
-            raise CheckpointError(f"the weight {name} is {list(mapped.shape)}, but the config implies {list(shape)}")
         return mapped
 
 
@@ -189,7 +221,8 @@ def _open(path: Path) -> Any:
         raise CheckpointError(f"cannot read {path}: {error}") from error
 
 
-def _padded(tensor: Tensor, shape: list[int]) -> Tensor:
+def padded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return the tensor with zeros at the end of each dimension that is shorter than in `shape`."""
     padding = []  # before and after each dimension, the last one first
     for have, want in zip(reversed(tensor.shape), reversed(shape), strict=True):
         padding += [0, want - have]

@@ -9,6 +9,7 @@ from trifocal_router.intake.pieces import Prompt
 from trifocal_router.options import Options
 from trifocal_router.params import Params
 from trifocal_router.request import FIT_CONTEXT, InputPrompt, RawPrompt, Request
+from trifocal_router.scheduling.usage import rows_within
 from trifocal_router.structured.grammar import Grammar
 
 MAX_STOP_TOKEN_IDS = 64
@@ -62,10 +63,13 @@ def _check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> 
             raise InvalidRequestError(f"`{name}` has the token id {token_id!r}, outside the vocabulary of {vocab_size}")
 
 
-def check_rows(params: Params, max_rows: int) -> None:
+def check_rows(params: Params, shard: pb.ShardInfo, options: Options) -> None:
+    row_limit = options.row_limit(shard.device)
+    max_rows = rows_within(shard, row_limit)
     if params.rows > max_rows:
+        flag = "--max-batch-rows" if max_rows == row_limit else "--state-cache-mb"
         raise InvalidRequestError(
-            f"the request has {params.rows} choices or beams, and at most {max_rows} run at once (--max-batch-rows)"
+            f"the request has {params.rows} choices or beams, and at most {max_rows} run at once ({flag})"
         )
     stop_count = len(params.stop_token_ids)
     if (params.beam_width or 0) * stop_count > _MAX_BEAM_STOPS:

@@ -105,7 +105,7 @@ class Intake:
                 "between the tokens <think> and </think>"
             )
         for request in requests:
-            check_rows(request.params, options.row_limit(self._shard_info().device))
+            check_rows(request.params, self._shard_info(), options)
             if (request.params.max_tokens or request.params.min_tokens) < self._shard_info().max_total_tokens:
                 answer_room(0, request.params, len(requests), options.max_answer_tokens)  # else `fit` says more
 

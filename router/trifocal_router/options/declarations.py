@@ -107,6 +107,14 @@ class Options:
         "The KV cache's size, in tokens.",
         default_help="a GPU's free memory; on a CPU 1 GiB, or an eighth more than one full request if larger",
     )
+    state_cache_mb: int | None = option(
+        Group.SCHEDULING,
+        int,
+        None,
+        "For a model with recurrent layers, such as Qwen3.5: the MiB on each shard for the states of running sequences "
+        "and the prefix cache's snapshots. Three quarters of the states bound the sequences that run at once.",
+        default_help="half of a GPU's memory for caches; 1 GiB on a CPU",
+    )
     max_batch_prefill_tokens: int = option(
         Group.SCHEDULING, int, 4096, "The most prompt tokens that one step computes."
     )

@@ -15,7 +15,7 @@ from trifocal_router.scheduling.pixel_transfers import PixelTransfers
 from trifocal_router.scheduling.quarantine import Quarantine
 from trifocal_router.scheduling.queue import WaitingQueue
 from trifocal_router.scheduling.step_share import share_step
-from trifocal_router.scheduling.usage import Capacity
+from trifocal_router.scheduling.usage import Capacity, rows_within
 
 Call = pb.FilterCall | pb.PrefillCall | pb.ConcatenateCall | pb.DecodeCall
 
@@ -61,7 +61,7 @@ class Scheduler:
         self._leaving: set[int] = set()  # running requests that the shard has been told to preempt
         self._in_flight: deque[_CallInFlight] = deque()
         self._last_reply = pb.StepReply(free_pages=shard.pages)
-        self._capacity = Capacity(self._max_rows, shard.pages, shard.page_size)
+        self._capacity = Capacity(rows_within(shard, self._max_rows), shard.pages, shard.page_size)
         self._pace = Pace(shard, self._max_stall_seconds)
         self.pixels = PixelTransfers(shard.pages * shard.page_size)
         self._call_numbers = count()

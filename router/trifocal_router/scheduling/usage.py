@@ -2,10 +2,16 @@
 
 from dataclasses import dataclass
 
+from trifocal_proto import generate_pb2 as pb
 from trifocal_router.generation import Generation
 
 # Of two callers' shares. Up to it, neither gives way to the other, so equals keep their order.
 UNFAIR_RATIO = 2
+
+
+def rows_within(shard: pb.ShardInfo, max_rows: int) -> int:
+    """Return the most rows that run at once. With recurrent layers, each needs one of the shard's states."""
+    return min(max_rows, shard.row_states) if shard.states else max_rows
 
 
 @dataclass(slots=True)  # never changed, but a frozen one takes several times as long to make

@@ -94,6 +94,8 @@ _EMBEDDING_CACHE = _labelled(
 )
 PAGES = _gauge("trifocal_kv_cache_pages", "Pages in the KV cache")
 USED_PAGES = _gauge("trifocal_kv_cache_used_pages", "Pages that running requests hold")
+STATES = _gauge("trifocal_state_cache_states", "States of recurrent layers, or 0 if the model has none")
+USED_STATES = _gauge("trifocal_state_cache_used_states", "States that running requests hold")
 _PREEMPTIONS = _counter("trifocal_preemptions", "Requests preempted for lack of pages")
 RESTARTS = _counter("trifocal_shard_restarts", "Times that the shards were lost")
 SHARD_UP = _gauge("trifocal_shard_up", "1 while every rank answers, otherwise 0")
@@ -128,6 +130,8 @@ def set_shard_gauges(info: pb.ShardInfo, health: pb.ShardHealth | None) -> None:
     SHARD_UP.set(health is not None)
     PAGES.set(info.pages)
     USED_PAGES.set(used_pages)
+    STATES.set(info.states)
+    USED_STATES.set(info.states - health.free_states if health else 0)
     BATCH_TOKENS.set(used_pages * info.page_size)
 
 

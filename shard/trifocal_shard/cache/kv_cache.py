@@ -1,23 +1,45 @@
 """Gives rows their pages of the KV cache, from the prefix cache where it can."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trifocal_shard.cache.page_pool import PAGE_SIZE, PagePool, pages_for
 from trifocal_shard.cache.prefix_keys import prefix_key
+from trifocal_shard.speculation.draft import Draft
 from trifocal_shard.state.row import Row
 from trifocal_shard.state.slots import SlotTable
 
 
-class PageCopy(NamedTuple):
+class Copy(NamedTuple):
     source: int
     destination: int
+
+
+@dataclass(slots=True)
+class Copies:
+    """What must be copied, in this order, before a forward pass writes to it."""
+
+    pages: list[Copy] = field(default_factory=list)
+    states: list[Copy] = field(default_factory=list)
+
+    @classmethod
+    def joined(cls, parts: Iterable["Copies"]) -> "Copies":
+        whole = cls()
+        for part in parts:
+            whole.pages += part.pages
+            whole.states += part.states
+        return whole
 
 
 class KvCacheManager:
     """Owns the rows' page tables. It handles page numbers only: the keys and values are the `ModelRunner`'s.
 
     A row writes only to pages that no other row uses, and only pages full of kept tokens enter the prefix cache.
+    `HybridCacheManager` puts the states of recurrent layers behind the same methods.
     """
+
+    has_states = False
 
     def __init__(self, pool: PagePool, slots: SlotTable, prefix_caching: bool) -> None:
         self.pool = pool
@@ -27,7 +49,7 @@ class KvCacheManager:
     def pages(self, row: Row) -> list[int]:
         return self._slots.page_table[row.slot, : row.page_count].tolist()
 
-    def reserve(self, row: Row, stop: int, copies: list[PageCopy]) -> None:
+    def reserve(self, row: Row, stop: int, copies: Copies) -> None:
         """Give the row pages of its own for its tokens up to `stop`. After `OutOfPagesError` it may be called again.
 
         A partly filled page that other rows share is copied on write: the copy to make is added to `copies`.
@@ -39,10 +61,16 @@ class KvCacheManager:
                 own = self.pool.allocate()
                 self._slots.set_page(row.slot, current, own)
                 self.pool.release(page)
-                copies.append(PageCopy(page, own))
+                copies.pages.append(Copy(page, own))
         while row.page_count * PAGE_SIZE < stop:
             self._append_page(row, self.pool.allocate())
         row.reserved = row.page_count * PAGE_SIZE
+
+    def reserve_prompt_snapshots(self, row: Row, stop: int) -> None:
+        """Make room for the states to keep of a prompt's next chunk. Pages alone can be resumed from without any."""
+
+    def reserve_answer_snapshots(self, rows: list[Row], drafts: dict[int, Draft]) -> None:
+        """Do that for a step's running rows, some of which, by their indexes, bring drafts."""
 
     def commit(self, row: Row, stop: int) -> None:
         """Note that the row is computed up to `stop`, and put the pages that this filled in the prefix cache."""
@@ -61,25 +89,13 @@ class KvCacheManager:
                 self.commit(row, stop)
 
     def next_prefix_key(self, row: Row) -> bytes | None:
-        """Return the key of the page that the row fills next, or None if no cached page could stand in for it.
-
-        The last token is always computed, because its logits are needed. So is a prompt whose logits are all needed.
-        """
-        index = row.computed // PAGE_SIZE
-        holds_last_token = (index + 1) * PAGE_SIZE >= len(row)
-        if not self._prefix_caching or holds_last_token or row.group.scores_prompt:
-            return None
-        return prefix_key(row, index)
+        """Return the key of the row's next page that the prefix cache lacks, or None if it would be of no use there."""
+        return self._key_to_match(row, row.computed // PAGE_SIZE + len(self._cached_keys(row)))
 
     def match_prefix(self, row: Row) -> int:
         """Move the row past the pages that the prefix cache has, and return how many tokens that saved."""
         before = row.computed
-        while (key := self.next_prefix_key(row)) in self.pool.page_by_key:
-            page = self.pool.page_by_key[key]
-            self.pool.share(page)
-            self._truncate(row, row.computed // PAGE_SIZE)  # a page that the row had begun is of no more use
-            self._append_page(row, page)
-            row.computed = row.page_count * PAGE_SIZE
+        self._take_pages(row, self._cached_keys(row))
         return row.computed - before
 
     def fork(self, parent: Row) -> None:
@@ -94,6 +110,32 @@ class KvCacheManager:
 
     def release(self, row: Row) -> None:
         self._truncate(row, 0)
+
+    def _key_to_match(self, row: Row, index: int) -> bytes | None:
+        """Return the key of one of the row's pages, or None if no cached page could stand in for it.
+
+        The last token is always computed, because its logits are needed. So is a prompt whose logits are all needed.
+        """
+        holds_last_token = (index + 1) * PAGE_SIZE >= len(row)
+        if not self._prefix_caching or holds_last_token or row.group.scores_prompt:
+            return None
+        return prefix_key(row, index)
+
+    def _cached_keys(self, row: Row) -> list[bytes]:
+        """Return the keys of the row's next pages, as far as the prefix cache has them."""
+        first = row.computed // PAGE_SIZE
+        keys: list[bytes] = []
+        while (key := self._key_to_match(row, first + len(keys))) and key in self.pool.page_by_key:
+            keys.append(key)
+        return keys
+
+    def _take_pages(self, row: Row, keys: list[bytes]) -> None:
+        for key in keys:
+            page = self.pool.page_by_key[key]
+            self.pool.share(page)
+            self._truncate(row, row.computed // PAGE_SIZE)  # a page that the row had begun is of no more use
+            self._append_page(row, page)
+            row.computed = row.page_count * PAGE_SIZE
 
     def _page(self, row: Row, index: int) -> int:
         return self._slots.page_table.item(row.slot, index)

@@ -17,7 +17,7 @@ class PagePool:
     """Every page is in use, on the free list, or evictable.
 
     An evictable page is one that no row uses but that the prefix cache still knows by its key. It counts as free, and
-    keeps its content until its memory is needed.
+    keeps its content until its memory is needed. The states of recurrent layers are kept in such a pool too.
     """
 
     def __init__(self, size: int) -> None:
@@ -34,16 +34,17 @@ class PagePool:
 
     def allocate(self) -> int:
         """Return a page with one reference. The prefix cache gives one up only when the free list is empty."""
-        if self.free_list:
-            page = self.free_list.pop()
-        elif self.evictable:
-            page, _ = self.evictable.popitem(last=False)
-            key = self._key_by_page.pop(page)
-            del self.page_by_key[key]
-        else:
-            raise OutOfPagesError
+        if not self.free_list:
+            if not self.evictable:
+                raise OutOfPagesError
+            self._evict(next(iter(self.evictable)))
+        page = self.free_list.pop()
         self.ref_counts[page] = 1
         return page
+
+    def is_shared(self, page: int) -> bool:
+        """Return whether anybody but one row, be it the prefix cache, relies on the content of a page in use."""
+        return self.ref_counts[page] > 1 or page in self._key_by_page
 
     def share(self, page: int) -> None:
         """Add a reference to a page that is in use or evictable."""
@@ -64,3 +65,14 @@ class PagePool:
         if key not in self.page_by_key:
             self.page_by_key[key] = page
             self._key_by_page[page] = key
+
+    def discard(self, key: bytes) -> None:
+        """Take a key's page out of the prefix cache ahead of its turn, if it is still there and no row uses it."""
+        page = self.page_by_key.get(key)
+        if page is not None and page in self.evictable:
+            self._evict(page)
+
+    def _evict(self, page: int) -> None:
+        del self.evictable[page]
+        del self.page_by_key[self._key_by_page.pop(page)]
+        self.free_list.append(page)

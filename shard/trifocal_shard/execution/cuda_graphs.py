@@ -24,13 +24,14 @@ _Forward: TypeAlias = Callable[[], Tensor]
 
 
 class DecodeGraphs:
-    """A graph for each size. A step is padded to the next size with rows that use only the spare page."""
+    """A graph for each size. A step is padded to the next size with rows that use the spare page and no state."""
 
     def __init__(self, decoder: Decoder, cache: DecoderCache, table_width: int, spare_page: int) -> None:
         device = decoder.kernels.device
         # The page table is as wide as the context, which can be megabytes, so all sizes use the first rows of one.
         page_table = torch.full((_SIZES[-1], table_width), spare_page, dtype=torch.int32, device=device)
-        self._inputs = {size: _StaticInputs(page_table[:size], spare_page) for size in _SIZES}
+        has_states = decoder.cache_bytes_per_state > 0
+        self._inputs = {size: _StaticInputs(page_table[:size], spare_page, has_states) for size in _SIZES}
         self._replays: dict[int, _Forward] = {}
         capture = _capturer(device)
         for size in reversed(_SIZES):  # largest first, so that the others fit in its memory
@@ -50,10 +51,10 @@ class DecodeGraphs:
 class _StaticInputs:
     """The device memory from which the graph of one size reads its step. At first, all of its rows are padding."""
 
-    def __init__(self, page_table: Tensor, spare_page: int) -> None:
+    def __init__(self, page_table: Tensor, spare_page: int, has_states: bool) -> None:
         self._size = len(page_table)
         self._spare_page = spare_page
-        padding = StepInputs.padding(self._size, 0, spare_page)  # with no page table, which stands apart
+        padding = StepInputs.padding(self._size, 0, spare_page, has_states)  # with no page table, which stands apart
         self._layout = padding.layout()
         self._padding = padding.packed()
         self._buffer = upload(self._padding.copy(), page_table.device)  # a CPU would share the array
@@ -68,6 +69,9 @@ class _StaticInputs:
         packed[self._layout["position_ids"]].reshape(3, self._size)[:, :count] = rows.position_ids
         packed[self._layout["slot_mapping"]][:count] = rows.slot_mapping
         packed[self._layout["key_counts"]][:count] = rows.key_counts
+        if rows.states:
+            for name, array in rows.states.padded(self._size).arrays().items():
+                packed[self._layout[name]] = array
         spare_pages = np.full((self._size - count) * width, self._spare_page, np.int32)
 
         joined = np.concatenate([packed, rows.page_table.ravel(), spare_pages], dtype=np.int32)

@@ -8,21 +8,28 @@ import torch
 from torch import Tensor
 
 from trifocal_kernels.transfer import download, upload
+from trifocal_models.layers.cache_spec import KeptDrafts
 from trifocal_models.layers.decoder import Decoder
 from trifocal_shard.cache.encoder_cache import EncoderCache
+from trifocal_shard.cache.kv_cache import Copy
 from trifocal_shard.cache.page_pool import PAGE_SIZE
 from trifocal_shard.execution.cuda_graphs import MAX_GRAPH_TOKENS, DecodeGraphs
+from trifocal_shard.execution.packing import layout_of, pack
+from trifocal_shard.execution.state_inputs import StateInputs
 from trifocal_shard.execution.step_inputs import StepInputs
 from trifocal_shard.sampling.metadata import Samples, SamplingMetadata
 from trifocal_shard.sampling.output import SampledTokens, SamplerOutput
 from trifocal_shard.sampling.sampler import Sampler
 from trifocal_shard.scheduling.plan import StepPlan
+from trifocal_shard.speculation.cost import MAX_STEP_DRAFTS
+from trifocal_shard.speculation.draft import KeptDraft
 from trifocal_shard.state.group import RowGroup
 from trifocal_shard.state.slots import SlotTable
 
 LOGITS_ROWS = 128  # at a time, by default: those of a whole chunk or a huge batch could take gigabytes
 # A CPU takes fewer of a large vocabulary's. Above this size, malloc maps each temporary anew, and its pages fault.
 _CPU_LOGITS_BYTES = 24 << 20
+_FEW_STATES = 16
 _FLOPS_PER_LOGIT = 200  # what a softmax costs, measured in the operations of a matrix product
 
 
@@ -47,10 +54,11 @@ class StepOutput:
 
 
 class ModelRunner:
-    """Owns the decoder and the memory of the KV cache. It changes no row."""
+    """Owns the decoder and the memory of its pages and states. It changes no row."""
 
-    def __init__(self, decoder: Decoder, pages: int, logits_rows: int = LOGITS_ROWS) -> None:
+    def __init__(self, decoder: Decoder, pages: int, logits_rows: int = LOGITS_ROWS, states: int = _FEW_STATES) -> None:
         self.decoder = decoder
+        self.states = states if decoder.cache_bytes_per_state else 0
         self.device = decoder.kernels.device
         self.flops_per_token = decoder.flops_per_token
         self.flops_per_key = decoder.flops_per_key
@@ -59,7 +67,7 @@ class ModelRunner:
         if self.device.type == "cpu":
             self._logits_rows = min(logits_rows, _CPU_LOGITS_BYTES // (4 * decoder.config.vocab_size))
         self._spare_page = pages  # for the padding of CUDA graphs
-        self._cache = decoder.new_cache(pages + 1, PAGE_SIZE)
+        self._cache = decoder.new_cache(pages + 1, PAGE_SIZE, self.states, MAX_STEP_DRAFTS)
         self._graphs: DecodeGraphs | None = None
         self._sampler = Sampler(decoder.kernels)
 
@@ -72,10 +80,10 @@ class ModelRunner:
         """Start a plan's forward pass. Its pending tokens, if any, come from the `previous` step."""
         if not plan.has_tokens:
             return ForwardOutput(None, [])
-        if plan.page_copies:
-            sources = [copy.source for copy in plan.page_copies]
-            destinations = [copy.destination for copy in plan.page_copies]
-            self.decoder.copy_pages(self._cache, sources, destinations)
+        if plan.copies.pages:
+            self.decoder.copy_pages(self._cache, *_sources_and_destinations(plan.copies.pages))
+        if plan.copies.states:
+            self.decoder.copy_states(self._cache, *_sources_and_destinations(plan.copies.states))
 
         inputs = StepInputs.gather(plan, slots)
         input_ids = None
@@ -97,6 +105,16 @@ class ModelRunner:
         # Ranks on different hardware may round differently, so all take the tokens of rank 0.
         sampled = SamplerOutput(self.decoder.ranks.broadcast(SamplerOutput.concatenate(outputs).packed))
         return StepOutput(sampled, forward.prompt_scores)
+
+    def keep_drafts(self, kept: list[KeptDraft]) -> None:
+        """Start bringing states up to the drafted tokens that their rows have kept of the last forward pass."""
+        if not kept or not self.states:
+            return
+        inputs = StateInputs.of_kept_drafts(kept)
+        arrays = inputs.arrays() | {"indexes": np.concatenate([each.tokens for each in kept])}
+        layout = layout_of(arrays)
+        buffer = upload(pack(arrays), self.device)
+        self.decoder.keep_drafts(KeptDrafts(buffer[layout["indexes"]], inputs.metadata(buffer, layout)), self._cache)
 
     def synchronize(self) -> None:
         """Wait for the device. This raises if an earlier error has left a GPU unusable."""
@@ -148,3 +166,7 @@ class ModelRunner:
         if np.array_equal(rows, np.arange(len(tensor))):
             return tensor
         return tensor[upload(rows, self.device)]
+
+
+def _sources_and_destinations(copies: list[Copy]) -> tuple[list[int], list[int]]:
+    return [copy.source for copy in copies], [copy.destination for copy in copies]

@@ -8,10 +8,11 @@ from torch import Tensor
 from trifocal_kernels.operands import AttentionMetadata
 from trifocal_models.layers.decoder import ForwardBatch
 from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
+from trifocal_shard.execution.packing import layout_of, pack
+from trifocal_shard.execution.state_inputs import StateInputs
 from trifocal_shard.scheduling.plan import StepPlan
 from trifocal_shard.state.slots import SlotTable
 
-_ALIGNMENT = 4  # integers. Triton compiles anew for a pointer that is not on 16 bytes.
 _NO_TOKENS = np.empty(0, np.int32)
 
 
@@ -25,6 +26,7 @@ class StepInputs(NamedTuple):
     key_counts: np.ndarray  # [rows]
     page_table: np.ndarray  # [rows, pages]
     image_tokens: np.ndarray  # [image tokens]: the tokens that take an image's embeddings
+    states: StateInputs | None = None  # if the model has recurrent layers
 
     @classmethod
     def gather(cls, plan: StepPlan, slots: SlotTable) -> "StepInputs":
@@ -73,10 +75,11 @@ class StepInputs(NamedTuple):
             key_counts=stops,
             page_table=page_table,
             image_tokens=np.concatenate(image_tokens),
+            states=StateInputs.gather(plan, starts, query_starts) if plan.has_states else None,
         )
 
     @classmethod
-    def padding(cls, tokens: int, table_width: int, spare_page: int) -> "StepInputs":
+    def padding(cls, tokens: int, table_width: int, spare_page: int, has_states: bool = False) -> "StepInputs":
         """Return a step of one-token rows that read and write only a page that belongs to nobody."""
         return cls(
             input_ids=np.zeros(tokens, np.int32),
@@ -86,12 +89,14 @@ class StepInputs(NamedTuple):
             key_counts=np.ones(tokens, np.int32),
             page_table=np.full((tokens, table_width), spare_page, np.int32),
             image_tokens=_NO_TOKENS,
+            states=StateInputs.padding(tokens) if has_states else None,
         )
 
     def with_a_row_for_each_token(self) -> "StepInputs":
         """Return the same step in shapes that depend only on its number of tokens.
 
-        The result is the same, because a layer stores all of a step's keys before any token attends to them.
+        The result is the same, because a layer stores all of a step's keys before any token attends to them. A
+        recurrence takes a row's tokens in turn, so `states` keeps the rows as they are.
         """
         tokens = len(self.input_ids)
         rows = len(self.key_counts)
@@ -107,19 +112,10 @@ class StepInputs(NamedTuple):
 
     def layout(self) -> dict[str, slice]:
         """Return where each array stands in `packed()`."""
-        layout = {}
-        start = 0
-        for name, array in zip(self._fields, self, strict=True):
-            layout[name] = slice(start, start + array.size)
-            start += array.size + -array.size % _ALIGNMENT
-        return layout
+        return layout_of(self._arrays())
 
     def packed(self) -> np.ndarray:
-        places = list(self.layout().values())
-        flat = np.empty(places[-1].stop, np.int32)
-        for array, place in zip(self, places, strict=True):
-            flat[place] = array.ravel()
-        return flat
+        return pack(self._arrays())
 
     def forward_batch(self, buffer: Tensor, image_embeddings: Tensor | None = None) -> ForwardBatch:
         """Return views into a device buffer that holds, or will hold, `packed()`."""
@@ -141,4 +137,10 @@ class StepInputs(NamedTuple):
             attention=attention,
             image_tokens=buffer[layout["image_tokens"]],
             image_embeddings=image_embeddings,
+            states=self.states.metadata(buffer, layout) if self.states else None,
         )
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        arrays = self._asdict()
+        del arrays["states"]
+        return arrays | self.states.arrays() if self.states else arrays

@@ -9,7 +9,7 @@ from trifocal_shard.sampling.beams import report_beams, step_beams
 from trifocal_shard.sampling.output import SampledTokens, SamplerOutput
 from trifocal_shard.scheduling.advance import Advance
 from trifocal_shard.scheduling.running import RunningRequests
-from trifocal_shard.speculation.draft import Draft
+from trifocal_shard.speculation.draft import Draft, KeptDraft
 from trifocal_shard.state.batch import Successors
 from trifocal_shard.state.group import RowGroup
 from trifocal_shard.state.row import Row
@@ -26,7 +26,8 @@ class StepCommit:
         self._successors: dict[Row, Successors] = {}
         self._failed: set[RowGroup] = set()
 
-    def run(self, step: Advance) -> None:
+    def run(self, step: Advance) -> list[KeptDraft]:
+        """Return what the rows that go on have kept of their drafts."""
         for group in step.prompts_done:
             if group.row_count:
                 self._report_prompt(group)
@@ -50,6 +51,16 @@ class StepCommit:
                 self._running.batches[batch_id] = batch.commit(self._successors)
         if self._failed:
             self._running.drop(lambda row: row.group in self._failed)  # as the router may admit them again
+        return self._kept_drafts(step.drafts)
+
+    def _kept_drafts(self, drafts: dict[Row, Draft]) -> list[KeptDraft]:
+        kept_drafts = []
+        start = 0
+        for row, draft in drafts.items():
+            if not row.is_released and (kept := self._successors[row].drafted_tokens):
+                kept_drafts.append(KeptDraft(row.state, range(start, start + kept)))
+            start += len(draft)
+        return kept_drafts
 
     def _report_prompt(self, group: RowGroup) -> None:
         done = self._reply.prompts_done.add(request_id=group.id, cached_tokens=group.cached_tokens)

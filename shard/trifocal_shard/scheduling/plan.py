@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trifocal_shard.cache.encoder_cache import EncoderJob
-from trifocal_shard.cache.kv_cache import PageCopy
+from trifocal_shard.cache.kv_cache import Copies
 from trifocal_shard.speculation.draft import Draft
 from trifocal_shard.state.batch import VlmBatch
 from trifocal_shard.state.group import ImageSpan
@@ -49,9 +49,10 @@ class StepPlan:
     # [rows of `batch`], if the step before is not committed: which of its samples is the row's newest token, or -1
     pending_samples: np.ndarray | None
     prefills: list[Chunk]
-    page_copies: list[PageCopy]  # to make before the forward pass
+    copies: Copies  # to make before the forward pass
     encoder_work: list[EncoderWork]  # likewise
     prefill_flops: float  # of the decoder
+    has_states: bool  # its rows have, of recurrent layers
 
     @property
     def decode_tokens(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from trifocal_shard.cache.hybrid_cache import HybridCacheManager
 from trifocal_shard.cache.kv_cache import KvCacheManager
 from trifocal_shard.cache.page_pool import PagePool, pages_for
 from trifocal_shard.state.batch import EMPTY_BATCH, VlmBatch
@@ -12,15 +13,18 @@ from trifocal_shard.state.slots import SlotTable
 
 
 class RunningRequests:
-    """Makes and releases all rows, with their slots and pages.
+    """Makes and releases all rows, with their slots, pages and states.
 
     Between steps, a row is either `prefilling` or in one of the `batches`. A request is in
     `groups` for as long as it has a row.
     """
 
-    def __init__(self, pages: int, prefix_caching: bool) -> None:
+    def __init__(self, pages: int, prefix_caching: bool, states: int = 0) -> None:
         self.slots = SlotTable()
+        self.states = PagePool(states)  # of recurrent layers
         self.kv_cache = KvCacheManager(PagePool(pages), self.slots, prefix_caching)
+        if states:
+            self.kv_cache = HybridCacheManager(PagePool(pages), self.states, self.slots, prefix_caching)
         self.groups: dict[int, RowGroup] = {}  # by request id
         self.prefilling: list[Row] = []
         self.batches: dict[int, VlmBatch] = {}  # by batch id
@@ -38,14 +42,14 @@ class RunningRequests:
         return row
 
     def fork(self, parent: Row) -> Row:
-        """Return a copy of a row, which shares its pages. The caller puts it in a batch or among the prefilling."""
+        """Return a copy of a row, which shares its cache. The caller puts it in a batch or among the prefilling."""
         child = parent.copy_to(self.slots.fork(parent.slot))
         self.kv_cache.fork(parent)
         self._register(child)
         return child
 
     def release(self, row: Row) -> None:
-        """Free a row's pages and slot. The caller takes it out of its batch."""
+        """Free a row's cache and slot. The caller takes it out of its batch."""
         self.kv_cache.release(row)
         self.slots.free(row.slot)
         del self.rows[row.slot]

@@ -1,17 +1,19 @@
 """Plans each step: which tokens it computes, on which pages, and who is preempted when there are too few."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 
 from trifocal_proto import generate_pb2 as pb
-from trifocal_shard.cache.kv_cache import PageCopy
+from trifocal_shard.cache.kv_cache import Copies
 from trifocal_shard.cache.page_pool import PAGE_SIZE, OutOfPagesError
 from trifocal_shard.sampling.metadata import Samples
 from trifocal_shard.scheduling.plan import Chunk, StepPlan
 from trifocal_shard.scheduling.prefill import PrefillSlice
 from trifocal_shard.scheduling.row_turns import rows_in_turn
 from trifocal_shard.scheduling.running import RunningRequests
+from trifocal_shard.speculation.cost import MAX_STEP_DRAFTS
 from trifocal_shard.speculation.draft import Draft
 from trifocal_shard.speculation.drafter import Drafter
 from trifocal_shard.state.batch import VlmBatch
@@ -67,18 +69,25 @@ class StepScheduler:
         """Plan a step for rows of a batch and a slice of prompt work. Preemptions are noted in `reply`."""
         next_tokens = [Chunk(row, row.computed, row.computed + 1) for row in _lacking_a_page(batch.rows)]
         row_count = len(self._running.rows)
-        page_copies = self._reserve_or_preempt(next_tokens + prefill.chunks, reply)
+        copies = self._reserve_or_preempt(next_tokens + prefill.chunks, reply)
         if len(self._running.rows) < row_count:
             batch = batch.filter([index for index, row in enumerate(batch.rows) if not row.is_released])
+        prefills = [chunk for chunk in prefill.chunks if not chunk.row.is_released]
+        drafts = {} if pending is not None else self._drafts(batch.rows, prefill)
+        # Snapshots get what is left. Nobody is preempted for one.
+        for chunk in prefills:
+            self._kv_cache.reserve_prompt_snapshots(chunk.row, chunk.stop)
+        self._kv_cache.reserve_answer_snapshots(batch.rows, drafts)
         return StepPlan(
             batch_id=batch_id,
             batch=batch,
-            drafts={} if pending is not None else self._drafts(batch.rows, prefill),
+            drafts=drafts,
             pending_samples=pending.index_by_slot(self._running.slots)[batch.slots] if pending else None,
-            prefills=[chunk for chunk in prefill.chunks if not chunk.row.is_released],
-            page_copies=page_copies,
+            prefills=prefills,
+            copies=copies,
             encoder_work=prefill.encoder_work,
             prefill_flops=prefill.decoder_flops,
+            has_states=self._kv_cache.has_states,
         )
 
     def preempt(self, request_ids: Iterable[int], reply: pb.StepReply) -> None:
@@ -96,19 +105,19 @@ class StepScheduler:
         is_beam = settings["beam_candidates"][pending.slots] > 0
         return {pending.rows[index] for index in np.flatnonzero(is_last | is_beam).tolist()}
 
-    def _reserve_or_preempt(self, chunks: list[Chunk], reply: pb.StepReply) -> list[PageCopy]:
-        """Reserve pages for the chunks, preempting when they run out. Return the pages to copy before the step."""
-        copies: dict[RowGroup, list[PageCopy]] = {}
+    def _reserve_or_preempt(self, chunks: list[Chunk], reply: pb.StepReply) -> Copies:
+        """Reserve pages and states for the chunks, preempting when they run out. Return what to copy beforehand."""
+        copies: defaultdict[RowGroup, Copies] = defaultdict(Copies)
         for chunk in sorted(chunks, key=lambda chunk: chunk.row.group.order_key):
             row = chunk.row
             while not row.is_released:
                 try:
-                    self._kv_cache.reserve(row, chunk.stop, copies.setdefault(row.group, []))
+                    self._kv_cache.reserve(row, chunk.stop, copies[row.group])
                     break
                 except OutOfPagesError:
                     preempted = self._preempt_last(reply)
                     copies.pop(preempted, None)
-        return [copy for of_group in copies.values() for copy in of_group]
+        return Copies.joined(copies.values())
 
     def _preempt_last(self, reply: pb.StepReply) -> RowGroup:
         """Preempt the request that is last in the order, and return it."""
@@ -127,12 +136,14 @@ class StepScheduler:
             return {}
         drafts = self._drafter.drafts(rows, has_prompt_work=bool(prefill.chunks or prefill.encoder_work))
         reserved = {}
-        for index, draft in drafts.items():
+        step_room = MAX_STEP_DRAFTS
+        for index, draft in sorted(drafts.items()):
             row = rows[index]
-            room = (row.page_count + self._kv_cache.pool.free) * PAGE_SIZE - len(row)
+            room = min(step_room, (row.page_count + self._kv_cache.pool.free) * PAGE_SIZE - len(row))
             if room > 0:
                 reserved[index] = draft.head(room)
-                self._kv_cache.reserve(row, len(row) + len(reserved[index]), copies=[])
+                step_room -= len(reserved[index])
+                self._kv_cache.reserve(row, len(row) + len(reserved[index]), Copies())
         return reserved
 
 

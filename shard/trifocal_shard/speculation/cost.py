@@ -9,7 +9,7 @@ _CPU_FLOPS_PER_BYTE = 5
 _GPU_FLOPS_PER_BYTE = 100
 # Drafted tokens in one step. On a CPU, more would keep a newcomer waiting; on a GPU, they would need more memory.
 _CPU_STEP_DRAFTS = 48
-GPU_STEP_DRAFTS = 128
+MAX_STEP_DRAFTS = 128
 MAX_DRAFTING_ROWS = 64  # in a step with more, following the answers costs the host more than drafts could gain
 
 
@@ -21,21 +21,25 @@ class StepCost(NamedTuple):
     key_of_token: float  # for each key that a token attends to
     key_of_row: float  # for reading each of a row's keys, if its tokens share that
     max_drafts: int  # tokens in one step
+    state: float = 0  # for reading and writing a row's recurrent state
 
     @classmethod
     def of(cls, decoder: Decoder) -> "StepCost":
-        token = decoder.flops_per_token + decoder.flops_per_logit_row
-        if decoder.kernels.device.type == "cpu":
-            weights = _CPU_FLOPS_PER_BYTE * decoder.bytes_read_per_step
-            reading_a_key = _CPU_FLOPS_PER_BYTE * decoder.cache_bytes_per_token
-            return cls(weights, token, decoder.flops_per_key, reading_a_key, _CPU_STEP_DRAFTS)
+        is_cpu = decoder.kernels.device.type == "cpu"
+        byte = _CPU_FLOPS_PER_BYTE if is_cpu else _GPU_FLOPS_PER_BYTE
+        experts = byte * decoder.routed_bytes_per_token  # at worst, no other token of the step has chosen them
+        weights = byte * decoder.bytes_read_per_step - experts
+        token = decoder.flops_per_token + decoder.flops_per_logit_row + experts
+        reading_a_key = byte * decoder.cache_bytes_per_token
+        state = 2 * byte * decoder.cache_bytes_per_state
+        if is_cpu:
+            return cls(weights, token, decoder.flops_per_key, reading_a_key, _CPU_STEP_DRAFTS, state)
         # In a CUDA graph each token is a row of its own, and reads all its keys.
-        reading_a_key = _GPU_FLOPS_PER_BYTE * decoder.cache_bytes_per_token
-        return cls(_GPU_FLOPS_PER_BYTE * decoder.bytes_read_per_step, token, reading_a_key, 0, GPU_STEP_DRAFTS)
+        return cls(weights, token, reading_a_key, 0, MAX_STEP_DRAFTS, state)
 
     def of_token(self, keys: int) -> float:
         return self.token + self.key_of_token * keys
 
     def of_row(self, keys: int) -> float:
         """Return the cost of a row that brings only its newest token."""
-        return self.of_token(keys) + self.key_of_row * keys
+        return self.of_token(keys) + self.key_of_row * keys + self.state

@@ -27,3 +27,10 @@ class Draft:
 
     def head(self, length: int) -> "Draft":
         return Draft(self.token_ids[:length], self.sources[:length], self.masks[:length])
+
+
+class KeptDraft(NamedTuple):
+    """The drafted tokens that a row has kept, and that its recurrent state has yet to take in."""
+
+    state: int
+    tokens: range  # among all the drafted tokens of their step

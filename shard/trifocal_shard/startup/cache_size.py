@@ -1,4 +1,4 @@
-"""Shares a device's memory out between the KV cache, the encoder cache and the images in flight."""
+"""Shares a device's memory out between the KV cache, recurrent states, the encoder cache and the images in flight."""
 
 import logging
 from typing import NamedTuple
@@ -7,12 +7,14 @@ import psutil
 
 from trifocal_models.model import Model
 from trifocal_proto import generate_pb2 as pb
+from trifocal_shard.cache.hybrid_cache import row_states
 from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
 from trifocal_shard.execution.model_runner import LOGITS_ROWS
 from trifocal_shard.scheduling.image_room import LEAST_ROOM_TOKENS
 from trifocal_shard.startup.config import StartError
 from trifocal_shard.startup.fit import SMALLER_STEPS, Fit, GpuMemory, gib
 from trifocal_shard.startup.peak_memory import Load, measure_peak
+from trifocal_shard.startup.state_count import count_states, state_cache_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ class CacheSizes(NamedTuple):
     encoder_cache_bytes: int
     image_room_tokens: int
     logits_rows: int  # that are sampled at once
+    states: int  # of recurrent layers
 
 
 class _Profile(NamedTuple):
@@ -40,7 +43,8 @@ class _Profile(NamedTuple):
 
     memory: GpuMemory  # afterwards
     working_bytes: int  # to keep for steps, images and CUDA graphs
-    cache_bytes: int  # which that leaves for both caches; it may be negative
+    states: int
+    cache_bytes: int  # which those leave for the KV cache and the encoder cache; it may be negative
 
 
 def size_caches(model: Model, fit: Fit, max_request_tokens: int) -> CacheSizes:
@@ -67,6 +71,14 @@ def _sizes_on_cpu(model: Model, fit: Fit, max_request_tokens: int) -> CacheSizes
     config = fit.config
     page_bytes = model.decoder.cache_bytes_per_token * PAGE_SIZE
     available = psutil.virtual_memory().available // config.local_ranks.count
+    states = count_states(model.decoder, fit.call, min(_CPU_CACHE_BYTES // config.ranks.count, available // 4))
+    state_bytes = state_cache_bytes(model.decoder, states)
+    if state_bytes > available:
+        raise StartError(
+            f"{states} recurrent states do not fit in memory: they need {gib(state_bytes)}, and {gib(available)} is "
+            "free; lower --state-cache-mb"
+        )
+    available -= state_bytes
     most = available // page_bytes
     beside_a_full_request = pages_for(max_request_tokens + max_request_tokens // 8)  # so that others still run
     enough = max(_CPU_CACHE_BYTES // config.ranks.count // page_bytes, beside_a_full_request)
@@ -77,7 +89,7 @@ def _sizes_on_cpu(model: Model, fit: Fit, max_request_tokens: int) -> CacheSizes
             f"a cache of {pages * PAGE_SIZE} tokens does not fit in memory: it needs {gib(pages * page_bytes)}, and "
             f"{gib(available)} is free, for {most * PAGE_SIZE}; lower --max-batch-total-tokens or --max-total-tokens"
         )
-    return CacheSizes(pages, _least_encoder_cache_bytes(fit.call), LEAST_ROOM_TOKENS, LOGITS_ROWS)
+    return CacheSizes(pages, _least_encoder_cache_bytes(fit.call), LEAST_ROOM_TOKENS, LOGITS_ROWS, states)
 
 
 def _sizes_on_gpu(model: Model, fit: Fit, max_request_tokens: int) -> CacheSizes:
@@ -90,18 +102,27 @@ def _sizes_on_gpu(model: Model, fit: Fit, max_request_tokens: int) -> CacheSizes
     def of_all_ranks(value: int) -> int:  # which must run the same profile, or their collectives would differ
         return fit.config.ranks.all_reduce_min(value, model.decoder.kernels.device)
 
+    def states_within(byte_count: int) -> int:
+        """By default they get half of what the least KV cache leaves, or all of it if that cache is to grow no more."""
+        spare = byte_count - least_pages * page_bytes - encoder_cache_bytes - state_cache_bytes(model.decoder, 0)
+        return of_all_ranks(count_states(model.decoder, call, spare if call.max_batch_total_tokens else spare // 2))
+
     def profile(load: Load) -> _Profile:
         peak = measure_peak(model, load)
         working_bytes = int(peak * (1 + _FRAGMENTATION)) + (_GRAPH_BYTES if call.decode_graphs else 0)
         memory = GpuMemory.now()
-        return _Profile(memory, working_bytes, fit.left(memory) - working_bytes - page_bytes)  # less the spare page
+        left = fit.left(memory) - working_bytes - page_bytes  # less the spare page
+        states = min(states_within(left), most_states)
+        return _Profile(memory, working_bytes, states, left - state_cache_bytes(model.decoder, states))
 
     def pages_left_by(found: _Profile) -> int:
         return of_all_ranks((found.cache_bytes - encoder_cache_bytes) // page_bytes)
 
     before = GpuMemory.now()
+    most_states = states_within(fit.left(before))
+    rows = max(1, call.max_batch_rows)
     load = Load(
-        rows=max(1, call.max_batch_rows),
+        rows=min(rows, row_states(most_states)) if most_states else rows,
         prompt_tokens=call.max_batch_prefill_tokens,
         media_shapes=[tuple(shape) for shape in (call.largest_image_shape, call.largest_video_shape) if shape],
         max_request_tokens=max_request_tokens,
@@ -132,8 +153,9 @@ def _sizes_on_gpu(model: Model, fit: Fit, max_request_tokens: int) -> CacheSizes
             most_pages = middle
 
     spare_bytes = found.cache_bytes - least_pages * page_bytes
+    state_bytes = state_cache_bytes(model.decoder, found.states)
     if spare_bytes < encoder_cache_bytes:
-        raise _refusal(fit, found, least_pages, least_pages * page_bytes + encoder_cache_bytes)
+        raise _refusal(fit, found, least_pages, least_pages * page_bytes + state_bytes + encoder_cache_bytes)
     if not call.HasField("encoder_cache_bytes"):
         share = min(int(found.cache_bytes * _ENCODER_CACHE_SHARE), spare_bytes)
         encoder_cache_bytes = max(encoder_cache_bytes, share)
@@ -142,7 +164,7 @@ def _sizes_on_gpu(model: Model, fit: Fit, max_request_tokens: int) -> CacheSizes
         "Of the GPU's %s, the weights take %s, steps and images %s, the KV cache %s, and the encoder cache %s",
         *map(gib, [found.memory.total, found.memory.own, found.working_bytes, pages * page_bytes, encoder_cache_bytes]),
     )
-    return CacheSizes(pages, encoder_cache_bytes, load.image_room_tokens, load.logits_rows)
+    return CacheSizes(pages, encoder_cache_bytes, load.image_room_tokens, load.logits_rows, found.states)
 
 
 def _refusal(fit: Fit, found: _Profile, pages: int, cache_bytes: int) -> StartError:
@@ -154,6 +176,7 @@ def _refusal(fit: Fit, found: _Profile, pages: int, cache_bytes: int) -> StartEr
     given = {
         "--max-batch-total-tokens": fit.call.max_batch_total_tokens,
         "--max-total-tokens": fit.call.max_total_tokens,
+        "--state-cache-mb": fit.call.state_cache_bytes,
         "--image-cache-mb": fit.call.encoder_cache_bytes,
     }
     smaller_caches = [f"lower {flag}" for flag, value in given.items() if value]

@@ -22,7 +22,7 @@ from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
 from trifocal_shard.core import EngineCore
 from trifocal_shard.execution.model_runner import ModelRunner
 from trifocal_shard.scheduling.encoder_planner import MAX_PAUSED_JOBS
-from trifocal_shard.speculation.cost import GPU_STEP_DRAFTS, MAX_DRAFTING_ROWS
+from trifocal_shard.speculation.cost import MAX_DRAFTING_ROWS, MAX_STEP_DRAFTS
 from trifocal_shard.startup.profile_run import made_up_request, prefill_call, scratch_config
 
 Shape = tuple[int, ...]  # of pixels: frames, height, width, channels
@@ -50,7 +50,7 @@ class Load(NamedTuple):
     def samples(self) -> int:
         """The most in a step. A drafted token takes no more memory than a row, and is measured as one."""
         drafting_rows = min(self.rows, MAX_DRAFTING_ROWS)
-        return max(self.rows, drafting_rows + min(drafting_rows * self.draft_tokens, GPU_STEP_DRAFTS))
+        return max(self.rows, drafting_rows + min(drafting_rows * self.draft_tokens, MAX_STEP_DRAFTS))
 
     def within(self, pages: int) -> "Load":
         """Return as much of the load as a KV cache of so many pages admits. Each row needs a page of its own."""
@@ -82,7 +82,7 @@ def measure_peak(model: Model, load: Load) -> int:
     model = _with_few_layers(model)
     load = load._replace(rows=load.samples)
     pages = load.rows + pages_for(load.prompt_tokens + 1)
-    runner = ModelRunner(model.decoder, pages, load.logits_rows)
+    runner = ModelRunner(model.decoder, pages, load.logits_rows, states=load.rows)
     core = _scratch_core(model, runner, pages, load)
     step = _run_largest_step(core, load, model.decoder.config.vocab_size)
     images = _encode_largest_images(model, load)
@@ -97,7 +97,11 @@ def _with_few_layers(model: Model) -> Model:
     of_each_kind = {block.is_windowed: block for block in tower.blocks if not block.deepstack_merger}
     tower.blocks = [*with_deepstack, *of_each_kind.values()]
     decoder = copy.copy(model.decoder)
-    decoder.layers = decoder.layers[: len(with_deepstack) + 2]
+    first_layers = decoder.layers[: len(with_deepstack) + 2]
+    other_kinds = {(type(layer.mixer), type(layer.mlp)): layer for layer in decoder.layers}
+    for layer in first_layers:
+        other_kinds.pop((type(layer.mixer), type(layer.mlp)), None)
+    decoder.layers = [*first_layers, *other_kinds.values()]
     return Model(decoder, tower)
 
 

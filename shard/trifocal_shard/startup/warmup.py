@@ -12,6 +12,7 @@ from trifocal_kernels.select import select_kernels
 from trifocal_models.model import Model, ModelConfig
 from trifocal_models.vision.data_parallel import DataParallelEncoder
 from trifocal_proto import generate_pb2 as pb
+from trifocal_shard.cache.hybrid_cache import row_states
 from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
 from trifocal_shard.core import EngineCore
 from trifocal_shard.execution.model_runner import ModelRunner
@@ -56,7 +57,7 @@ def warm_up(config: ShardConfig, call: pb.WarmupCall) -> tuple[EngineCore, pb.Sh
     max_request_tokens = min(max_request_tokens, pages * PAGE_SIZE)
     smaller_cache = f"set --max-batch-total-tokens below {pages * PAGE_SIZE}"
     with fit.explaining_shortage("making the KV cache", smaller_cache):
-        runner = ModelRunner(model.decoder, pages, sizes.logits_rows)
+        runner = ModelRunner(model.decoder, pages, sizes.logits_rows, sizes.states)
     if call.decode_graphs and kernels.name != Kernels.name:  # the reference reads lengths back, which a graph cannot
         with fit.explaining_shortage("capturing CUDA graphs", smaller_cache, "use --enforce-eager"):
             runner.capture_graphs(pages_for(max_request_tokens))
@@ -73,6 +74,15 @@ def warm_up(config: ShardConfig, call: pb.WarmupCall) -> tuple[EngineCore, pb.Sh
     info.max_total_tokens = max_request_tokens
     info.page_size = PAGE_SIZE
     info.pages = pages
+    if sizes.states:
+        info.states = sizes.states
+        info.row_states = row_states(sizes.states)
+        logger.info(
+            "Keeping %d recurrent states of %.1f MiB, for at most %d running sequences and for the prefix cache",
+            info.states,
+            model.decoder.cache_bytes_per_state / 2**20,
+            min(info.row_states, call.max_batch_rows),
+        )
     info.decode_step_seconds = times.decode_step_seconds
     info.prompt_flops_per_second = times.prompt_flops_per_second
     info.overlap_scheduling = call.overlap_scheduling
@@ -94,7 +104,7 @@ def new_core(
 
 def _select_kernels(model_config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
     logger.info("Checking the kernels; the first start also compiles them")
-    kernels = select_kernels(device, dtype, model_config.attention_shapes(PAGE_SIZE), model_config.decoder.int8)
+    kernels = select_kernels(device, dtype, model_config.layer_shapes(PAGE_SIZE), model_config.decoder.int8)
     # If one rank falls back to the reference, all do: backends differ in the dtype that ranks exchange.
     is_tuned = model_config.ranks.all_reduce_min(kernels.name != Kernels.name, device)
     return kernels if is_tuned else Kernels(device, dtype)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from trifocal_kernels.operands import NO_STATE
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.speculation.guesser import Guesser
 from trifocal_shard.state.group import ImageSpan, RowGroup
@@ -26,6 +27,11 @@ class Row:
     computed: int = 0  # tokens whose keys and values are in the KV cache, or will be after the launched steps
     page_count: int = 0
     reserved: int = 0  # tokens up to which it is known to need no new page, nor a copy of a shared one
+    state: int = NO_STATE  # of the recurrent layers, if the model has any
+    # The states that a planned step stores for the prefix cache, by how many of the row's tokens each stands for.
+    snapshots: dict[int, int] = field(default_factory=dict)
+    answer_snapshot: bytes = b""  # the key of the latest one that it has left while running
+    known_prefix: int = 0  # tokens whose pages the prefix cache has had, with or without a snapshot
     prefix_keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as they have been needed
     matcher: Matcher | None = None  # where in the request's thought and grammar the generated tokens have led
     guesser: Guesser | None = None  # which the drafter makes when it first looks at the row
@@ -72,6 +78,7 @@ class Row:
             generated=self.generated.copy(),
             computed=self.computed,
             page_count=self.page_count,
+            state=self.state,
             prefix_keys=self.prefix_keys.copy(),
             matcher=self.matcher.deep_copy() if self.matcher else None,
             beam_tokens=self.beam_tokens.copy(),

@@ -1,1 +1,1 @@
-"""Qwen3-VL, dense: its tower feeds the decoder's first layers too (DeepStack), and video time is written as text."""
+"""Qwen3-VL, dense or with experts: its tower feeds the first layers too (DeepStack), and video time is text."""

@@ -48,7 +48,7 @@ class Tower(qwen2_vl.Tower):
 
     def load_block(self, weights: Weights, index: int) -> VisionBlock:
         block = super().load_block(weights, index)
-        deepstack_blocks = self.settings["deepstack_visual_indexes"]
+        deepstack_blocks = self.settings.get("deepstack_visual_indexes", [])
         if index not in deepstack_blocks:
             return block
         name = f"visual.deepstack_merger_list.{deepstack_blocks.index(index)}"

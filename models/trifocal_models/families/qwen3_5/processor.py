@@ -1,0 +1,5 @@
+"""Qwen3.5 takes images and videos as Qwen3-VL does."""
+
+from trifocal_models.families.qwen3_vl import processor as qwen3_vl
+
+Processor = qwen3_vl.Processor
