@@ -475,3 +475,21 @@ async def test_it_works_behind_a_path_prefix(page, server):
     _, texts = await ask(page, "Hello")
     await expect(page.locator("#health")).to_have_text("Live")
     assert texts == answers(server, user("Hello")) and strays == []
+
+
+async def test_a_thought_shows_until_the_answer_begins_and_is_not_sent_back(page):
+    feed = await hold_stream(page)
+    thought = page.locator(".thought p")
+    await feed(events({"choices": [{"index": 0, "delta": {"reasoning": MARKUP}}]}).encode())
+    await expect(thought).to_be_visible()
+    await expect(thought).to_have_text(MARKUP)
+    await feed(events(piece("Yes."), "[DONE]").encode())
+    assert await shown(page) == ["Yes."]
+    await expect(thought).to_be_hidden()
+    await page.locator(".thought summary").click()
+    await expect(thought).to_be_visible()
+
+    await page.get_by_label("Thinking").select_option("off")
+    body, _ = await ask(page, "Why?")
+    assert body["reasoning_effort"] == "none" and body["messages"][1] == {"role": "assistant", "content": "Yes."}
+    await expect(page.locator(".thought").last).to_be_hidden()

@@ -91,6 +91,7 @@ def test_a_budget_ends_the_thought_and_the_answer_follows(ask, ids):
 def test_a_budget_goes_before_biases_and_bans(ask, ids):
     fields = {"allowed_token_ids": [ids["a"]], "bad_words": ["</think>"], "thinking_token_budget": BUDGET}
     assert said(ask({"</think>": -100}, **fields)) == ("aaaaa", "aaaaaa")
+    assert said(ask({"a": 100}, thinking_token_budget=BUDGET, stop="</think>", min_tokens=9)) == ("aaaaa", "")
 
 
 def test_a_thought_that_is_cut_off_is_no_content(ask):

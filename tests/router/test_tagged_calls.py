@@ -177,6 +177,7 @@ def test_every_call_that_the_grammar_allows_is_read_as_arguments_that_fit(name):
         ({"anyOf": [INTEGER, NULL]}, ["None", "null", "-3"], ["", "1.5", "a"]),
         ({"anyOf": [INTEGER | {"minimum": 5}, STRING]}, ["7", "1.5", "7 up", "x\n1"], ["1"]),
         ({"anyOf": [{"type": "array", "items": INTEGER}, STRING]}, ["[1, 2]", "a [1]"], ['["a"]']),
+        ({"anyOf": [STRING | {"maxLength": 60_000}, NULL]}, ["None", "Nonet"], []),
         ({"type": "object"}, ['{"a": {"b": null}}'], ["{'a': 1}"]),
         ({"enum": ["a", "ab", "a b"]}, ["a", "ab", "a b"], ['"a"', "b"]),
         (STRING | {"pattern": "b+c"}, ["abbcd"], ["ac"]),

@@ -35,11 +35,8 @@ class Tokenizer:
         self.named_tokens = _named_tokens(config)
         if "added_tokens_decoder" not in config:  # an older layout, in which transformers reads this file too
             self.named_tokens |= _named_tokens(checkpoint.read_json("special_tokens_map.json"))
-        if not family_module(checkpoint, "processor").Processor.uses_tokenizer_class:
-            config.pop("tokenizer_class", None)
-        model_type = str(checkpoint.read_json("config.json").get("model_type"))
-        if model_type.startswith("qwen3_5"):  # whose files name an older class, which transformers passes over too
-            config = config | {"tokenizer_class": "Qwen3_5Tokenizer"}
+        if tokenizer_class := family_module(checkpoint, "processor").Processor.tokenizer_class:
+            config["tokenizer_class"] = tokenizer_class
         self._backend = _load_backend(checkpoint.folder, config)
         self._backend.encode_special_tokens = True  # `encode` finds control tokens itself
         self.longest_token = max(map(len, self._backend.get_vocab()))  # in characters

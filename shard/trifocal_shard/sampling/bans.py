@@ -7,16 +7,15 @@ from torch import Tensor
 
 from trifocal_shard.sampling.metadata import SamplingMetadata, upload_for
 from trifocal_shard.state.group import RowGroup
-from trifocal_shard.state.matcher import ForcedToken
 
 NO_TOKEN_LEFT = "`allowed_token_ids` and `bad_words` rule out every token that the rest of the request allows"
 
 
-def apply_bans(logits: Tensor, metadata: SamplingMetadata, masks: dict[int, bytes]) -> None:
+def apply_bans(logits: Tensor, metadata: SamplingMetadata, exempt: set[int]) -> None:
     """Work in place on [samples, vocabulary] logits."""
     entries = []
     for index, row in metadata.rows_having("has_bans"):
-        if isinstance(masks.get(index), ForcedToken):
+        if index in exempt:
             continue
         logits[index].masked_fill_(_always_banned(row.group, logits), -math.inf)
         bad_words = row.group.bad_words

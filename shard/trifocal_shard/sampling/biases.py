@@ -24,9 +24,10 @@ def add_biases(logits: Tensor, metadata: SamplingMetadata) -> None:
         logits[entries] += upload_for(logits, np.concatenate([group.biases for group in groups]))
 
 
-def forbid_early_stops(logits: Tensor, metadata: SamplingMetadata) -> None:
+def forbid_early_stops(logits: Tensor, metadata: SamplingMetadata, exempt: set[int]) -> None:
     samples = metadata.samples
     early = np.flatnonzero(samples.generated < metadata.settings["min_new_tokens"]).tolist()
+    early = [index for index in early if index not in exempt]
     if early:
         stop_token_ids = [list(samples.rows[index].group.stop_token_ids) for index in early]
         logits[_entries(logits, early, stop_token_ids)] -= math.inf

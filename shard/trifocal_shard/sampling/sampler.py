@@ -18,6 +18,7 @@ from trifocal_shard.sampling.grammars import apply_masks, matcher_masks
 from trifocal_shard.sampling.metadata import SamplingMetadata, index_of, upload_for
 from trifocal_shard.sampling.output import SamplerOutput
 from trifocal_shard.sampling.penalties import Penalties
+from trifocal_shard.state.matcher import ForcedToken
 
 
 class Sampler:
@@ -52,11 +53,12 @@ class Sampler:
         return _with_logprobs(token_ids, logprobs, metadata)
 
     def _choose(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:  # [samples]
-        add_biases(logits, metadata)
-        forbid_early_stops(logits, metadata)
-        self._penalties.apply(logits, metadata)
         masks = matcher_masks(metadata)
-        apply_bans(logits, metadata, masks)
+        forced = {index for index, mask in masks.items() if isinstance(mask, ForcedToken)}
+        add_biases(logits, metadata)
+        forbid_early_stops(logits, metadata, exempt=forced)
+        self._penalties.apply(logits, metadata)
+        apply_bans(logits, metadata, exempt=forced)
         apply_masks(logits, masks, self._kernels)
         return choose_tokens(logits, metadata, self._kernels)
 

@@ -42,12 +42,13 @@ export function apiKey() {
 
 /** An empty field is left out, so that the server's default holds. */
 export function buildRequest(messages) {
-  const { mode, schema, system } = form.elements;
+  const { mode, schema, system, thinking } = form.elements;
   const request = { messages: [...messages] };
   if (system.value.trim()) request.messages.unshift({ role: "system", content: system.value });
   for (const input of form.querySelectorAll("input[type=number]:enabled")) {
     if (input.value) request[input.name] = input.valueAsNumber;
   }
+  if (thinking.value) request.reasoning_effort = thinking.value === "on" ? "high" : "none";
   if (schema.value.trim()) {
     request.response_format = { type: "json_schema", json_schema: { name: "answer", schema: JSON.parse(schema.value) } };
   }

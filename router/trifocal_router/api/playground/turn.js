@@ -49,6 +49,7 @@ export class Turn {
     for (const { index, delta, logprobs, finish_reason } of chunk.choices) {
       while (this.#choices.length <= index) this.#addChoice();
       const choice = this.#choices[index];
+      choice.thought.add(delta);
       choice.text.appendData(delta.content ?? "");
       for (const token of logprobs?.content ?? []) choice.logprobs.push(token.logprob);
       if (finish_reason === "length") choice.card.append(element("p", { class: "note" }, "Cut at the token limit"));
@@ -88,10 +89,35 @@ export class Turn {
     const label = element("label", { title: "The chat continues from the chosen answer" }, radio, name, score);
     label.hidden = n === 1 && !use_beam_search;
     const text = new Text();
-    const card = element("div", { class: "choice" }, label, element("p", { class: "text", dir: "auto" }, text));
-    this.#choices.push({ card, radio, score, text, logprobs: [] });
+    const thought = new Thought();
+    const words = element("p", { class: "text", dir: "auto" }, text);
+    const card = element("div", { class: "choice" }, label, thought.node, words);
+    this.#choices.push({ card, radio, score, text, thought, logprobs: [] });
     this.#waiting.remove();
     this.#cards.append(card);
+  }
+}
+
+/** An answer's thought. It shows while it is written, and folds away when the answer begins. */
+class Thought {
+  #text = new Text();
+  #isOver = false;
+  node = element(
+    "details",
+    { class: "thought", hidden: "", open: "" },
+    element("summary", {}, "Thought"),
+    element("p", { dir: "auto" }, this.#text),
+  );
+
+  add({ reasoning, content }) {
+    if (reasoning) {
+      this.#text.appendData(reasoning);
+      this.node.hidden = false;
+    }
+    if (content?.trim() && !this.#isOver) {
+      this.#isOver = true;
+      this.node.open = false;
+    }
   }
 }
 
@@ -105,6 +131,8 @@ function question({ text, attachments }) {
 function summary(usage, stages) {
   const cached = usage.prompt_tokens_details?.cached_tokens ?? 0;
   const parts = [`${usage.prompt_tokens} prompt tokens (${cached} cached)`, `${usage.completion_tokens} generated`];
+  const inThoughts = usage.completion_tokens_details?.reasoning_tokens;
+  if (inThoughts) parts.push(`${inThoughts} of them in thought`);
   if (stages.length) parts.push(duration(Math.max(...stages.map((stage) => stage.end))));
   return parts.join(" · ");
 }

@@ -15,17 +15,16 @@ from trifocal_router.structured.schema.document import Document, Schema, as_list
 Kinds = frozenset[str]
 
 LITERALS = {"null": ("None", "null"), "true": ("True", "true"), "false": ("False", "false")}  # by kind
-# The texts that are taken for each kind but `string`, without the white space around them. The first match counts.
-SPELLINGS = {
+# The texts that are taken for some kinds, without the white space around them. The first match counts.
+WORDS = {
     **{kind: "|".join(words) for kind, words in LITERALS.items()},
     "integer": r"-?(0|[1-9][0-9]*)(\.0+)?",
     "fraction": r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?",
-    "array": r"\[(?s:.*)",
-    "object": r"\{(?s:.*)",
 }
-SPACE = " \t\r\n"
-ANY_KIND: Kinds = frozenset({*SPELLINGS, "string"})
+BRACKETS = {"[": "array", "{": "object"}
+ANY_KIND: Kinds = frozenset({*WORDS, *BRACKETS.values(), "string"})
 
+_SPACE = " \t\r\n"
 _KINDS_BY_TYPE = {
     **{name: {name} for name in ("null", "integer", "string", "array", "object")},
     "boolean": {"true", "false"},
@@ -44,13 +43,14 @@ class BareValue(NamedTuple):
     def must_be_string(self, start: str) -> bool:
         """Return whether a text that starts so is a string, whatever follows."""
         if self.kinds == {"string", "null"}:
-            return not any(word.startswith(start.strip(SPACE)) for word in LITERALS["null"])
+            return not any(word.startswith(start.strip(_SPACE)) for word in LITERALS["null"])
         return self.kinds == {"string"}
 
     def as_json(self, text: str) -> str:
         """Return the value that a text spells. It is a string if it spells no other, or none that is allowed."""
-        bare = text.strip(SPACE)
-        kind = next((kind for kind, pattern in SPELLINGS.items() if re.fullmatch(pattern, bare)), "string")
+        bare = text.strip(_SPACE)
+        spelled_kinds = (kind for kind, pattern in WORDS.items() if re.fullmatch(pattern, bare))
+        kind = next(spelled_kinds, BRACKETS.get(bare[:1], "string"))
         is_other_kind = kind != "string" and (kind in self.kinds or "string" not in self.kinds)
         if is_other_kind and text not in self.listed_strings:
             if kind in LITERALS:

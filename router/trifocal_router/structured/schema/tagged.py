@@ -14,8 +14,9 @@ from trifocal_router.errors import InvalidRequestError
 from trifocal_router.structured.gbnf import lark_string
 from trifocal_router.structured.schema.bare_values import (
     ANY_KIND,
+    BRACKETS,
     LITERALS,
-    SPELLINGS,
+    WORDS,
     BareValue,
     KindFinder,
     listed_values,
@@ -26,7 +27,10 @@ from trifocal_router.structured.schema.strings import whole_string_regexes
 
 _CLOSING = lark_string("\n</parameter>\n")
 _ANY_TEXT = "/(?s:.*)/"
-_WITHOUT_TAGS = rf"{_ANY_TEXT} & ~/(?s:.*)(\x3c\/parameter>|\x3c\/function>\s*\x3c\/tool_call>)(?s:.*)/"
+# Under a negation this must stand for any text. Otherwise llguidance would search the whole of a long `maxLength` for
+# a way on through bytes that are no UTF-8, and give up.
+_ANY_BYTES = r"(~/[^\s\S]/)"
+_WITHOUT_TAGS = rf"{_ANY_TEXT} & ~({_ANY_BYTES} /\x3c\/parameter>|\x3c\/function>\s*\x3c\/tool_call>/ {_ANY_BYTES})"
 _JSON_TYPES = {"integer": "integer", "fraction": "number", "array": "array", "object": "object"}  # by kind
 _DOCUMENT_KEYS = ("$schema", "x-guidance")
 _DEFINITION = re.compile(r'"\$ref": "#/\$defs/(d\d+)"')
@@ -160,10 +164,11 @@ class TaggedParameters:
 
 def _unmistakable(value: BareValue) -> list[str]:
     """Return a term, if one is needed, for the texts whose first line is read as no other kind than a string."""
-    spellings = [pattern for kind, pattern in SPELLINGS.items() if kind in value.kinds]
-    if not spellings:
+    words = [rf'/({pattern})[ \t\r]*/ ("\n" {_ANY_BYTES})?' for kind, pattern in WORDS.items() if kind in value.kinds]
+    containers = [f'"{bracket}" {_ANY_BYTES}' for bracket, kind in BRACKETS.items() if kind in value.kinds]
+    if not (words or containers):
         return []
-    others = rf"~/[ \t\r\n]*({'|'.join(spellings)})[ \t\r]*(\n(?s:.*))?/"
+    others = rf"~(/[ \t\r\n]*/ ({' | '.join(words + containers)}))"
     return [f"({' | '.join([others, *map(lark_string, sorted(value.listed_strings))])})"]
 
 
