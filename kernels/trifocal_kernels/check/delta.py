@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from trifocal_kernels.check.case import INT8_PRECISION, Case, Inputs, has_own_fusion
-from trifocal_kernels.operands import NO_STATE, DeltaRule, DeltaShape, ForwardContext, StateMetadata
+from trifocal_kernels.operands import NO_STATE, DeltaRule, DeltaShape, ForwardContext, Norm, StateMetadata
 from trifocal_kernels.reference import Kernels
 
-_STATES = 8
+_STATES = 10
 _DRAFTED_TOKENS = 8
 
 
@@ -27,6 +27,7 @@ class _Sequence(NamedTuple):
 class _Step(NamedTuple):
     running: list[_Sequence]
     prompts: list[_Sequence]
+    copies: tuple[tuple[int, int], ...] = ()  # made before it, in order: a source and a destination
 
 
 # A state's layout is the backend's own, so each that is stored is judged by a later step that goes on from it.
@@ -46,27 +47,47 @@ _STEPS = [
         ],
         [],
     ),
-    _Step([_Sequence(1, 7, 7), _Sequence(2, 3, 3)], []),
+    _Step([_Sequence(1, 7, 7), _Sequence(2, 3, 3), _Sequence(1, 9, 9)], [], copies=((0, 8), (8, 9))),
+]
+# A GPU computes prompts in chunks of 16 to 64 tokens, and loads some ahead. These snapshots end a chunk, begin one, and
+# end a prompt.
+_CHUNKED_STEPS = [
+    _Step([], [_Sequence(3, NO_STATE, 0), _Sequence(1, NO_STATE, 1)]),
+    _Step(
+        [_Sequence(1, NO_STATE, 7)],
+        [
+            _Sequence(270, 0, 0, snapshots=((0, 2), (191, 3), (192, 4), (269, 5))),
+            _Sequence(0, NO_STATE, 1),
+            _Sequence(64, NO_STATE, 6),
+        ],
+    ),
+    _Step([_Sequence(1, state, state) for state in range(7)], []),
 ]
 
 
 def delta_cases(kernels: Kernels, shape: DeltaShape, int8: bool) -> Iterator[Case]:
     precision = torch.finfo(kernels.activation_dtype).eps
     yield Case("sigmoid gate", _sigmoid_gate, precision)
-    yield Case(f"gated delta rule, {shape}", partial(_gated_delta, shape), precision)
+    yield Case(f"gated delta rule, {shape}", partial(_gated_delta, shape, _STEPS), precision)
+    if kernels.name == "triton":
+        yield Case(f"gated delta rule in chunks, {shape}", partial(_gated_delta, shape, _CHUNKED_STEPS), precision)
     if has_own_fusion(kernels):
         precision = max(INT8_PRECISION if int8 else 0, torch.finfo(kernels.dtype).eps)
         yield Case(f"fused {'int8 ' if int8 else ''}delta rule, {shape}", partial(_fused, shape, int8), precision)
 
 
 def random_rule(shape: DeltaShape, inputs: Inputs) -> DeltaRule:
-    """Return weights with which some heads remember for a hundred tokens, and others forget at once."""
+    """Return weights with which some heads remember for a hundred tokens, and others forget at once.
+
+    The norm's epsilon is about the square of a forgetful head's usual read. With a smaller one, a query that happens to
+    be at right angles to its key would magnify their rounding, and a wrong scale of the queries would hardly show.
+    """
     return DeltaRule(
         shape,
         convolution=inputs.floats(shape.taps, shape.channels, scale=0.5).float(),
         decay_rates=torch.logspace(-2, 1.2, shape.value_heads, device=inputs.kernels.device),
         step_biases=inputs.floats(shape.value_heads).float(),
-        norm=inputs.norm(shape.value_dim),
+        norm=Norm(inputs.floats(shape.value_dim).float(), None, epsilon=shape.key_dim**-2),
     )
 
 
@@ -76,11 +97,16 @@ def _sigmoid_gate(kernels: Kernels, inputs: Inputs) -> Tensor:
     return x
 
 
-def _gated_delta(shape: DeltaShape, kernels: Kernels, inputs: Inputs) -> Tensor:
+def _gated_delta(shape: DeltaShape, steps: list[_Step], kernels: Kernels, inputs: Inputs) -> Tensor:
     rule = random_rule(shape, inputs)
     cache = kernels.new_state_cache(_STATES, shape, _DRAFTED_TOKENS)
+    cache.matrices.fill_(torch.nan)  # so that it shows if a state is read which was never written
+    cache.history.fill_(torch.nan)
     outputs = []
-    for step in _STEPS:
+    for step in steps:
+        if step.copies:
+            sources, destinations = zip(*step.copies, strict=True)
+            kernels.copy_states([cache], list(sources), list(destinations))
         sequences = step.running + step.prompts
         x = inputs.floats(sum(sequence.tokens for sequence in sequences), shape.input_width)
         outputs.append(kernels.gated_delta(x, rule, cache, _metadata(step, inputs)).flatten())

@@ -29,7 +29,10 @@ def expert_cases(kernels: Kernels, shape: ExpertsShape, int8: bool) -> Iterator[
     yield Case("sigmoid gate of whole rows", _gate_of_rows, activation_precision)
     precision = max(INT8_PRECISION, activation_precision) if int8 else kernels.product_precision
     kind = "int8 experts" if int8 else "experts"
-    for rows in 1, 5, 70:
+    row_counts = [1, 5, 70]
+    if kernels.name == "triton":  # its larger tiles are chosen by how many rows an expert has on average
+        row_counts += [mean * shape.count // shape.active for mean in (20, 50)]
+    for rows in row_counts:
         yield Case(f"{kind}, {rows} rows, {shape}", partial(_mix, shape, int8, rows), precision)
     if has_own_fusion(kernels):
         yield Case(f"fused {kind}, {shape}", partial(_fused, shape, int8), precision)

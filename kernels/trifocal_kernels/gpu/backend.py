@@ -17,6 +17,7 @@ from trifocal_kernels.gpu.logits import mask_logits, penalize
 from trifocal_kernels.gpu.patch_attention import VarlenPatchAttention
 from trifocal_kernels.gpu.rotary import rotate_into_pages
 from trifocal_kernels.gpu.rowwise import cutoff, gated_silu, rms_norm, sigmoid_gate
+from trifocal_kernels.gpu.state_copies import copy_in_order
 from trifocal_kernels.operands import (
     Activation,
     AttentionMetadata,
@@ -115,6 +116,9 @@ class TritonKernels(Kernels):
     def attend(self, qkv: Tensor, cache: KvCache, metadata: AttentionMetadata) -> Tensor:
         planned = metadata if isinstance(metadata, PlannedMetadata) else PlannedMetadata.of(metadata)
         return paged_attention(qkv, cache, planned, self.card)
+
+    def copy_states(self, caches: list[StateCache], sources: list[int], destinations: list[int]) -> None:
+        copy_in_order(caches, sources, destinations)
 
     def gated_delta(self, x: Tensor, rule: DeltaRule, cache: StateCache, metadata: StateMetadata) -> Tensor:
         sizes = sizes_of(rule.shape)
