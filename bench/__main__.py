@@ -11,6 +11,7 @@ import transformers
 from bench import (
     accuracy,
     footprint,
+    hybrids,
     pages,
     peer_workloads,
     scaling,
@@ -29,6 +30,8 @@ PARTS = {
     "undrafted": undrafted.run,
     "scaling": scaling.clients_and_prompts,
     "large": scaling.large_model,
+    "qwen3.5": hybrids.qwen3_5,
+    "experts": hybrids.experts,
     "int8": accuracy.int8,
     "transformers": versus_transformers.speed,
     "beams": versus_transformers.beams,

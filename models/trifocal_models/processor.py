@@ -85,7 +85,8 @@ class Processor(ABC):
     video_marker: str | None = None  # the token that `prepare_video` expands, in a family that has it
     respellings: Mapping[str, str] = {}  # applied in order to a prompt, before its markers are looked for
     frame_rule = FrameRule()
-    uses_tokenizer_class = True  # or transformers ignores that class, and splits words as tokenizer.json says
+    # The class that transformers takes for this family's tokenizer, whichever tokenizer_config.json names.
+    tokenizer_class: str | None = None
     cpu_max_pixels: int | None = None  # lowers the checkpoint's own limit where a CPU could not keep up with it
 
     def __init__(self, checkpoint: Checkpoint, encode: Encode, max_pixels: int | None, on_cpu: bool) -> None:

@@ -57,6 +57,9 @@ class Setup:
         ("qwen", "bfloat16"),
         ("qwen", "float16"),
         ("qwen", "float32"),
+        ("qwen3_5_moe", "bfloat16"),
+        pytest.param(("qwen3_5", "float32"), marks=pytest.mark.slow),
+        pytest.param(("qwen3_moe", "float16"), marks=pytest.mark.slow),
         pytest.param(("smolvlm", "bfloat16"), marks=pytest.mark.slow),
     ],
     ids="-".join,
@@ -95,6 +98,8 @@ async def test_padded_static_buffers_and_steps_launched_ahead(setup, solo):
 async def test_prefix_hits_before_inside_and_after_an_image(setup, solo):
     request = requests()[0]
     async with setup.start(max_batch_total_tokens=1024) as engine:
+        if engine.info.states:
+            pytest.skip("a hybrid resumes only at its snapshots; see test_hybrids.py")
         await finished(engine, greedy(chat(PREAMBLE), 1))
         before = await finished(engine, request)
         after = await finished(engine, request)

@@ -86,6 +86,12 @@ async def test_in_a_batch_that_rows_join_and_leave(engine, expected, size):
         assert_matches(generation, answer)
 
 
+async def test_in_a_crowd_in_chunks_of_24_tokens(folder, expected):
+    async with running(folder, dtype="float32", max_batch_prefill_tokens=24) as engine:
+        for generation, answer in zip(await together(engine, cases()), expected, strict=True):
+            assert_matches(generation, answer)
+
+
 async def test_prompt_logprobs(engine, oracle):
     prompt = chat("Look: ", picture(1, 210, 120), "What is in the picture? " * 20)
     generation = await finished(engine, greedy(prompt, 1, prompt_logprobs=0))

@@ -73,8 +73,28 @@ def letters(qwen):
 
 
 @pytest.fixture(scope="module")
-def twin(qwen, letters):
-    return Model(qwen, [own if "format" in own else own | {"allowed_token_ids": letters} for own in SETTINGS])
+def in_letters(letters):
+    return [own if "format" in own else own | {"allowed_token_ids": letters} for own in SETTINGS]
+
+
+@pytest.fixture(scope="module")
+def twin(qwen, in_letters):
+    return Model(qwen, in_letters)
+
+
+@pytest.fixture(scope="module")
+def hybrid(qwen3_5_moe, in_letters):
+    return Model(qwen3_5_moe, in_letters)
+
+
+@pytest.fixture(scope="module")
+def dense_hybrid(qwen3_5, in_letters):
+    return Model(qwen3_5, in_letters)
+
+
+@pytest.fixture(scope="module")
+def experts(qwen3_moe, in_letters):
+    return Model(qwen3_moe, in_letters)
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +118,11 @@ def predicted(model, plain, kind):
         ("twin", "graphs and overlap"),
         ("twin", "preempted"),
         pytest.param("twin", "two ranks", marks=pytest.mark.slow),
+        ("hybrid", "graphs and overlap"),
+        pytest.param("hybrid", "preempted", marks=pytest.mark.slow),
+        pytest.param("dense_hybrid", "eager", marks=pytest.mark.slow),
+        pytest.param("dense_hybrid", "two ranks", marks=pytest.mark.slow),
+        pytest.param("experts", "eager", marks=pytest.mark.slow),
         pytest.param("real", "eager", marks=pytest.mark.slow),
     ],
 )

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.twins import TWINS
-from trifocal_kernels.operands import AttentionMetadata
+from trifocal_kernels.operands import NO_STATE, AttentionMetadata, StateMetadata
 from trifocal_kernels.reference import Kernels
 from trifocal_kernels.select import tuned_kernels
 from trifocal_models.layers.decoder import ForwardBatch
@@ -29,10 +29,11 @@ def test_fused_layers_give_the_bits_of_their_operations(family, request, monkeyp
         attention=AttentionMetadata(integers([0, 40]), integers([40]), integers([[0, 1]]), 40, causal=True),
         image_tokens=torch.arange(3, 12),
         image_embeddings=torch.randn(9, *model.tower.embedding_shape),
+        states=StateMetadata(*map(integers, [[0, 40], [NO_STATE], [0], [0, 0], [NO_STATE] * 40]), running_count=0),
     )
 
     def hidden_states():
-        cache = model.decoder.new_cache(2, 32)
+        cache = model.decoder.new_cache(2, 32, states=1, drafted_tokens=1)
         batches = with_image, replace(with_image, image_embeddings=None)
         return torch.stack([model.decoder.forward(batch, cache) for batch in batches])
 

@@ -159,6 +159,9 @@ ADAPTERS = {
         "alpha_pattern": {"^model.visual.merger.mlp.0": 20, "v_proj": 1, "proj": 12},
     },
     "qwen3": {"target_modules": ["qkv", "proj", "pos_embed", "k_proj"], "modules_to_save": ["merger"], "bias": "all"},
+    "qwen3_moe": {"target_modules": ["q_proj", "o_proj"], "modules_to_save": ["post_attention_layernorm"]},
+    "qwen3_5": {"target_modules": "all-linear", "use_dora": True},
+    "qwen3_5_moe": {"target_modules": r".*(in_proj_qkv|out_proj|shared_expert\.up_proj|shared_expert_gate)"},
     "internvl": {"target_modules": "all-linear", "modules_to_save": ["layernorm_after"], "bias": "lora_only"},
     "idefics": {"target_modules": ["patch_embedding", "fc1", "v_proj", "o_proj"], "lora_bias": True},
 }

@@ -8,7 +8,7 @@ from tests.support.engines import chat
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
 from tests.support.prompts import build_prompt
-from tests.support.twins import TWINS
+from tests.support.twins import DENSE_TWINS
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.processor import Clip, PixelLimits, UnusableMediaError
 from trifocal_router.errors import InvalidRequestError
@@ -20,7 +20,7 @@ def builder_of(folder, max_pixels=None, on_cpu=False):
     return PromptBuilder(Checkpoint(folder), Options(max_pixels=max_pixels), on_cpu)
 
 
-@pytest.fixture(scope="module", params=TWINS)
+@pytest.fixture(scope="module", params=DENSE_TWINS)
 def pair(request):
     folder = request.getfixturevalue(request.param)
     return builder_of(folder), Oracle(folder)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.pictures import picture
-from tests.support.twins import TWINS
+from tests.support.twins import DENSE_TWINS
 from trifocal_kernels.select import tuned_kernels
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.model import ModelConfig
@@ -14,7 +14,7 @@ from trifocal_models.vision.data_parallel import DataParallelEncoder
 from trifocal_router.intake.prompt import PromptBuilder
 
 
-@pytest.fixture(scope="module", params=TWINS)
+@pytest.fixture(scope="module", params=DENSE_TWINS)
 def tower_and_images(request):
     checkpoint = Checkpoint(request.getfixturevalue(request.param))
     tower = ModelConfig(checkpoint).load(tuned_kernels(torch.device("cpu"), torch.bfloat16)).tower

@@ -28,10 +28,10 @@ SETTINGS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def run(qwen):
+@pytest.fixture(scope="module", params=["qwen", "qwen3_5_moe"])
+def run(request):
     """Returns a function that gives the tokens by request and choice, and the number of steps that they took."""
-    checkpoint = Checkpoint(qwen)
+    checkpoint = Checkpoint(request.getfixturevalue(request.param))
     model = ModelConfig(checkpoint).load(tuned_kernels(torch.device("cpu"), torch.float32))
     builder = PromptBuilder(checkpoint)
     prompt = build_prompt(builder, chat(picture(0), "What?"))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from trifocal_kernels.operands import NO_STATE
-from trifocal_shard.execution.state_inputs import StateInputs
+from trifocal_shard.execution.state_inputs import KeptDraftInputs
 
 _GARBAGE = 12345
 
@@ -46,5 +46,5 @@ class HashingStates:
         return after_each
 
     def keep_drafts(self, kept):
-        entries = self.draft_inputs[np.concatenate([each.tokens for each in kept])]
-        self.forward(entries, StateInputs.of_kept_drafts(kept))
+        inputs = KeptDraftInputs.gather(kept)
+        self.forward(self.draft_inputs[inputs.indexes], inputs.states)

@@ -16,6 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 TWINS = ["qwen", "qwen2_5", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "internvl", "idefics"]  # each is a fixture
+DENSE_TWINS = [name for name in TWINS if not name.endswith("_moe")]  # which have every tower and every processor
 CORPUS = ["What is in the picture? Describe these images.\n\nThe user and the assistant tell a long story."] * 2
 TEXT_SIZES = {
     "hidden_size": 96,
@@ -158,13 +159,13 @@ def write_qwen3_vl(folder):
     return folder
 
 
-def write_qwen3_vl_settings(folder, text, vision, image=(), words=0, model_type="qwen3_vl"):
+def write_qwen3_vl_settings(folder, text, vision, image=(), words=0, model_type="qwen3_vl", **others):
     """All the files but the weights."""
     changes = dict.fromkeys([*TEXT_SIZES, "vocab_size", "rope_scaling"]) | {
         "text_config": text,
         "vision_config": vision,
     }
-    changes |= {"model_type": model_type, "architectures": None}
+    changes |= {"model_type": model_type, "architectures": None} | others
     write_qwen2_vl_settings(folder, {"patch_size": 16} | dict(image), words, **changes)
     write_json(folder, "video_preprocessor_config.json", {"size": {"shortest_edge": 4096, "longest_edge": 25_165_824}})
 

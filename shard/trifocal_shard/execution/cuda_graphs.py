@@ -14,11 +14,15 @@ import torch
 from torch import Tensor
 
 from trifocal_kernels.transfer import upload
+from trifocal_models.layers.cache_spec import KeptDrafts
 from trifocal_models.layers.decoder import Decoder, DecoderCache, ForwardBatch
+from trifocal_shard.execution.state_inputs import KeptDraftInputs
 from trifocal_shard.execution.step_inputs import StepInputs
+from trifocal_shard.speculation.cost import MAX_STEP_DRAFTS
 
 _SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512]  # tokens
 MAX_GRAPH_TOKENS = _SIZES[-1]
+_KEPT_DRAFT_SIZES = [8, 32, MAX_STEP_DRAFTS]  # tokens
 
 _Forward: TypeAlias = Callable[[], Tensor]
 
@@ -37,6 +41,13 @@ class DecodeGraphs:
         for size in reversed(_SIZES):  # largest first, so that the others fit in its memory
             self._replays[size] = capture(partial(_forward, decoder, self._inputs[size].batch, cache))
 
+        self._kept_draft_replays: dict[int, tuple[Tensor, _Forward]] = {}  # each with the buffer that it reads
+        for size in _KEPT_DRAFT_SIZES if has_states else []:
+            padding = KeptDraftInputs.gather([]).padded(size)
+            buffer = upload(padding.packed(), device)
+            replay = capture(partial(_keep_drafts, decoder, padding.kept_drafts(buffer), cache))
+            self._kept_draft_replays[size] = buffer, replay
+
     def forward(self, inputs: StepInputs, pending_token_ids: Tensor | None) -> Tensor:  # [tokens, hidden]
         """Return hidden states that are valid until the next call. Pending tokens replace the `input_ids`."""
         tokens = len(inputs.input_ids)
@@ -46,6 +57,12 @@ class DecodeGraphs:
         if pending_token_ids is not None:
             static.batch.input_ids[:tokens] = pending_token_ids
         return self._replays[size]()[:tokens]
+
+    def keep_drafts(self, inputs: KeptDraftInputs) -> None:
+        size = _KEPT_DRAFT_SIZES[bisect_left(_KEPT_DRAFT_SIZES, len(inputs.indexes))]
+        buffer, replay = self._kept_draft_replays[size]
+        buffer.copy_(upload(inputs.padded(size).packed(), buffer.device))
+        replay()
 
 
 class _StaticInputs:
@@ -83,6 +100,11 @@ class _StaticInputs:
 def _forward(decoder: Decoder, batch: ForwardBatch, cache: DecoderCache) -> Tensor:
     # On new metadata. What a backend had derived from it and kept there in the warm-up would be left out of the graph.
     return decoder.forward(replace(batch, attention=replace(batch.attention)), cache)
+
+
+def _keep_drafts(decoder: Decoder, kept: KeptDrafts, cache: DecoderCache) -> Tensor:
+    decoder.keep_drafts(kept, cache)
+    return kept.indexes  # in the place of a result
 
 
 def _capturer(device: torch.device) -> Callable[[_Forward], _Forward]:

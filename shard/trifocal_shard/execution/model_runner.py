@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from trifocal_kernels.transfer import download, upload
-from trifocal_models.layers.cache_spec import KeptDrafts
 from trifocal_models.layers.decoder import Decoder
 from trifocal_shard.cache.encoder_cache import EncoderCache
 from trifocal_shard.cache.kv_cache import Copy
 from trifocal_shard.cache.page_pool import PAGE_SIZE
 from trifocal_shard.execution.cuda_graphs import MAX_GRAPH_TOKENS, DecodeGraphs
-from trifocal_shard.execution.packing import layout_of, pack
-from trifocal_shard.execution.state_inputs import StateInputs
+from trifocal_shard.execution.state_inputs import KeptDraftInputs
 from trifocal_shard.execution.step_inputs import StepInputs
 from trifocal_shard.sampling.metadata import Samples, SamplingMetadata
 from trifocal_shard.sampling.output import SampledTokens, SamplerOutput
@@ -110,11 +108,11 @@ class ModelRunner:
         """Start bringing states up to the drafted tokens that their rows have kept of the last forward pass."""
         if not kept or not self.states:
             return
-        inputs = StateInputs.of_kept_drafts(kept)
-        arrays = inputs.arrays() | {"indexes": np.concatenate([each.tokens for each in kept])}
-        layout = layout_of(arrays)
-        buffer = upload(pack(arrays), self.device)
-        self.decoder.keep_drafts(KeptDrafts(buffer[layout["indexes"]], inputs.metadata(buffer, layout)), self._cache)
+        inputs = KeptDraftInputs.gather(kept)
+        if self._graphs:
+            self._graphs.keep_drafts(inputs)
+        else:
+            self.decoder.keep_drafts(inputs.kept_drafts(upload(inputs.packed(), self.device)), self._cache)
 
     def synchronize(self) -> None:
         """Wait for the device. This raises if an earlier error has left a GPU unusable."""

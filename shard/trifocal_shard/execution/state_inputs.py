@@ -7,6 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from trifocal_kernels.operands import NO_STATE, StateMetadata
+from trifocal_models.layers.cache_spec import KeptDrafts
+from trifocal_shard.execution.packing import layout_of, pack
 from trifocal_shard.scheduling.plan import StepPlan
 from trifocal_shard.speculation.draft import KeptDraft
 
@@ -35,16 +37,9 @@ class StateInputs(NamedTuple):
         return cls(query_starts, sources, states, draft_counts.cumsum(), snapshot_mapping, len(plan.batch))
 
     @classmethod
-    def of_kept_drafts(cls, kept: list[KeptDraft]) -> "StateInputs":
-        """Return a step in which each row brings the tokens that it has kept of its draft."""
-        states = np.array([each.state for each in kept], np.int32)
-        query_starts = np.cumsum([0, *(len(each.tokens) for each in kept)])
-        no_drafts = np.zeros_like(query_starts)
-        return cls(query_starts, states, states, no_drafts, np.full(query_starts[-1], NO_STATE), len(kept))
-
-    @classmethod
     def padding(cls, tokens: int) -> "StateInputs":
-        return cls.of_kept_drafts([]).padded(tokens)
+        no_states = np.full(tokens, NO_STATE)
+        return cls(np.arange(tokens + 1), no_states, no_states, np.zeros(tokens + 1, np.int32), no_states, tokens)
 
     def padded(self, size: int) -> "StateInputs":
         """Return the same step with `size` tokens and `size` rows, of which those that are added have no state.
@@ -83,3 +78,33 @@ class StateInputs(NamedTuple):
             snapshot_mapping=buffer[layout["snapshot_mapping"]],
             running_count=self.running_count,
         )
+
+
+class KeptDraftInputs(NamedTuple):
+    """A step of the recurrent layers alone, in which each row brings the tokens that it has kept of its draft."""
+
+    indexes: np.ndarray  # [tokens], among all the drafted tokens of the step before
+    states: StateInputs
+
+    @classmethod
+    def gather(cls, kept: list[KeptDraft]) -> "KeptDraftInputs":
+        indexes = np.array([index for each in kept for index in each.tokens], np.int32)
+        states = np.array([each.state for each in kept], np.int32)
+        query_starts = np.cumsum([0, *(len(each.tokens) for each in kept)])
+        no_drafts = np.zeros_like(query_starts)
+        no_snapshots = np.full(len(indexes), NO_STATE)
+        return cls(indexes, StateInputs(query_starts, states, states, no_drafts, no_snapshots, len(kept)))
+
+    def padded(self, size: int) -> "KeptDraftInputs":
+        return KeptDraftInputs(np.pad(self.indexes, (0, size - len(self.indexes))), self.states.padded(size))
+
+    def packed(self) -> np.ndarray:
+        return pack(self._arrays())
+
+    def kept_drafts(self, buffer: Tensor) -> KeptDrafts:
+        """Return views into a device buffer that holds, or will hold, `packed()`."""
+        layout = layout_of(self._arrays())
+        return KeptDrafts(buffer[layout["indexes"]], self.states.metadata(buffer, layout))
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return self.states.arrays() | {"indexes": self.indexes}

@@ -2,4 +2,6 @@
 
 from trifocal_models.families.qwen3_vl import processor as qwen3_vl
 
-Processor = qwen3_vl.Processor
+
+class Processor(qwen3_vl.Processor):
+    tokenizer_class = "Qwen3_5Tokenizer"

@@ -57,7 +57,7 @@ class Processor(idefics3.Processor):
     # A video's first and last characters merge with the text around it, so they are tokenized with that text. What is
     # left starts at a space between two words and ends with a control token, and no token spans either place.
     respellings = {_VIDEO: THUMBNAIL, THUMBNAIL: f"{_OPENING}{THUMBNAIL}{_CLOSING}"}  # noqa: RUF012
-    uses_tokenizer_class = False  # so digits are split off first, unlike in Idefics3 with the same files
+    tokenizer_class = "TokenizersBackend"  # so digits are split off first, unlike in Idefics3 with the same files
 
     def __init__(self, checkpoint: Checkpoint, encode: Encode, max_pixels: int | None, on_cpu: bool) -> None:
         super().__init__(checkpoint, encode, max_pixels, on_cpu)
