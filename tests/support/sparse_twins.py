@@ -82,8 +82,8 @@ def write_qwen3_5(folder):
     return save(folder, random_weights(folder, has_zero_centered_norms=True) | {"mtp.fc.weight": torch.ones(96, 192)})
 
 
-def write_qwen3_5_moe(folder):
-    text = HYBRID_TEXT | EXPERTS | {"shared_expert_intermediate_size": 45}
+def write_qwen3_5_moe(folder, **text):
+    text = HYBRID_TEXT | EXPERTS | {"shared_expert_intermediate_size": 45} | text
     del text["intermediate_size"]
     write_qwen3_5_settings(folder, text, HYBRID_VISION, "qwen3_5_moe")
     return save(folder, with_a_tensor_for_each_expert(random_weights(folder, has_zero_centered_norms=True)))
