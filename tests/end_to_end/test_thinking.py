@@ -19,9 +19,10 @@ def whole_text(generation):
 
 
 @pytest.fixture(scope="module", params=["always", "if the model likes"])
-async def case(request, qwen, tmp_path_factory):
+async def case(request, qwen, qwen3_5, tmp_path_factory):
     """A folder, some requests, and their answers with no drafts."""
-    folder = write_thinking_twin(qwen, tmp_path_factory.mktemp("thinks"), template(request.param))
+    twin = qwen if request.param == "always" else qwen3_5
+    folder = write_thinking_twin(twin, tmp_path_factory.mktemp("thinks"), template(request.param))
     encode = Tokenizer(Checkpoint(folder)).encode
     letters = encode("q") + encode("x") + encode("z")
     bias = dict.fromkeys(letters, 20) | dict.fromkeys(encode("<think>"), 60)

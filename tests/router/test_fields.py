@@ -206,6 +206,7 @@ def test_every_field_of_our_request_models_is_used_or_refused(server):
     for model in MODELS:
         assert issubclass(model, Fields), f"{model} would drop fields without a word"
         names = (model.model_fields.keys() - TAGS - NOT_FOR_THE_ENGINE) | model.refused.keys()
+        names -= {"include_reasoning"}  # which needs a model that thinks, as in test_reasoning.py
         if model is CompletionBody:  # what it shares with a chat goes through the same code, and is tried there
             names -= {"mm_processor_kwargs", "media_io_kwargs", "guided_whitespace_pattern"}
         unused += [f"{model.__name__}.{name}" for name in names if not is_used_or_refused(server, model, name)]
