@@ -9,6 +9,7 @@ from tests.support.drafts import ScriptedDrafter
 from tests.support.simulation import NEVER_CHOSEN, SHARD_TOKENIZER, Simulation, image, text
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.errors import InvalidRequestError
+from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.intake.limits import check_rows
 from trifocal_router.options import Options
 from trifocal_shard.speculation.drafter import Drafter
@@ -88,6 +89,41 @@ def test_questions_that_arrive_together_compute_their_image_once(chunk):
     assert sorted(generation.cached_tokens for generation in generations) == [0, 256, 256, 256, 256]
 
 
+def test_prompts_that_arrive_together_compute_their_shared_text_at_most_twice():
+    simulation = Simulation(states=40)
+    ask(simulation, [text(0, 900)])  # from which the router learns the pace
+    before = simulation.shard.health().prompt_tokens_computed
+    for seed in range(2, 12):
+        simulation.submit([text(1, 500), text(seed, 50)], params(1))
+    simulation.run()
+    assert simulation.shard.health().prompt_tokens_computed - before <= 2 * 480 + 10 * 70
+
+
+def test_the_next_turns_of_many_chats_resume_although_their_template_drops_the_prompts_end():
+    simulation = Simulation(states=56)
+    chats = [[text(seed, 5), image(seed, 64), text(seed, 60)] for seed in range(14)]
+    for turn in range(3):
+        lengths = [80 + 7 * index for index in range(len(chats))]
+        generations = [
+            simulation.submit([*pieces, text(99, 4)], params(length))
+            for pieces, length in zip(chats, lengths, strict=True)
+        ]
+        simulation.run()
+        for pieces, generation, length in zip(chats, generations, lengths, strict=True):
+            last_prompt = len(generation.prompt) - length - 20
+            assert not turn or generation.cached_tokens > last_prompt - 8 - 32
+            pieces += [answer_tokens(generation), text(turn, 20)]
+
+
+def test_many_choices_leave_others_their_snapshots():
+    simulation = Simulation(states=56)
+    for seed in range(12):
+        ask(simulation, [image(seed, 64), text(0, 10)])
+    simulation.submit([text(1, 10)], params(100, n=26))
+    simulation.run()
+    assert [ask(simulation, [image(seed, 64), text(2, 10)]).cached_tokens for seed in range(12)] == [64] * 12
+
+
 def test_a_prompt_with_many_images_leaves_others_their_snapshots():
     simulation = Simulation(states=16)
     ask(simulation, [*PICTURE, text(1, 10)])
@@ -107,13 +143,27 @@ def test_a_preempted_answer_resumes_from_its_snapshot():
     simulation = Simulation(states=16)
     request = [text(0, 40)], params(400)
     generation = simulation.submit(*request)
-    simulation.run(until=lambda: len(generation.choices[0].tokens) > 200)
+    for seed in range(1, 21):  # others come and go, and leave more snapshots than there are states
+        simulation.submit([text(seed, 40)], params(1))
+        simulation.run(until=lambda: len(generation.choices[0].tokens) > 12 * seed)  # noqa: B023
+    before = simulation.shard.health().prompt_tokens_computed
     reply = pb.StepReply()
     simulation.shard._scheduler.preempt([0], reply)
     simulation.replies.append(reply)
     simulation.run()
     assert reply.preempted == [0] and answer(generation) == alone(*request)
-    assert simulation.shard.health().prompt_tokens_computed < 40 + 2 * 32
+    assert simulation.shard.health().prompt_tokens_computed - before < 2 * 32
+
+
+def test_a_suspect_lends_no_rows_for_which_there_are_no_states():
+    simulation = Simulation(states=16)
+    suspect = simulation.submit([text(0, 10)], params(100, n=12))
+    simulation.run(until=lambda: len(suspect.choices[0].tokens) > 50)
+    simulation.crash()
+    for seed in range(1, 10):
+        simulation.submit([text(seed, 10)], params(100), Ticket(seed))
+    simulation.run(until=lambda: not simulation.scheduler.quarantine)
+    assert simulation.shard.health().preemptions == 0
 
 
 def test_admission_counts_states():

@@ -56,6 +56,8 @@ class Admission:
         """Take requests from the queue until one finds no room. The one `on_trial` gives way only to the first."""
         if on_trial in self._holders:
             excess_rows = self._holders[on_trial].usage.rows - math.ceil(_TRIAL_SHARE * self._capacity.rows)
+            if self._capacity.states:  # of which each row needs one, and a copy needs one more
+                excess_rows = min(excess_rows, self._capacity.states - 1 - self._capacity.rows)
             self._spare_rows = max(0, excess_rows)
         changed = self._held.keys() & queue.callers.keys()
         for caller in changed:

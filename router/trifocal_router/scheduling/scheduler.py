@@ -61,7 +61,7 @@ class Scheduler:
         self._leaving: set[int] = set()  # running requests that the shard has been told to preempt
         self._in_flight: deque[_CallInFlight] = deque()
         self._last_reply = pb.StepReply(free_pages=shard.pages)
-        self._capacity = Capacity(rows_within(shard, self._max_rows), shard.pages, shard.page_size)
+        self._capacity = Capacity(rows_within(shard, self._max_rows), shard.pages, shard.page_size, shard.states)
         self._pace = Pace(shard, self._max_stall_seconds)
         self.pixels = PixelTransfers(shard.pages * shard.page_size)
         self._call_numbers = count()

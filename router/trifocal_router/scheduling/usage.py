@@ -36,6 +36,7 @@ class Capacity:
     rows: int
     pages: int
     page_size: int
+    states: int = 0  # of recurrent layers, if the model has any
 
     def usage_of(self, generation: Generation) -> Usage:
         """Return what a request needs now: the full pages of its tokens so far, and one more for each of its rows."""

@@ -31,6 +31,7 @@ class HybridCacheManager(KvCacheManager):
     def __init__(self, pool: PagePool, states: PagePool, slots: SlotTable, prefix_caching: bool) -> None:
         super().__init__(pool, slots, prefix_caching)
         self.states = states
+        self._answer_snapshots: dict[bytes, None] = {}  # their keys, the oldest first
 
     def reserve(self, row: Row, stop: int, copies: Copies) -> None:
         if row.state == NO_STATE:
@@ -49,37 +50,50 @@ class HybridCacheManager(KvCacheManager):
         # One prompt with many images must not push out everybody's snapshots.
         images = row.group.images[-max(_LEAST_IMAGE_SNAPSHOTS, self.states.size // 4) :]
         branches = [int(image.token_indexes[-1]) + 1 for image in images]
-        branches += [row.known_prefix, len(row) - _UNSTABLE_PROMPT_TOKENS, len(row)]
-        for position in sorted({_page_end_before(branch) for branch in branches}, reverse=True):
-            is_in_chunk = row.computed < position <= stop
-            if is_in_chunk and self.states.free and _key_at(row, position) not in self.states.page_by_key:
+        branches += [len(row) - _UNSTABLE_PROMPT_TOKENS, len(row)]
+        if row.branch_point > row.computed:
+            branches.append(row.branch_point)
+        for position in sorted({_whole_pages(branch) for branch in branches}):
+            if not max(1, row.computed) <= position <= stop:
+                continue
+            key = _key_at(row, position)
+            row.prompt_snapshots[key] = None
+            self._answer_snapshots.pop(key, None)
+            if position > row.computed and self.states.free and key not in self.states.page_by_key:
                 row.snapshots[position] = self.states.allocate()
 
     def reserve_answer_snapshots(self, rows: list[Row], drafts: dict[int, Draft]) -> None:
-        """Keep the state whenever a row fills a page, since where an answer ends is known only afterwards.
-
-        If rows hold half of the states, the others are too few for that, and are left to the prompts.
-        """
+        """Keep the state whenever a row fills a page, since where an answer ends is known only afterwards."""
         if not self._prefix_caching:
             return
+        room = min(self._room_for_answers, self.states.free)
         for index, row in enumerate(rows):
-            position = _page_end_before(row.computed + 1 + len(drafts.get(index, ())))
-            if position > row.computed and not row.group.beam_width and 2 * self.states.free > self.states.size:
+            position = _whole_pages(row.computed + 1 + len(drafts.get(index, ())))
+            if position > row.computed and room and not row.group.beam_width:
                 row.snapshots[position] = self.states.allocate()
+                room -= 1
 
     def commit(self, row: Row, stop: int) -> None:
-        is_running = row.computed + 1 >= len(row) > len(row.group.prompt)
         super().commit(row, stop)
         for position in sorted(row.snapshots):
             if position > stop:
                 break
             key = _key_at(row, position)
-            if is_running and key not in self.states.page_by_key:
-                self.states.discard(row.answer_snapshot)  # this one takes its place
-                row.answer_snapshot = key
+            is_new_in_answer = key not in row.prompt_snapshots and key not in self.states.page_by_key
             snapshot = row.snapshots.pop(position)
             self.states.add_to_prefix_cache(snapshot, key)
             self.states.release(snapshot)
+            if is_new_in_answer:
+                self._move_answer_snapshot(row, key)
+        if stop % PAGE_SIZE == 0:
+            self._refresh_prompt_snapshots(row)
+
+    def next_prefix_keys(self, row: Row) -> set[bytes]:
+        """Count the snapshot at its branch point too."""
+        keys = super().next_prefix_keys(row)
+        if row.branch_point > row.computed:
+            keys.add(_key_at(row, row.branch_point))
+        return keys
 
     def match_prefix(self, row: Row) -> int:
         """Move the row to the last snapshot that has all its pages.
@@ -89,7 +103,7 @@ class HybridCacheManager(KvCacheManager):
         before = row.computed
         keys = self._cached_keys(row)
         if keys:
-            row.known_prefix = _page_end_before(row.computed) + len(keys) * PAGE_SIZE
+            row.branch_point = _whole_pages(row.computed) + len(keys) * PAGE_SIZE
         while keys and keys[-1] not in self.states.page_by_key:
             keys.pop()
         if keys:
@@ -111,6 +125,29 @@ class HybridCacheManager(KvCacheManager):
         super().release(row)
         self._release_snapshots(row)
         self._release_state(row)
+        self._refresh_prompt_snapshots(row)
+
+    @property
+    def _room_for_answers(self) -> int:
+        """A chat's template seldom repeats an answer as it was written, so most of the room is left to prompts."""
+        return max(1, self.states.free // 8)
+
+    def _move_answer_snapshot(self, row: Row, key: bytes) -> None:
+        self._discard_answer_snapshot(row.answer_snapshot)
+        row.answer_snapshot = key
+        self._answer_snapshots[key] = None
+        while len(self._answer_snapshots) > self._room_for_answers:
+            self._discard_answer_snapshot(next(iter(self._answer_snapshots)))
+
+    def _discard_answer_snapshot(self, key: bytes) -> None:
+        if key in self._answer_snapshots:
+            del self._answer_snapshots[key]
+            self.states.discard(key)
+
+    def _refresh_prompt_snapshots(self, row: Row) -> None:
+        """They are needed after the answer, however long that takes, so they do not age while it is written."""
+        for key in row.prompt_snapshots:
+            self.states.refresh(key)
 
     def _release_state(self, row: Row) -> None:
         if row.state != NO_STATE:
@@ -124,8 +161,9 @@ class HybridCacheManager(KvCacheManager):
         row.snapshots.clear()
 
 
-def _page_end_before(position: int) -> int:
-    return position // PAGE_SIZE * PAGE_SIZE
+def _whole_pages(tokens: int) -> int:
+    """Round down to the end of a page."""
+    return tokens // PAGE_SIZE * PAGE_SIZE
 
 
 def _key_at(row: Row, position: int) -> bytes:

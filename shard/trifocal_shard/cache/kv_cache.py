@@ -88,9 +88,10 @@ class KvCacheManager:
             else:
                 self.commit(row, stop)
 
-    def next_prefix_key(self, row: Row) -> bytes | None:
-        """Return the key of the row's next page that the prefix cache lacks, or None if it would be of no use there."""
-        return self._key_to_match(row, row.computed // PAGE_SIZE + len(self._cached_keys(row)))
+    def next_prefix_keys(self, row: Row) -> set[bytes]:
+        """Return the keys of what the row adds to the prefix cache next, and could as well take from another row."""
+        key = self._key_to_match(row, row.computed // PAGE_SIZE + len(self._cached_keys(row)))
+        return {key} if key else set()
 
     def match_prefix(self, row: Row) -> int:
         """Move the row past the pages that the prefix cache has, and return how many tokens that saved."""

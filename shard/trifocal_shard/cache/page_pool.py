@@ -66,6 +66,12 @@ class PagePool:
             self.page_by_key[key] = page
             self._key_by_page[page] = key
 
+    def refresh(self, key: bytes) -> None:
+        """Count a key's page as just used, if the prefix cache still has it."""
+        page = self.page_by_key.get(key)
+        if page is not None and page in self.evictable:
+            self.evictable.move_to_end(page)
+
     def discard(self, key: bytes) -> None:
         """Take a key's page out of the prefix cache ahead of its turn, if it is still there and no row uses it."""
         page = self.page_by_key.get(key)

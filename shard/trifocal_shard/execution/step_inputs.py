@@ -143,4 +143,6 @@ class StepInputs(NamedTuple):
     def _arrays(self) -> dict[str, np.ndarray]:
         arrays = self._asdict()
         del arrays["states"]
-        return arrays | self.states.arrays() if self.states else arrays
+        if self.states:
+            arrays |= self.states.arrays()
+        return arrays

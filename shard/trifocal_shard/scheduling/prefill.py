@@ -91,18 +91,18 @@ class PrefillPlanner:
         budget = images.budget
         planned = PrefillSlice(encoder_work=images.work)
         tokens_left = self._limits.max_tokens
-        keys_in_slice = set()
+        keys_in_slice: set[bytes] = set()
         for row in images.rows:
             if budget.left <= 0 or tokens_left == 0:
                 break
-            key = self._running.kv_cache.next_prefix_key(row)
-            if key is not None and key in keys_in_slice:
-                continue  # another row is computing this page, and it will be in the prefix cache
+            keys = self._running.kv_cache.next_prefix_keys(row)
+            if keys & keys_in_slice:
+                continue  # another row is computing the same, and it will be in the prefix cache
             token_flops = self._token_flops(row)
             ready_tokens = self._plan_images(row, images, tokens_left, token_flops)
             if ready_tokens == 0 or budget.left <= 0:
                 continue
-            keys_in_slice.add(key)
+            keys_in_slice |= keys
 
             count = budget.take(ready_tokens, token_flops, max_rows=tokens_left)
             stop = row.computed + count

@@ -22,9 +22,11 @@ class RunningRequests:
     def __init__(self, pages: int, prefix_caching: bool, states: int = 0) -> None:
         self.slots = SlotTable()
         self.states = PagePool(states)  # of recurrent layers
-        self.kv_cache = KvCacheManager(PagePool(pages), self.slots, prefix_caching)
+        self.kv_cache: KvCacheManager
         if states:
             self.kv_cache = HybridCacheManager(PagePool(pages), self.states, self.slots, prefix_caching)
+        else:
+            self.kv_cache = KvCacheManager(PagePool(pages), self.slots, prefix_caching)
         self.groups: dict[int, RowGroup] = {}  # by request id
         self.prefilling: list[Row] = []
         self.batches: dict[int, VlmBatch] = {}  # by batch id

@@ -54,6 +54,8 @@ class Drafter:
         while by_gain and room:
             _, index = heapq.heappop(by_gain)
             token_cost = self._cost.of_token(rows[index].computed)
+            if not growing[index].draft:
+                token_cost += self._cost.state  # which a kept draft passes through once more
             if growing[index].gain > len(rows) * token_cost / step_cost and growing[index].grow():
                 step_cost += token_cost
                 room -= 1

@@ -107,6 +107,9 @@ def _sizes_on_gpu(model: Model, fit: Fit, max_request_tokens: int) -> CacheSizes
         spare = byte_count - least_pages * page_bytes - encoder_cache_bytes - state_cache_bytes(model.decoder, 0)
         return of_all_ranks(count_states(model.decoder, call, spare if call.max_batch_total_tokens else spare // 2))
 
+    before = GpuMemory.now()
+    most_states = states_within(fit.left(before))
+
     def profile(load: Load) -> _Profile:
         peak = measure_peak(model, load)
         working_bytes = int(peak * (1 + _FRAGMENTATION)) + (_GRAPH_BYTES if call.decode_graphs else 0)
@@ -118,8 +121,6 @@ def _sizes_on_gpu(model: Model, fit: Fit, max_request_tokens: int) -> CacheSizes
     def pages_left_by(found: _Profile) -> int:
         return of_all_ranks((found.cache_bytes - encoder_cache_bytes) // page_bytes)
 
-    before = GpuMemory.now()
-    most_states = states_within(fit.left(before))
     rows = max(1, call.max_batch_rows)
     load = Load(
         rows=min(rows, row_states(most_states)) if most_states else rows,

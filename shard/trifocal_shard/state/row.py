@@ -30,8 +30,9 @@ class Row:
     state: int = NO_STATE  # of the recurrent layers, if the model has any
     # The states that a planned step stores for the prefix cache, by how many of the row's tokens each stands for.
     snapshots: dict[int, int] = field(default_factory=dict)
+    prompt_snapshots: dict[bytes, None] = field(default_factory=dict)  # the keys of those in its prompt, in order
     answer_snapshot: bytes = b""  # the key of the latest one that it has left while running
-    known_prefix: int = 0  # tokens whose pages the prefix cache has had, with or without a snapshot
+    branch_point: int = 0  # where it parts from the pages in the prefix cache, which may have no snapshot there
     prefix_keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as they have been needed
     matcher: Matcher | None = None  # where in the request's thought and grammar the generated tokens have led
     guesser: Guesser | None = None  # which the drafter makes when it first looks at the row
@@ -79,6 +80,7 @@ class Row:
             computed=self.computed,
             page_count=self.page_count,
             state=self.state,
+            prompt_snapshots=self.prompt_snapshots.copy(),
             prefix_keys=self.prefix_keys.copy(),
             matcher=self.matcher.deep_copy() if self.matcher else None,
             beam_tokens=self.beam_tokens.copy(),
