@@ -14,6 +14,8 @@ from pydantic import BaseModel, Field
 
 from tests.support.grammars import Language
 from trifocal_router.errors import InvalidRequestError
+from trifocal_router.structured.schema.document import Document
+from trifocal_router.structured.tool_formats.base import Functions, Unread
 from trifocal_router.structured.tool_formats.qwen_xml import QwenXmlFormat
 from trifocal_router.structured.tool_parser import ToolCallParser
 from trifocal_router.structured.tools import Tools
@@ -31,7 +33,7 @@ def one(schema, **others):
 
 
 def read(text, parameters, size=None, parallel=True, places=None):
-    parser = ToolCallParser(parallel, QwenXmlFormat(), {"f": {"parameters": parameters}}, places)
+    parser = ToolCallParser(parallel, QwenXmlFormat(), Functions({"f": {"parameters": parameters}}), places)
     size = size or len(text)
     for start in range(0, len(text), size):
         parser.add(text[start : start + size], is_last=start + size >= len(text))
@@ -76,6 +78,8 @@ def language(parameters, is_required=True, name="f"):
         ({"$ref": "#/$defs/zip"}, "12345", "12345"),
         ({"allOf": [{"$ref": "#/$defs/zip"}], "description": "A zip code"}, "12345", "12345"),
         ({"$ref": "#/properties/x"}, "5", 5),
+        ({"$ref": "#/properties/x/list/1", "list": [INTEGER, STRING]}, "5", "5"),
+        *(({"$ref": f"#/properties/x/list/{step}", "list": [STRING]}, "5", 5) for step in ("1", "-1", "00")),
         ({}, "[true]", [True]),
         ({"type": 3, "anyOf": "x"}, "word", "word"),
     ],
@@ -95,6 +99,8 @@ ANSWERS = [
     ("<tool_call>\n<function=f>\n<parameter=b>\n1\n</parameter>\n</tool_call>Done", "Done", [("f", '{"b": 1}')]),
     ("<tool_call>\n<function=f>\n<parameter=a>\nx\n</parameter>\n</fun", "", [("f", '{"a": "x"')]),
     ("<tool_call>\n<function=f>\n<parameter=a>\nx y", "", [("f", '{"a": "x y')]),
+    ("<tool_call>\n<function=f>\n<parameter=a</function>\n</tool_call>", "", [("f", "{}")]),
+    (call(**{"a" * 256: 1, "b" * 257: 2}), "", [("f", json.dumps({"a" * 256: 1}))]),
     ("So <tool_call>nonsense</tool_call> then", "So <tool_call>nonsense</tool_call> then", []),
     ("<tool_call>\n<function=f", "<tool_call>\n<function=f", []),
 ]
@@ -121,9 +127,37 @@ def test_a_string_comes_back_as_it_was_written(text, size):
 
 @pytest.mark.parametrize("schema", [STRING, {"anyOf": [STRING, NULL]}], ids=str)
 def test_a_string_is_streamed_before_its_end(schema):
-    parser = ToolCallParser(True, QwenXmlFormat(), {"f": {"parameters": one(schema)}})
+    parser = ToolCallParser(True, QwenXmlFormat(), Functions({"f": {"parameters": one(schema)}}))
     parser.add("<tool_call>\n<function=f>\n<parameter=x>\nA long\nlet", is_last=False)
     assert parser.calls[0].arguments == '{"x": "A long\\nlet'
+
+
+@pytest.mark.parametrize(
+    ("start", "piece"),
+    [("", "<parameter="), ("", "text"), ("<parameter=", "name"), ("<parameter=x>a</parameter>", "    ")],
+)
+def test_text_that_runs_on_is_not_read_again_with_each_token(start, piece):
+    unread = Unread(f"<tool_call><function=f>{start}")
+    reading = QwenXmlFormat().read_call(unread, Functions({}))
+    for _ in range(200):
+        unread.text += piece
+        list(iter(reading.__next__, None))  # until it needs more
+        assert len(unread.text) < 300
+
+
+@pytest.mark.parametrize(
+    ("parameters", "names"),
+    [
+        ({"anyOf": [one(STRING) for _ in range(100)]}, ["x", "x", *(f"unlisted{index}" for index in range(50))] * 2),
+        ({"anyOf": [{"properties": {str(index): STRING}} for index in range(1000)]}, list(map(str, range(50)))),
+    ],
+    ids=["repeated", "too wide"],
+)
+def test_a_schema_is_not_gone_through_again_for_each_call(monkeypatch, parameters, names):
+    visits = []
+    monkeypatch.setattr(Document, "target", lambda _, schema: visits.append(schema))
+    _, calls = read("".join(call(**{name: "a"}) for name in names), parameters)
+    assert len(calls) == len(names) and len(visits) < 1000
 
 
 class Colour(Enum):
@@ -220,6 +254,8 @@ def test_repeats_leave_a_set():
         (one(STRING | {"format": "isbn"}), "`x` in the parameters of `f`: `format`"),
         ({"patternProperties": {"^a": STRING}}, "`patternProperties` cannot be enforced in this model's format"),
         ({"properties": {"a>b": STRING}}, "the property 'a>b' has a name with `>`"),
+        ({"properties": {"a<b": STRING}}, "the property 'a<b' has a name with"),
+        ({"properties": {"a" * 257: STRING}}, "has a name of more than 256 characters"),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_by_name(parameters, cause):

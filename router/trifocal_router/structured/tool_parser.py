@@ -35,7 +35,7 @@ class ToolCallParser:
         self.calls: list[ParsedToolCall] = []
         self._parallel = parallel
         self._format = tool_format
-        self._functions = functions or {}
+        self._functions = functions or Functions({})
         self._places = places or {}
         self._unread = Unread()
         self._parsing = self._parse_answer()

@@ -29,7 +29,7 @@ class Tools:
 
     @property
     def functions(self) -> Functions:
-        return {tool["function"]["name"]: tool["function"] for tool in reversed(self.offered)}
+        return Functions({tool["function"]["name"]: tool["function"] for tool in reversed(self.offered)})
 
     def grammar(
         self, encode: Callable[[str], list[int]], max_depth: int, tool_format: ToolFormat = DEFAULT_FORMAT

@@ -222,7 +222,7 @@ class ChatReply(Reply):
         self._uses_functions = body.uses_functions
         self._allows_parallel_calls = bool(tools and tools.parallel)
         self._tool_format = tool_format
-        self._functions = tools.functions if tools else {}
+        self._functions = tools.functions if tools else None
         self._tool_parsers: dict[int, ToolCallParser] = {}  # by choice
 
     @property

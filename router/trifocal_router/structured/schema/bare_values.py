@@ -31,6 +31,7 @@ _KINDS_BY_TYPE = {
     "number": {"integer", "fraction"},
 }
 _MAX_DEPTH = 64  # of references and unions, beyond which a schema is taken to allow anything
+_MAX_IN_PLACE = 256  # subschemas that are gone through again for each parameter, on the event loop
 _MAX_PYTHON_CHARACTERS = 10_000
 
 
@@ -68,6 +69,10 @@ class KindFinder:
     def __init__(self, document: Document) -> None:
         self._document = document
         self._known: dict[int, Kinds | None] = {}  # by the id of a subschema
+        self._parameters: dict[str | None, BareValue] = {}
+        top = self._in_place([document.root])
+        self._is_too_wide = len(top) > _MAX_IN_PLACE
+        self._names = {name for schema in top for name in as_object(as_object(schema).get("properties"))}
 
     def kinds(self, schema: Any) -> Kinds:
         found = self._combined(schema, _own_kinds, self._known)
@@ -75,6 +80,12 @@ class KindFinder:
 
     def parameter(self, name: str | None) -> BareValue:
         """Return what a property of the whole document may be, or with None one that it does not list."""
+        name = name if name in self._names else None
+        if name not in self._parameters:
+            self._parameters[name] = BareValue(ANY_KIND) if self._is_too_wide else self._find_parameter(name)
+        return self._parameters[name]
+
+    def _find_parameter(self, name: str | None) -> BareValue:
         declared: list[Any] = []
 
         def own_kinds(schema: Schema) -> Kinds | None:
@@ -120,15 +131,18 @@ class KindFinder:
         return kinds
 
     def _listed_strings(self, schemas: list[Any]) -> frozenset[str]:
-        strings = set()
+        values = (value for schema in self._in_place(schemas) for value in listed_values(as_object(schema)) or ())
+        return frozenset(value for value in values if isinstance(value, str))
+
+    def _in_place(self, schemas: list[Any]) -> list[Any]:
+        """Return the schemas, and those that describe the same value: all, or one more than `_MAX_IN_PLACE`."""
+        found = list(schemas)
         seen = set()
-        while schemas:
-            schema = schemas.pop()
-            if isinstance(schema, dict) and id(schema) not in seen:
+        for schema in found:  # which grows
+            if isinstance(schema, dict) and id(schema) not in seen and len(found) <= _MAX_IN_PLACE:
                 seen.add(id(schema))
-                strings |= {value for value in listed_values(schema) or () if isinstance(value, str)}
-                schemas += self._document.in_place(schema)
-        return frozenset(strings)
+                found += [each for each in self._document.in_place(schema) if each is not None]
+        return found[: _MAX_IN_PLACE + 1]
 
 
 def property_schema(schema: Schema, name: str | None) -> Any:

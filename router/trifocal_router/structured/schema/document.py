@@ -1,5 +1,6 @@
 """Finds the way through a JSON schema: its subschemas, its references, and the values that a subschema allows."""
 
+import re
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ NAMED_SUBSCHEMAS = ("properties", "patternProperties")
 OTHER_SUBSCHEMAS = (*COMBINATORS, *ITEMS, "additionalProperties")
 ANNOTATIONS = ("title", "description", "default", "examples", "example", "$comment", "deprecated")
 _MAX_LISTED_INTEGERS = 1000
+_INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
 
 
 class Located(NamedTuple):
@@ -55,8 +57,9 @@ class Document:
         found: Any = self.root
         for step in unquote(reference).split("/")[1:]:
             if isinstance(found, list):
-                found = {str(index): item for index, item in enumerate(found)}
-            found = as_object(found).get(step.replace("~1", "/").replace("~0", "~"))
+                found = found[int(step)] if _INDEX.fullmatch(step) and int(step) < len(found) else None
+            else:
+                found = as_object(found).get(step.replace("~1", "/").replace("~0", "~"))
         return found
 
     def in_place(self, schema: Schema) -> list[Any]:

@@ -25,6 +25,7 @@ from trifocal_router.structured.schema.bare_values import (
 from trifocal_router.structured.schema.document import DEFINITIONS, Document, Schema, as_list, as_object, place_name
 from trifocal_router.structured.schema.strings import whole_string_regexes
 
+MAX_NAME_LENGTH = 256
 _CLOSING = lark_string("\n</parameter>\n")
 _ANY_TEXT = "/(?s:.*)/"
 # Under a negation this must stand for any text. Otherwise llguidance would search the whole of a long `maxLength` for
@@ -39,8 +40,12 @@ _UNWRITTEN_KEYWORDS = ("patternProperties", "enum", "const")
 
 
 def check_name(name: str, owner: str) -> None:
-    if ">" in name or "\n" in name:
-        raise InvalidRequestError(f"{owner} {name!r:.100} has a name with `>` or a line break, which no tag can hold")
+    if any(character in name for character in "<>\n"):
+        raise InvalidRequestError(
+            f"{owner} {name!r:.100} has a name with `>`, `<` or a line break, which no tag can hold"
+        )
+    if len(name) > MAX_NAME_LENGTH:
+        raise InvalidRequestError(f"{owner} {name!r:.100} has a name of more than {MAX_NAME_LENGTH} characters")
 
 
 class TaggedParameters:
@@ -92,7 +97,7 @@ class TaggedParameters:
         other_value = self._value_rule(form, None) if takes_others else ""
         if other_value:
             listed = f" & ~({' | '.join(map(lark_string, names))})" if names else ""
-            opening = self._terminal(rf'"<parameter=" (/[^<>\n]+/{listed}) ">\n"')
+            opening = self._terminal(rf'"<parameter=" (/[^<>\n]{{1,{MAX_NAME_LENGTH}}}/{listed}) ">\n"')
             items.append(f"({opening} {other_value})*")
         self._check_keywords(form, least=len(required), most=None if other_value else len(names))
         return " ".join(items) or '""'

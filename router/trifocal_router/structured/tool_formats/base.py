@@ -4,10 +4,25 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from trifocal_router.structured.schema.bare_values import BareValue, KindFinder
+from trifocal_router.structured.schema.document import Document
+
 OPEN_TAG = "<tool_call>"
 CLOSE_TAG = "</tool_call>"
 
-Functions = Mapping[str, Mapping[str, Any]]  # OpenAI's objects, by name
+
+class Functions:
+    """A request's functions. What is learned of their schemas serves all the calls of all its choices."""
+
+    def __init__(self, by_name: Mapping[str, Mapping[str, Any]]) -> None:
+        self._by_name = by_name  # OpenAI's objects
+        self._finders: dict[str, KindFinder] = {}
+
+    def parameter(self, function: str, name: str) -> BareValue:
+        """Return what a parameter's value may be. That of an unknown function may be anything."""
+        if function not in self._finders:
+            self._finders[function] = KindFinder(Document(self._by_name.get(function, {}).get("parameters") or {}))
+        return self._finders[function].parameter(name)
 
 
 @dataclass

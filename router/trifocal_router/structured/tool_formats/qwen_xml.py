@@ -18,16 +18,21 @@ from typing import Any
 
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.structured.formats import json_rule, parameters_of
-from trifocal_router.structured.schema.bare_values import BareValue, KindFinder
-from trifocal_router.structured.schema.document import Document
-from trifocal_router.structured.schema.tagged import check_name
+from trifocal_router.structured.schema.bare_values import BareValue
+from trifocal_router.structured.schema.tagged import MAX_NAME_LENGTH, check_name
 from trifocal_router.structured.tool_formats.base import CLOSE_TAG, OPEN_TAG, Called, Functions, Reading, Unread
 
-_HEADER = re.compile(r"\s*<function=(?P<name>[^>\n]+)>")
-_PARAMETER_OR_END = re.compile(rf"<parameter=(?P<name>[^>\n]*)>(?=[\s\S])\n?|</function>|(?={CLOSE_TAG})")
+_HEADER = re.compile(r"\s*+<function=(?P<name>[^<>\n]++)>")
+_PARAMETER_OR_END = re.compile(
+    rf"<parameter=(?P<name>[^<>\n]{{0,{MAX_NAME_LENGTH}}})>(?=[\s\S])\n?|</function>|(?={CLOSE_TAG})"
+)
+_MAX_TAG_LENGTH = len("<parameter=>") + MAX_NAME_LENGTH
 # A value may spell its own closing tag, so that counts only before another tag. A model may also forget the last one.
 _ENDINGS = ["</parameter><parameter=", "</parameter></function>", f"</parameter>{CLOSE_TAG}", f"</function>{CLOSE_TAG}"]
-_VALUE_END = re.compile(rf"\n?(</parameter>(?=\s*(<parameter=|</function>|{CLOSE_TAG}))|(?=</function>\s*{CLOSE_TAG}))")
+_SPACE = r"\s{0,64}"  # between those tags. It is held back, and read again with each token.
+_VALUE_END = re.compile(
+    rf"\n?(</parameter>(?={_SPACE}(<parameter=|</function>|{CLOSE_TAG}))|(?=</function>{_SPACE}{CLOSE_TAG}))"
+)
 
 
 class QwenXmlFormat:
@@ -47,7 +52,6 @@ class QwenXmlFormat:
             yield None
         unread.take(header.end())
         yield Called(header["name"])
-        kinds = KindFinder(Document(functions.get(header["name"], {}).get("parameters") or {}))
 
         yield "{"
         separator = ""
@@ -55,13 +59,14 @@ class QwenXmlFormat:
             while not (tag := _PARAMETER_OR_END.search(unread.text)):
                 if unread.is_complete:  # an answer that was cut short has arguments that are too
                     return
+                unread.take(_length_before_tag(unread.text))
                 yield None
             unread.take(tag.end())
             if tag["name"] is None:
                 yield "}"
                 return
             yield f"{separator}{_quoted(tag['name'])}: "
-            yield from _read_value(unread, kinds.parameter(tag["name"]))
+            yield from _read_value(unread, functions.parameter(header["name"], tag["name"]))
             separator = ", "
 
     def earlier_arguments(self, arguments: Any, field: str) -> Any:
@@ -72,6 +77,12 @@ class QwenXmlFormat:
                 f"`{field}` must be a JSON object, since this model's chat template lists its keys"
             )
         return arguments
+
+
+def _length_before_tag(text: str) -> int:
+    """Return how much of a text with no whole tag can be no part of one."""
+    start = text.rfind("<")
+    return start if start >= 0 and len(text) - start <= _MAX_TAG_LENGTH else len(text)
 
 
 def _read_value(unread: Unread, value: BareValue) -> Reading:
@@ -110,7 +121,7 @@ def _certain_length(text: str) -> int:
     """Return the length of a text without an end that may yet become one of `_ENDINGS`, or the line break before it."""
     last_tag = text.rfind("<")
     for start in text.rfind("<", 0, max(last_tag, 0)), last_tag:
-        tail = re.sub(r">\s+", ">", text[start:])
+        tail = re.sub(f">{_SPACE}", ">", text[start:])
         if start >= 0 and any(ending.startswith(tail) for ending in _ENDINGS):
             return len(text[:start].removesuffix("\n"))
     return len(text.removesuffix("\n"))
