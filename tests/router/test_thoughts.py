@@ -16,6 +16,7 @@ from trifocal_router.api.openai.request import ChatBody
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import PromptBuilder
+from trifocal_router.structured.tool_formats.base import Functions
 from trifocal_router.structured.tool_parser import ToolCallParser
 from trifocal_router.text.tokenizer import Tokenizer
 
@@ -104,6 +105,13 @@ def test_a_continued_message_goes_on_inside_its_thought_or_after_it(builders, be
     assert split(builders("always"), "z", messages, continue_final_message=True) == expected
 
 
+@pytest.mark.parametrize("begun", ["The tag is", "<think>So</think>It is"])
+@pytest.mark.parametrize("written", ["</think>\nz", "\n<think>z"])
+def test_after_a_continued_messages_text_a_tag_is_only_text(builders, begun, written):
+    messages = [QUESTION, {"role": "assistant", "content": begun}]
+    assert split(builders("always"), written, messages, continue_final_message=True) == ("", written, 0)
+
+
 def test_earlier_arguments_must_be_an_object_to_be_written_in_tags(builders):
     def history(arguments):
         calls = [{"function": {"name": "f", "arguments": arguments}}]
@@ -181,7 +189,7 @@ def test_the_published_template_renders_a_history_as_under_transformers(publishe
 def test_what_the_published_template_writes_is_read_back(published):
     builder, theirs = published
     written = theirs(with_calls(ARGUMENTS)).split("</think>\n\n")[1].partition("<|im_end|>")[0]
-    parser = ToolCallParser(True, builder.tool_format, {"f": TOOLS[0]["function"]})
+    parser = ToolCallParser(True, builder.tool_format, Functions({"f": TOOLS[0]["function"]}))
     parser.add(written, is_last=True)
     assert [json.loads(call.arguments) for call in parser.calls] == [ARGUMENTS] * 2 and not parser.content
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from trifocal_proto import generate_pb2 as pb
-from trifocal_proto.thoughts import Part, ThoughtTracker
+from trifocal_proto.thoughts import Part, Phase, ThoughtTracker
 from trifocal_router.text.stream import TextStream
 
 OPEN_TAG = "<think>"
@@ -15,6 +15,7 @@ class Thinking(NamedTuple):
 
     rules: pb.Thinking
     is_split: bool  # from the answer's text, as in a chat. A raw prompt's text stays whole.
+    is_past: bool = False  # the answer goes on from a text, so a tag is only text
 
     @property
     def restricts_tokens(self) -> bool:
@@ -34,6 +35,8 @@ class ThoughtSplitter:
     def __init__(self, thinking: Thinking) -> None:
         self._thinking = thinking
         self._tracker = ThoughtTracker(thinking.rules)
+        if thinking.is_past:
+            self._tracker.phase = Phase.ANSWER
         self._stream = TextStream(stops=(), keep_stop_text=False)
         self._has_reasoning = False
         self._held_breaks = ""  # that end the thought so far

@@ -66,6 +66,9 @@ class ThoughtTokens:
         if isinstance(given, ChatPrompt):
             if not given.starts_answer and (begun := _begun_answer(given)) != "":
                 is_open = may_think = begun is not None and begun.startswith(OPEN_TAG) and CLOSE_TAG not in begun
+                if begun and not is_open and begun.rpartition(CLOSE_TAG)[2].strip():
+                    tags = pb.Thinking(open_id=self._open_id, close_id=self._close_id)
+                    return Thinking(tags, is_split=True, is_past=True)
             may_think = may_think and not is_turned_off(given)
         rules = pb.Thinking(
             open_id=self._open_id,
