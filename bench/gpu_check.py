@@ -14,7 +14,14 @@ from tests.support.forks import fork_server_address
 from tests.support.isolation import run_isolated
 
 # Each list is a process, and the most telling parts come first. The profiler may leave a shard slower, so it is last.
-PROCESSES = [["decode", "prefill", "traffic", "sampling", "profile"], ["int8"], ["drafts"], ["eager"], ["transformers"]]
+PROCESSES = [
+    ["decode", "prefill", "traffic", "sampling", "profile"],
+    ["int8"],
+    ["drafts"],
+    ["kernels"],
+    ["eager"],
+    ["transformers"],
+]
 PARTS = [name for names in PROCESSES for name in names]
 MINUTES = {"cuda": 9.5, "cpu": 20}  # a CPU's is longer, because two slow cores take minutes to compile its kernels
 SHARE_OF_TIME_LEFT = 2 / 3  # for a process that others wait for, so that one which hangs leaves them their turn

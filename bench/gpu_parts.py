@@ -302,6 +302,19 @@ async def drafts(run: Run, engine: Engine) -> None:
             )
 
 
+def kernels(run: Run) -> None:
+    from bench.gpu_kernels import time_kernels
+
+    figures = run.figures()
+    for timing in time_kernels(run.device, run.sizes.clients, run.sizes.prompt_tokens):
+        bandwidth = timing.bytes_moved / timing.seconds / figures["bandwidth"]
+        product_rate = timing.flops / timing.seconds / figures["product rate"]
+        print(
+            f"{timing.name}: {1e6 * timing.seconds:.0f} µs a layer, {bandwidth:.0%} of the bandwidth, "
+            f"{product_rate:.0%} of the product rate"
+        )
+
+
 def transformers(run: Run) -> None:
     import torch
     from transformers import logging
@@ -339,7 +352,7 @@ def transformers(run: Run) -> None:
         print(f"{name}, transformers: {1e3 * seconds:.0f} ms{run.compare_speed(name, 1 / seconds, is_default=False)}")
 
 
-WITHOUT_ENGINE = {part.__name__: part for part in (setup, transformers)}
+WITHOUT_ENGINE = {part.__name__: part for part in (setup, kernels, transformers)}
 WITH_ENGINE = {part.__name__: part for part in (decode, prefill, traffic, sampling, profile, int8, eager, drafts)}
 ENGINE_OPTIONS: dict[str, dict[str, Any]] = {
     "int8": {"as_on_a_gpu": True, "quantize": "int8"},

@@ -1,4 +1,4 @@
-"""`make gpu-test` needs no network. `make test` runs the same checks on the CPU, so that they cannot rot.
+"""`make gpu-test` needs no network. The usual tests run the same checks on the CPU, so that they cannot rot.
 
 The files and their tests stand in the order of how much they tell, which is the order in which they run.
 """

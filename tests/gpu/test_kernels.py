@@ -6,8 +6,11 @@ from itertools import accumulate
 import pytest
 import torch
 
-from trifocal_kernels.check import AttentionShape, cases, compare
-from trifocal_kernels.operands import AttentionMetadata
+from trifocal_kernels.check import AttentionShape, DeltaShape, ExpertsShape, cases, compare
+from trifocal_kernels.check.case import Inputs
+from trifocal_kernels.check.delta import random_rule
+from trifocal_kernels.check.experts import random_experts
+from trifocal_kernels.operands import NO_STATE, AttentionMetadata, StateMetadata
 from trifocal_kernels.reference import Kernels
 from trifocal_kernels.select import tuned_kernels
 
@@ -20,6 +23,14 @@ SHAPES = [
     AttentionShape(32, 8, 128, 32, causal=True, is_normed=True),  # Qwen3-VL-4B
     AttentionShape(16, 16, 72, 128, causal=False),  # Qwen3-VL-8B
 ]
+HYBRID_SHAPES = {
+    "wide heads": [
+        AttentionShape(heads, kv_heads, 256, 32, causal=True, is_normed=True, rotary_dim=64)
+        for heads, kv_heads in [(8, 2), (24, 4)]  # Qwen3.5-0.8B and 27B
+    ],
+    "delta": [DeltaShape(16, 48, 128, 128, taps=4), DeltaShape(2, 2, 128, 128, taps=4)],  # 27B, and 0.8B on 8 ranks
+    "experts": [ExpertsShape(256, 8)],
+}
 
 
 def group_of(case):
@@ -33,7 +44,24 @@ def group_of(case):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_kernels_match_the_reference(device, dtype, group):
     kernels = tuned_kernels(torch.device(device), dtype)
-    chosen = [case for case in cases(kernels, SHAPES) if group_of(case) == group]
+    assert_all_match(kernels, [case for case in cases(kernels, SHAPES) if group_of(case) == group])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", HYBRID_SHAPES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_the_kernels_of_hybrids_and_experts_match_the_reference(device, dtype, group):
+    kernels = tuned_kernels(torch.device(device), dtype)
+    chosen = {}
+    for int8 in False, True:
+        of_any_model = {case.name for case in cases(kernels, [], int8)}
+        chosen |= {
+            case.name: case for case in cases(kernels, HYBRID_SHAPES[group], int8) if case.name not in of_any_model
+        }
+    assert_all_match(kernels, chosen.values())
+
+
+def assert_all_match(kernels, chosen):
     failures = []
     for case in chosen:
         print(case.name)  # so that the output of a crash or a hang names it
@@ -76,3 +104,35 @@ def test_long_rows_in_a_large_mixed_step_match_the_reference(device, dtype):
     expected = attend(Kernels(torch.device(device), torch.float32))
     errors = (actual - expected).abs().amax(1) / expected.abs().amax(1)
     assert errors.max() <= 3 * torch.finfo(dtype).eps
+
+
+@pytest.mark.slow
+def test_a_crowd_gets_the_same_states_and_experts_in_every_run(device):
+    """Only a GPU runs programs at once, and so could show a race: for a state, a history, or an expert's list."""
+    kernels = tuned_kernels(torch.device(device), torch.bfloat16)
+    inputs = Inputs(kernels, kernels.dtype)
+    shape = DeltaShape(2, 6, 128, 128, taps=4)
+    rule = random_rule(shape, inputs)
+    experts = random_experts(ExpertsShape(128, 8), False, inputs, hidden=shape.output_width, width=96)
+    lengths = [1, 2] * 100 + [2, 700, 1, 65]
+    states = inputs.integers(torch.arange(len(lengths)))
+    metadata = StateMetadata(
+        query_starts=inputs.integers([0, *accumulate(lengths)]),
+        sources=states,
+        destinations=states,
+        draft_starts=inputs.integers([0] * (len(lengths) + 1)),
+        snapshot_mapping=inputs.integers([NO_STATE] * sum(lengths)),
+        running_count=200,
+    )
+    x = inputs.floats(sum(lengths), shape.input_width)
+    logits = inputs.floats(len(x), experts.count)
+
+    def two_steps():
+        cache = kernels.new_state_cache(len(lengths), shape, drafted_tokens=1)
+        cache.matrices.zero_()
+        cache.history.zero_()
+        kernels.gated_delta(x, rule, cache, metadata)
+        return kernels.mix_experts(kernels.gated_delta(x, rule, cache, metadata), logits, experts)
+
+    first = two_steps()
+    assert all(torch.equal(two_steps(), first) for _ in range(5))

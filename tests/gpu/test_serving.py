@@ -15,7 +15,13 @@ from trifocal_router.request import Request
 from trifocal_router.structured.formats import Format
 
 
-async def test_graphs_match_eager_decoding(device, qwen):
+@pytest.fixture(params=["qwen3", pytest.param("qwen3_5_moe", marks=pytest.mark.slow)])
+def folder(request):
+    """A model with attention alone, and a hybrid with experts."""
+    return request.getfixturevalue(request.param)
+
+
+async def test_graphs_match_eager_decoding(device, folder):
     """In float32, where rounding that depends on the padded size is too small to change a token."""
     requests = [
         greedy(chat(picture(seed), "What?"), 20 + 30 * seed, ignore_eos=True, repetition_penalty=1.1)
@@ -23,7 +29,7 @@ async def test_graphs_match_eager_decoding(device, qwen):
     ]
 
     async def outcomes(**options):
-        async with running(qwen, device, dtype="float32", max_batch_total_tokens=8192, **options) as engine:
+        async with running(folder, device, dtype="float32", max_batch_total_tokens=8192, **options) as engine:
             return [outcome(generation) for generation in await together(engine, requests)]
 
     eager = await outcomes(enforce_eager=True)
@@ -48,11 +54,11 @@ def requests_of_every_kind():
     ]
 
 
-async def test_overlapped_steps_match_steps_that_wait(device, qwen3, monkeypatch):
+async def test_overlapped_steps_match_steps_that_wait(device, folder, monkeypatch):
     """Only a GPU really runs behind the host, so only there can a step read what the host has already changed."""
 
     async def serve(**options):
-        async with running(qwen3, device, dtype="float32", max_batch_total_tokens=4096, **options) as engine:
+        async with running(folder, device, dtype="float32", max_batch_total_tokens=4096, **options) as engine:
             generations = await staggered(engine, requests_of_every_kind())
             return [choice for generation in generations for choice in outcome(generation)], await engine.health()
 
@@ -69,14 +75,14 @@ async def test_overlapped_steps_match_steps_that_wait(device, qwen3, monkeypatch
     assert waiting_health.overlapped_steps == 0 < overlapped_health.overlapped_steps
 
 
-async def test_drafts_match_plain_decoding(device, qwen3):
+async def test_drafts_match_plain_decoding(device, folder):
     """A bias makes one answer nearly a loop, so that its drafts are both kept and rejected, beside prompts too."""
     loops = Params(max_tokens=200, seed=1, logit_bias={70: 9}, frequency_penalty=0.001, ignore_eos=True, top_logprobs=2)
     requests = [Request(chat(picture(4), "Again."), loops), *requests_of_every_kind()]
 
     async def serve(**options):
         settings = {"dtype": "float32", "max_batch_total_tokens": 4096, "as_on_a_gpu": True}
-        async with running(qwen3, device, **settings, **options) as engine:
+        async with running(folder, device, **settings, **options) as engine:
             return [await finished(engine, requests[0]), *await staggered(engine, requests)]
 
     drafted = await serve()
@@ -107,9 +113,12 @@ async def test_int8_at_many_rows_matches_one_row(device, qwen):
 
 @pytest.mark.parametrize("family", TWINS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.15), ("float32", 1e-3)])
-async def test_twins_match_transformers(device, family, dtype, tolerance, request):
+async def test_twins_match_transformers(device, family, dtype, tolerance, request, sparse_twins, tmp_path):
     """transformers scores the tokens that we chose, so that a near tie in 16 bits does not derail the comparison."""
     folder = request.getfixturevalue(family)
+    if family.endswith("moe") and dtype == "bfloat16":  # nor may one between experts, so all are chosen
+        write = sparse_twins.write_qwen3_vl_moe if family == "qwen3_moe" else sparse_twins.write_qwen3_5_moe
+        folder = write(tmp_path, num_experts_per_tok=sparse_twins.EXPERTS["num_experts"])
     bias = bias_against_markers(folder)
     prompts = [chat("Tell a story."), chat(picture(1, 210, 120), "What?"), chat(picture(2), "and", picture(3, 70, 190))]
     requests = [greedy(prompt, 40, ignore_eos=True, logit_bias=bias) for prompt in prompts]
@@ -133,12 +142,12 @@ def bias_against_markers(folder):
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
-async def test_triton_compiles_nothing_after_the_warm_up(device, qwen3, quantize, tmp_path, monkeypatch):
+async def test_triton_compiles_nothing_after_the_warm_up(device, folder, quantize, tmp_path, monkeypatch):
     """The shard starts with an empty cache of Triton's, in which each compile leaves files. A CPU leaves none."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     request = Request(chat("Tell a story."), Params(max_tokens=3, temperature=0.7, top_k=20, top_p=0.8, seed=0))
     options = {"quantize": quantize, "max_batch_rows": 512, "max_batch_total_tokens": 32_768}
-    async with running(qwen3, device, as_on_a_gpu=True, **options) as engine:
+    async with running(folder, device, as_on_a_gpu=True, **options) as engine:
         after_warm_up = set(tmp_path.rglob("*.*"))
         assert any(file.suffix == ".cubin" for file in after_warm_up) == (device == "cuda")
         drafted = greedy(chat("Again."), 400, logit_bias={70: 100})
@@ -148,13 +157,13 @@ async def test_triton_compiles_nothing_after_the_warm_up(device, qwen3, quantize
         assert sorted(file.name for file in set(tmp_path.rglob("*.*")) - after_warm_up) == []
 
 
-async def test_two_ranks_match_one(device, qwen):
+async def test_two_ranks_match_one(device, folder):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("there is only one GPU")
 
     async def outcome_on(ranks):
         options = {"dtype": "float32", "num_shard": ranks, "max_batch_total_tokens": 4096}
-        async with running(qwen, device, as_on_a_gpu=True, **options) as engine:
+        async with running(folder, device, as_on_a_gpu=True, **options) as engine:
             return outcome(await finished(engine, greedy(chat(picture(0), "What?"), 30, n=3)))
 
     np.testing.assert_allclose(await outcome_on(2), await outcome_on(1), atol=1e-3, rtol=0)

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 pytest.importorskip("triton")
 
+from tests.support.drafts import ScriptedDrafter
 from tests.support.engines import chat
 from tests.support.launches import META, note_launches
 from tests.support.meta_outputs import make_up_tokens
@@ -107,13 +108,14 @@ def collectives_of(checkpoint, generations, ranks):
         runner = ModelRunner(model.decoder, PAGES)
         encoder = DataParallelEncoder(model.tower, ranks)
         config = pb.WarmupCall(max_batch_prefill_tokens=4096, max_batch_rows=8, overlap_scheduling=True)
-        core = EngineCore(runner, encoder, PAGES, config)
+        core = EngineCore(runner, encoder, PAGES, config, drafter=ScriptedDrafter(lambda row: [0] * (row.slot % 3)))
         with CollectiveLog() as log:
             for request_id, generation in enumerate(generations):
                 prefill_in_slices(core, log, generation, request_id, encoder)
             log.run(core.decode(pb.DecodeCall(steps=1)))
             runner.capture_graphs(PAGES)
-            log.run(core.decode(pb.DecodeCall(steps=1)))
+            replies = log.run(core.decode(pb.DecodeCall(steps=2)))
+        assert replies[-1].drafted_tokens
         return log.collectives
     finally:
         distributed.destroy_process_group()
@@ -125,7 +127,10 @@ def collectives_by_rank(folder, count):
     return [collectives_of(checkpoint, generations, Ranks(index, count)) for index in range(count)]
 
 
-SLOW_SPLITS = [(family, count) for family in TWINS for count in (2, 4) if (family, count) != ("qwen3", 2)]
+SLOW_SPLITS = [
+    *((family, 2) for family in TWINS if family != "qwen3"),
+    *((family, 4) for family in TWINS if not family.startswith("qwen3_5")),  # whose DeltaNets have two key heads
+]
 
 
 @pytest.mark.parametrize(

@@ -29,3 +29,11 @@ def test_a_frozen_value_changes_the_answers(verdicts, fault):
 
 def test_a_frozen_address_is_noticed(verdicts):
     assert verdicts["freed tensor"] == "uses freed memory"
+
+
+def test_a_hybrid_with_experts_replays_with_drafts_that_are_half_right(sparse_twins, tmp_path):
+    """The twin is as small as can be, since the interpreter's time goes by the number of programs."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_key_value_heads": 1}
+    folder = sparse_twins.write_qwen3_5_moe(tmp_path, **layers, **heads, num_experts=3, num_experts_per_tok=2)
+    assert compare_with_eager(folder) == {"nothing": "equal", "frozen states": "different"}

@@ -8,7 +8,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 pytest.importorskip("triton")
 
 from tests.shard.test_collectives import CollectiveLog
-from tests.support.full_size import CARDS, MODELS, full_size
+from tests.support.full_size import CARDS, HYBRID, MODELS, full_size
 from tests.support.launches import META, note_launches
 from tests.support.live_bytes import LiveBytes
 from tests.support.meta_outputs import make_up_tokens
@@ -39,6 +39,19 @@ def test_the_profile_run_finds_the_live_peak_and_little_more(name, card):
         # A weaker profile run falls short. On a small card it would also give a larger cache, and so other traffic.
         for weaker in {"max_batch_rows": 256}, {"largest_image_shape": [1, 3584, 3584, 3]}:
             assert card != "H100" or profiled_peak(shard, CARDS[card], shard.warmup_call(**weaker))[1] < live
+
+
+@pytest.mark.slow
+def test_the_peak_holds_for_a_hybrid_with_experts(monkeypatch):
+    """With small images and long chunks, the experts' results and the delta rule's scratch set the peak."""
+    monkeypatch.setitem(MODELS, "hybrid", HYBRID)
+    settings = {"encoder_cache_bytes": 0, "max_batch_rows": 16}
+    settings |= {"largest_image_shape": [1, 512, 512, 3], "largest_video_shape": [2, 256, 256, 6]}
+    with full_size("hybrid") as shard:
+        call = shard.warmup_call(**settings, max_batch_prefill_tokens=16384)
+        sizes, profiled = profiled_peak(shard, CARDS["L4"], call)
+        _, with_short_chunks = profiled_peak(shard, CARDS["L4"], shard.warmup_call(**settings))
+        assert with_short_chunks < live_peak(shard, call, sizes) <= profiled
 
 
 @pytest.mark.slow

@@ -54,6 +54,36 @@ MODELS = {
         "preprocessor_config.json": _COLOURS | {"patch_size": 14, "min_pixels": 3136, "max_pixels": 12_845_056},
     },
 }
+# Qwen3.5-35B-A3B with 8 of its 40 layers, which have the same peak, and fit a small card.
+HYBRID = {
+    "config.json": {
+        "model_type": "qwen3_5_moe",
+        "tie_word_embeddings": False,
+        "text_config": {
+            "hidden_size": 2048,
+            "num_hidden_layers": 8,
+            "layer_types": 2 * (3 * ["linear_attention"] + ["full_attention"]),
+            "num_attention_heads": 16,
+            "num_key_value_heads": 2,
+            "head_dim": 256,
+            "linear_num_key_heads": 16,
+            "linear_num_value_heads": 32,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+            "linear_conv_kernel_dim": 4,
+            "num_experts": 256,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 512,
+            "shared_expert_intermediate_size": 512,
+            "vocab_size": 248320,
+            "max_position_embeddings": 262144,
+            "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]},
+        },
+        "vision_config": QWEN3_VL_8B.vision_config() | {"out_hidden_size": 2048, "deepstack_visual_indexes": []},
+    },
+    "preprocessor_config.json": MODELS["Qwen3-VL-8B"]["preprocessor_config.json"],
+    "video_preprocessor_config.json": MODELS["Qwen3-VL-8B"]["video_preprocessor_config.json"],
+}
 
 
 def write_without_weights(folder, name):

@@ -28,6 +28,7 @@ from trifocal_shard.execution.model_runner import ModelRunner
 from trifocal_shard.startup.profile_run import time_steps
 
 PAGES = 2000
+STATES = 700  # of a hybrid: enough for snapshots beside all the rows
 MAX_PAGES_PER_ROW = 64
 SMALL_CARD = Card(capability=90, multiprocessors=4)  # on which a twin's narrow layers get every tile
 # The choices of each request, which bring the running rows to 1, 2, 3, 16, 17, 33, 64, 65, 129, 193, 257 and 300.
@@ -58,11 +59,11 @@ def find_late_compiles(folder, monkeypatch, int8=False):
     for case in cases(kernels, config.layer_shapes(PAGE_SIZE), int8):
         run_case(kernels, case)
     model = config.load(kernels)
-    runner = ModelRunner(model.decoder, PAGES)
+    runner = ModelRunner(model.decoder, PAGES, states=STATES)
     time_steps(model, runner, PAGES, MAX_PAGES_PER_ROW * PAGE_SIZE)
     warm = list(launches)
 
-    settings = pb.WarmupCall(max_batch_prefill_tokens=512, overlap_scheduling=True)
+    settings = pb.WarmupCall(max_batch_prefill_tokens=512, overlap_scheduling=True, prefix_caching=True)
     drafter = ScriptedDrafter(lambda row: [0] * (row.slot % 3 + len(row) % 2))
     core = EngineCore(runner, DataParallelEncoder(model.tower, ONE_RANK), PAGES, settings, drafter=drafter)
     _serve(core, runner, PromptBuilder(checkpoint), model.tower)

@@ -16,7 +16,9 @@ import numpy as np
 import torch
 
 from tests.support import replay
+from tests.support.drafts import ScriptedDrafter
 from trifocal_kernels.gpu.backend import TritonKernels
+from trifocal_kernels.reference import Kernels
 from trifocal_kernels.transfer import upload
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.model import ModelConfig
@@ -27,11 +29,13 @@ from trifocal_shard.core import EngineCore
 from trifocal_shard.execution import cuda_graphs
 from trifocal_shard.execution.model_runner import ModelRunner
 
+CPU = torch.device("cpu")
 PAGES = 8
 TOLERANCE = 1e-4  # of a log-probability in float32. A graph's wider page table may split the keys differently.
 # The lengths of prompts and answers. Three rows and a padding row decode, then two, then one. The first starts a page.
 REQUESTS = [(29, 7), (2, 5), (5, 3)]
 ONE_REQUEST = [(2, 3)]  # which is enough to show a fault
+HYBRID_REQUESTS = [(3, 5), (2, 3)]
 
 
 def limit_keys_by_tolist(metadata, kept):
@@ -70,7 +74,7 @@ PLANTED = {
 
 
 def compare_with_eager(folder):
-    """Return how replayed answers compare with eager ones: under "nothing", and under each name in `PLANTED`."""
+    """Return how replayed answers compare with eager ones: under "nothing", and under each planted fault's name."""
     command = [sys.executable, "-m", __name__, str(folder)]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
@@ -86,6 +90,27 @@ def planting(key_counts_of):
     return patch.object(TritonKernels, "attend", planted)
 
 
+def planting_frozen_states():
+    gated_delta = TritonKernels.gated_delta
+
+    def planted(kernels, x, rule, cache, metadata):
+        destinations = metadata.destinations.clamp(max=max(metadata.destinations.tolist()))
+        return gated_delta(kernels, x, rule, cache, replace(metadata, destinations=destinations))
+
+    return patch.object(TritonKernels, "gated_delta", planted)
+
+
+def half_right_drafter(expected):
+    """Draft a row's next token, and then a wrong one."""
+
+    def script(row):
+        answer = expected[expected[:, 0] == row.group.id, 1].astype(int)
+        right = answer[len(row) - len(row.group.prompt) :][:2]
+        return [*right[:1], *(right[1:] ^ 1)]
+
+    return ScriptedDrafter(script)
+
+
 def new_request(number, prompt_tokens, new_tokens):
     rng = np.random.default_rng(number)
     return pb.NewRequest(
@@ -97,42 +122,63 @@ def new_request(number, prompt_tokens, new_tokens):
     )
 
 
-def answers(model, lengths, capture=None):
+def answers(model, lengths, capture=None, drafter=None):
     """Return each token's request, id and log-probability. Decode steps are eager unless there is a way to capture."""
     runner = ModelRunner(model.decoder, PAGES)
     if capture:
         with patch.object(cuda_graphs, "_capturer", lambda device: capture):
             runner.capture_graphs(PAGES // 2)
     config = pb.WarmupCall(max_batch_prefill_tokens=256, max_batch_rows=len(lengths))
-    core = EngineCore(runner, DataParallelEncoder(model.tower, ONE_RANK), PAGES, config)
+    core = EngineCore(runner, DataParallelEncoder(model.tower, ONE_RANK), PAGES, config, drafter=drafter)
     requests = [new_request(number, *pair) for number, pair in enumerate(lengths)]
     replies = [*core.prefill(pb.PrefillCall(new_batch_id=1, requests=requests, flops=1e18, idle_flops=1e18))]
     replies += core.decode(pb.DecodeCall(batch_id=1, steps=100))
     tokens = [(token.request_id, token.id, token.logprob) for reply in replies for token in reply.tokens]
     assert len(tokens) == sum(new_tokens for _, new_tokens in lengths)
-    return np.array(tokens)
+    if drafter:
+        steps = sum(reply.decoded_rows for reply in replies)
+        kept = len(tokens) - len(lengths) - steps
+        assert 0 < kept < sum(reply.drafted_tokens for reply in replies)
+    return np.array(sorted(tokens, key=lambda token: token[0]))
 
 
-def verdict(model, lengths, eager, planted):
-    sizes = [size for size in (1, 2, 4) if size < 2 * len(lengths)]  # the interpreter would take minutes over all
-    with patch.object(cuda_graphs, "_SIZES", sizes), planted:
+def verdict(model, lengths, eager, planted, sizes=(1,), drafter=None):
+    # The interpreter would take minutes over all the sizes.
+    with patch.multiple(cuda_graphs, _SIZES=sizes, _KEPT_DRAFT_SIZES=[3] if drafter else []), planted:
         try:
-            replayed = answers(model, lengths, replay.capture)
+            replayed = answers(model, lengths, replay.capture, drafter)
         except replay.FreedMemoryError:
             return "uses freed memory"
     return "equal" if np.allclose(replayed, eager, rtol=0, atol=TOLERANCE) else "different"
 
 
-@torch.inference_mode()
-def main():
-    model = ModelConfig(Checkpoint(Path(sys.argv[1]))).load(TritonKernels(torch.device("cpu"), torch.float32))
-    verdicts = {"nothing": verdict(model, REQUESTS, answers(model, REQUESTS), nullcontext())}
+def verdicts_on_attention(model):
+    verdicts = {"nothing": verdict(model, REQUESTS, answers(model, REQUESTS), nullcontext(), sizes=[1, 2, 4])}
     eager = answers(model, ONE_REQUEST)
     for name, key_counts_of in PLANTED.items():
         with planting(key_counts_of):
             assert np.array_equal(answers(model, ONE_REQUEST), eager), f"{name} is wrong even without a graph"
         verdicts[name] = verdict(model, ONE_REQUEST, eager, planting(key_counts_of))
-    print(json.dumps(verdicts))
+    return verdicts
+
+
+def verdicts_on_states(model, reference):
+    """The eager answers are the reference's, with no drafts. Graphs have padding, empty sequences and drafts."""
+    eager = answers(reference, HYBRID_REQUESTS)
+    return {
+        "nothing": verdict(model, HYBRID_REQUESTS, eager, nullcontext(), [7], half_right_drafter(eager)),
+        "frozen states": verdict(model, ONE_REQUEST, answers(reference, ONE_REQUEST), planting_frozen_states()),
+    }
+
+
+@torch.inference_mode()
+def main():
+    config = ModelConfig(Checkpoint(Path(sys.argv[1])))
+    model = config.load(TritonKernels(CPU, torch.float32))
+    if model.decoder.cache_bytes_per_state:
+        print(json.dumps(verdicts_on_states(model, reference=config.load(Kernels(CPU, torch.float32)))))
+    else:
+        print(json.dumps(verdicts_on_attention(model)))
 
 
 if __name__ == "__main__":

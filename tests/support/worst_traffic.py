@@ -7,6 +7,7 @@ from itertools import count
 import numpy as np
 
 from trifocal_proto import generate_pb2 as pb
+from trifocal_shard.cache.hybrid_cache import row_states
 from trifocal_shard.cache.page_pool import PAGE_SIZE
 from trifocal_shard.execution.model_runner import ModelRunner
 from trifocal_shard.startup import cache_size
@@ -14,6 +15,7 @@ from trifocal_shard.startup.warmup import new_core
 
 _RUNNING, _NEW = 0, 1  # batch ids
 _PAGES = 20_000  # so many that nothing is preempted. The KV cache is not part of the peak.
+_STATES = 2000  # likewise
 _SHORT_SLICE, _LONG_SLICE = 2e12, 1e18  # floating-point operations
 
 
@@ -90,7 +92,7 @@ def profiled_peak(shard, card_bytes, call):
 
 def live_peak(shard, call, sizes):
     """Return the most bytes that were live beside the weights and the KV cache."""
-    runner = ModelRunner(shard.model.decoder, _PAGES, sizes.logits_rows)
+    runner = ModelRunner(shard.model.decoder, _PAGES, sizes.logits_rows, _STATES)
     traffic = Traffic(new_core(shard.model, runner, call, sizes._replace(pages=_PAGES)))
     shard.live.reset_peak()
     start = shard.live.now
@@ -100,7 +102,7 @@ def live_peak(shard, call, sizes):
 
 def drafting_peak(shard, call, sizes):
     """Return the same for a full batch that only decodes."""
-    runner = ModelRunner(shard.model.decoder, _PAGES, sizes.logits_rows)
+    runner = ModelRunner(shard.model.decoder, _PAGES, sizes.logits_rows, _STATES)
     traffic = Traffic(new_core(shard.model, runner, call, sizes._replace(pages=_PAGES)))
     shard.live.reset_peak()
     start = shard.live.now
@@ -133,7 +135,10 @@ def _send_worst(traffic, shard, call, sizes):
 
     # A full batch, whose rows run through all that follows.
     rng = random.Random(0)
-    for _ in range(min(call.max_batch_rows, sizes.pages) - 1):
+    rows = min(call.max_batch_rows, sizes.pages)
+    if sizes.states:
+        rows = min(rows, row_states(sizes.states))
+    for _ in range(rows - 1):
         traffic.submit(sampling=_costly_sampling(rng), max_new_tokens=1000)
     traffic.finish_prompts(_LONG_SLICE)
 
