@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trifocal_kernels.check import AttentionShape, compare_with_reference
+from trifocal_kernels.check import AttentionShape, DeltaShape, compare_with_reference
 from trifocal_kernels.cpu import target
 from trifocal_kernels.cpu.backend import CpuKernels
 from trifocal_kernels.cpu.fixed_point import LONGEST, longest_beside_int8, round_rows
@@ -25,8 +25,11 @@ SHAPES = [
     AttentionShape(9, 3, 64, 32, causal=True),
     AttentionShape(28, 4, 128, 32, causal=True),
     AttentionShape(4, 2, 24, 32, causal=True, is_normed=True),
+    AttentionShape(8, 2, 256, 32, causal=True, is_normed=True, rotary_dim=64),
+    AttentionShape(4, 2, 24, 32, causal=True, rotary_dim=6),
     AttentionShape(2, 2, 80, 128, causal=False),
     AttentionShape(2, 2, 72, 128, causal=False),
+    DeltaShape(key_heads=2, value_heads=4, key_dim=128, value_dim=128, taps=4),
 ]
 REFERENCE = Kernels(CPU, torch.float32)
 
@@ -147,11 +150,15 @@ from trifocal_kernels.cpu import target
 exec(sys.argv[1])
 target.NAME, target.PANEL = sys.argv[1], target.LANES * target.VECTORS
 from tests.kernels.test_cpu import *
+from tests.kernels.test_cpu_delta import test_delta_rule_of_any_shape_is_right_in_any_chunks
+from tests.kernels.test_cpu_experts import test_experts_of_any_shape_are_right_and_ignore_other_rows
 del CpuKernels.fuse  # which has no tile of its own, and is slow to compile
 kernels = CpuKernels(CPU, torch.bfloat16)
 results = list(compare_with_reference(kernels, SHAPES, int8=False))
 assert results and all(result.passed for result in results), results
 test_linear_of_any_shape_is_right_and_ignores_other_rows(kernels)
+test_delta_rule_of_any_shape_is_right_in_any_chunks(kernels)
+test_experts_of_any_shape_are_right_and_ignore_other_rows((torch.bfloat16, False))
 """
 TARGETS = {"AVX-512": (16, 2, 8, True), "NEON": (4, 4, 5, False)}
 

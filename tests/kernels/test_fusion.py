@@ -1,14 +1,28 @@
 """A recorded run of operations gives the very bits that its operations give one by one."""
 
 import gc
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
+from trifocal_kernels.check import DeltaShape, ExpertsShape
+from trifocal_kernels.check.case import Inputs
+from trifocal_kernels.check.delta import random_rule
+from trifocal_kernels.check.experts import random_experts
 from trifocal_kernels.cpu.backend import CpuKernels
 from trifocal_kernels.cpu.recorder import RecordingError
-from trifocal_kernels.operands import Activation, AttentionMetadata, ForwardContext, Norm, QkNorm, Rotation
+from trifocal_kernels.operands import (
+    NO_STATE,
+    Activation,
+    AttentionMetadata,
+    ForwardContext,
+    Norm,
+    QkNorm,
+    Rotation,
+    StateMetadata,
+)
 from trifocal_kernels.quantization import quantize_int8
 
 WIDTH, HEAD_DIM, PAGE_SIZE, PAGES = 50, 24, 32, 3  # PAGES for each sequence
@@ -32,18 +46,52 @@ class Parts:
             weight, scale = quantize_int8(weight, self.kernels.dtype)
         return self.kernels.pack(weight, torch.randn(outputs), activation, scale)
 
-    def attention(self, heads, kv_heads, is_rotated=True, has_qk_norm=False):
+    def attention(self, heads, kv_heads, is_rotated=True, has_qk_norm=False, is_gated=False):
         norm = Norm(torch.randn(WIDTH), None, 1e-6)
         to_qkv, output = self.linear((heads + 2 * kv_heads) * HEAD_DIM, WIDTH), self.linear(WIDTH, heads * HEAD_DIM)
         qk_norm = QkNorm(torch.randn(2, HEAD_DIM), 0.1) if has_qk_norm else None
+        to_gate = self.linear(heads * HEAD_DIM, WIDTH) if is_gated else None
         cache = self.kernels.new_cache(2 * PAGES, PAGE_SIZE, kv_heads, HEAD_DIM, self.kernels.dtype)
         self.caches += [cache.keys.zero_(), cache.values.zero_()]
 
         def forward(kernels, x, context):
             qkv = kernels.linear(x, to_qkv, norm)
+            gate = kernels.linear(x, to_gate, norm) if is_gated else None
             rotation = context.rotation if is_rotated else None
             kernels.rotate_and_cache(qkv, rotation, cache, context.slot_mapping, qk_norm)
-            return kernels.linear(kernels.attend(qkv, cache, context.attention), output, residual=x)
+            attended = kernels.attend(qkv, cache, context.attention)
+            if is_gated:
+                kernels.sigmoid_gate(attended, gate)
+            return kernels.linear(attended, output, residual=x)
+
+        return forward
+
+    def delta_net(self, shape):
+        norm = Norm(torch.randn(WIDTH), None, 1e-6)
+        to_inputs, output = self.linear(shape.input_width, WIDTH), self.linear(WIDTH, shape.output_width)
+        rule = random_rule(shape, Inputs(self.kernels, self.kernels.dtype))
+        cache = self.kernels.new_state_cache(3, shape, drafted_tokens=2)
+        self.caches += [cache.matrices.zero_(), cache.history.zero_(), cache.draft_inputs.zero_()]
+
+        def forward(kernels, x, context):
+            mixed = kernels.gated_delta(kernels.linear(x, to_inputs, norm), rule, cache, context.states)
+            return kernels.linear(mixed, output, residual=x)
+
+        return forward
+
+    def experts(self, shape, width, has_residual=True):
+        """With a shared expert, whose gate has one value for a row."""
+        norm = Norm(torch.randn(WIDTH), None, 1e-6)
+        router, to_gate = self.linear(shape.count, WIDTH), self.linear(1, WIDTH)
+        experts = random_experts(shape, self.int8, Inputs(self.kernels, self.kernels.dtype), WIDTH, width)
+        up, down = self.linear(2 * width, WIDTH, Activation.GATED_SILU), self.linear(WIDTH, width)
+
+        def forward(kernels, x, context):
+            normed = kernels.normalize(x, norm)
+            mixed = kernels.mix_experts(normed, kernels.linear(normed, router), experts, x if has_residual else None)
+            shared = kernels.linear(mixed, up)
+            kernels.sigmoid_gate(shared, kernels.linear(normed, to_gate))
+            return kernels.linear(shared, down, residual=x)
 
         return forward
 
@@ -90,34 +138,77 @@ def unequal_layers(parts):
     )
 
 
-def steps():
-    """Two sequences go through prefill, a mixed step and a decode step."""
-    generator, half, lengths = torch.Generator().manual_seed(1), HEAD_DIM // 2, torch.tensor([0, 0])
+def hybrid_layers(parts):
+    return chain(
+        parts.delta_net(DeltaShape(2, 4, 24, 40, taps=4)),
+        parts.experts(ExpertsShape(8, 2), 27),
+        parts.attention(4, 2, has_qk_norm=True, is_gated=True),
+        parts.experts(ExpertsShape(20, 5), 70, has_residual=False),
+        parts.delta_net(DeltaShape(1, 3, 9, 7, taps=2)),
+        parts.mlp(34),
+    )
+
+
+def mixed_formats(parts):
+    first = parts.mlp(34)
+    parts.int8 = not parts.int8
+    return chain(first, parts.mlp(34), first)
+
+
+def steps(pairs=HEAD_DIM // 2):
+    """Two sequences go through prefill, a mixed step and a decode step. The second has drafts and a snapshot."""
+    generator, lengths = torch.Generator().manual_seed(1), torch.tensor([0, 0])
     page_table = torch.arange(2 * PAGES).view(2, PAGES).int()
     for counts in torch.tensor([[37, 5], [1, 60], [1, 1]]):
         firsts = lengths + page_table[:, 0] * PAGE_SIZE
         slots = torch.cat([first + torch.arange(count) for first, count in zip(firsts, counts, strict=True)]).int()
+        sources = torch.where(lengths > 0, torch.arange(2), NO_STATE).int()
         lengths = lengths + counts
         positions = torch.randint(500, (3, len(slots)), generator=generator).int()
-        rotation = Rotation(positions, torch.rand(half, generator=generator), torch.arange(half).int() % 3)
+        rotation = Rotation(positions, torch.rand(pairs, generator=generator), torch.arange(pairs).int() % 3)
         starts = torch.tensor([0, counts[0], counts.sum()]).int()
         metadata = AttentionMetadata(starts, lengths.int(), page_table, int(counts.max()), causal=True)
-        yield torch.randn(len(slots), WIDTH, generator=generator), ForwardContext(rotation, slots, metadata)
+        draft_starts = torch.tensor([0, 0, min(2, counts[1] - 1)]).int()
+        snapshot_mapping = torch.tensor([NO_STATE] * (len(slots) - 1) + [2]).int()
+        states = StateMetadata(starts, sources, torch.arange(2).int(), draft_starts, snapshot_mapping, 2)
+        yield torch.randn(len(slots), WIDTH, generator=generator), ForwardContext(rotation, slots, metadata, states)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-@pytest.mark.parametrize("model", [equal_layers, unequal_layers])
+@pytest.mark.parametrize(
+    ("model", "int8"),
+    [
+        *((model, int8) for model in (equal_layers, unequal_layers) for int8 in (False, True)),
+        (mixed_formats, False),
+        (hybrid_layers, False),
+        pytest.param(hybrid_layers, True, marks=pytest.mark.slow),
+    ],
+)
 def test_a_recorded_run_equals_its_operations(kernels, model, int8):
     plain_parts = Parts(kernels, int8)
     plain = partial(model(plain_parts), kernels)
     fused_parts = Parts(kernels, int8)
     fused = kernels.fuse(model(fused_parts), WIDTH)
     gc.collect()  # only the program is left to keep the weights alive
-    for x, context in steps():
+    for x, context in steps(pairs=3 if model is hybrid_layers else HEAD_DIM // 2):
         expected = plain(x.clone(), context)
         assert expected.isfinite().all() and not torch.equal(expected, x)
         assert torch.equal(fused(x, context), expected)
     assert all(map(torch.equal, fused_parts.caches, plain_parts.caches))
+
+
+@pytest.mark.parametrize("threads", [1, 3, 7])
+def test_a_run_ignores_the_threads_even_if_some_start_after_it_has_ended(kernels, threads):
+    """With more threads than cores, a late one meets workspaces that later operations have used."""
+    usual = kernels.fuse(hybrid_layers(Parts(kernels)), WIDTH)
+    other = replace(kernels.fuse(hybrid_layers(Parts(kernels)), WIDTH), threads=threads)
+    for x, context in steps():
+        assert torch.equal(other(x.clone(), context), usual(x, context))
+
+
+def test_recurrent_layers_need_their_metadata(kernels):
+    x, context = next(steps())
+    with pytest.raises(ValueError, match="`states`"):
+        kernels.fuse(hybrid_layers(Parts(kernels)), WIDTH)(x, replace(context, states=None))
 
 
 def test_layers_share_their_buffers(kernels):
@@ -136,7 +227,16 @@ def test_what_cannot_be_replayed_is_refused(kernels):
     parts = Parts(kernels)
     square, cache = parts.linear(WIDTH, WIDTH), kernels.new_cache(1, PAGE_SIZE, 1, 10, kernels.dtype)
     x, context = next(steps())
+    shape = DeltaShape(1, 1, 8, 16, taps=4)
+    rule = random_rule(shape, Inputs(kernels, kernels.dtype))
+    states = kernels.new_state_cache(1, shape, 0)
+    experts = random_experts(ExpertsShape(WIDTH, 1), False, Inputs(kernels, kernels.dtype), WIDTH, 8)
+    mixed = replace(experts, down=Parts(kernels, int8=True).linear(WIDTH, 8))
     refused = {
+        "only the state metadata": lambda k, y, _: k.gated_delta(y, rule, states, context.states),
+        "width 50, but is given 7": lambda k, y, _: k.sigmoid_gate(y, k.linear(y, parts.linear(7, WIDTH))),
+        "width 50, but is given 8": lambda k, y, _: k.mix_experts(y, k.linear(y, parts.linear(8, WIDTH)), experts),
+        "one format of weights": lambda k, y, _: k.mix_experts(y, y, mixed),
         "Kernels.activate cannot be recorded": lambda k, y, _: k.activate(y, Activation.GELU),
         "in place": lambda k, y, _: k.linear(y, square),
         "only the hidden states": lambda k, y, _: k.linear(x, square, residual=y),
