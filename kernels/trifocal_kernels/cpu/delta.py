@@ -147,14 +147,20 @@ def _convolve(
 ) -> None:
     """Convolve and activate `count` of a token's channels, from `first` on. Zeros follow them up to `padded`."""
     _prefetch_run(at(sequence.x, (token + _PREFETCH_TOKENS) * sizes.input_width + first), count)
-    end = first + count
-    for i in range(first, first + padded, LANES):
-        total = splat(0.0)
-        for tap in range(sizes.taps):
-            inputs = _inputs_of(token + 1 - sizes.taps + tap, sequence, sizes)
-            weight = load_until(at(weights, tap * sizes.channels), i, end, 0.0)
-            total = fma(load_until(inputs, i, end, 0.0), weight, total)
-        store(out, i - first, times_sigmoid(total, total))
+    whole = count // LANES * LANES
+    for i in range(0, padded, LANES):
+        store(out, i, splat(0.0))
+    for tap in range(sizes.taps):
+        inputs = at(_inputs_of(token + 1 - sizes.taps + tap, sequence, sizes), first)
+        tap_weights = at(weights, tap * sizes.channels + first)
+        for i in range(0, whole, LANES):
+            store(out, i, fma(load(inputs, i), load(tap_weights, i), load(out, i)))
+        if whole < count:
+            weight = load_until(tap_weights, whole, count, 0.0)
+            store(out, whole, fma(load_until(inputs, whole, count, 0.0), weight, load(out, whole)))
+    for i in range(0, padded, LANES):
+        total = load(out, i)
+        store(out, i, times_sigmoid(total, total))
 
 
 @routine

@@ -28,12 +28,16 @@ class Attention:
 
     def forward(self, kernels: Kernels, x: Tensor, cache: KvCache, context: ForwardContext) -> Tensor:
         """Return `x + attention(norm(x))`. x: [tokens, hidden], which may be overwritten."""
-        qkv = kernels.linear(x, self.qkv, self.norm)  # [tokens, (heads + 2 * kv_heads) * head_dim]
-        kernels.rotate_and_cache(qkv, context.rotation, cache, context.slot_mapping, self.qk_norm)
+        qkv = self.write_cache(kernels, x, cache, context)
         attended = kernels.attend(qkv, cache, context.attention)  # [tokens, heads * head_dim]
         if self.gate is not None:
             kernels.sigmoid_gate(attended, kernels.linear(x, self.gate, self.norm))
         return self.output.forward(kernels, attended, residual=x)
+
+    def write_cache(self, kernels: Kernels, x: Tensor, cache: KvCache, context: ForwardContext) -> Tensor:
+        qkv = kernels.linear(x, self.qkv, self.norm)  # [tokens, (heads + 2 * kv_heads) * head_dim]
+        kernels.rotate_and_cache(qkv, context.rotation, cache, context.slot_mapping, self.qk_norm)
+        return qkv
 
     def cache_spec(self, kernels: Kernels) -> CacheSpec:
         return CacheSpec(per_token=2 * self.kv_heads * self.head_dim * kernels.dtype.itemsize)

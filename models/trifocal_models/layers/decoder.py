@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -25,6 +26,14 @@ class ForwardBatch:
     image_tokens: Tensor  # [image tokens], indexes of the tokens that take `image_embeddings`
     image_embeddings: Tensor | None  # [image tokens, 1 + DeepStack layers, hidden]
     states: StateMetadata | None = None  # if the decoder has recurrent layers
+    needs_output: bool = True  # inside a prompt only the cache is needed, which saves most of the last layer
+
+
+class _Run(NamedTuple):
+    """Consecutive layers that are fused."""
+
+    layers: range
+    needs_output: bool = True
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,7 @@ class DecoderCache:
 
     layers: list[LayerCache]
     # The runs of layers that have been fused. They are kept here because they hold the addresses of these caches.
-    fused_runs: dict[range, FusedForward] = field(default_factory=dict)
+    fused_runs: dict[_Run, FusedForward] = field(default_factory=dict)
 
 
 class Decoder:
@@ -98,7 +107,7 @@ class Decoder:
             layer.mixer.keep_drafts(self.kernels, layer_cache, kept)
 
     def forward(self, batch: ForwardBatch, cache: DecoderCache) -> Tensor:
-        """Write the batch's keys, values and states to the cache, and return its hidden states: [tokens, hidden]."""
+        """Write the batch to the cache. Return [tokens, hidden], which are its hidden states if it `needs_output`."""
         attention = self.kernels.begin_attention(batch.attention)
         context = ForwardContext(self.mrope.rotation(batch.position_ids), batch.slot_mapping, attention, batch.states)
         x = vocab_parallel_embedding(self.kernels, self.ranks, self.embeddings, batch.input_ids)
@@ -108,27 +117,29 @@ class Decoder:
             x[batch.image_tokens] = embeddings
         # DeepStack: features from inside the vision tower are added to the image tokens after each of the first layers.
         for index, features in enumerate(deepstack):
-            x = self._run_layers(range(index, index + 1), x, cache, context)
+            x = self._run_layers(_Run(range(index, index + 1)), x, cache, context)
             x[batch.image_tokens] += features
-        return self._run_layers(range(len(deepstack), len(self.layers)), x, cache, context)
+        return self._run_layers(_Run(range(len(deepstack), len(self.layers)), batch.needs_output), x, cache, context)
 
     def logits(self, hidden: Tensor) -> Tensor:  # [rows, hidden] to [rows, vocabulary], float32
         padded = gather_columns(self.ranks, self.kernels.linear(hidden, self.head, self.norm))
         return padded[:, : self.config.vocab_size].float().contiguous()
 
-    def _run_layers(self, run: range, x: Tensor, cache: DecoderCache, context: ForwardContext) -> Tensor:
-        layers = self.layers[run.start : run.stop]
-        caches = cache.layers[run.start : run.stop]
+    def _run_layers(self, run: _Run, x: Tensor, cache: DecoderCache, context: ForwardContext) -> Tensor:
+        forward = partial(self._forward_layers, run, cache.layers)
         if self.ranks.count > 1:  # an all-reduce is no kernel, and cannot be fused
-            return _forward_layers(layers, caches, self.kernels, x, context)
+            return forward(self.kernels, x, context)
         if run not in cache.fused_runs:
-            cache.fused_runs[run] = self.kernels.fuse(partial(_forward_layers, layers, caches), self.config.hidden_size)
+            cache.fused_runs[run] = self.kernels.fuse(forward, self.config.hidden_size)
         return cache.fused_runs[run](x, context)
 
-
-def _forward_layers(
-    layers: list[DecoderLayer], caches: list[LayerCache], kernels: Kernels, x: Tensor, context: ForwardContext
-) -> Tensor:
-    for layer, cache in zip(layers, caches, strict=True):
-        x = layer.forward(kernels, x, cache, context)
-    return x
+    def _forward_layers(
+        self, run: _Run, caches: list[LayerCache], kernels: Kernels, x: Tensor, context: ForwardContext
+    ) -> Tensor:
+        for index in run.layers:
+            layer = self.layers[index]
+            if run.needs_output or index != run.layers[-1]:
+                x = layer.forward(kernels, x, caches[index], context)
+            else:
+                layer.mixer.write_cache(kernels, x, caches[index], context)
+        return x

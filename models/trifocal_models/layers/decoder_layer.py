@@ -38,6 +38,9 @@ class Mixer(Protocol[Cache]):
     def forward(self, kernels: Kernels, x: Tensor, cache: Cache, context: ForwardContext) -> Tensor:
         """Return `x + mix(norm(x))`."""
 
+    def write_cache(self, kernels: Kernels, x: Tensor, cache: Cache, context: ForwardContext) -> Tensor:
+        """Do the first part of `forward`, which is all that later tokens depend on, and return what that makes."""
+
     def keep_drafts(self, kernels: Kernels, cache: Cache, kept: KeptDrafts) -> None:
         """Bring the cache up to these tokens, if `forward` left drafts out of it."""
 

@@ -29,10 +29,13 @@ class GatedDeltaNet:
 
     def forward(self, kernels: Kernels, x: Tensor, cache: StateCache, context: ForwardContext) -> Tensor:
         """Return `x + deltanet(norm(x))`. x: [tokens, hidden], which may be overwritten."""
+        mixed = self.write_cache(kernels, x, cache, context)
+        return self.output.forward(kernels, mixed, residual=x)
+
+    def write_cache(self, kernels: Kernels, x: Tensor, cache: StateCache, context: ForwardContext) -> Tensor:
         assert context.states is not None
         projected = kernels.linear(x, self.inputs, self.norm)
-        mixed = kernels.gated_delta(projected, self.rule, cache, context.states)  # [tokens, value_heads * value_dim]
-        return self.output.forward(kernels, mixed, residual=x)
+        return kernels.gated_delta(projected, self.rule, cache, context.states)  # [tokens, value_heads * value_dim]
 
     def cache_spec(self, kernels: Kernels) -> CacheSpec:
         shape = self.rule.shape

@@ -140,6 +140,8 @@ class ModelRunner:
         batch = inputs.forward_batch(buffer, torch.cat(embeddings) if embeddings else None)
         if input_ids is not None:
             batch = replace(batch, input_ids=input_ids)
+        if not plan.needs_logits:
+            batch = replace(batch, needs_output=False)
         return self.decoder.forward(batch, self._cache)
 
     def _score_prompts(

@@ -59,5 +59,12 @@ class StepPlan:
         return len(self.batch) + sum(len(draft) for draft in self.drafts.values())
 
     @property
+    def needs_logits(self) -> bool:
+        is_sampled_or_scored = (
+            chunk.stop == len(chunk.row) or chunk.row.group.scores_prompt for chunk in self.prefills
+        )
+        return bool(self.batch) or any(is_sampled_or_scored)
+
+    @property
     def has_tokens(self) -> bool:
         return bool(self.batch or self.prefills)
