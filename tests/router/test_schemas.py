@@ -196,7 +196,7 @@ def test_the_parameters_of_tools_are_read_alike():
     assert call("keep", '{"a": null}') in language and call("keep", "null") not in language
     twice = '{"a": ["x", "x"]}'
     parser = ToolCallParser(parallel=True, places=language.places)
-    parser.add(f"A lone \" or [.\n{call('drop', twice)}\n{call('keep', twice)}", is_last=True)
+    parser.add(f'A lone " or [.\n{call("drop", twice)}\n{call("keep", twice)}', is_last=True)
     assert [each.arguments for each in parser.calls] == ['{"a": ["x"]}', twice]
     with pytest.raises(InvalidRequestError, match=r"^`a` in the parameters of `second`: `not` cannot be enforced$"):
         of_tools(first={}, second={"properties": {"a": {"not": {"const": 1}}}})
