@@ -45,8 +45,8 @@ def random_experts(
         weights = inputs.floats(shape.count, outputs, depth, scale=depth**-0.5)
         if not int8:
             return inputs.kernels.pack_stack(weights, activation)
-        codes, scales = quantize_int8(weights.flatten(0, 1), inputs.dtype)
-        return inputs.kernels.pack_stack(codes.view(weights.shape), activation, scales.view(shape.count, outputs))
+        codes, scales = quantize_int8(weights, inputs.dtype)
+        return inputs.kernels.pack_stack(codes, activation, scales)
 
     gate_up = stack(2 * width, hidden, Activation.GATED_SILU)
     return Experts(gate_up, stack(hidden, width, Activation.NONE), shape.count, shape.active)

@@ -145,8 +145,8 @@ class Weights:
         """Make a layer for each expert, of [experts, outputs, inputs] weights that have been read."""
         if not int8:
             return self.kernels.pack_stack(weights, activation)
-        codes, scales = quantize_int8(weights.flatten(0, 1), self.kernels.dtype)
-        return self.kernels.pack_stack(codes.view(weights.shape), activation, scales.view(weights.shape[:2]))
+        codes, scales = quantize_int8(weights, self.kernels.dtype)
+        return self.kernels.pack_stack(codes, activation, scales)
 
     def mlp(
         self, up: str, down: str, inputs: int, width: int, activation: Activation, outputs: int | None = None
