@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 
@@ -11,8 +12,13 @@ from tests.support.simulation import NEVER_CHOSEN, SHARD_TOKENIZER, Simulation, 
 from trifocal_proto import generate_pb2 as pb
 from trifocal_router.fairness.ticket import Ticket
 from trifocal_shard.cache.page_pool import PAGE_SIZE
+from trifocal_shard.scheduling.running import RunningRequests
 from trifocal_shard.speculation.cost import MAX_DRAFTING_ROWS, StepCost
 from trifocal_shard.speculation.drafter import Drafter
+from trifocal_shard.speculation.guesser import Guesser
+from trifocal_shard.startup.profile_run import made_up_request
+from trifocal_shard.state.group import RowGroup
+from trifocal_shard.state.matcher import ThinkingMatcher
 
 AS_ON_A_CPU = StepCost(weights=5, token=1, key_of_token=0, key_of_row=0, max_drafts=48)
 AS_ON_A_GPU = StepCost(weights=100, token=1, key_of_token=0, key_of_row=0, max_drafts=128)
@@ -136,6 +142,27 @@ def test_a_wrong_prediction_is_soon_left_alone_and_taken_up_again_where_it_becom
     assert sum(len(token.rejected_from) for token in tokens[150:]) < 15  # the answer's history has chance matches
     kept, _ = kept_and_rejected(run_predicted(range(150)))
     assert kept > 120
+
+
+def test_in_a_crowd_a_row_with_a_thinking_budget_sleeps_like_any_other():
+    def follows(**thinking):
+        running = RunningRequests(pages=0, prefix_caching=False)
+        rows = []
+        for seed in range(5):
+            message = made_up_request(seed, 10, pb.Sampling(), new_tokens=300)
+            message.MergeFrom(pb.NewRequest(**thinking))
+            rows.append(
+                running.admit(RowGroup(message), ThinkingMatcher.begin(message, None, 9999) if thinking else None)
+            )
+        drafter = Drafter(32, AS_ON_A_CPU, SHARD_TOKENIZER)
+        with patch.object(Guesser, "follow", autospec=True, side_effect=Guesser.follow) as follow:
+            for token_id in range(100, 200):
+                for row in rows:
+                    row.append(token_id)
+                drafter.drafts(rows, has_prompt_work=False)
+        return follow.call_count
+
+    assert follows(thinking=pb.Thinking(open_id=1, close_id=2, is_open=True, budget=200)) == follows() < 5 * 100
 
 
 def test_in_a_crowd_a_row_that_has_slept_finds_the_place_where_its_prediction_becomes_right():

@@ -98,7 +98,7 @@ class Drafter:
 
 
 def _may_sleep(row: Row) -> bool:
-    return row.guesser is not None and row.matcher is None and row.guesser.may_sleep(len(row.generated))
+    return row.guesser is not None and not row.group.has_grammar and row.guesser.may_sleep(len(row.generated))
 
 
 def _mean_keys(rows: list[Row]) -> int:

@@ -66,7 +66,8 @@ class RowGroup:
         sampling = self.sampling
         self.top_logprobs = sampling.top_logprobs
         self.has_penalty = bool(sampling.repetition_penalty or sampling.frequency_penalty or sampling.presence_penalty)
-        self.has_matcher = bool(message.grammar_id) or message.HasField("thinking")
+        self.has_grammar = bool(message.grammar_id)
+        self.has_matcher = self.has_grammar or message.HasField("thinking")
         self.biased_token_ids = np.frombuffer(message.sampling.logit_bias.token_ids, np.int32)
         self.biases = np.frombuffer(message.sampling.logit_bias.biases, np.float32)
         self.dense_biases: Tensor | None = None  # [vocabulary], which the sampler makes of many biases
