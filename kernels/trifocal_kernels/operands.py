@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ class Activation(IntEnum):
 class Linear:
     """A linear layer, which only the backend that packed it can read.
 
-    The reference and the GPU keep three tensors. The CPU folds the bias and the scale into its `PackedWeight`.
+    The reference keeps the weight as it is given. The CPU folds the bias and the scale into its packed form.
     """
 
     weight: Any
@@ -29,7 +29,7 @@ class Linear:
     inputs: int
     outputs: int  # after the activation
     bias: Tensor | None = None
-    scale: Tensor | None = None  # of each output, applied before the bias
+    scale: Tensor | None = None  # of each output of a weight of floats, applied before the bias
 
     @property
     def weight_count(self) -> int:
@@ -49,6 +49,27 @@ class Experts:
     down: Linear
     count: int
     active: int  # so many are chosen for each token
+
+
+NO_ADAPTER = -1
+
+
+class LoraFactors(NamedTuple):
+    """One adapter's change to a run of a layer's outputs, to which it adds `x @ down.T @ up.T * scale`."""
+
+    down: Tensor  # [rank, inputs]: PEFT's lora_A
+    up: Tensor  # [outputs of the run, rank]: lora_B
+    scale: float
+    first_output: int
+
+
+@dataclass(frozen=True)
+class Lora:
+    """All adapters' changes to one layer, which only the backend that packed them can read."""
+
+    factors: Any
+    inputs: int
+    outputs: int
 
 
 @dataclass(frozen=True)
@@ -194,3 +215,4 @@ class ForwardContext:
     slot_mapping: Tensor  # [tokens], int32: `page * page_size + offset` of each token's key and value
     attention: AttentionMetadata
     states: StateMetadata | None = None  # if the model has recurrent layers
+    adapters: Tensor | None = None  # [tokens], int32: each token's adapter, or NO_ADAPTER. None if no token has one.

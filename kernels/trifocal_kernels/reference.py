@@ -20,6 +20,8 @@ from trifocal_kernels.operands import (
     ForwardContext,
     KvCache,
     Linear,
+    Lora,
+    LoraFactors,
     Norm,
     QkNorm,
     Rotation,
@@ -27,11 +29,14 @@ from trifocal_kernels.operands import (
     StateMetadata,
 )
 from trifocal_kernels.patch_attention import PagedPatchAttention, PatchAttention, PatchSequences
+from trifocal_kernels.quantization import QuantizedWeight, Weight
 from trifocal_kernels.transfer import upload
 
 # Each takes hidden states of [tokens, width], may overwrite them, and returns the new ones.
 Forward: TypeAlias = Callable[["Kernels", Tensor, ForwardContext], Tensor]
 FusedForward: TypeAlias = Callable[[Tensor, ForwardContext], Tensor]
+
+_WIDENED_OUTPUTS = 4096  # of a quantised weight, at a time
 
 
 class Kernels:
@@ -54,38 +59,44 @@ class Kernels:
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
         scale: Tensor | None = None,
     ) -> Linear:
-        """Make a layer of an [outputs, inputs] weight, which may be int8 if it has a `scale` for each output."""
-        outputs, inputs = weight.shape
+        """Make a layer of an [outputs, inputs] weight. One of floats may have a `scale` for each output."""
+        outputs, inputs = weight.shape[-2:]
         if activation == Activation.GATED_SILU:
             outputs //= 2
         if bias is not None:
             bias = bias.to(self.device, self.dtype)
         if scale is not None:
             scale = scale.to(self.device, self.dtype)
-        weight = weight.to(self.device, torch.int8 if weight.dtype == torch.int8 else self.dtype)
-        return Linear(weight, activation, inputs, outputs, bias, scale)
+        if isinstance(weight, QuantizedWeight):
+            return Linear(weight.to(self.device), activation, inputs, outputs, bias)
+        return Linear(weight.to(self.device, self.dtype).contiguous(), activation, inputs, outputs, bias, scale)
 
-    def pack_stack(
-        self, weights: Tensor, activation: Activation = Activation.NONE, scales: Tensor | None = None
-    ) -> Linear:
-        """Make one layer for each expert, of [experts, outputs, inputs] weights. int8 has [experts, outputs] scales."""
-        _, outputs, inputs = weights.shape
-        if activation == Activation.GATED_SILU:
-            outputs //= 2
-        if scales is not None:
-            scales = scales.to(self.device, self.dtype)
-        weights = weights.to(self.device, torch.int8 if weights.dtype == torch.int8 else self.dtype)
-        return Linear(weights.contiguous(), activation, inputs, outputs, scale=scales)
+    def pack_stack(self, weights: Weight, activation: Activation = Activation.NONE) -> Linear:
+        """Make one layer for each expert, of [experts, outputs, inputs] weights."""
+        return Kernels.pack(self, weights, None, activation)
+
+    def pack_lora(self, adapters: Sequence[Sequence[LoraFactors]], inputs: int, outputs: int) -> Lora:
+        """Pack each adapter's changes to one layer. It may have none, or several for runs that do not overlap.
+
+        Ranks, and where the runs begin and end, are any numbers. The factors are rounded to `dtype`.
+        """
+
+        def convert(factors: LoraFactors) -> LoraFactors:
+            down, up = (factor.to(self.device, self.dtype, copy=True) for factor in (factors.down, factors.up))
+            return factors._replace(down=down, up=up)
+
+        return Lora([[convert(factors) for factors in adapter] for adapter in adapters], inputs, outputs)
 
     def embedding(self, table: Linear, ids: Tensor) -> Tensor:
-        """Look up rows of a packed weight, so that a tied head and its embeddings are stored once."""
-        rows = functional.embedding(ids, table.weight)
-        return rows if table.scale is None else rows * table.scale[ids, None]
+        """Look up rows of a packed weight of floats or of INT8, so that a tied head and its table are stored once."""
+        if isinstance(table.weight, QuantizedWeight):
+            return (functional.embedding(ids, table.weight.codes) * table.weight.scales[ids]).to(self.dtype)
+        return functional.embedding(ids, table.weight)
 
     def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         """Return `residual + activation(norm(x) @ weight.T * scale + bias)`. A residual is updated in place.
@@ -94,19 +105,35 @@ class Kernels:
         """
         if norm is not None:
             x = self.normalize(x, norm)
-        if residual is not None and layer.scale is None and layer.bias is None and layer.activation == Activation.NONE:
+        is_plain = isinstance(layer.weight, Tensor) and layer.scale is None and layer.bias is None
+        if residual is not None and is_plain and layer.activation == Activation.NONE:
             return residual.addmm_(x, layer.weight.T)
         y = self.activate(self.multiply(x, layer), layer.activation)
         return y if residual is None else residual.add_(y)
 
     def multiply(self, x: Tensor, layer: Linear) -> Tensor:
         """Return `x @ weight.T * scale + bias`."""
+        if isinstance(layer.weight, QuantizedWeight):
+            return _multiply_widened(x, layer.weight, layer.bias)
         if layer.scale is None:
             return functional.linear(x, layer.weight, layer.bias)
-        if layer.weight.dtype == torch.int8:  # scaled first, or the sums could overflow float16
-            return functional.linear(x, layer.weight * layer.scale[:, None], layer.bias)
         y = functional.linear(x, layer.weight).mul_(layer.scale)
         return y if layer.bias is None else y.add_(layer.bias)
+
+    def add_lora(self, y: Tensor, x: Tensor, lora: Lora, adapters: Tensor) -> None:
+        """Add to each row of `y` what its adapter makes of that row of `x`. Other rows and outputs keep their bits.
+
+        y: [rows, outputs], which is not `x`. x: [rows, inputs]. adapters: [rows], int32; NO_ADAPTER for none.
+        """
+        for number, adapter in enumerate(lora.factors):
+            is_own = (adapters == number)[:, None]
+            for down, up, scale, first_output in adapter:
+                run = y[:, first_output : first_output + len(up)]
+                run.copy_(torch.where(is_own, run + x @ down.T @ up.T * scale, run))
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        """Put [rows, any width] tensors side by side."""
+        return torch.cat(list(parts), dim=1)
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:  # [rows, width]
         if norm.bias is None:
@@ -241,7 +268,8 @@ class Kernels:
         """Return a function that computes `forward(self, x, context)`, for any `x` of [tokens, width].
 
         A backend may call `forward` only once, here, and afterwards replay the operations that it asked for. So
-        `forward` must do nothing with its tensors but pass them to the kernels, and must update `x` in place.
+        `forward` must do nothing with its tensors but pass them to the kernels, and must update `x` in place. It may
+        ask whether `context.adapters` is None.
         """
         return partial(forward, self)
 
@@ -283,7 +311,15 @@ class Kernels:
 
 
 def _one_of(stack: Linear, expert: int) -> Linear:
-    return replace(stack, weight=stack.weight[expert], scale=None if stack.scale is None else stack.scale[expert])
+    return replace(stack, weight=stack.weight[expert])
+
+
+def _multiply_widened(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    out = x.new_empty(len(x), weight.shape[0])
+    for start in range(0, weight.shape[0], _WIDENED_OUTPUTS):
+        own = slice(start, start + _WIDENED_OUTPUTS)
+        out[:, own] = functional.linear(x, weight[own].widened().to(x.dtype), None if bias is None else bias[own])
+    return out
 
 
 def _split_heads(qkv: Tensor, cache: KvCache) -> tuple[Tensor, ...]:

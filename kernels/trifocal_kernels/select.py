@@ -22,11 +22,11 @@ def tuned_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     return TritonKernels(device, dtype)
 
 
-def select_kernels(device: torch.device, dtype: torch.dtype, shapes: list[LayerShape], int8: bool = False) -> Kernels:
+def select_kernels(device: torch.device, dtype: torch.dtype, shapes: list[LayerShape]) -> Kernels:
     """Compile and check the tuned kernels. This comes before loading, because a backend packs its own weights."""
     try:
         kernels = tuned_kernels(device, dtype)
-        wrong = [result for result in compare_with_reference(kernels, shapes, int8) if not result.passed]
+        wrong = [result for result in compare_with_reference(kernels, shapes) if not result.passed]
         if not wrong:
             return kernels
         problem = "; ".join(f"{result.kernel} is off by {result.error:.2g}" for result in wrong)

@@ -9,15 +9,19 @@ import torch
 from torch import Tensor
 
 from trifocal_kernels.check.attention import AttentionShape, attention_cases
-from trifocal_kernels.check.case import INT8_PRECISION, Case, Inputs
+from trifocal_kernels.check.case import Case, Inputs
 from trifocal_kernels.check.delta import delta_cases
 from trifocal_kernels.check.experts import ExpertsShape, expert_cases
+from trifocal_kernels.check.projections import ProjectionStep, projection_cases
+from trifocal_kernels.check.quantized import quantized_cases
 from trifocal_kernels.operands import Activation, DeltaShape
+from trifocal_kernels.quantization import WeightFormat
 from trifocal_kernels.reference import Kernels
 
-__all__ = ["AttentionShape", "Case", "DeltaShape", "ExpertsShape", "LayerShape"]
+__all__ = ["AttentionShape", "Case", "DeltaShape", "ExpertsShape", "LayerShape", "ProjectionStep"]
 
-LayerShape: TypeAlias = AttentionShape | DeltaShape | ExpertsShape
+# What a model needs besides the kernels that all models do.
+LayerShape: TypeAlias = AttentionShape | DeltaShape | ExpertsShape | WeightFormat | ProjectionStep
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,8 @@ class Comparison:
         return self.error <= self.tolerance
 
 
-def compare_with_reference(kernels: Kernels, shapes: Sequence[LayerShape], int8: bool = True) -> Iterator[Comparison]:
-    for case in cases(kernels, shapes, int8):
+def compare_with_reference(kernels: Kernels, shapes: Sequence[LayerShape]) -> Iterator[Comparison]:
+    for case in cases(kernels, shapes):
         yield compare(kernels, case)
 
 
@@ -49,7 +53,7 @@ def compare(kernels: Kernels, case: Case) -> Comparison:
     return Comparison(case.name, error.item(), tolerance=max(2e-5, 3 * case.precision))
 
 
-def cases(kernels: Kernels, shapes: Sequence[LayerShape], int8: bool = True) -> Iterator[Case]:
+def cases(kernels: Kernels, shapes: Sequence[LayerShape]) -> Iterator[Case]:
     """List the cases that cover a backend, with layers of these shapes."""
     activation_precision = torch.finfo(kernels.activation_dtype).eps
     # A GPU compiles for each of these kinds of width, and a start need not run the tower that has one.
@@ -69,23 +73,18 @@ def cases(kernels: Kernels, shapes: Sequence[LayerShape], int8: bool = True) -> 
             name = f"linear, {activation.name}, {rows} rows"
             yield Case(name, partial(_linear, activation, rows), kernels.product_precision)
 
-    if int8:
-        yield Case("int8 lookup", _int8_embedding, activation_precision)
-        sizes = [(rows, 172, 600) for rows in (1, 2, 29, 70)]
-        if kernels.name == "triton":  # each of its tiles, and a second band of the largest
-            sizes += [(rows, outputs, 304) for rows in (1, 29) for outputs in (176, 17_008)] + [(1100, 4000, 304)]
-        precision = max(INT8_PRECISION, activation_precision)
-        for size in sizes:
-            yield Case(f"int8 product, {size}", partial(_int8_linear, *size), precision)
-
     for shape in shapes:
         match shape:
             case AttentionShape():
-                yield from attention_cases(kernels, shape, int8)
+                yield from attention_cases(kernels, shape)
             case DeltaShape():
-                yield from delta_cases(kernels, shape, int8)
+                yield from delta_cases(kernels, shape)
             case ExpertsShape():
-                yield from expert_cases(kernels, shape, int8)
+                yield from expert_cases(kernels, shape)
+            case WeightFormat():
+                yield from quantized_cases(kernels, shape)
+            case ProjectionStep():
+                yield from projection_cases(kernels, shape)
 
 
 def _norm(width: int, has_bias: bool, kernels: Kernels, inputs: Inputs) -> Tensor:
@@ -99,12 +98,6 @@ def _gated_activation(kernels: Kernels, inputs: Inputs) -> Tensor:
 
 def _embedding(kernels: Kernels, inputs: Inputs) -> Tensor:
     table = kernels.pack(inputs.floats(70, 25))
-    return kernels.embedding(table, inputs.integers(torch.arange(70).flip(0)))
-
-
-def _int8_embedding(kernels: Kernels, inputs: Inputs) -> Tensor:
-    weight = inputs.int8_weight(70, 25)
-    table = kernels.pack(weight.codes, scale=weight.scale)
     return kernels.embedding(table, inputs.integers(torch.arange(70).flip(0)))
 
 
@@ -137,9 +130,3 @@ def _linear(activation: Activation, rows: int, kernels: Kernels, inputs: Inputs)
     layer = kernels.pack(inputs.floats(172, 75, scale=0.1), inputs.floats(172), activation, scale)
     norm = inputs.norm(75, has_bias=activation != Activation.GATED_SILU)
     return kernels.linear(inputs.floats(rows, 75), layer, norm, residual=inputs.floats(rows, layer.outputs))
-
-
-def _int8_linear(rows: int, outputs: int, depth: int, kernels: Kernels, inputs: Inputs) -> Tensor:
-    weight = inputs.int8_weight(outputs, depth, scale=0.1)
-    layer = kernels.pack(weight.codes, inputs.floats(outputs), Activation.GATED_SILU, weight.scale)
-    return kernels.linear(inputs.floats(rows, depth), layer, inputs.norm(depth))

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise, takewhile
 import torch
 from torch import Tensor
 
-from trifocal_kernels.check.case import EPSILON, INT8_PRECISION, Case, Inputs, has_own_fusion
+from trifocal_kernels.check.case import EPSILON, Case, Inputs, has_own_fusion
 from trifocal_kernels.operands import Activation, AttentionMetadata, ForwardContext, QkNorm
 from trifocal_kernels.patch_attention import PatchSequences
 from trifocal_kernels.reference import Kernels
@@ -41,7 +41,7 @@ class AttentionShape:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
 
-def attention_cases(kernels: Kernels, shape: AttentionShape, int8: bool) -> Iterator[Case]:
+def attention_cases(kernels: Kernels, shape: AttentionShape) -> Iterator[Case]:
     cache_precision = torch.finfo(kernels.dtype).eps
     if not shape.causal:
         yield Case(f"a tower's rotary and attention, {shape}", partial(_patch_attention, shape), cache_precision)
@@ -50,9 +50,8 @@ def attention_cases(kernels: Kernels, shape: AttentionShape, int8: bool) -> Iter
         name = f"rotary, cache write and {length} attention, {shape}"
         yield Case(name, partial(_attention, shape, steps), cache_precision)
     if has_own_fusion(kernels):
-        name = f"fused {'int8 ' if int8 else ''}products and attention, {shape}"
-        precision = max(INT8_PRECISION, cache_precision) if int8 else cache_precision
-        yield Case(name, partial(_fused, shape, int8), precision)
+        name = f"fused products and attention, {shape}"
+        yield Case(name, partial(_fused, shape), cache_precision)
 
 
 def _qk_norm(shape: AttentionShape, inputs: Inputs) -> QkNorm | None:
@@ -109,14 +108,14 @@ def _patch_attention(shape: AttentionShape, kernels: Kernels, inputs: Inputs) ->
     return torch.cat(outputs)
 
 
-def _fused(shape: AttentionShape, int8: bool, kernels: Kernels, inputs: Inputs) -> Tensor:
+def _fused(shape: AttentionShape, kernels: Kernels, inputs: Inputs) -> Tensor:
     """Run a prompt through a chain of products and attention."""
     width = 48
     norm = inputs.norm(width)
     qk_norm = _qk_norm(shape, inputs)
-    to_qkv = inputs.linear(shape.qkv_width, width, int8)
-    gated = inputs.linear(160, shape.heads * shape.head_dim, int8, Activation.GATED_SILU)
-    to_residual = inputs.linear(width, gated.outputs, int8)
+    to_qkv = inputs.linear(shape.qkv_width, width)
+    gated = inputs.linear(160, shape.heads * shape.head_dim, Activation.GATED_SILU)
+    to_residual = inputs.linear(width, gated.outputs)
     cache = kernels.new_cache(1, shape.page_size, shape.kv_heads, shape.head_dim, inputs.dtype)
 
     def chain(kernels: Kernels, x: Tensor, context: ForwardContext) -> Tensor:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trifocal_kernels.check.case import INT8_PRECISION, Case, Inputs, has_own_fusion
+from trifocal_kernels.check.case import Case, Inputs, has_own_fusion
 from trifocal_kernels.operands import NO_STATE, DeltaRule, DeltaShape, ForwardContext, Norm, StateMetadata
 from trifocal_kernels.reference import Kernels
 
@@ -65,15 +65,15 @@ _CHUNKED_STEPS = [
 ]
 
 
-def delta_cases(kernels: Kernels, shape: DeltaShape, int8: bool) -> Iterator[Case]:
+def delta_cases(kernels: Kernels, shape: DeltaShape) -> Iterator[Case]:
     precision = torch.finfo(kernels.activation_dtype).eps
     yield Case("sigmoid gate", _sigmoid_gate, precision)
     yield Case(f"gated delta rule, {shape}", partial(_gated_delta, shape, _STEPS), precision)
     if kernels.name == "triton":
         yield Case(f"gated delta rule in chunks, {shape}", partial(_gated_delta, shape, _CHUNKED_STEPS), precision)
     if has_own_fusion(kernels):
-        precision = max(INT8_PRECISION if int8 else 0, torch.finfo(kernels.dtype).eps)
-        yield Case(f"fused {'int8 ' if int8 else ''}delta rule, {shape}", partial(_fused, shape, int8), precision)
+        precision = torch.finfo(kernels.dtype).eps
+        yield Case(f"fused delta rule, {shape}", partial(_fused, shape), precision)
 
 
 def random_rule(shape: DeltaShape, inputs: Inputs) -> DeltaRule:
@@ -131,13 +131,13 @@ def _metadata(step: _Step, inputs: Inputs) -> StateMetadata:
     )
 
 
-def _fused(shape: DeltaShape, int8: bool, kernels: Kernels, inputs: Inputs) -> Tensor:
+def _fused(shape: DeltaShape, kernels: Kernels, inputs: Inputs) -> Tensor:
     width = 48
     norm = inputs.norm(width)
     rule = random_rule(shape, inputs)
-    to_inputs = inputs.linear(shape.input_width, width, int8)
-    to_gate = inputs.linear(shape.output_width, width, int8)
-    to_residual = inputs.linear(width, shape.output_width, int8)
+    to_inputs = inputs.linear(shape.input_width, width)
+    to_gate = inputs.linear(shape.output_width, width)
+    to_residual = inputs.linear(width, shape.output_width)
     cache = kernels.new_state_cache(1, shape, _DRAFTED_TOKENS)
 
     def chain(kernels: Kernels, x: Tensor, context: ForwardContext) -> Tensor:

@@ -1,15 +1,15 @@
 """The cases of a mixture of experts."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from trifocal_kernels.check.case import INT8_PRECISION, Case, Inputs, has_own_fusion
+from trifocal_kernels.check.case import QUANTIZED_PRECISION, Case, Inputs, has_own_fusion
 from trifocal_kernels.operands import Activation, Experts, ForwardContext, Linear
-from trifocal_kernels.quantization import quantize_int8
+from trifocal_kernels.quantization import WeightFormat
 from trifocal_kernels.reference import Kernels
 
 _HIDDEN = 80
@@ -22,31 +22,26 @@ class ExpertsShape:
 
     count: int
     active: int
+    format: WeightFormat | None = None  # of their weights, unless those are floats
 
 
-def expert_cases(kernels: Kernels, shape: ExpertsShape, int8: bool) -> Iterator[Case]:
+def expert_cases(kernels: Kernels, shape: ExpertsShape) -> Iterator[Case]:
     activation_precision = torch.finfo(kernels.activation_dtype).eps
     yield Case("sigmoid gate of whole rows", _gate_of_rows, activation_precision)
-    precision = max(INT8_PRECISION, activation_precision) if int8 else kernels.product_precision
-    kind = "int8 experts" if int8 else "experts"
+    precision = max(QUANTIZED_PRECISION, activation_precision) if shape.format else kernels.product_precision
     row_counts = [1, 5, 70]
     if kernels.name == "triton":  # its larger tiles are chosen by how many rows an expert has on average
         row_counts += [mean * shape.count // shape.active for mean in (20, 50)]
     for rows in row_counts:
-        yield Case(f"{kind}, {rows} rows, {shape}", partial(_mix, shape, int8, rows), precision)
+        yield Case(f"experts, {rows} rows, {shape}", partial(_mix, shape, rows), precision)
     if has_own_fusion(kernels):
-        yield Case(f"fused {kind}, {shape}", partial(_fused, shape, int8), precision)
+        yield Case(f"fused experts, {shape}", partial(_fused, shape), precision)
 
 
-def random_experts(
-    shape: ExpertsShape, int8: bool, inputs: Inputs, hidden: int = _HIDDEN, width: int = _WIDTH
-) -> Experts:
+def random_experts(shape: ExpertsShape, inputs: Inputs, hidden: int = _HIDDEN, width: int = _WIDTH) -> Experts:
     def stack(outputs: int, depth: int, activation: Activation) -> Linear:
-        weights = inputs.floats(shape.count, outputs, depth, scale=depth**-0.5)
-        if not int8:
-            return inputs.kernels.pack_stack(weights, activation)
-        codes, scales = quantize_int8(weights, inputs.dtype)
-        return inputs.kernels.pack_stack(codes, activation, scales)
+        weights = inputs.weight(shape.count, outputs, depth, format=shape.format, scale=depth**-0.5)
+        return inputs.kernels.pack_stack(weights, activation)
 
     gate_up = stack(2 * width, hidden, Activation.GATED_SILU)
     return Experts(gate_up, stack(hidden, width, Activation.NONE), shape.count, shape.active)
@@ -58,9 +53,9 @@ def _gate_of_rows(kernels: Kernels, inputs: Inputs) -> Tensor:
     return x
 
 
-def _mix(shape: ExpertsShape, int8: bool, rows: int, kernels: Kernels, inputs: Inputs) -> Tensor:
+def _mix(shape: ExpertsShape, rows: int, kernels: Kernels, inputs: Inputs) -> Tensor:
     """Route with ties, and with one expert that every row chooses. Run with and without a residual."""
-    experts = random_experts(shape, int8, inputs)
+    experts = random_experts(shape, inputs)
     x = inputs.floats(rows, _HIDDEN)
     logits = (2 * inputs.floats(rows, shape.count)).round() / 2
     logits[:, 1] = 4
@@ -68,12 +63,12 @@ def _mix(shape: ExpertsShape, int8: bool, rows: int, kernels: Kernels, inputs: I
     return torch.cat([kernels.mix_experts(x, logits, experts), kernels.mix_experts(x, logits, experts, residual)])
 
 
-def _fused(shape: ExpertsShape, int8: bool, kernels: Kernels, inputs: Inputs) -> Tensor:
+def _fused(shape: ExpertsShape, kernels: Kernels, inputs: Inputs) -> Tensor:
     """Every expert is chosen, so that the router's rounding cannot change which."""
     norm = inputs.norm(_HIDDEN)
-    router = inputs.linear(shape.active, _HIDDEN, int8)
-    to_gate = inputs.linear(1, _HIDDEN, int8)
-    experts = random_experts(ExpertsShape(shape.active, shape.active), int8, inputs)
+    router = inputs.linear(shape.active, _HIDDEN)
+    to_gate = inputs.linear(1, _HIDDEN)
+    experts = random_experts(replace(shape, count=shape.active), inputs)
 
     def chain(kernels: Kernels, x: Tensor, context: ForwardContext) -> Tensor:
         normed = kernels.normalize(x, norm)

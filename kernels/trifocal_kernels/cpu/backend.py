@@ -42,6 +42,7 @@ from trifocal_kernels.operands import (
     StateCache,
     StateMetadata,
 )
+from trifocal_kernels.quantization import QuantizedWeight, Weight, WeightFormat
 from trifocal_kernels.reference import Forward, FusedForward, Kernels
 
 _NO_ROTATION = np.empty((0, 0, 0), np.float32)
@@ -72,7 +73,7 @@ class CpuKernels(Kernels):
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
         scale: Tensor | None = None,
@@ -82,23 +83,24 @@ class CpuKernels(Kernels):
         packed = pack_weights([self._convert(weight, scale, bias)], 1, is_gated, self._arena)
         return Linear(packed, activation, inputs, outputs // 2 if is_gated else outputs)
 
-    def pack_stack(
-        self, weights: Tensor, activation: Activation = Activation.NONE, scales: Tensor | None = None
-    ) -> Linear:
+    def pack_stack(self, weights: Weight, activation: Activation = Activation.NONE) -> Linear:
         count, outputs, inputs = weights.shape
         is_gated = activation == Activation.GATED_SILU
-        layers = (self._convert(weights[i], None if scales is None else scales[i], None) for i in range(count))
+        layers = (self._convert(weights[i], None, None) for i in range(count))
         packed = pack_weights(layers, count, is_gated, self._arena)
         return Linear(packed, activation, inputs, outputs // 2 if is_gated else outputs)
 
-    def _convert(self, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Unpacked:
-        bias = torch.zeros(len(weight)) if bias is None else bias.to(self.dtype).float()
+    def _convert(self, weight: Weight, scale: Tensor | None, bias: Tensor | None) -> Unpacked:
+        bias = torch.zeros(weight.shape[0]) if bias is None else bias.to(self.dtype).float()
+        if isinstance(weight, QuantizedWeight):
+            if weight.format != WeightFormat.INT8:
+                raise NotImplementedError(weight.format)
+            return Unpacked(weight.codes, weight.scales[:, 0].float(), bias)
         scale = torch.ones(len(weight)) if scale is None else scale.to(self.dtype).float()
-        if weight.dtype != torch.int8:
-            weight = weight.to(self.dtype)
-            if self.is_fixed_point:
-                weight, units = round_weight(weight)
-                scale = scale * units
+        weight = weight.to(self.dtype)
+        if self.is_fixed_point:
+            weight, units = round_weight(weight)
+            scale = scale * units
         return Unpacked(weight, scale, bias)
 
     def embedding(self, table: Linear, ids: Tensor) -> Tensor:
