@@ -32,6 +32,7 @@ from trifocal_kernels.operands import (
     StateMetadata,
 )
 from trifocal_kernels.patch_attention import PatchAttention, PatchSequences
+from trifocal_kernels.quantization import QuantizedWeight, Weight
 from trifocal_kernels.reference import Kernels
 
 _NARROW_CUTOFF = 512  # up to this width, as after top-k, one small block has a whole row
@@ -57,25 +58,23 @@ class TritonKernels(Kernels):
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
         scale: Tensor | None = None,
     ) -> Linear:
-        layer = super().pack(weight.contiguous(), bias, activation, scale)
-        if layer.weight.dtype == torch.int8:
+        layer = super().pack(weight, bias, activation, scale)
+        if isinstance(layer.weight, QuantizedWeight):
             self._int8.compile(layer)
         return layer
 
-    def pack_stack(
-        self, weights: Tensor, activation: Activation = Activation.NONE, scales: Tensor | None = None
-    ) -> Linear:
-        stack = super().pack_stack(weights, activation, None if scales is None else scales.contiguous())
+    def pack_stack(self, weights: Weight, activation: Activation = Activation.NONE) -> Linear:
+        stack = super().pack_stack(weights, activation)
         self._experts.compile(stack)
         return stack
 
     def multiply(self, x: Tensor, layer: Linear) -> Tensor:
-        if layer.weight.dtype == torch.int8:
+        if isinstance(layer.weight, QuantizedWeight):
             return self._int8.multiply(x, layer)
         return super().multiply(x, layer)
 

@@ -37,13 +37,14 @@ class ExpertProducts:
 
     def compile(self, stack: Linear) -> None:
         """Launch every tile on empty lists, so that no step has to wait for the compiler."""
-        kind = stack.weight.shape, stack.weight.dtype, stack.activation
+        codes, _ = _codes_and_scales(stack)
+        kind = stack.weight.shape, codes.dtype, stack.activation
         if kind in self._compiled:
             return
         self._compiled.add(kind)
-        x = stack.weight.new_zeros(1, stack.inputs, dtype=self._dtype)
+        x = codes.new_zeros(1, stack.inputs, dtype=self._dtype)
         for tile in self._tiles:
-            _multiply(x, stack, _empty_lists(len(stack.weight), x), 1, tile)
+            _multiply(x, stack, _empty_lists(len(codes), x), 1, tile)
 
     def mix(self, x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor | None) -> Tensor:
         """Compute `Kernels.mix_experts`."""
@@ -74,6 +75,12 @@ class ExpertProducts:
         return next((tile for tile in self._tiles if 1.5 * mean_length <= tile.rows), self._tiles[-1])
 
 
+def _codes_and_scales(stack: Linear) -> tuple[Tensor, Tensor | None]:
+    if isinstance(stack.weight, Tensor):
+        return stack.weight, None
+    return stack.weight.codes, stack.weight.scales
+
+
 def _empty_lists(experts: int, x: Tensor) -> _Lists:
     return _Lists(x.new_empty(experts, len(x), dtype=torch.int32), x.new_zeros(experts, dtype=torch.int32))
 
@@ -90,8 +97,7 @@ def _multiply(x: Tensor, stack: Linear, lists: _Lists, pairs_per_row: int, tile:
     multiply_experts[(max_tiles * triton.cdiv(stack.outputs, block_outputs),)](
         out,
         x,
-        stack.weight,
-        stack.scale,
+        *_codes_and_scales(stack),
         lists.pairs,
         lists.lengths,
         list_stride,

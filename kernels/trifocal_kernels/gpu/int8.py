@@ -55,8 +55,8 @@ class Int8Products:
         if kind in self._compiled:
             return
         self._compiled.add(kind)
-        x = torch.zeros(1, layer.inputs, dtype=self._dtype, device=layer.weight.device)
-        outputs = len(layer.weight)
+        x = torch.zeros(1, layer.inputs, dtype=self._dtype, device=layer.weight.codes.device)
+        outputs = layer.weight.shape[0]
         # Once the rows alone give each multiprocessor a program, more of them change nothing.
         row_counts = range(1, self._tiles[-1].rows * self._card.multiprocessors, self._tiles[0].rows)
         for tile in sorted({self._choose(rows, outputs) for rows in row_counts}):
@@ -65,7 +65,7 @@ class Int8Products:
     def multiply(self, x: Tensor, layer: Linear) -> Tensor:
         if len(x) > _MAX_PLAIN_ROWS and not self._has_tensor_cores:
             return _multiply_widened(x, layer)
-        return _launch(x, layer, self._choose(len(x), len(layer.weight)))
+        return _launch(x, layer, self._choose(len(x), layer.weight.shape[0]))
 
     def _choose(self, rows: int, outputs: int) -> Tile:
         """Return the largest tile that is not mostly padding, and that gives every multiprocessor a program."""
@@ -79,11 +79,10 @@ class Int8Products:
 
 
 def _multiply_widened(x: Tensor, layer: Linear) -> Tensor:
-    assert layer.scale is not None
-    out = x.new_empty(len(x), len(layer.weight))
-    for start in range(0, len(layer.weight), _WIDENED_OUTPUTS):
+    out = x.new_empty(len(x), layer.weight.shape[0])
+    for start in range(0, layer.weight.shape[0], _WIDENED_OUTPUTS):
         outputs = slice(start, start + _WIDENED_OUTPUTS)
-        weight = layer.weight[outputs] * layer.scale[outputs, None]  # scaled first, or the sums could overflow float16
+        weight = layer.weight.codes[outputs] * layer.weight.scales[outputs]  # first, or sums could overflow float16
         out[:, outputs] = functional.linear(x, weight, None if layer.bias is None else layer.bias[outputs])
     return out
 
@@ -98,8 +97,8 @@ def _launch(x: Tensor, layer: Linear, tile: Tile) -> Tensor:
     multiply_int8[(_programs(tile, len(x), outputs),)](
         out,
         x,
-        layer.weight,
-        layer.scale,
+        layer.weight.codes,
+        layer.weight.scales,
         layer.bias,
         len(x),
         outputs,
