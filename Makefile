@@ -51,9 +51,13 @@ gpu-counts: .venv/installed-dev
 	touch $@
 
 # TGI's client comes without its pins, which would drag huggingface-hub and transformers back by a major version.
+# AutoAWQ and GPTQModel only pack the tests' weights, and come without what that does not need: another torch, for one.
+# GPTQModel has a folder of its own, since PEFT would import it, and it patches transformers.
+GPTQMODEL := gptqmodel==7.7.0 defuser==0.0.28 device-smi==0.5.7 logbar==0.4.15 threadpoolctl==3.8.0 tokenicer==0.0.14
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps text-generation==0.7.0
+	$(BIN)/pip install --quiet --no-deps text-generation==0.7.0 autoawq==0.2.9
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/gptqmodel $(GPTQMODEL)
 	touch $@
 
 # The GPU check needs no network. It runs in .venv if there is one, and otherwise in the current Python, to which it

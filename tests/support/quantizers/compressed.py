@@ -1,0 +1,84 @@
+"""compressed-tensors' formats. The library matches the targets, chooses the format, packs and writes the config."""
+
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from compressed_tensors.compressors import BaseCompressor, ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.utils import calculate_qparams
+from torch.nn.functional import max_pool2d
+
+from tests.support.quantizers import Quantized
+
+DECODER_ONLY = ("lm_head", "re:.*visual", "re:.*vision_model", "re:.*connector")
+
+
+def scheme(targets=("Linear",), activations=None, **weights):
+    """Return one of `config_groups`. The keywords are those of the library's `QuantizationArgs`."""
+    return {"targets": list(targets), "weights": weights, "input_activations": activations}
+
+
+W4A16 = scheme(num_bits=4, strategy="group", group_size=32)
+
+
+def module_tree(weights):
+    """Return a module that has a linear layer under each weight's name."""
+    root = torch.nn.Module()
+    for name, weight in weights.items():
+        *path, leaf = name.removesuffix(".weight").split(".")
+        parent = root
+        for part in path:
+            if not hasattr(parent, part):
+                parent.add_module(part, torch.nn.Module())
+            parent = parent.get_submodule(part)
+        linear = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        linear.weight = torch.nn.Parameter(weight, requires_grad=False)
+        parent.add_module(leaf, linear)
+    return root
+
+
+def calibrate(layer, generator):
+    """Do an observer's work: fill the scales and zero points that the library has made, from the weights' ranges."""
+    args = layer.quantization_scheme.weights
+    weight = layer.weight.float()
+    outputs, inputs = weight.shape
+    if hasattr(layer, "weight_g_idx"):
+        layer.weight_g_idx.copy_(torch.randperm(inputs, generator=generator) // args.group_size)
+        weight = weight[:, layer.weight_g_idx.argsort()]
+    windows = {"tensor": (outputs, inputs), "channel": (1, inputs), "group": (1, args.group_size)}
+    window = windows.get(args.strategy, args.block_structure)
+    highest = max_pool2d(weight[None], window, ceil_mode=True)[0]
+    lowest = -max_pool2d(-weight[None], window, ceil_mode=True)[0]
+    scale, zero_point = calculate_qparams(lowest, highest, args)
+    layer.weight_scale.data.copy_(scale.view_as(layer.weight_scale))
+    layer.weight_zero_point.data.copy_(zero_point.view_as(layer.weight_zero_point))
+    if hasattr(layer, "input_scale"):
+        layer.input_scale.data.fill_(0.37)
+
+
+def widen(tensors, layer_scheme):
+    """With float32 scales, the library multiplies in float32."""
+    compressor = BaseCompressor.get_value_from_registry(layer_scheme.format)
+    return compressor.decompress(tensors | {"weight_scale": tensors["weight_scale"].float()}, layer_scheme)["weight"]
+
+
+def quantize(weights, schemes=(W4A16,), ignore=DECODER_ONLY):
+    model = module_tree(weights)
+    groups = {f"group_{index}": each for index, each in enumerate(schemes)}
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=ignore), show_progress=False)
+    layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "quantization_scheme")}
+    generator = torch.Generator().manual_seed(0)
+    for layer in layers.values():
+        calibrate(layer, generator)
+
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    with TemporaryDirectory() as folder:
+        compressor.update_config(folder)
+        quantized = Quantized(json.loads(Path(folder, "config.json").read_text())["quantization_config"])
+    for name, layer in layers.items():
+        tensors = dict(layer.state_dict())
+        quantized.add(f"{name}.weight", tensors, widen(tensors, layer.quantization_scheme))
+    return quantized
