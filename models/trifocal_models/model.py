@@ -1,16 +1,21 @@
 """Builds a family's model from a checkpoint."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
-from trifocal_kernels.check import AttentionShape, ExpertsShape, LayerShape
+from trifocal_kernels.check import AttentionShape, ExpertsShape, LayerShape, ProjectionStep
+from trifocal_kernels.quantization import WeightFormat
 from trifocal_kernels.reference import Kernels
 from trifocal_models.families import family_module
 from trifocal_models.layers.config import DecoderConfig
 from trifocal_models.layers.decoder import Decoder
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
-from trifocal_models.loading.weights import Weights, count_values
+from trifocal_models.loading.quantized.config import read_quantization
+from trifocal_models.loading.quantized.readers import stored_formats
+from trifocal_models.loading.quantized.rounding import rounded_formats, rounding_of
+from trifocal_models.loading.tensors import tensor_sizes
+from trifocal_models.loading.weights import Weights
 from trifocal_models.ranks import ONE_RANK, Ranks
 from trifocal_models.vision.patches import VISION_PAGE_SIZE
 from trifocal_models.vision.tower import VisionConfig, VisionTower
@@ -25,14 +30,15 @@ class Model:
 class ModelConfig:
     """What is known of a model before its weights are read, which is enough to choose and check the kernels."""
 
-    def __init__(self, checkpoint: Checkpoint, ranks: Ranks = ONE_RANK, int8: bool = False) -> None:
+    def __init__(self, checkpoint: Checkpoint, ranks: Ranks = ONE_RANK, quantize: str | None = None) -> None:
         checkpoint.check_rank_count(ranks.count)
         self.checkpoint = checkpoint
         self.ranks = ranks
         self.family = family_module(checkpoint, "model")
+        self.quantization = read_quantization(checkpoint, quantize)
         self._unused_weights: tuple[str, ...] = getattr(self.family, "UNUSED_WEIGHTS", ())
         try:
-            self.decoder: DecoderConfig = replace(self.family.decoder_config(checkpoint), int8=int8)
+            self.decoder: DecoderConfig = self.family.decoder_config(checkpoint)
             self.vision: VisionConfig = self.family.vision_config(checkpoint)
         except KeyError as error:
             raise CheckpointError(f"config.json lacks {error}") from error
@@ -46,23 +52,24 @@ class ModelConfig:
         return torch.float32
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        """Return how much memory this rank's weights will take. Padding and int8's scales add a little to it."""
-        stored = count_values(self.checkpoint).items()
-        counts = {
-            self.family.rename(name): count for name, count in stored if not name.startswith(self._unused_weights)
-        }
-        total = 0
-        for name, count in counts.items():
-            if not name.startswith(("decoder.", "lm_head.")):  # the vision tower, which each rank has whole
-                total += count * dtype.itemsize
-                continue
-            is_only_looked_up = name.startswith("decoder.embed_tokens.") and "lm_head.weight" in counts
-            itemsize = 1 if self.decoder.int8 and not is_only_looked_up else dtype.itemsize
-            total += count * itemsize // self.ranks.count
-        return total
+        """Return how much memory this rank's weights will take. Padding, scales and adapters add a little to it."""
+        stored = tensor_sizes(self.checkpoint).items()
+        sizes = {self.family.rename(name): size for name, size in stored if not name.startswith(self._unused_weights)}
+        if "lm_head.weight" not in sizes and self.quantization.rounding:  # the embeddings are rounded as the head
+            sizes = {name.replace("decoder.embed_tokens.", "lm_head."): size for name, size in sizes.items()}
+        total = 0.0
+        for name, size in sizes.items():
+            itemsize: float = dtype.itemsize
+            if not size.is_float or "scale" in name:
+                itemsize = size.itemsize
+            elif rounding := rounding_of(self.quantization, name.removesuffix(".weight")):
+                itemsize = 0.5 if rounding == WeightFormat.INT4 else 1
+            is_split = name.startswith(("decoder.", "lm_head."))  # each rank has the whole vision tower
+            total += size.values * itemsize / (self.ranks.count if is_split else 1)
+        return int(total)
 
     def layer_shapes(self, page_size: int) -> list[LayerShape]:
-        """Return the shapes of the layers that this rank will run, in the decoder and in the vision tower."""
+        """Return the shapes and formats of the layers that this rank will run, the vision tower's too."""
         decoder = AttentionShape(
             heads=self.decoder.heads // self.ranks.count,
             kv_heads=self.decoder.kv_heads_per_rank(self.ranks.count),
@@ -82,13 +89,24 @@ class ModelConfig:
         shapes: list[LayerShape] = [decoder, vision]
         if deltanet := self.decoder.deltanet:
             shapes.append(deltanet.shape_per_rank(self.ranks.count))
+        stored = stored_formats(self.quantization)
+        rounded = rounded_formats(self.quantization)
+        shapes += [*stored, *rounded]
         if experts := self.decoder.experts:
-            shapes.append(ExpertsShape(experts.count, experts.active))
+            # A quantised checkpoint may have left its experts as they were.
+            formats = [rounding_of(self.quantization, "decoder.layers.0.mlp.experts"), *stored]
+            shapes += [ExpertsShape(experts.count, experts.active, format) for format in formats]
+        if stored or len(rounded) > 1:
+            shapes.append(ProjectionStep.CONCATENATE)
+        if self.checkpoint.lora_modules:
+            shapes.append(ProjectionStep.ADD_LORA)
         return shapes
 
     def load(self, kernels: Kernels) -> Model:
         """Read this rank's weights. One that is missing, misshapen or left over raises a `CheckpointError`."""
-        weights = Weights(self.checkpoint, self.family.rename, kernels, self.ranks, self._unused_weights)
+        weights = Weights(
+            self.checkpoint, self.quantization, self.family.rename, kernels, self.ranks, self._unused_weights
+        )
         decoder = Decoder(self.decoder, weights)
         tower = self.family.Tower(self.vision, self.checkpoint, weights)
         weights.finish()

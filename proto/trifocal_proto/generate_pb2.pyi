@@ -87,7 +87,7 @@ class WarmupCall(_message.Message):
     LARGEST_VIDEO_SHAPE_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
     GRAMMARS_FIELD_NUMBER: _builtins.int
-    INT8_FIELD_NUMBER: _builtins.int
+    QUANTIZE_FIELD_NUMBER: _builtins.int
     RENDEZVOUS_ID_FIELD_NUMBER: _builtins.int
     max_total_tokens: _builtins.int
     max_batch_total_tokens: _builtins.int
@@ -109,8 +109,8 @@ class WarmupCall(_message.Message):
     """other programs' memory does not count against it"""
     grammars: _builtins.bool
     """whether there will be any"""
-    int8: _builtins.bool
-    """quantise the decoder's weights"""
+    quantize: _builtins.str
+    """as --quantize; empty without it"""
     rendezvous_id: _builtins.str
     """a name that no earlier ranks have met under"""
     @_builtins.property
@@ -144,12 +144,12 @@ class WarmupCall(_message.Message):
         largest_video_shape: _abc.Iterable[_builtins.int] | None = ...,
         vocabulary: Global___Vocabulary | None = ...,
         grammars: _builtins.bool = ...,
-        int8: _builtins.bool = ...,
+        quantize: _builtins.str = ...,
         rendezvous_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes", "_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "_state_cache_bytes", b"_state_cache_bytes", "encoder_cache_bytes", b"encoder_cache_bytes", "max_batch_total_tokens", b"max_batch_total_tokens", "max_total_tokens", b"max_total_tokens", "state_cache_bytes", b"state_cache_bytes", "vocabulary", b"vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes", "_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "_state_cache_bytes", b"_state_cache_bytes", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "encoder_cache_bytes", b"encoder_cache_bytes", "fraction_is_per_instance", b"fraction_is_per_instance", "grammars", b"grammars", "int8", b"int8", "largest_image_shape", b"largest_image_shape", "largest_video_shape", b"largest_video_shape", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_rows", b"max_batch_rows", "max_batch_total_tokens", b"max_batch_total_tokens", "max_draft_tokens", b"max_draft_tokens", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "prefix_caching", b"prefix_caching", "rendezvous_id", b"rendezvous_id", "state_cache_bytes", b"state_cache_bytes", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes", "_max_batch_total_tokens", b"_max_batch_total_tokens", "_max_total_tokens", b"_max_total_tokens", "_state_cache_bytes", b"_state_cache_bytes", "cuda_memory_fraction", b"cuda_memory_fraction", "decode_graphs", b"decode_graphs", "encoder_cache_bytes", b"encoder_cache_bytes", "fraction_is_per_instance", b"fraction_is_per_instance", "grammars", b"grammars", "largest_image_shape", b"largest_image_shape", "largest_video_shape", b"largest_video_shape", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_rows", b"max_batch_rows", "max_batch_total_tokens", b"max_batch_total_tokens", "max_draft_tokens", b"max_draft_tokens", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "prefix_caching", b"prefix_caching", "quantize", b"quantize", "rendezvous_id", b"rendezvous_id", "state_cache_bytes", b"state_cache_bytes", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__encoder_cache_bytes: _TypeAlias = _typing.Literal["encoder_cache_bytes"]  # noqa: Y015
     _WhichOneofArgType__encoder_cache_bytes: _TypeAlias = _typing.Literal["_encoder_cache_bytes", b"_encoder_cache_bytes"]  # noqa: Y015
@@ -288,6 +288,7 @@ class ShardInfo(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
@@ -305,6 +306,8 @@ class ShardInfo(_message.Message):
     device: _builtins.str
     dtype: _builtins.str
     kernels: _builtins.str
+    quantization: _builtins.str
+    """the checkpoint's method, or else --quantize; empty if there is neither"""
     vocab_size: _builtins.int
     max_total_tokens: _builtins.int
     page_size: _builtins.int
@@ -332,6 +335,7 @@ class ShardInfo(_message.Message):
         device: _builtins.str = ...,
         dtype: _builtins.str = ...,
         kernels: _builtins.str = ...,
+        quantization: _builtins.str = ...,
         vocab_size: _builtins.int = ...,
         max_total_tokens: _builtins.int = ...,
         page_size: _builtins.int = ...,
@@ -349,7 +353,7 @@ class ShardInfo(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "decode_step_seconds", b"decode_step_seconds", "decoder_bytes", b"decoder_bytes", "device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "kernels", b"kernels", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "page_size", b"page_size", "pages", b"pages", "prompt_flops_per_second", b"prompt_flops_per_second", "rank", b"rank", "ranks", b"ranks", "row_states", b"row_states", "states", b"states", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "decode_step_seconds", b"decode_step_seconds", "decoder_bytes", b"decoder_bytes", "device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "kernels", b"kernels", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "page_size", b"page_size", "pages", b"pages", "prompt_flops_per_second", b"prompt_flops_per_second", "quantization", b"quantization", "rank", b"rank", "ranks", b"ranks", "row_states", b"row_states", "states", b"states", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -113,7 +113,7 @@ def test_tied_weights_may_be_stored_under_the_heads_name(tied, tmp_path):
         in_one_file(tied, tmp_path, renamed(lambda name: name.replace("model.embed_tokens", "lm_head")))
     ).decoder
     assert decoder.head is decoder.embeddings
-    assert torch.equal(decoder.head.weight, load(tied).decoder.head.weight)
+    assert torch.equal(decoder.head.parts[0].weight, load(tied).decoder.head.parts[0].weight)
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
@@ -199,7 +199,7 @@ def test_saved_embeddings_are_the_base_of_a_tied_head_too(tied, tmp_path):
     oracle = Oracle(tied)
     oracle.model.lm_head.weight.data += 1
     train(oracle, tmp_path, target_modules=["embed_tokens"])
-    assert torch.equal(load(tied, tmp_path).decoder.head.weight, oracle.model.lm_head.weight)
+    assert torch.equal(load(tied, tmp_path).decoder.head.parts[0].weight, oracle.model.lm_head.weight)
 
 
 @pytest.fixture(scope="module")
@@ -214,7 +214,7 @@ def adapter(trained, tmp_path):
 
 def adapted_weights(model):
     layers = model.decoder.layers[1].mixer.output.linear, model.tower.blocks[1].qkv
-    return torch.cat([layer.weight.flatten() for layer in layers])
+    return torch.cat([layer.parts[0].weight.flatten() for layer in layers])
 
 
 def test_an_adapter_with_the_old_names(qwen, trained, adapter):
@@ -231,7 +231,7 @@ def test_an_adapter_with_the_original_names_of_internvl(internvl, tmp_path):
 
     def weights(model):
         layers = model.tower.blocks[0].qkv, model.decoder.layers[0].mixer.output.linear, model.tower.merger.layers[1]
-        return [layer.weight for layer in layers]
+        return [layer.parts[0].weight for layer in layers]
 
     before, tensors = weights(load(internvl)), {}
     for name, weight in zip(names, before, strict=True):

@@ -58,8 +58,8 @@ def test_a_checkpoint_saved_by_transformers_loads_the_same(qwen, copy):
     old, new = load(qwen), load(copy)
     assert torch.equal(old.decoder.mrope.frequencies, new.decoder.mrope.frequencies)
     assert torch.equal(old.decoder.mrope.axes, new.decoder.mrope.axes)
-    assert torch.equal(old.decoder.layers[1].mixer.qkv.weight, new.decoder.layers[1].mixer.qkv.weight)
-    assert torch.equal(old.tower.merger.layers[1].weight, new.tower.merger.layers[1].weight)
+    assert torch.equal(old.decoder.layers[1].mixer.qkv.parts[0].weight, new.decoder.layers[1].mixer.qkv.parts[0].weight)
+    assert torch.equal(old.tower.merger.layers[1].parts[0].weight, new.tower.merger.layers[1].parts[0].weight)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_a_checkpoint_saved_by_transformers_loads_the_same(qwen, copy):
         ({"num_hidden_layers": 1}, "config does not: model.layers.1"),
         ({"intermediate_size": 100}, r"gate_proj.weight is \[136, 96\], but the config implies \[100, 96\]"),
         ({"model_type": "llava", "architectures": ["LlavaForConditionalGeneration"]}, "LlavaForConditionalGeneration"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ({"rope_scaling": {"type": "yarn", "mrope_section": [2, 5, 5]}}, "'yarn' is not supported"),
         ({"vocab_size": None}, "config.json lacks 'vocab_size'"),
     ],
@@ -148,7 +148,7 @@ def test_each_rank_holds_its_share_of_the_decoder(real_metadata, size, counts):
         linears = [decoder.embeddings, decoder.head]
         for layer in decoder.layers:
             linears += [layer.mixer.qkv, layer.mixer.output.linear, layer.mlp.gate_up, layer.mlp.down.linear]
-        total = sum(linear.weight.nbytes for linear in linears)
+        total = sum(linear.parts[0].weight.nbytes for linear in linears)
         assert decoder.weight_bytes == total
         return total
 

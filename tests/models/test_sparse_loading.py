@@ -50,6 +50,8 @@ def test_real_configs_take_exactly_the_weights_of_transformers_and_of_their_inde
     monkeypatch.setattr(Weights, "tensor", noting)
     config = ModelConfig(Checkpoint(folder))
     decoder = config.load(META).decoder
+    if decoder.head is decoder.embeddings:
+        read["decoder.embed_tokens.weight"] = read.pop("lm_head.weight")
     assert read == {config.family.rename(name): tuple(shape) for name, shape in shapes.items()}
     if index:
         assert 2 * sum(map(math.prod, read.values())) == index["metadata"]["total_size"]

@@ -140,10 +140,10 @@ def test_another_error_is_not_taken_for_a_lack_of_memory(start, qwen, monkeypatc
         start(qwen, 8 * GIB)
 
 
-@pytest.mark.parametrize(("ranks", "int8"), [(1, False), (2, True)])
+@pytest.mark.parametrize(("ranks", "quantize"), [(1, None), (2, "int8")])
 @pytest.mark.parametrize("family", TWINS)
-def test_the_weights_size_is_known_from_the_files_headers(family, ranks, int8, request):
-    config = ModelConfig(Checkpoint(request.getfixturevalue(family)), Ranks(0, ranks), int8)
+def test_the_weights_size_is_known_from_the_files_headers(family, ranks, quantize, request):
+    config = ModelConfig(Checkpoint(request.getfixturevalue(family)), Ranks(0, ranks), quantize)
     with LiveBytes() as live:
         model = config.load(Kernels(torch.device("meta"), torch.float32))
     assert model and 0.9 * live.now < config.weight_bytes(torch.float32) <= live.now

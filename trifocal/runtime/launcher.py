@@ -31,7 +31,7 @@ def resolve(options: Options) -> tuple[Options, Checkpoint]:
     if options.model_id is None and device == "cpu":
         options = replace(options, max_pixels=options.max_pixels or DEFAULT_CPU_MAX_PIXELS)
 
-    checkpoint = find_checkpoint(model_id, options.revision, options.num_shard or 1)
+    checkpoint = find_checkpoint(model_id, options.revision, options.num_shard or 1, options.quantize)
     checkpoint.adapter = find_adapter(options.lora) if options.lora else None
     devices = max(gpus, 1)
     num_shard = options.num_shard or max(count for count in checkpoint.rank_counts if count <= devices)
@@ -66,7 +66,7 @@ async def launch(
 def _log_settings(engine: Engine) -> None:
     info = engine.info
     devices = info.device if info.ranks == 1 else f"{info.ranks} {info.device} ranks"
-    precision = f"{info.dtype} with {engine.options.quantize} weights" if engine.options.quantize else info.dtype
+    precision = f"{info.dtype} with {info.quantization} weights" if info.quantization else info.dtype
     logger.info("%s runs on %s in %s, with the kernels: %s", engine.model_id, devices, precision, info.kernels)
     logger.info("The cache holds %d tokens, and a request up to %d", info.pages * info.page_size, info.max_total_tokens)
     max_pixels = engine.prompts.processor.max_pixels

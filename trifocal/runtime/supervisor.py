@@ -185,7 +185,7 @@ def warmup_call(options: Options, prompts: PromptBuilder, on_cpu: bool) -> pb.Wa
         rendezvous_id=secrets.token_hex(8),
         vocabulary=vocabulary,
         grammars=not options.disable_grammar_support,
-        int8=options.quantize == "int8",
+        quantize=options.quantize,
         max_total_tokens=options.max_total_tokens,
         max_batch_total_tokens=options.max_batch_total_tokens,
         max_batch_prefill_tokens=options.max_batch_prefill_tokens,

@@ -29,12 +29,6 @@ def family_module(checkpoint: Checkpoint, half: Literal["processor", "model"]) -
             f"the architecture {architecture} (model_type {config.get('model_type')!r}) is not supported; "
             f"the supported model types are {', '.join(FAMILIES)}"
         )
-    quantization = config.get("quantization_config")
-    if quantization:
-        method = quantization.get("quant_method", "an unknown method")
-        raise CheckpointError(
-            f"the checkpoint is quantised with {method}, which is not supported; use its 16-bit original"
-        )
     package = f"{__name__}.{FAMILIES[config['model_type']]}"
     import_module(f"{package}.processor").Processor.check(checkpoint)
     return import_module(f"{package}.{half}")

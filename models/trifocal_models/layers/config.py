@@ -49,7 +49,6 @@ class DecoderConfig:
     zero_centered_norms: bool = False  # an RMSNorm's weight is stored less one
     deltanet: DeltaNetConfig | None = None
     experts: ExpertsConfig | None = None
-    int8: bool = False  # the layers and the head are quantised as they are read
 
     def kv_heads_per_rank(self, ranks: int) -> int:
         return max(1, self.kv_heads // ranks)

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from trifocal_kernels.operands import AttentionMetadata, ForwardContext, KvCache, Linear, StateCache, StateMetadata
+from trifocal_kernels.operands import AttentionMetadata, ForwardContext, KvCache, StateCache, StateMetadata
 from trifocal_kernels.reference import FusedForward, Kernels
 from trifocal_models.layers.cache_spec import CacheCapacity, KeptDrafts, LayerCache
 from trifocal_models.layers.config import DecoderConfig, read_norm
 from trifocal_models.layers.decoder_layer import DecoderLayer
+from trifocal_models.layers.projection import Projection
 from trifocal_models.layers.tensor_parallel import gather_columns, vocab_parallel_embedding
+from trifocal_models.loading.checkpoint import CheckpointError
 from trifocal_models.loading.weights import Weights
 
 
@@ -27,6 +29,7 @@ class ForwardBatch:
     image_embeddings: Tensor | None  # [image tokens, 1 + DeepStack layers, hidden]
     states: StateMetadata | None = None  # if the decoder has recurrent layers
     needs_output: bool = True  # inside a prompt only the cache is needed, which saves most of the last layer
+    adapters: Tensor | None = None  # [tokens], int32: each token's adapter, or NO_ADAPTER. None if no token has one.
 
 
 class _Run(NamedTuple):
@@ -57,32 +60,34 @@ class Decoder:
         self.kernels = weights.kernels
         self.ranks = weights.ranks
         self.mrope = config.mrope.to(self.kernels.device)
+        self.adapters = weights.lora_modules.of_decoder  # those that change it
 
-        def load_table(name: str, int8: bool) -> Linear:
+        def load_table(name: str) -> Projection:
             own_ids = self.ranks.share(config.vocab_size)
-            return weights.linear({name: config.vocab_size}, config.hidden_size, bias=False, rows=[own_ids], int8=int8)
+            return weights.linear({name: config.vocab_size}, config.hidden_size, bias=False, rows=own_ids)
 
-        is_tied = config.tied_head and weights.tie("decoder.embed_tokens.weight", "lm_head.weight")
-        self.embeddings = load_table("decoder.embed_tokens", config.int8 and is_tied)
+        if weights.is_quantized("decoder.embed_tokens"):
+            raise CheckpointError("the checkpoint's embed_tokens is quantised, which is not supported")
+        # The largest weights come first, when their copies on the way add least to the peak of memory.
+        is_tied = config.tied_head and weights.tie("lm_head", "decoder.embed_tokens")
+        self.head = load_table("lm_head")
+        self.embeddings = self.head if is_tied else load_table("decoder.embed_tokens")
         self.layers = [DecoderLayer.load(config, weights, index) for index in range(config.layers)]
         self.norm = read_norm(config, weights, "decoder.norm")
-        self.head = self.embeddings if is_tied else load_table("lm_head", config.int8)
 
-        # These are for one rank, and the same for each.
-        itemsize = self.kernels.dtype.itemsize
-        weight_size = 1 if config.int8 else itemsize
+        # These are for one rank.
         mixers = [layer.mixer for layer in self.layers]
         mlps = [layer.mlp for layer in self.layers]
-        active_mlp_weights = sum(mlp.active_weight_count for mlp in mlps)
-        other_weights = sum(mixer.weight_count for mixer in mixers) + self.head.weight_count
-        self.flops_per_token = sum(mixer.flops_per_token for mixer in mixers) + 2 * active_mlp_weights
+        projections = [each for layer in self.layers for each in layer.mixer.projections + layer.mlp.projections]
+        bytes_for_every_token = sum(projection.weight_bytes for projection in [*projections, self.head])
+        self.flops_per_token = sum(layer.mixer.flops_per_token + layer.mlp.flops_per_token for layer in self.layers)
         self.flops_per_logit_row = 2 * config.hidden_size * config.vocab_size // self.ranks.count
         self.flops_per_key = sum(mixer.flops_per_key for mixer in mixers)  # for each key that a token sees
-        self.bytes_read_per_step = (other_weights + active_mlp_weights) * weight_size  # with one token
-        self.routed_bytes_per_token = sum(mlp.routed_weight_count for mlp in mlps) * weight_size  # of those
-        self.weight_bytes = (other_weights + sum(mlp.weight_count for mlp in mlps)) * weight_size
+        self.routed_bytes_per_token = sum(mlp.routed_bytes_per_token for mlp in mlps)
+        self.bytes_read_per_step = bytes_for_every_token + self.routed_bytes_per_token  # with one token
+        self.weight_bytes = bytes_for_every_token + sum(mlp.expert_bytes for mlp in mlps)
         if not is_tied:
-            self.weight_bytes += self.embeddings.weight_count * itemsize
+            self.weight_bytes += self.embeddings.weight_bytes
 
         specs = [mixer.cache_spec(self.kernels) for mixer in mixers]
         self.cache_bytes_per_token = sum(spec.per_token for spec in specs)
@@ -109,8 +114,10 @@ class Decoder:
     def forward(self, batch: ForwardBatch, cache: DecoderCache) -> Tensor:
         """Write the batch to the cache. Return [tokens, hidden], which are its hidden states if it `needs_output`."""
         attention = self.kernels.begin_attention(batch.attention)
-        context = ForwardContext(self.mrope.rotation(batch.position_ids), batch.slot_mapping, attention, batch.states)
-        x = vocab_parallel_embedding(self.kernels, self.ranks, self.embeddings, batch.input_ids)
+        rotation = self.mrope.rotation(batch.position_ids)
+        adapters = batch.adapters if self.adapters else None
+        context = ForwardContext(rotation, batch.slot_mapping, attention, batch.states, adapters)
+        x = vocab_parallel_embedding(self.kernels, self.ranks, self.embeddings.parts[0], batch.input_ids)
         deepstack: list[Tensor] = []
         if batch.image_embeddings is not None:
             embeddings, *deepstack = batch.image_embeddings.unbind(1)
@@ -122,7 +129,7 @@ class Decoder:
         return self._run_layers(_Run(range(len(deepstack), len(self.layers)), batch.needs_output), x, cache, context)
 
     def logits(self, hidden: Tensor) -> Tensor:  # [rows, hidden] to [rows, vocabulary], float32
-        padded = gather_columns(self.ranks, self.kernels.linear(hidden, self.head, self.norm))
+        padded = gather_columns(self.ranks, self.head.forward(self.kernels, hidden, norm=self.norm))
         return padded[:, : self.config.vocab_size].float().contiguous()
 
     def _run_layers(self, run: _Run, x: Tensor, cache: DecoderCache, context: ForwardContext) -> Tensor:

@@ -13,6 +13,7 @@ from trifocal_models.layers.config import DecoderConfig
 from trifocal_models.layers.deltanet import GatedDeltaNet
 from trifocal_models.layers.mlp import GatedMlp
 from trifocal_models.layers.moe import MixtureOfExperts
+from trifocal_models.layers.projection import Projection
 from trifocal_models.loading.weights import Weights
 
 Cache = TypeVar("Cache", bound=LayerCache)
@@ -22,7 +23,7 @@ class Mixer(Protocol[Cache]):
     """The part of a layer that remembers earlier tokens. Its figures are for one rank."""
 
     @property
-    def weight_count(self) -> int: ...
+    def projections(self) -> list[Projection]: ...
 
     @property
     def flops_per_token(self) -> int: ...
@@ -49,17 +50,21 @@ class FeedForward(Protocol):
     """The part of a layer that works on each token alone. Its figures are for one rank."""
 
     @property
-    def weight_count(self) -> int: ...
+    def projections(self) -> list[Projection]:
+        """Return the layers that every token meets."""
 
     @property
-    def active_weight_count(self) -> int:
-        """Return how many of the weights one token meets."""
+    def flops_per_token(self) -> int: ...
 
     @property
-    def routed_weight_count(self) -> int:
-        """Return how many of the active weights may be other ones for the next token."""
+    def expert_bytes(self) -> int:
+        """Return the size of the weights that only some tokens meet."""
 
-    def forward(self, kernels: Kernels, x: Tensor) -> Tensor:
+    @property
+    def routed_bytes_per_token(self) -> int:
+        """Return how much of that one token meets."""
+
+    def forward(self, kernels: Kernels, x: Tensor, context: ForwardContext) -> Tensor:
         """Return `x + mlp(norm(x))`."""
 
 
@@ -76,7 +81,7 @@ class DecoderLayer:
     def forward(self, kernels: Kernels, x: Tensor, cache: LayerCache, context: ForwardContext) -> Tensor:
         """Return the next hidden states. x: [tokens, hidden], which may be overwritten."""
         x = self.mixer.forward(kernels, x, cache, context)
-        return self.mlp.forward(kernels, x)
+        return self.mlp.forward(kernels, x, context)
 
     @classmethod
     def load(cls, config: DecoderConfig, weights: Weights, index: int) -> "DecoderLayer":

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trifocal_kernels.operands import Activation, Linear, Norm
+from trifocal_kernels.operands import Activation, ForwardContext, Norm
 from trifocal_kernels.reference import Kernels
 from trifocal_models.layers.config import DecoderConfig, read_norm
+from trifocal_models.layers.projection import Projection
 from trifocal_models.layers.tensor_parallel import RowParallelLinear
 from trifocal_models.loading.weights import Mlp, Weights
 
@@ -16,25 +17,24 @@ class GatedMlp:
     """A `FeedForward`. A rank has a part of its width, padded with zeros to equal shares."""
 
     norm: Norm
-    gate_up: Linear
+    gate_up: Projection
     down: RowParallelLinear
 
-    def forward(self, kernels: Kernels, x: Tensor) -> Tensor:
+    expert_bytes = 0
+    routed_bytes_per_token = 0
+
+    def forward(self, kernels: Kernels, x: Tensor, context: ForwardContext) -> Tensor:
         """Return `x + down(silu(gate(norm(x))) * up(norm(x)))`. x: [tokens, hidden], which may be overwritten."""
-        gated = kernels.linear(x, self.gate_up, self.norm)  # [tokens, mlp_size]
-        return self.down.forward(kernels, gated, residual=x)
+        gated = self.gate_up.forward(kernels, x, context.adapters, self.norm)  # [tokens, mlp_size]
+        return self.down.forward(kernels, gated, context.adapters, residual=x)
 
     @property
-    def weight_count(self) -> int:
-        return self.gate_up.weight_count + self.down.linear.weight_count
+    def projections(self) -> list[Projection]:
+        return [self.gate_up, self.down.linear]
 
     @property
-    def active_weight_count(self) -> int:
-        return self.weight_count
-
-    @property
-    def routed_weight_count(self) -> int:
-        return 0
+    def flops_per_token(self) -> int:
+        return sum(projection.flops_per_row for projection in self.projections)
 
     @classmethod
     def load(cls, config: DecoderConfig, weights: Weights, layer_name: str) -> "GatedMlp":
@@ -51,8 +51,7 @@ def read_swiglu(config: DecoderConfig, weights: Weights, name: str, width: int) 
         config.hidden_size,
         Activation.GATED_SILU,
         bias=False,
-        rows=[own, own],
-        int8=config.int8,
+        rows=own,
     )
-    down = weights.linear({f"{name}.down_proj": config.hidden_size}, width, bias=False, columns=own, int8=config.int8)
+    down = weights.linear({f"{name}.down_proj": config.hidden_size}, width, bias=False, columns=own)
     return Mlp(gate_up, down)

@@ -1,6 +1,6 @@
 """The layers through which tensor parallel ranks exchange results, as in Megatron-LM. One rank exchanges nothing.
 
-A layer that is split by its outputs (column parallel) needs no exchange, and is a plain `Linear` of this rank's rows.
+A layer that is split by its outputs (column parallel) needs no exchange, and is a `Projection` of this rank's rows.
 """
 
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trifocal_kernels.operands import Linear
 from trifocal_kernels.reference import Kernels
+from trifocal_models.layers.projection import Projection
 from trifocal_models.ranks import Ranks
 
 
@@ -16,12 +17,12 @@ from trifocal_models.ranks import Ranks
 class RowParallelLinear:
     """A linear layer of which each rank has some of the inputs. Only the first rank has its bias."""
 
-    linear: Linear
+    linear: Projection
     ranks: Ranks
 
-    def forward(self, kernels: Kernels, x: Tensor, residual: Tensor) -> Tensor:
+    def forward(self, kernels: Kernels, x: Tensor, adapters: Tensor | None, residual: Tensor) -> Tensor:
         """Return `residual + linear(x)` on every rank. The residual, which may be overwritten, is counted once."""
-        partial_sum = kernels.linear(x, self.linear, residual=residual if self.ranks.index == 0 else None)
+        partial_sum = self.linear.forward(kernels, x, adapters, residual=residual if self.ranks.index == 0 else None)
         return self.ranks.all_reduce(partial_sum)
 
 

@@ -33,10 +33,17 @@ def read_json(file: Path) -> Json:
 class Checkpoint:
     """Reads the settings in a model's folder, each once and when it is first needed. It never reads a weight."""
 
-    def __init__(self, folder: Path, sha: str | None = None, adapter: Path | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        sha: str | None = None,
+        adapter: Path | None = None,
+        lora_modules: dict[str, Path] | None = None,
+    ) -> None:
         self.folder = folder
         self.sha = sha  # of the commit on the hub
         self.adapter = adapter  # the folder of a LoRA adapter to merge
+        self.lora_modules = lora_modules or {}  # by name, the folders of those that requests choose among
 
     def read_json(self, name: str) -> Json:
         return read_json(self.folder / name)
@@ -54,6 +61,14 @@ class Checkpoint:
     def text_config(self) -> Json:
         """Return the decoder's settings, which some configs nest and some do not."""
         return self.config.get("text_config") or self.config.get("llm_config") or self.config
+
+    @cached_property
+    def quantization_config(self) -> Json:
+        """Return how the weights are quantised, which InternVL says among the decoder's settings."""
+        config = self.config.get("quantization_config") or self.text_config.get("quantization_config") or {}
+        if not isinstance(config, dict):
+            raise CheckpointError(f"config.json's quantization_config is {config!r:.80}, and no object")
+        return config
 
     @cached_property
     def heads(self) -> int:
@@ -85,7 +100,9 @@ class Checkpoint:
     @cached_property
     def adapter_digest(self) -> str:
         digest = hashlib.sha256()
-        files = [self.adapter / name for name in ADAPTER_FILES] if self.adapter else []
+        digest.update(json.dumps(list(self.lora_modules)).encode())
+        folders = filter(None, [self.adapter, *self.lora_modules.values()])
+        files = [folder / name for folder in folders for name in ADAPTER_FILES]
         for file in filter(Path.is_file, files):
             with file.open("rb") as content:
                 digest.update(hashlib.file_digest(content, "sha256").digest())

@@ -1,16 +1,22 @@
 """Reads a layer's experts, which checkpoints store in three ways."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from trifocal_models.loading.weights import Weights, padded
+from trifocal_kernels.quantization import Weight
+from trifocal_models.loading.checkpoint import CheckpointError
+from trifocal_models.loading.parts import can_concatenate, concatenate, format_of, map_rows, part_of, stack
+from trifocal_models.loading.quantized import fp8
+from trifocal_models.loading.weights import Weights
+
+_ONE_FORMAT = "a layer's experts must be quantised alike"
 
 
 class ExpertStacks(NamedTuple):
-    gate_up: Tensor  # [experts, 2 * width, hidden], the gates first
-    down: Tensor  # [experts, hidden, width]
+    gate_up: Weight  # [experts, 2 * width, hidden], the gates first
+    down: Weight  # [experts, hidden, width]
 
 
 def read_experts(weights: Weights, name: str, count: int, hidden: int, width: int) -> ExpertStacks:
@@ -19,14 +25,27 @@ def read_experts(weights: Weights, name: str, count: int, hidden: int, width: in
         return _read_fused(weights, name, count, hidden, width)
     own = weights.ranks.share(width)
     whole = slice(0, hidden)
-    gates_and_ups = []
-    downs = []
-    for expert in range(count):
-        for projection in "gate_proj", "up_proj":
-            stored = f"{name}.{expert}.{projection}.weight"
-            gates_and_ups.append(weights.tensor(stored, width, hidden, part=(own, whole)))
-        downs.append(weights.tensor(f"{name}.{expert}.down_proj.weight", hidden, width, part=(whole, own)))
-    return ExpertStacks(torch.cat(gates_and_ups).view(count, -1, hidden), torch.stack(downs))
+
+    def read(layer: str, outputs: int, inputs: int, rows: slice, columns: slice) -> Weight:
+        weights.skip_bias_of_zeros(layer)
+        return weights.weight(layer, outputs, inputs, rows, columns)
+
+    def read_gate_up(expert: int) -> Weight:
+        gate, up = (read(f"{name}.{expert}.{half}_proj", width, hidden, own, whole) for half in ("gate", "up"))
+        if not can_concatenate(gate, up):
+            raise CheckpointError(f"{name}.{expert} quantises its gate_proj and up_proj differently: {_ONE_FORMAT}")
+        return concatenate([gate, up])
+
+    gate_up = _stack(name, [read_gate_up(expert) for expert in range(count)])
+    downs = [read(f"{name}.{expert}.down_proj", hidden, width, whole, own) for expert in range(count)]
+    return ExpertStacks(gate_up, _stack(name, downs))
+
+
+def _stack(name: str, experts: Sequence[Weight]) -> Weight:
+    formats = sorted(set(map(format_of, experts)))
+    if len(formats) > 1:
+        raise CheckpointError(f"{name} has some experts of {formats[0]} and others of {formats[1]}: {_ONE_FORMAT}")
+    return stack(experts)
 
 
 def _read_fused(weights: Weights, name: str, count: int, hidden: int, width: int) -> ExpertStacks:
@@ -34,15 +53,27 @@ def _read_fused(weights: Weights, name: str, count: int, hidden: int, width: int
     shapes = {f"{name}.gate_up_proj": (2 * width, hidden), f"{name}.down_proj": (hidden, width)}
     # One of the two may be square, but never both.
     is_transposed = any(
-        outputs != inputs and weights.stored_shape(stored) == (count, inputs, outputs)
+        outputs != inputs and not weights.files.is_meta and weights.files.fits(stored, (count, inputs, outputs))
         for stored, (outputs, inputs) in shapes.items()
     )
-    if is_transposed:
-        gate_up, down = (weights.tensor(stored, count, *reversed(shape)).mT for stored, shape in shapes.items())
-    else:
-        gate_up, down = (weights.tensor(stored, count, *shape) for stored, shape in shapes.items())
+
+    def read(stored: str, columns: slice) -> Weight:
+        outputs, inputs = shapes[stored]
+        rows = slice(0, outputs)
+        if fp8.is_stack(weights.files, weights.quantization, stored):
+            shape = count, outputs, inputs
+            experts = fp8.read_stack(weights.files, weights.quantization, stored, shape, is_transposed)
+            return stack([expert.part(rows, columns) for expert in experts])
+        if is_transposed:
+            floats = weights.tensor(stored, count, inputs, outputs).mT
+        else:
+            floats = weights.tensor(stored, count, outputs, inputs)
+        return weights.rounded(stored, part_of(floats, slice(0, count), rows, columns))
 
     own = weights.ranks.share(width)
-    own_width = own.stop - own.start
-    halves = [padded(half[:, own], [count, own_width, hidden]) for half in gate_up.chunk(2, dim=1)]
-    return ExpertStacks(torch.cat(halves, dim=1), padded(down[:, :, own], [count, hidden, own_width]).contiguous())
+
+    def own_rows(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.cat([part_of(half, slice(0, count), own) for half in tensor.chunk(2, dim=1)], dim=1)
+
+    gate_up = map_rows(read(f"{name}.gate_up_proj", slice(0, hidden)), own_rows)
+    return ExpertStacks(gate_up, read(f"{name}.down_proj", own))

@@ -15,6 +15,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from trifocal_models.families import family_module
 from trifocal_models.loading.checkpoint import ADAPTER_FILES, Checkpoint, CheckpointError, first_few
 from trifocal_models.loading.hub_cache import CachedRevision, Snapshot
+from trifocal_models.loading.quantized.config import read_quantization
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,9 @@ _WEIGHTS = ["model*.safetensors"]
 MissingFiles = Callable[[Snapshot], list[str]]
 
 
-def find_checkpoint(model_id: str, revision: str | None = None, ranks: int | None = 1) -> Checkpoint:
+def find_checkpoint(
+    model_id: str, revision: str | None = None, ranks: int | None = 1, quantize: str | None = None
+) -> Checkpoint:
     """Download the model unless it is a folder. One that cannot be served is refused before its weights come.
 
     `ranks` is how many will split the weights, or None if they are not wanted.
@@ -33,9 +36,9 @@ def find_checkpoint(model_id: str, revision: str | None = None, ranks: int | Non
     if folder.is_dir():
         checkpoint = Checkpoint(folder.resolve())
     else:
-        snapshot = _model_snapshot(model_id, revision, ranks)
+        snapshot = _model_snapshot(model_id, revision, ranks, quantize)
         checkpoint = Checkpoint(snapshot.folder, sha=snapshot.commit)
-    _check_is_servable(checkpoint, ranks)
+    _check_is_servable(checkpoint, ranks, quantize)
     return checkpoint
 
 
@@ -53,13 +56,13 @@ def find_adapter(adapter_id: str) -> Path:
     return snapshot.folder
 
 
-def _model_snapshot(model_id: str, revision: str | None, ranks: int | None) -> Snapshot:
+def _model_snapshot(model_id: str, revision: str | None, ranks: int | None, quantize: str | None) -> Snapshot:
     patterns = _SETTINGS + _WEIGHTS if ranks else _SETTINGS
     missing_files = Snapshot.missing_model if ranks else Snapshot.missing_settings
     try:
         commit = _latest_commit(model_id, revision, "config.json")
         config = hf_hub_download(model_id, "config.json", revision=commit, token=_token())
-        _check_is_servable(Checkpoint(Path(config).parent), ranks)
+        _check_is_servable(Checkpoint(Path(config).parent), ranks, quantize)
         snapshot = _download(model_id, commit, patterns, missing_files)
     except CheckpointError:
         raise
@@ -74,8 +77,9 @@ def _model_snapshot(model_id: str, revision: str | None, ranks: int | None) -> S
     return snapshot
 
 
-def _check_is_servable(checkpoint: Checkpoint, ranks: int | None) -> None:
+def _check_is_servable(checkpoint: Checkpoint, ranks: int | None, quantize: str | None) -> None:
     family_module(checkpoint, "processor")
+    read_quantization(checkpoint, quantize)
     checkpoint.check_rank_count(ranks or 1)
 
 

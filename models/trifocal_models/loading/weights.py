@@ -1,44 +1,38 @@
-"""Reads a checkpoint's tensors by name, and notices those that are missing, misshapen or left over."""
+"""Reads a checkpoint's weights as a model's layers, whatever their format, and with their adapters."""
 
-import math
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from torch.nn import functional
-from tqdm import tqdm
 
-from trifocal_kernels.operands import Activation, Linear, Norm
-from trifocal_kernels.quantization import quantize_int8
+from trifocal_kernels.operands import Activation, Norm
+from trifocal_kernels.quantization import Weight
 from trifocal_kernels.reference import Kernels
-from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError, first_few
-from trifocal_models.loading.lora import Adapter
+from trifocal_models.layers.projection import Projection
+from trifocal_models.loading.adapters.merging import MergedAdapter
+from trifocal_models.loading.adapters.modules import LoraModules
+from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
+from trifocal_models.loading.matrix import Matrix, pack_projection
+from trifocal_models.loading.parts import padded, part_of, part_shape
+from trifocal_models.loading.quantized.config import Quantization
+from trifocal_models.loading.quantized.readers import ACTIVATION_TENSORS, is_quantized, read_quantized
+from trifocal_models.loading.quantized.rounding import rounded, rounding_of
+from trifocal_models.loading.tensors import TensorFiles
 from trifocal_models.ranks import Ranks
 
 
 class Mlp(NamedTuple):
-    up: Linear  # with the activation
-    down: Linear
-
-
-class _Stored(NamedTuple):
-    name: str  # in the checkpoint, before the family's `rename`
-    file: str
+    up: Projection  # with the activation
+    down: Projection
 
 
 class Weights:
-    """Hands out each of a checkpoint's tensors once, with any LoRA adapter merged, and as layers packed for `kernels`.
-
-    On the meta device it needs only the index, and no tensor file. Tensors whose names begin with one of the `unused`
-    prefixes are skipped.
-    """
+    """Hands out each of a checkpoint's weights once, with any `--lora` merged, and as layers packed for `kernels`."""
 
     def __init__(
         self,
         checkpoint: Checkpoint,
+        quantization: Quantization,
         rename: Callable[[str], str],
         kernels: Kernels,
         ranks: Ranks,
@@ -46,55 +40,96 @@ class Weights:
     ) -> None:
         self.kernels = kernels
         self.ranks = ranks
-        self._folder = checkpoint.folder
-        self._adapter = Adapter(checkpoint.adapter, rename) if checkpoint.adapter else None
-        files = {name: file for name, file in _files_by_tensor(checkpoint).items() if not name.startswith(unused)}
-        self._unread = {rename(name): _Stored(name, file) for name, file in files.items()}
-        hidden: dict[str, Any] = {"disable": True} if ranks.index else {}  # otherwise TQDM_DISABLE decides
-        self._progress = tqdm(total=len(files), desc="Loading weights", unit=" tensors", delay=0.5, **hidden)
+        self.quantization = quantization
+        self.lora_modules = LoraModules(checkpoint.lora_modules, rename)
+        self._merged = MergedAdapter(checkpoint.adapter, rename) if checkpoint.adapter else None
+        is_meta = kernels.device.type == "meta"
+        self.files = TensorFiles(checkpoint, rename, unused, is_meta, shows_progress=ranks.index == 0)
+        if quantization.method:
+            self.files.skip_endings(ACTIVATION_TENSORS)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._unread
+        return name in self.files
+
+    def has_layer(self, name: str) -> bool:
+        return f"{name}.weight" in self or self.is_quantized(name)
+
+    def is_quantized(self, name: str) -> bool:
+        return is_quantized(self.files, self.quantization, name)
 
     def tie(self, first: str, second: str) -> bool:
-        """Let `first` serve as `second` too, unless both are stored or the adapter changes either. Returns whether."""
-        if (first in self) == (second in self):
+        """Let the layer `first` serve as `second` too, unless both are stored or `--lora` changes either.
+
+        Returns whether it does.
+        """
+        if self.is_quantized(first) or self.has_layer(first) == self.has_layer(second):
             return False
-        stored = self._unread.pop(first if first in self else second)
-        self._unread[first] = stored
-        if self._adapter and self._adapter.unties(first, second):
-            self._unread[second] = stored
-            self._progress.total = self._progress.n + len(self._unread)
+        first = f"{first}.weight"
+        second = f"{second}.weight"
+        stored_as, other = (first, second) if first in self else (second, first)
+        self.files.alias(other, stored_as)
+        if self._merged and self._merged.unties(first, second):
             return False
+        self.files.skip(second)
         return True
 
-    def stored_shape(self, name: str) -> tuple[int, ...] | None:
-        """Return the shape of an unread tensor, or None if there is no such tensor or no file to say."""
-        if name not in self or self.kernels.device.type == "meta":
-            return None
-        return tuple(self._map(self._unread[name]).shape)
-
     def tensor(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> Tensor:
-        """Read `part` of a tensor, and no more of it. A part that runs past the tensor's end is padded with zeros."""
-        if name not in self._unread:
-            raise CheckpointError(f"the checkpoint lacks the weight {name}")
-        stored = self._unread.pop(name)
-        self._progress.update()
-        part_shape = [*(span.stop - span.start for span in part), *shape[len(part) :]]
-        if self.kernels.device.type == "meta":
-            return torch.empty(part_shape, device="meta")
-        mapped = self._map(stored)
-        if mapped.shape != shape:
-            raise CheckpointError(
-                f"the weight {stored.name} is {list(mapped.shape)}, but the config implies {list(shape)}"
-            )
-        tensor = self._adapter.merged(name, mapped, part) if self._adapter else mapped[part]
-        return padded(tensor, part_shape)
+        """Read `part` of a tensor of floats, and no more of it. Past the tensor's end, a part is zeros."""
+        stored = self.files.take(name, shape)
+        if self._merged is None or stored.is_meta:
+            return part_of(stored, *part)
+        return padded(self._merged.merged(name, stored, part), part_shape(shape, part))
 
     def activation_tensor(self, name: str, *shape: int) -> Tensor:
         """Read a tensor that meets the activations unpacked, such as a norm's weight, in their dtype and device."""
         rounded = self.tensor(name, *shape).to(self.kernels.dtype)
         return rounded.to(self.kernels.device, self.kernels.activation_dtype, copy=True)
+
+    def weight(self, name: str, outputs: int, inputs: int, rows: slice, columns: slice) -> Weight:
+        """Read a part of a linear layer's weight: as it is quantised in the checkpoint, or as `--quantize` says."""
+        if not self.is_quantized(name):
+            return self.rounded(name, self.tensor(f"{name}.weight", outputs, inputs, part=(rows, columns)))
+        if self._merged and self._merged.changes(f"{name}.weight"):
+            raise CheckpointError(
+                f"--lora cannot merge into {name}, which is quantised; serve the adapter with --lora-modules"
+            )
+        return read_quantized(self.files, self.quantization, name, outputs, inputs).part(rows, columns)
+
+    def rounded(self, name: str, weight: Tensor) -> Weight:
+        return rounded(weight, rounding_of(self.quantization, name), self.kernels.dtype)
+
+    def matrix(
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        *,
+        bias: bool,
+        rows: slice | None = None,
+        columns: slice | None = None,
+    ) -> Matrix:
+        """Read a linear layer, or a rank's `rows` or `columns` of it. Only the first columns come with the bias."""
+        rows = rows or slice(0, outputs)
+        columns = columns or slice(0, inputs)
+        weight = self.weight(name, outputs, inputs, rows, columns)
+        own_bias = None
+        if bias:
+            own_bias = self.tensor(f"{name}.bias", outputs, part=(rows,))
+        else:
+            self.skip_bias_of_zeros(name)
+        adapters = self.lora_modules.linear(name, outputs, inputs, rows, columns)
+        return Matrix(weight, own_bias if columns.start == 0 else None, adapters)
+
+    def skip_bias_of_zeros(self, name: str) -> None:
+        """AutoGPTQ saves one for each layer that has no bias."""
+        if self.quantization.method == "gptq":
+            stored = self.files.peek(f"{name}.bias")
+            if stored is None or not stored.any():
+                self.files.skip(f"{name}.bias")
+
+    def pack(self, *matrices: Matrix, activation: Activation = Activation.NONE) -> Projection:
+        """Make one layer whose outputs are those of the matrices, side by side."""
+        return pack_projection(self.kernels, matrices, activation)
 
     def linear(
         self,
@@ -103,50 +138,22 @@ class Weights:
         activation: Activation = Activation.NONE,
         *,
         bias: bool,
-        rows: Sequence[slice] = (),
+        rows: slice | None = None,
         columns: slice | None = None,
         layer_scale: str | None = None,
-        int8: bool = False,
-    ) -> Linear:
+    ) -> Projection:
         """Read one layer that stacks the named projections, each given with its number of outputs.
 
-        A rank may take some `rows` of each, or some `columns`. Only the rank with the first columns has the bias.
-        `layer_scale` names a vector that multiplies the layer's result.
+        `layer_scale` names a vector that multiplies the result of a single projection.
         """
-        rows = rows or [slice(0, outputs) for outputs in projections.values()]
-        columns = columns or slice(0, inputs)
-        weights = []
-        biases = []
-        for (name, outputs), own_rows in zip(projections.items(), rows, strict=True):
-            weights.append(self.tensor(f"{name}.weight", outputs, inputs, part=(own_rows, columns)))
-            if bias:
-                biases.append(self.tensor(f"{name}.bias", outputs, part=(own_rows,)))
-        scale = self.tensor(layer_scale, sum(projections.values())) if layer_scale else None
-
-        own_bias = None
-        if bias and columns.start == 0:
-            own_bias = torch.cat(biases).float()
-            if scale is not None:  # the kernels add the bias after they scale
-                own_bias = own_bias * scale
-        if scale is not None:
-            return self.kernels.pack(torch.cat(weights), own_bias, activation, scale)
-        return self.pack(torch.cat(weights), own_bias, activation, int8=int8)
-
-    def pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, *, int8: bool
-    ) -> Linear:
-        """Make a layer of an [outputs, inputs] weight that has been read."""
-        if not int8:
-            return self.kernels.pack(weight, bias, activation)
-        codes, scale = quantize_int8(weight, self.kernels.dtype)
-        return self.kernels.pack(codes, bias, activation, scale)
-
-    def pack_stack(self, weights: Tensor, activation: Activation = Activation.NONE, *, int8: bool) -> Linear:
-        """Make a layer for each expert, of [experts, outputs, inputs] weights that have been read."""
-        if not int8:
-            return self.kernels.pack_stack(weights, activation)
-        codes, scales = quantize_int8(weights, self.kernels.dtype)
-        return self.kernels.pack_stack(codes, activation, scales)
+        matrices = [
+            self.matrix(name, outputs, inputs, bias=bias, rows=rows, columns=columns)
+            for name, outputs in projections.items()
+        ]
+        if layer_scale:
+            (matrix,) = matrices
+            matrices = [matrix.scaled(self.tensor(layer_scale, matrix.outputs))]
+        return self.pack(*matrices, activation=activation)
 
     def mlp(
         self, up: str, down: str, inputs: int, width: int, activation: Activation, outputs: int | None = None
@@ -157,11 +164,11 @@ class Weights:
             down=self.linear({down: outputs or inputs}, width, bias=True),
         )
 
-    def convolution(self, name: str, outputs: int, *window: int) -> Linear:
+    def convolution(self, name: str, outputs: int, *window: int) -> Projection:
         """Read a convolution that steps by its window, as a linear layer on patches whose colours come last."""
         weight = self.tensor(f"{name}.weight", outputs, 3, *window).movedim(1, -1).flatten(1)
         bias = self.tensor(f"{name}.bias", outputs) if f"{name}.bias" in self else None
-        return self.kernels.pack(weight, bias)
+        return self.pack(Matrix(weight, bias, self.lora_modules.convolution(name, outputs, window)))
 
     def rms_norm(self, name: str, width: int, epsilon: float, is_zero_centered: bool = False) -> Norm:
         weight = self.activation_tensor(f"{name}.weight", width).float()
@@ -173,60 +180,10 @@ class Weights:
 
     def finish(self) -> None:
         """Refuse a checkpoint or an adapter that has tensors which the model has not read."""
-        self._progress.close()
-        if self._unread:
-            unknown = sorted(stored.name for stored in self._unread.values())
-            raise CheckpointError(f"the checkpoint has weights that its config does not: {first_few(unknown)}")
-        if self._adapter:
-            self._adapter.finish()
-
-    def _map(self, stored: _Stored) -> Tensor:
-        name, file = stored
-        try:
-            # The file is mapped anew for each tensor, so that what has been packed does not also stay resident.
-            mapped = _open(self._folder / file).get_tensor(name)
-        except SafetensorError as error:
-            raise CheckpointError(f"cannot read the weight {name} from {self._folder / file}: {error}") from error
-        if not mapped.is_floating_point() or mapped.itemsize < 2:
-            raise CheckpointError(f"the weight {name} is quantised ({mapped.dtype}); use the 16-bit original")
-        return mapped
-
-
-def count_values(checkpoint: Checkpoint) -> dict[str, int]:
-    """Return the number of values in each of a checkpoint's tensors, by its stored name. Only headers are read."""
-    counts: dict[str, int] = {}
-    for file in sorted(set(_files_by_tensor(checkpoint).values())):
-        opened = _open(checkpoint.folder / file)
-        counts |= {name: math.prod(opened.get_slice(name).get_shape()) for name in opened.keys()}  # noqa: SIM118
-    return counts
-
-
-def _files_by_tensor(checkpoint: Checkpoint) -> dict[str, str]:
-    single = checkpoint.folder / "model.safetensors"
-    if single.exists():  # an index beside it is left from an earlier save
-        return dict.fromkeys(_open(single).keys(), single.name)
-    files = checkpoint.read_json("model.safetensors.index.json").get("weight_map")
-    if not files:
-        raise CheckpointError(
-            f"{checkpoint.folder} has no model.safetensors, and no index of several; "
-            "pytorch_model.bin is not read, so save the model as safetensors"
-        )
-    return files
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="pt")
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"cannot read {path}: {error}") from error
-
-
-def padded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Return the tensor with zeros at the end of each dimension that is shorter than in `shape`."""
-    padding = []  # before and after each dimension, the last one first
-    for have, want in zip(reversed(tensor.shape), reversed(shape), strict=True):
-        padding += [0, want - have]
-    return functional.pad(tensor, padding) if any(padding) else tensor
+        self.files.finish()
+        if self._merged:
+            self._merged.finish()
+        self.lora_modules.finish()
 
 
 def replace_prefix(name: str, prefixes: dict[str, str]) -> str:

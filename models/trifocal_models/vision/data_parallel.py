@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trifocal_kernels.operands import NO_ADAPTER
 from trifocal_models.ranks import Ranks
 from trifocal_models.vision.budget import Budget
 from trifocal_models.vision.tower import VisionTower
@@ -34,14 +35,16 @@ class DataParallelEncoder:
             return self.tower.joint_flops(shapes)
         return self._assign(shapes).busiest_flops
 
-    def encode(self, images: list[Tensor], budget: Budget) -> Generator[None, None, list[Tensor]]:
+    def encode(
+        self, images: list[Tensor], budget: Budget, adapter: int = NO_ADAPTER
+    ) -> Generator[None, None, list[Tensor]]:
         """Do what `VisionTower.encode` does. Every rank must call it with the same images and the same budget."""
         if self.ranks.count == 1:
-            return (yield from self.tower.encode(images, budget))
+            return (yield from self.tower.encode(images, budget, adapter))
         frames = [frame for image in images for frame in image.split(1)]
         assignment = self._assign([image.shape for image in images])
         own_frames = [frames[index] for index in assignment.own_frames]
-        own_embeddings = yield from self._encode_in_lockstep(own_frames, assignment.busiest_flops, budget)
+        own_embeddings = yield from self._encode_in_lockstep(own_frames, assignment.busiest_flops, budget, adapter)
 
         # Each rank fills in its own frames and leaves zeros for the others, so the sum has them all.
         counts = [self.tower.tokens(frame.shape) for frame in frames]
@@ -71,11 +74,11 @@ class DataParallelEncoder:
         return _Assignment(own_frames, max(loads))
 
     def _encode_in_lockstep(
-        self, frames: list[Tensor], flops: float, budget: Budget
+        self, frames: list[Tensor], flops: float, budget: Budget, adapter: int
     ) -> Generator[None, None, list[Tensor]]:
         """Encode this rank's frames, but charge the budget and pause as if the work were `flops`."""
         own_budget = Budget()
-        progress = self.tower.encode(frames, own_budget)
+        progress = self.tower.encode(frames, own_budget, adapter)
         embeddings: list[Tensor] | None = None if frames else []
         while flops > 0:
             granted = min(budget.left, flops)

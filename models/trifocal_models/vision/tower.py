@@ -1,5 +1,6 @@
 """The vision transformer (ViT) that the families share. It can pause between any two ranges of patches."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trifocal_kernels.operands import Activation, Linear, Norm, Rotation
+from trifocal_kernels.operands import NO_ADAPTER, Activation, Norm, Rotation
 from trifocal_kernels.patch_attention import PatchAttention, PatchSequences
+from trifocal_models.layers.projection import Projection
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
 from trifocal_models.loading.weights import Weights
 from trifocal_models.vision.budget import Budget
@@ -54,7 +56,7 @@ class Merger:
     """The projector, which turns a token's patches, side by side, into its embedding."""
 
     norm: Norm  # of each patch or of them all, as its width says
-    layers: Sequence[Linear]
+    layers: Sequence[Projection]
 
     @property
     def flops_per_token(self) -> int:
@@ -64,11 +66,11 @@ class Merger:
 @dataclass(frozen=True)
 class VisionBlock:
     attention_norm: Norm
-    qkv: Linear
-    output: Linear
+    qkv: Projection
+    output: Projection
     mlp_norm: Norm
-    up: Linear
-    down: Linear
+    up: Projection
+    down: Projection
     is_windowed: bool = False
     qk_norms: tuple[Norm, ...] = ()  # of the queries and of the keys, each over all heads at once
     deepstack_merger: Merger | None = None  # makes DeepStack features of this block's output
@@ -88,13 +90,15 @@ class VisionTower(ABC):
     depend neither on where the work pauses nor on the images that it is encoded with.
     """
 
-    patch_embedding: Linear
+    patch_embedding: Projection
     blocks: list[VisionBlock]
     merger: Merger
 
     def __init__(self, config: VisionConfig, checkpoint: Checkpoint, weights: Weights) -> None:
         self.config = config
         self.kernels = weights.kernels
+        self.adapters = weights.lora_modules.of_tower  # those that change it
+        self._adapter = NO_ADAPTER  # an encoding with another works on a shallow copy of the tower
         image_config = checkpoint.image_config
         self._rescale = 1.0
         if image_config.get("do_rescale", True):
@@ -109,6 +113,15 @@ class VisionTower(ABC):
     @abstractmethod
     def embed(self, pixels: Tensor, positions: Tensor, grid_sizes: Tensor) -> Tensor:
         """Embed normalised pixels of [patches, values in a patch] as [patches, width]. See `Patches` for the others."""
+
+    def project(
+        self, x: Tensor, projection: Projection, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """Apply one of the tower's linear layers, with the adapter of the encoding in progress."""
+        adapters = None
+        if self._adapter != NO_ADAPTER and projection.lora is not None:
+            adapters = torch.full([len(x)], self._adapter, dtype=torch.int32, device=x.device)
+        return projection.forward(self.kernels, x, adapters, norm, residual)
 
     def rotation(self, positions: Tensor) -> Rotation | None:
         """Return the rotary angles for the patches at [3, patches] positions, in a family that has them."""
@@ -135,11 +148,15 @@ class VisionTower(ABC):
         frame_count, height, width, *_ = shape
         return frame_count * self.config.patch_config.frame_counts(height, width).tokens
 
-    def encode(self, images: list[Tensor], budget: Budget) -> Generator[None, None, list[Tensor]]:
+    def encode(
+        self, images: list[Tensor], budget: Budget, adapter: int = NO_ADAPTER
+    ) -> Generator[None, None, list[Tensor]]:
         """Turn each image's [frames, height, width, channels] pixels into [tokens, *embedding_shape] embeddings.
 
         Yields after each range of patches, having charged it to the budget.
         """
+        tower = copy.copy(self)
+        tower._adapter = adapter if adapter in self.adapters else NO_ADAPTER
         frames = [frame for image in images for frame in image]
         # Each image has a tensor of its own, as each is cached and freed on its own.
         shapes = [(self.tokens(image.shape), *self.embedding_shape) for image in images]
@@ -147,7 +164,7 @@ class VisionTower(ABC):
         embeddings = [torch.empty(shape, dtype=dtype, device=self.kernels.device) for shape in shapes]
         writer = EmbeddingWriter(embeddings, self.embedding_shape.vectors)
         for group in self._groups([self.config.patch_config.frame_counts(*frame.shape[:2]) for frame in frames]):
-            yield from self._encode_frames(frames[group], writer, budget)
+            yield from tower._encode_frames(frames[group], writer, budget)
         return embeddings
 
     def _groups(self, frames: list[FrameCounts]) -> Iterator[slice]:
@@ -215,7 +232,7 @@ class VisionTower(ABC):
         assert qkv is not None
         keys = int(sequences.lengths.max())
         for rows in self._ranges(budget, len(x), self._flops_after_qkv(block, keys)):
-            self.kernels.linear(attention.attend(qkv, sequences, rows), block.output, residual=x[rows])
+            self.project(attention.attend(qkv, sequences, rows), block.output, residual=x[rows])
             self._add_mlp(block, x[rows])
             yield
 
@@ -242,20 +259,20 @@ class VisionTower(ABC):
         rows: slice,
     ) -> Tensor:
         """Give the attention the qkv of the patches in `rows`, and return it: [rows, 3 * width]."""
-        qkv = self.kernels.linear(x[rows], block.qkv, block.attention_norm)
+        qkv = self.project(x[rows], block.qkv, block.attention_norm)
         for part, norm in zip(qkv.chunk(3, dim=1), block.qk_norms, strict=False):
             part.copy_(self.kernels.normalize(part.contiguous(), norm))
         attention.store(qkv, self.rotation(positions[:, rows]), sequences, rows)
         return qkv
 
     def _add_mlp(self, block: VisionBlock, x: Tensor) -> None:
-        self.kernels.linear(self.kernels.linear(x, block.up, block.mlp_norm), block.down, residual=x)
+        self.project(self.project(x, block.up, block.mlp_norm), block.down, residual=x)
 
     def _merge_tokens(self, merger: Merger, x: Tensor, by_token: Tensor) -> Tensor:  # [tokens, hidden]
         part = x[by_token]  # [tokens, patches_per_token, width]
         part = self.kernels.normalize(part.view(-1, len(merger.norm.weight)), merger.norm)
         for layer in merger.layers:
-            part = self.kernels.linear(part.view(-1, layer.inputs), layer)
+            part = self.project(part.view(-1, layer.inputs), layer)
         return part
 
     def _flops_after_qkv(self, block: VisionBlock, keys: int) -> int:

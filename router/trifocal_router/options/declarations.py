@@ -58,7 +58,12 @@ class Options:
         choices=("auto", "bfloat16", "float16", "float32"),
     )
     quantize: str | None = option(
-        Group.MODEL, str, None, "Round the decoder's weights as they are loaded.", choices=("int8",)
+        Group.MODEL,
+        str,
+        None,
+        "`int8` and `int4` round the decoder's weights as they are loaded. A quantised checkpoint needs no flag, and "
+        "its method's name is accepted.",
+        choices=("int8", "int4", "awq", "gptq", "marlin", "fp8", "compressed-tensors"),
     )
 
     device: str = option(

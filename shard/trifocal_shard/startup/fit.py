@@ -91,8 +91,8 @@ class Fit:
         more_ranks = [count for count in self.config.checkpoint.rank_counts if count > ranks]
         if more_ranks and self.config.device == "cuda":
             remedies.append(f"split it over more GPUs with --num-shard {min(more_ranks)} or more")
-        if not self.call.int8:
-            remedies.append("use --quantize int8")
+        if not self.config.checkpoint.quantization_config and self.call.quantize != "int4":
+            remedies.append("use --quantize int4" if self.call.quantize else "use --quantize int8")
         if self.dtype == torch.float32:
             remedies.append("use --dtype float16")
         return remedies

@@ -33,7 +33,7 @@ _RANK_TIMEOUT = timedelta(hours=2)  # one host may load a large model much more 
 
 def warm_up(config: ShardConfig, call: pb.WarmupCall) -> tuple[EngineCore, pb.ShardInfo]:
     ranks = config.ranks
-    model_config = ModelConfig(config.checkpoint, ranks, call.int8)
+    model_config = ModelConfig(config.checkpoint, ranks, call.quantize or None)
     context = model_config.decoder.context_length
     if call.max_total_tokens > context:
         raise StartError(f"--max-total-tokens {call.max_total_tokens} exceeds the model's context of {context} tokens")
@@ -69,6 +69,7 @@ def warm_up(config: ShardConfig, call: pb.WarmupCall) -> tuple[EngineCore, pb.Sh
     info = config.info()
     info.dtype = str(dtype).removeprefix("torch.")
     info.kernels = kernels.describe()
+    info.quantization = model_config.quantization.name
     info.vocab_size = model_config.decoder.vocab_size
     info.decoder_bytes = model.decoder.weight_bytes
     info.max_total_tokens = max_request_tokens
@@ -104,7 +105,7 @@ def new_core(
 
 def _select_kernels(model_config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
     logger.info("Checking the kernels; the first start also compiles them")
-    kernels = select_kernels(device, dtype, model_config.layer_shapes(PAGE_SIZE), model_config.decoder.int8)
+    kernels = select_kernels(device, dtype, model_config.layer_shapes(PAGE_SIZE))
     # If one rank falls back to the reference, all do: backends differ in the dtype that ranks exchange.
     is_tuned = model_config.ranks.all_reduce_min(kernels.name != Kernels.name, device)
     return kernels if is_tuned else Kernels(device, dtype)

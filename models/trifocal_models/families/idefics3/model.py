@@ -74,7 +74,7 @@ class Tower(VisionTower):
 
     def embed(self, pixels: Tensor, positions: Tensor, grid_sizes: Tensor) -> Tensor:
         _, row, column = positions
-        return self.kernels.linear(pixels, self.patch_embedding, residual=self.position_embeddings[row, column])
+        return self.project(pixels, self.patch_embedding, residual=self.position_embeddings[row, column])
 
 
 def _position_buckets(patches: int, learned: int) -> Tensor:

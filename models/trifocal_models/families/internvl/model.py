@@ -83,7 +83,7 @@ class Tower(VisionTower):
     def _block(self, weights: Weights, name: str) -> VisionBlock:
         width = self.config.width
         mlp_size = self.config.mlp_size
-        if f"{name}.attn.qkv.weight" in weights:
+        if weights.has_layer(f"{name}.attn.qkv"):
             qkv = {f"{name}.attn.qkv": 3 * width}
         else:
             qkv = {f"{name}.attn.{part}_proj": width for part in "qkv"}
@@ -106,5 +106,5 @@ class Tower(VisionTower):
 
     def embed(self, pixels: Tensor, positions: Tensor, grid_sizes: Tensor) -> Tensor:
         is_class_token, row, column = positions
-        x = self.kernels.linear(pixels, self.patch_embedding, residual=self.position_embeddings[row, column])
+        x = self.project(pixels, self.patch_embedding, residual=self.position_embeddings[row, column])
         return torch.where(is_class_token[:, None] > 0, self.class_token, x)

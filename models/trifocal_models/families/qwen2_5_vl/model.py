@@ -43,6 +43,6 @@ class Tower(qwen2_vl.Tower):
         padded = slice(0, -(-size // 8) * 8)  # cuBLAS is much slower on rows that are no multiple of 16 bytes
         gate_up = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
         return Mlp(
-            up=weights.linear(gate_up, width, Activation.GATED_SILU, bias=True, rows=[padded, padded]),
+            up=weights.linear(gate_up, width, Activation.GATED_SILU, bias=True, rows=padded),
             down=weights.linear({f"{name}.down_proj": width}, size, bias=True, columns=padded),
         )

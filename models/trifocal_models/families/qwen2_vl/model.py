@@ -93,7 +93,7 @@ class Tower(VisionTower):
         return weights.mlp(up, down, width, width, Activation.GELU, outputs=self.hidden_size)
 
     def embed(self, pixels: Tensor, positions: Tensor, grid_sizes: Tensor) -> Tensor:
-        return self.kernels.linear(pixels, self.patch_embedding)
+        return self.project(pixels, self.patch_embedding)
 
     def rotation(self, positions: Tensor) -> Rotation:
         return self.mrope.rotation(positions)

@@ -74,7 +74,7 @@ class Tower(qwen2_vl.Tower):
         for learned_row, row_weight in self._neighbours(row, rows):
             for learned_column, column_weight in column_neighbours:
                 learned += self.position_embeddings[learned_row, learned_column] * (row_weight * column_weight)[:, None]
-        return self.kernels.linear(pixels, self.patch_embedding, residual=learned.to(pixels.dtype))
+        return self.project(pixels, self.patch_embedding, residual=learned.to(pixels.dtype))
 
     def _neighbours(self, position: Tensor, size: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Return the two learned positions around each patch along one axis, each with its weight. All: [patches]."""

@@ -55,7 +55,7 @@ async def info(http_request: HttpRequest) -> Json:
         "num_shard": engine.info.ranks,
         "device": engine.info.device,
         "dtype": engine.info.dtype,
-        "quantize": engine.options.quantize,
+        "quantize": engine.info.quantization or None,
         "kernels": engine.info.kernels,
     }
 

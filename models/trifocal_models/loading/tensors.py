@@ -1,0 +1,141 @@
+"""Hands out a checkpoint's tensors by name, and notices those that are missing, misshapen or left over."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from tqdm import tqdm
+
+from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError, first_few
+
+FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+class _Stored(NamedTuple):
+    name: str  # in the checkpoint, before the family's `rename`
+    file: str
+
+
+class TensorFiles:
+    """Hands out each tensor once, as it is stored and without reading it: it is mapped from its file.
+
+    With `is_meta` it needs only the index, and no tensor file. Tensors whose names begin with one of the `unused`
+    prefixes are skipped.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        rename: Callable[[str], str],
+        unused: tuple[str, ...],
+        is_meta: bool,
+        shows_progress: bool,
+    ) -> None:
+        self.is_meta = is_meta
+        self._folder = checkpoint.folder
+        files = {name: file for name, file in _files_by_tensor(checkpoint).items() if not name.startswith(unused)}
+        self._unread = {rename(name): _Stored(name, file) for name, file in files.items()}
+        hidden: dict[str, Any] = {} if shows_progress else {"disable": True}  # otherwise TQDM_DISABLE decides
+        self._progress = tqdm(total=len(files), desc="Loading weights", unit=" tensors", delay=0.5, **hidden)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def alias(self, name: str, stored_as: str) -> None:
+        """Let an unread tensor be taken once more, by another name."""
+        self._unread[name] = self._unread[stored_as]
+        self._progress.total = self._progress.n + len(self._unread)
+
+    def peek(self, name: str) -> Tensor | None:
+        """Return a tensor and leave it unread, or None if there is no such tensor or no file."""
+        return self._map(self._unread[name]) if name in self and not self.is_meta else None
+
+    def fits(self, name: str, shape: Sequence[int], dtype: torch.dtype | None = None) -> bool:
+        """Return whether an unread tensor has this shape, and this dtype if one is given. Without files, any does."""
+        stored = self.peek(name)
+        if stored is None:
+            return name in self
+        return stored.shape == tuple(shape) and dtype in (None, stored.dtype)
+
+    def take(self, name: str, shape: Sequence[int], dtypes: Sequence[torch.dtype] = FLOATS) -> Tensor:
+        if name not in self:
+            raise CheckpointError(f"the checkpoint lacks the weight {name}")
+        stored = self._unread[name]
+        self.skip(name)
+        if self.is_meta:
+            return torch.empty(shape, dtype=dtypes[0], device="meta")
+        mapped = self._map(stored)
+        if mapped.dtype not in dtypes:
+            kind = "quantised" if dtypes == FLOATS else "of another type"
+            raise CheckpointError(
+                f"the weight {stored.name} is {kind} ({mapped.dtype}), unlike what the config implies"
+            )
+        if mapped.shape != tuple(shape):
+            raise CheckpointError(
+                f"the weight {stored.name} is {list(mapped.shape)}, but the config implies {list(shape)}"
+            )
+        return mapped
+
+    def skip(self, name: str) -> None:
+        """Count a tensor as read, if there is one."""
+        if self._unread.pop(name, None):
+            self._progress.update()
+
+    def skip_endings(self, endings: tuple[str, ...]) -> None:
+        for name in [name for name in self._unread if name.endswith(endings)]:
+            self.skip(name)
+
+    def finish(self) -> None:
+        """Refuse a checkpoint that has tensors which the model has not read."""
+        self._progress.close()
+        if self._unread:
+            unknown = sorted(stored.name for stored in self._unread.values())
+            raise CheckpointError(f"the checkpoint has weights that its config does not: {first_few(unknown)}")
+
+    def _map(self, stored: _Stored) -> Tensor:
+        name, file = stored
+        try:
+            # The file is mapped anew for each tensor, so that what has been packed does not also stay resident.
+            return open_tensors(self._folder / file).get_tensor(name)
+        except SafetensorError as error:
+            raise CheckpointError(f"cannot read the weight {name} from {self._folder / file}: {error}") from error
+
+
+class TensorSize(NamedTuple):
+    values: int
+    itemsize: int
+    is_float: bool  # of 16 bits or more
+
+
+def tensor_sizes(checkpoint: Checkpoint) -> dict[str, TensorSize]:
+    """Return the size of each of a checkpoint's tensors, by its stored name. Only headers are read."""
+    sizes: dict[str, TensorSize] = {}
+    for file in sorted(set(_files_by_tensor(checkpoint).values())):
+        opened = open_tensors(checkpoint.folder / file)
+        for name in opened.keys():  # noqa: SIM118
+            mapped = opened.get_tensor(name)
+            sizes[name] = TensorSize(mapped.numel(), mapped.itemsize, mapped.dtype in FLOATS)
+    return sizes
+
+
+def _files_by_tensor(checkpoint: Checkpoint) -> dict[str, str]:
+    single = checkpoint.folder / "model.safetensors"
+    if single.exists():  # an index beside it is left from an earlier save
+        return dict.fromkeys(open_tensors(single).keys(), single.name)
+    files = checkpoint.read_json("model.safetensors.index.json").get("weight_map")
+    if not files:
+        raise CheckpointError(
+            f"{checkpoint.folder} has no model.safetensors, and no index of several; "
+            "pytorch_model.bin is not read, so save the model as safetensors"
+        )
+    return files
+
+
+def open_tensors(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
