@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 import torch
 from compressed_tensors.compressors import BaseCompressor, ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.lifecycle.forward import dequantize
 from compressed_tensors.quantization.utils import calculate_qparams
 from torch.nn.functional import max_pool2d
 
@@ -52,33 +53,48 @@ def calibrate(layer, generator):
     highest = max_pool2d(weight[None], window, ceil_mode=True)[0]
     lowest = -max_pool2d(-weight[None], window, ceil_mode=True)[0]
     scale, zero_point = calculate_qparams(lowest, highest, args)
-    layer.weight_scale.data.copy_(scale.view_as(layer.weight_scale))
-    layer.weight_zero_point.data.copy_(zero_point.view_as(layer.weight_zero_point))
+    layer.weight_scale.copy_(scale.view_as(layer.weight_scale))
+    layer.weight_zero_point.copy_(zero_point.view_as(layer.weight_zero_point))
     if hasattr(layer, "input_scale"):
-        layer.input_scale.data.fill_(0.37)
+        layer.input_scale.fill_(0.37)
 
 
-def widen(tensors, layer_scheme):
+def widen(layer):
     """With float32 scales, the library multiplies in float32."""
-    compressor = BaseCompressor.get_value_from_registry(layer_scheme.format)
-    return compressor.decompress(tensors | {"weight_scale": tensors["weight_scale"].float()}, layer_scheme)["weight"]
+    own = layer.quantization_scheme
+    tensors = dict(layer.state_dict(), weight_scale=layer.weight_scale.float())
+    if own.weights.strategy == "block":  # whose size `decompress` would guess from the shapes, wrongly for a short one
+        return dequantize(tensors["weight"], tensors["weight_scale"], args=own.weights)
+    return BaseCompressor.get_value_from_registry(own.format).decompress(tensors, own)["weight"]
 
 
-def quantize(weights, schemes=(W4A16,), ignore=DECODER_ONLY):
-    model = module_tree(weights)
+def compress(model, schemes, ignore):
+    """Quantise a model in place. Return its quantised layers by name, and the compressor that writes its config."""
     groups = {f"group_{index}": each for index, each in enumerate(schemes)}
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=ignore), show_progress=False)
     layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "quantization_scheme")}
     generator = torch.Generator().manual_seed(0)
-    for layer in layers.values():
-        calibrate(layer, generator)
-
+    with torch.no_grad():
+        for layer in layers.values():
+            calibrate(layer, generator)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
+    return layers, compressor
+
+
+def quantize(weights, schemes=(W4A16,), ignore=DECODER_ONLY):
+    layers, compressor = compress(module_tree(weights), schemes, ignore)
     with TemporaryDirectory() as folder:
         compressor.update_config(folder)
         quantized = Quantized(json.loads(Path(folder, "config.json").read_text())["quantization_config"])
     for name, layer in layers.items():
-        tensors = dict(layer.state_dict())
-        quantized.add(f"{name}.weight", tensors, widen(tensors, layer.quantization_scheme))
+        quantized.add(f"{name}.weight", layer.state_dict(), widen(layer))
     return quantized
+
+
+def save_pretrained(model, folder, schemes=(W4A16,), ignore=DECODER_ONLY):
+    """Quantise one of transformers' models, and have it save itself. Return the widened weights by their layers."""
+    layers, compressor = compress(model, schemes, ignore)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    return {name: widen(layer) for name, layer in layers.items()}
