@@ -267,7 +267,7 @@ class Kernels:
     def fuse(self, forward: Forward, width: int) -> FusedForward:
         """Return a function that computes `forward(self, x, context)`, for any `x` of [tokens, width].
 
-        A backend may call `forward` only once, here, and afterwards replay the operations that it asked for. So
+        A backend may call `forward` only here, and afterwards replay the operations that it asked for. So
         `forward` must do nothing with its tensors but pass them to the kernels, and must update `x` in place. It may
         ask whether `context.adapters` is None.
         """

@@ -237,7 +237,7 @@ def test_what_cannot_be_replayed_is_refused(kernels):
         "width 50, but is given 7": lambda k, y, _: k.sigmoid_gate(y, k.linear(y, parts.linear(7, WIDTH))),
         "width 50, but is given 8": lambda k, y, _: k.mix_experts(y, k.linear(y, parts.linear(8, WIDTH)), experts),
         "one format of weights": lambda k, y, _: k.mix_experts(y, y, mixed),
-        "Kernels.activate cannot be recorded": lambda k, y, _: k.activate(y, Activation.GELU),
+        "Kernels.argmax cannot be recorded": lambda k, y, _: k.argmax(y),
         "in place": lambda k, y, _: k.linear(y, square),
         "only the hidden states": lambda k, y, _: k.linear(x, square, residual=y),
         "width 7, but is given 50": lambda k, y, _: k.linear(y, parts.linear(WIDTH, 7)),

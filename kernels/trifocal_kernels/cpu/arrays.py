@@ -21,6 +21,25 @@ class PackedWeight(NamedTuple):
     scales_and_biases: np.ndarray  # [strips, 2, STRIP], float32
 
 
+class PackedLora(NamedTuple):
+    """The `factors` of a `Lora` on the CPU. `lora_packing.py` makes it, and names the columns of its tables."""
+
+    lines: np.ndarray  # [lines, PANEL]: the rows of all panels of all factors
+    adapters: np.ndarray  # [adapters, 4], int32
+    pieces: np.ndarray  # [pieces, 5], int32
+    scales: np.ndarray  # [pieces], float32
+    width: int  # the most that any adapter's ranks add up to, in whole panels
+    most_pieces: int  # of any adapter
+
+
+class AdapterBlocks(NamedTuple):
+    """The rows that have an adapter, in blocks of one adapter. All are int32."""
+
+    rows: np.ndarray  # [rows with an adapter], ascending in each block
+    starts: np.ndarray  # [blocks + 1], in `rows`
+    adapters: np.ndarray  # [blocks]
+
+
 class NormArrays(NamedTuple):
     # [0, 1 or 2, width]: no norm, an RMSNorm's weight, or a LayerNorm's weight and bias. A `QkNorm` has two weights.
     vectors: np.ndarray
@@ -65,6 +84,7 @@ class StateMetadataArrays(NamedTuple):
     snapshot_mapping: np.ndarray  # [tokens]
 
 
+NO_BLOCKS = AdapterBlocks(np.empty(0, np.int32), np.zeros(1, np.int32), np.empty(0, np.int32))
 NO_NORM = NormArrays(np.empty((0, 0), np.float32), 0.0)
 NO_STATES = StateMetadataArrays(*[np.empty(0, np.int32)] * len(StateMetadataArrays._fields))
 

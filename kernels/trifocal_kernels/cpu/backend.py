@@ -1,5 +1,7 @@
 """The CPU kernels behind the common interface. Activations are float32 whatever the weights are."""
 
+from collections.abc import Sequence
+
 import torch  # isort: skip  (before Numba, so that both use torch's OpenMP library)
 import numba
 import numpy as np
@@ -23,10 +25,13 @@ from trifocal_kernels.cpu.fixed_point import round_weight
 from trifocal_kernels.cpu.gate import sigmoid_gate
 from trifocal_kernels.cpu.linear import linear
 from trifocal_kernels.cpu.logits import mask_logits, penalize
+from trifocal_kernels.cpu.lora import add_lora, sort_into_blocks
+from trifocal_kernels.cpu.lora_packing import pack_adapters
 from trifocal_kernels.cpu.norm import normalize
 from trifocal_kernels.cpu.packing import Unpacked, pack_weights, unpack_rows
 from trifocal_kernels.cpu.recorder import record
 from trifocal_kernels.cpu.rotary import rotate_and_cache
+from trifocal_kernels.cpu.rowwise import activate, activated_width
 from trifocal_kernels.cpu.target import PANEL
 from trifocal_kernels.operands import (
     Activation,
@@ -36,6 +41,8 @@ from trifocal_kernels.operands import (
     Experts,
     KvCache,
     Linear,
+    Lora,
+    LoraFactors,
     Norm,
     QkNorm,
     Rotation,
@@ -103,6 +110,9 @@ class CpuKernels(Kernels):
             scale = scale * units
         return Unpacked(weight, scale, bias)
 
+    def pack_lora(self, adapters: Sequence[Sequence[LoraFactors]], inputs: int, outputs: int) -> Lora:
+        return Lora(pack_adapters(adapters, inputs, outputs, self.dtype, self._arena), inputs, outputs)
+
     def embedding(self, table: Linear, ids: Tensor) -> Tensor:
         return unpack_rows(table.weight, ids.numpy(), table.inputs, self.dtype)
 
@@ -112,6 +122,17 @@ class CpuKernels(Kernels):
         accumulate = residual is not None
         linear(out, source, layer.weight, int(layer.activation), accumulate, norm_arrays(norm), self.threads)
         return torch.from_numpy(out) if residual is None else residual
+
+    def add_lora(self, y: Tensor, x: Tensor, lora: Lora, adapters: Tensor) -> None:
+        add_lora(y.numpy(), x.numpy(), lora.factors, sort_into_blocks(adapters.numpy()), self.threads)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        if activation == Activation.NONE:
+            return x
+        source = x.numpy()
+        out = np.empty((len(source), activated_width(source.shape[1], activation)), np.float32)
+        activate(out, source, int(activation))
+        return torch.from_numpy(out)
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         out = torch.empty_like(x)

@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from trifocal_kernels.cpu.arrays import CacheArrays, NormArrays, PackedWeight, RuleArrays, StateArrays
+from trifocal_kernels.cpu.arrays import CacheArrays, NormArrays, PackedLora, PackedWeight, RuleArrays, StateArrays
 from trifocal_kernels.cpu.attention import team_attend
 from trifocal_kernels.cpu.delta import team_gated_delta
 from trifocal_kernels.cpu.experts import team_mix_experts
 from trifocal_kernels.cpu.gate import team_sigmoid_gate
 from trifocal_kernels.cpu.jit import handler, routine
 from trifocal_kernels.cpu.linear import team_linear
+from trifocal_kernels.cpu.lora import team_add_lora
 from trifocal_kernels.cpu.norm import team_normalize
 from trifocal_kernels.cpu.rotary import team_rotate_and_cache
+from trifocal_kernels.cpu.rowwise import team_activate, team_copy_columns
 from trifocal_kernels.cpu.simd import Pointer
 from trifocal_kernels.cpu.table import Run, array, buffer
 from trifocal_kernels.cpu.team import Team
@@ -43,6 +45,29 @@ def linear(team: Team, op: Any, run: Run, element: Pointer) -> Team:
     x = buffer(op.source, run)
     weight = _weight(op.weight, element)
     return team_linear(team, out, x, weight, op.activation, op.accumulate, _norm(op.norm), run.workspace)
+
+
+@handler
+def add_lora(team: Team, op: Any, run: Run, element: Pointer) -> Team:
+    lora = PackedLora(
+        array(op.lora.lines, element, 2),
+        array(op.lora.adapters, np.int32, 2),
+        array(op.lora.pieces, np.int32, 2),
+        array(op.lora.scales, np.float32, 1),
+        op.lora.width,
+        op.lora.most_pieces,
+    )
+    return team_add_lora(team, buffer(op.target, run), buffer(op.source, run), lora, run.adapter_blocks, run.workspace)
+
+
+@handler
+def copy_columns(team: Team, op: Any, run: Run, element: Pointer) -> Team:
+    return team_copy_columns(team, buffer(op.target, run), buffer(op.source, run), op.first_column)
+
+
+@handler
+def activate(team: Team, op: Any, run: Run, element: Pointer) -> Team:
+    return team_activate(team, buffer(op.target, run), buffer(op.source, run), op.activation)
 
 
 @handler

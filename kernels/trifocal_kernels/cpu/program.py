@@ -13,13 +13,16 @@ from numba import prange, types
 from torch import Tensor
 
 from trifocal_kernels.cpu.arrays import (
+    NO_BLOCKS,
     NO_STATES,
+    AdapterBlocks,
     MetadataArrays,
     StateMetadataArrays,
     metadata_arrays,
     state_metadata_arrays,
 )
 from trifocal_kernels.cpu.jit import kernel, routine
+from trifocal_kernels.cpu.lora import sort_into_blocks
 from trifocal_kernels.cpu.simd import at, typed_intrinsic
 from trifocal_kernels.cpu.table import OPERATION, Run
 from trifocal_kernels.cpu.team import Team, new_counters
@@ -39,6 +42,7 @@ _RUN = types.NamedTuple(
         slot_mapping=_INTEGERS,
         attention=types.NamedTuple([_INTEGERS, _INTEGERS, types.int32[:, ::1], types.boolean], MetadataArrays),
         states=types.NamedUniTuple(_INTEGERS, len(NO_STATES), StateMetadataArrays),
+        adapter_blocks=types.NamedUniTuple(_INTEGERS, len(NO_BLOCKS), AdapterBlocks),
     ),
     Run,
 )
@@ -61,8 +65,12 @@ class Program:
     sizes: Sizes
     is_recurrent: bool
     threads: int
+    with_adapters: "Program | None" = None  # runs instead of this one when the context has adapters
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        if context.adapters is not None and self.with_adapters is not None:
+            return self.with_adapters(x, context)
+        blocks = NO_BLOCKS if context.adapters is None else sort_into_blocks(context.adapters.numpy())
         states = NO_STATES
         if self.is_recurrent:
             if context.states is None:
@@ -70,7 +78,8 @@ class Program:
             states = state_metadata_arrays(context.states)
         cos_sin = context.rotation.cos_sin.numpy()
         attention = metadata_arrays(context.attention)
-        run(self.table, self.sizes, x.numpy(), cos_sin, context.slot_mapping.numpy(), attention, states, self.threads)
+        slots = context.slot_mapping.numpy()
+        run(self.table, self.sizes, x.numpy(), cos_sin, slots, attention, states, blocks, self.threads)
         return x
 
 
@@ -111,6 +120,7 @@ def run(
     slot_mapping: np.ndarray,
     attention: MetadataArrays,
     states: StateMetadataArrays,
+    adapter_blocks: AdapterBlocks,
     threads: int,
 ) -> None:
     scratch = np.empty(len(x) * sizes.scratch_width, np.float32)
@@ -118,4 +128,4 @@ def run(
     counters = new_counters(sizes.phases, threads)
     for thread in prange(threads):
         team = Team(at(counters, 0), np.int64(thread), threads)
-        _team_run(team, table, Run(x, scratch, workspace, cos_sin, slot_mapping, attention, states))
+        _team_run(team, table, Run(x, scratch, workspace, cos_sin, slot_mapping, attention, states, adapter_blocks))

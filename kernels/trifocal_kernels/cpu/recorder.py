@@ -1,22 +1,36 @@
 """Records the operations that a forward function asks for, as a `Program` that one compiled loop runs.
 
-The function is called once, with a `Recorder` for its kernels and with placeholders for its tensors. A placeholder is
-no tensor, so anything that the table could not repeat raises there and then.
+The function is called with a `Recorder` for its kernels and with placeholders for its tensors: once for a context with
+adapters, and once for one without. A placeholder is no tensor, so anything that the table could not repeat raises there
+and then.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from trifocal_kernels.cpu import attention, delta, handlers, linear, rotary
+from trifocal_kernels.cpu import attention, delta, handlers, linear, rotary, rowwise
 from trifocal_kernels.cpu import experts as mixture
 from trifocal_kernels.cpu import gate as gating
+from trifocal_kernels.cpu import lora as low_rank
 from trifocal_kernels.cpu import norm as norms
 from trifocal_kernels.cpu.arrays import cache_arrays, norm_arrays, rule_arrays, state_arrays
 from trifocal_kernels.cpu.program import Program, Sizes, handler_address
 from trifocal_kernels.cpu.table import HIDDEN_STATES, MAX_DIMENSIONS, OPERATION
-from trifocal_kernels.operands import DeltaRule, Experts, ForwardContext, KvCache, Linear, Norm, QkNorm, StateCache
+from trifocal_kernels.operands import (
+    Activation,
+    DeltaRule,
+    Experts,
+    ForwardContext,
+    KvCache,
+    Linear,
+    Lora,
+    Norm,
+    QkNorm,
+    StateCache,
+)
 from trifocal_kernels.reference import Forward
 
 _ALIGNMENT = 16  # floats, so that every buffer is aligned as the scratch memory is
@@ -49,8 +63,8 @@ class _Call:
 class Recorder:
     """Takes the place of `Kernels`: its methods have the same parameters, but only note the call."""
 
-    def __init__(self) -> None:
-        placeholders: list[Any] = [object(), object(), object(), object()]
+    def __init__(self, has_adapters: bool) -> None:
+        placeholders: list[Any] = [object(), object(), object(), object(), object() if has_adapters else None]
         self.context = ForwardContext(*placeholders)
         self.calls: list[_Call] = []
         self.buffers: list[Buffer] = []  # that the calls make, in order
@@ -69,6 +83,36 @@ class Recorder:
         }
         workspace_width = linear.workspace_width(layer.inputs)
         self._note(_Call(handlers.linear, linear.PHASES, operands, layer.weight.panels.dtype, workspace_width))
+        return out
+
+    def add_lora(self, y: Buffer, x: Buffer, lora: Lora, adapters: object) -> None:
+        if adapters is None:
+            raise RecordingError("`add_lora` needs adapters; call it only if `context.adapters` is not None")
+        _check_is_from_context(adapters, self.context.adapters, "adapters")
+        _check_width(x, lora.inputs)
+        _check_width(y, lora.outputs)
+        if y is x:
+            raise RecordingError("`add_lora` cannot add to its own input")
+        operands = {"source": x, "target": y, "lora": lora.factors}
+        self._note(_Call(handlers.add_lora, low_rank.PHASES, operands, lora.factors.lines.dtype, lora.factors.width))
+
+    def concatenate(self, parts: Sequence[Buffer]) -> Buffer:
+        for part in parts:
+            _check_is_buffer(part)
+        out = self._new_buffer(sum(part.width for part in parts))
+        first_column = 0
+        for part in parts:
+            operands = {"source": part, "target": out, "first_column": first_column}
+            self._note(_Call(handlers.copy_columns, rowwise.PHASES, operands))
+            first_column += part.width
+        return out
+
+    def activate(self, x: Buffer, activation: Activation) -> Buffer:
+        _check_is_buffer(x)
+        if activation == Activation.NONE:
+            return x
+        out = self._new_buffer(rowwise.activated_width(x.width, activation))
+        self._note(_Call(handlers.activate, rowwise.PHASES, {"source": x, "target": out, "activation": activation}))
         return out
 
     def normalize(self, x: Buffer, norm: Norm) -> Buffer:
@@ -150,7 +194,11 @@ class Recorder:
 
 def record(forward: Forward, width: int, threads: int) -> Program:
     """Return a program that does what `forward` does to hidden states of [tokens, width]."""
-    recorder = Recorder()
+    plain = _record(forward, width, threads, Recorder(has_adapters=False))
+    return replace(plain, with_adapters=_record(forward, width, threads, Recorder(has_adapters=True)))
+
+
+def _record(forward: Forward, width: int, threads: int, recorder: Recorder) -> Program:
     hidden_states = Buffer(width, first_use=0, last_use=0)
     result: object = forward(cast(Any, recorder), cast(Any, hidden_states), recorder.context)
     if result is not hidden_states:
@@ -199,7 +247,7 @@ def _encode(operand: Any, name: str, dtype: np.dtype, arrays: list[np.ndarray]) 
     if isinstance(operand, np.ndarray):
         if not operand.flags.c_contiguous:
             raise RecordingError(f"an operation's {name} must be contiguous, but has strides {operand.strides}")
-        if operand.dtype not in (dtype, _FLOAT32):
+        if operand.dtype not in (dtype, _FLOAT32, np.int32):
             raise RecordingError(f"an operation's {name} cannot have the dtype {operand.dtype}")
         arrays.append(operand)
         return operand.ctypes.data, [*operand.shape, *[0] * (MAX_DIMENSIONS - operand.ndim)]

@@ -7,7 +7,7 @@ from numba import carray, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from trifocal_kernels.cpu.arrays import MetadataArrays, StateMetadataArrays
+from trifocal_kernels.cpu.arrays import AdapterBlocks, MetadataArrays, StateMetadataArrays
 from trifocal_kernels.cpu.jit import routine
 from trifocal_kernels.cpu.simd import I32, I64, at
 
@@ -41,6 +41,8 @@ OPERATION = _record(
     down=_WEIGHT,
     expert_width=np.int64,
     active=np.int64,
+    lora=_record(lines=ARRAY, adapters=ARRAY, pieces=ARRAY, scales=ARRAY, width=np.int64, most_pieces=np.int64),
+    first_column=np.int64,
 )
 
 
@@ -54,6 +56,7 @@ class Run(NamedTuple):
     slot_mapping: np.ndarray
     attention: MetadataArrays
     states: StateMetadataArrays
+    adapter_blocks: AdapterBlocks
 
 
 def _array(_: Any, record: Any, element: Any, dimensions: Any) -> Any:
