@@ -32,7 +32,7 @@ PARTS = {
     "large": scaling.large_model,
     "qwen3.5": hybrids.qwen3_5,
     "experts": hybrids.experts,
-    "int8": accuracy.int8,
+    "rounding": accuracy.rounding,
     "transformers": versus_transformers.speed,
     "beams": versus_transformers.beams,
     "stalls": stalls.run,

@@ -1,6 +1,7 @@
 """How far SmolVLM's log-probabilities are from those of transformers in float32, on the tokens that we generate."""
 
 import io
+from collections import defaultdict
 from unittest.mock import patch
 
 import numpy as np
@@ -13,6 +14,7 @@ from tests.support.oracle import Oracle
 from tests.support.prompts import build_prompt
 from trifocal_kernels.select import tuned_kernels
 from trifocal_models.loading.hub import find_checkpoint
+from trifocal_models.loading.quantized.config import ROUNDINGS
 from trifocal_models.model import ModelConfig
 from trifocal_models.ranks import ONE_RANK
 from trifocal_models.vision.data_parallel import DataParallelEncoder
@@ -57,29 +59,37 @@ def run(rounds):
     print(f"transformers in bfloat16: largest difference {max(their_errors):.1e}, mean {np.mean(their_errors):.1e}")
 
 
-def int8(rounds):
-    """Both score the answers that the 16-bit model gives, token by token, over the whole vocabulary."""
-    checkpoint = find_checkpoint(CPU_MODEL)
+def rounding(rounds):
+    """The rounded models score the answers that the 16-bit model gives, token by token, over the whole vocabulary."""
+    for model_id in CPU_MODEL, CPU_MODEL.replace("256M", "500M"):
+        _compare_roundings(model_id)
+
+
+def _compare_roundings(model_id):
+    checkpoint = find_checkpoint(model_id)
     builder = PromptBuilder(checkpoint, Options(max_pixels=512**2))
     kernels = tuned_kernels(torch.device("cpu"), torch.bfloat16)
-    plain, rounded = (ModelConfig(checkpoint, int8=int8).load(kernels) for int8 in (False, True))
+    plain = ModelConfig(checkpoint).load(kernels)
+    rounded = {quantize: ModelConfig(checkpoint, quantize=quantize).load(kernels) for quantize in ROUNDINGS}
     questions = [QUESTION, "What colours and shapes are there, and where?", "Write a short story about it."]
-    divergences = []
-    agreements = []
+    divergences = defaultdict(list)
+    agreements = defaultdict(list)
     for number in range(12):
         request = greedy(chat(Image.open(io.BytesIO(new_photo())), questions[number % 3]), TOKENS)
         generation = Generation(
             build_prompt(builder, request.prompt), request.params, builder.tokenizer, builder.tokenizer.eos_token_ids
         )
         ids, expected = answer_with_logprobs(plain, generation)
-        _, actual = answer_with_logprobs(rounded, generation, forced=ids)
-        divergences += (expected.exp() * (expected - actual)).sum(-1).tolist()
-        agreements += (actual.argmax(-1) == torch.tensor(ids)).tolist()
-    print(
-        f"int8 beside bfloat16, {len(agreements)} tokens about 12 images: KL divergence {np.mean(divergences):.4f} on "
-        f"average, {np.percentile(divergences, 99):.3f} at the 99th percentile; "
-        f"top-1 agreement {np.mean(agreements):.1%}"
-    )
+        for quantize, model in rounded.items():
+            _, actual = answer_with_logprobs(model, generation, forced=ids)
+            divergences[quantize] += (expected.exp() * (expected - actual)).sum(-1).tolist()
+            agreements[quantize] += (actual.argmax(-1) == torch.tensor(ids)).tolist()
+    for quantize, values in divergences.items():
+        print(
+            f"{model_id}, {quantize} beside bfloat16, {len(values)} tokens about 12 images: "
+            f"KL divergence {np.mean(values):.4f} on average, {np.percentile(values, 99):.3f} at the 99th percentile; "
+            f"top-1 agreement {np.mean(agreements[quantize]):.1%}"
+        )
 
 
 @torch.inference_mode()

@@ -180,13 +180,21 @@ def test_a_first_download_that_fails_is_refused_and_then_resumed(hub, failing):
     assert files_in(find_checkpoint(REPO).folder) == model_files(1)
 
 
-def test_a_model_that_cannot_be_served_is_refused_before_its_weights_come(hub):
+@pytest.mark.parametrize(
+    ("config", "quantize", "message"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, None, "GPT2LMHeadModel"),
+        ({"model_type": "qwen2_vl", "quantization_config": {"quant_method": "gptq", "bits": 3}}, None, "bits 3"),
+        ({"model_type": "qwen2_vl"}, "awq", "--quantize awq"),
+    ],
+)
+def test_a_model_that_cannot_be_served_is_refused_before_its_weights_come(hub, config, quantize, message):
     old = hub.commit(model_files(1))
     find_checkpoint(REPO)
-    hub.commit(model_files(2) | {"config.json": b'{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}'})
+    hub.commit(model_files(2) | {"config.json": json.dumps(config).encode()})
     hub.requests.clear()
-    with pytest.raises(CheckpointError, match="GPT2LMHeadModel"):
-        find_checkpoint(REPO)
+    with pytest.raises(CheckpointError, match=message):
+        find_checkpoint(REPO, quantize=quantize)
     assert all(request.endswith("/config.json") for request in hub.requests)
     with offline():
         assert find_checkpoint(REPO).sha == old

@@ -12,6 +12,8 @@ from tqdm import tqdm
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError, first_few
 
 FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+# What has been read stays resident while its file is open. But a file of experts takes long to open for each tensor.
+_REOPEN_AFTER_BYTES = 16 << 20
 
 
 class _Stored(NamedTuple):
@@ -38,6 +40,8 @@ class TensorFiles:
         self._folder = checkpoint.folder
         files = {name: file for name, file in _files_by_tensor(checkpoint).items() if not name.startswith(unused)}
         self._unread = {rename(name): _Stored(name, file) for name, file in files.items()}
+        self._open_files: dict[str, Any] = {}
+        self._bytes_since_opening = 0
         hidden: dict[str, Any] = {} if shows_progress else {"disable": True}  # otherwise TQDM_DISABLE decides
         self._progress = tqdm(total=len(files), desc="Loading weights", unit=" tensors", delay=0.5, **hidden)
 
@@ -68,6 +72,10 @@ class TensorFiles:
         if self.is_meta:
             return torch.empty(shape, dtype=dtypes[0], device="meta")
         mapped = self._map(stored)
+        self._bytes_since_opening += mapped.nbytes
+        if self._bytes_since_opening > _REOPEN_AFTER_BYTES:
+            self._open_files.clear()
+            self._bytes_since_opening = 0
         if mapped.dtype not in dtypes:
             kind = "quantised" if dtypes == FLOATS else "of another type"
             raise CheckpointError(
@@ -97,9 +105,10 @@ class TensorFiles:
 
     def _map(self, stored: _Stored) -> Tensor:
         name, file = stored
+        if file not in self._open_files:
+            self._open_files[file] = open_tensors(self._folder / file)
         try:
-            # The file is mapped anew for each tensor, so that what has been packed does not also stay resident.
-            return open_tensors(self._folder / file).get_tensor(name)
+            return self._open_files[file].get_tensor(name)
         except SafetensorError as error:
             raise CheckpointError(f"cannot read the weight {name} from {self._folder / file}: {error}") from error
 

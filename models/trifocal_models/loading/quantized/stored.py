@@ -57,10 +57,11 @@ def _reordered(weight: QuantizedWeight, columns: slice, groups: Tensor, size: in
     order[torch.arange(len(groups)) + padding_before[sorted_groups]] = sorted_inputs
 
     codes = _code_columns(weight, columns)
+    sources = order.clamp(min=0).to(codes.device).expand(len(codes), -1)
     if weight.format == WeightFormat.INT4:
-        codes = pack_nibbles(unpack_nibbles(codes).index_select(1, order.clamp(min=0)))
+        codes = pack_nibbles(unpack_nibbles(codes).gather(1, sources))
     else:
-        codes = codes.index_select(1, order.clamp(min=0))
+        codes = codes.view(torch.uint8).gather(1, sources).view(codes.dtype)
     regrouped = _regrouped(weight, codes, torch.repeat_interleave(new_groups), size, len(groups))
     return replace(regrouped, order=order.int())
 

@@ -1,4 +1,4 @@
-"""`--quantize int8`."""
+"""`--quantize int8` and `int4`."""
 
 import numpy as np
 import pytest
@@ -8,26 +8,32 @@ from tests.support import twins
 from tests.support.engines import chat, greedy, one_by_one, outcome, running, together
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
+from trifocal_kernels.quantization import quantize_int4
 
 REQUESTS = [greedy(chat(picture(seed), "What?" * seed), 12, prompt_logprobs=0) for seed in range(1, 4)]
 
 
-def round_to_int8(weight, parts):
+def round_in_place(weight, quantize, parts):
     """Each rank has its own scales for its part of a row."""
     for part in weight.data.chunk(parts, dim=1):
-        scale = part.abs().amax(1, keepdim=True) / 127
-        part.copy_((part / scale).round() * scale)
+        if quantize == "int4":
+            part.copy_(quantize_int4(part, torch.float32).widened())
+        else:
+            scale = part.abs().amax(1, keepdim=True) / 127
+            part.copy_((part / scale).round() * scale)
 
 
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
 @pytest.mark.parametrize(("ranks", "tied"), [(1, True), (2, False)])
-async def test_answers_are_those_of_transformers_with_the_same_rounding(tmp_path, ranks, tied):
+async def test_answers_are_those_of_transformers_with_the_same_rounding(tmp_path, ranks, tied, quantize):
     folder = twins.write_qwen2_vl(tmp_path, tie_word_embeddings=tied)
     oracle = Oracle(folder)
     unrounded = oracle.score(REQUESTS[0].prompt)
     for name, layer in oracle.model.named_modules():
         if isinstance(layer, torch.nn.Linear) and "visual" not in name:
-            round_to_int8(layer.weight, ranks if name.endswith(("o_proj", "down_proj")) else 1)
-    async with running(folder, dtype="float32", quantize="int8", num_shard=ranks) as engine:
+            parts = ranks if name.endswith(("o_proj", "down_proj")) else 1
+            round_in_place(layer.weight, "int8" if name == "lm_head" else quantize, parts)
+    async with running(folder, dtype="float32", quantize=quantize, num_shard=ranks) as engine:
         alone = await one_by_one(engine, REQUESTS)
         crowded = await together(engine, REQUESTS)
     assert list(map(outcome, alone)) == list(map(outcome, crowded))
