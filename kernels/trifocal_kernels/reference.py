@@ -95,7 +95,7 @@ class Kernels:
     def embedding(self, table: Linear, ids: Tensor) -> Tensor:
         """Look up rows of a packed weight of floats or of INT8, so that a tied head and its table are stored once."""
         if isinstance(table.weight, QuantizedWeight):
-            return (functional.embedding(ids, table.weight.codes) * table.weight.scales[ids]).to(self.dtype)
+            return (functional.embedding(ids, table.weight.codes) * table.weight.scales[ids].float()).to(self.dtype)
         return functional.embedding(ids, table.weight)
 
     def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:

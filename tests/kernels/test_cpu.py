@@ -15,7 +15,7 @@ from trifocal_kernels.cpu import target
 from trifocal_kernels.cpu.backend import CpuKernels
 from trifocal_kernels.cpu.fixed_point import LONGEST, longest_beside_int8, round_rows
 from trifocal_kernels.operands import Activation, AttentionMetadata, Norm
-from trifocal_kernels.quantization import quantize_int8
+from trifocal_kernels.quantization import QuantizedWeight, WeightFormat, quantize_int8
 from trifocal_kernels.reference import Kernels
 from trifocal_kernels.select import select_kernels
 
@@ -51,7 +51,8 @@ def kernels(request):
 
 
 def test_every_kernel_matches_the_reference(kernels):
-    results = compare_with_reference(kernels, SHAPES, int8=kernels.dtype == torch.bfloat16)  # each takes a compile
+    formats = [WeightFormat.INT8] if kernels.dtype == torch.bfloat16 else []  # each takes a compile
+    results = compare_with_reference(kernels, [*SHAPES, *formats])
     assert [result for result in results if not result.passed] == []
 
 
@@ -70,8 +71,8 @@ def test_linear_of_any_shape_is_right_and_ignores_other_rows(
     torch.manual_seed(0)
     weight = (torch.randn(2 * half_outputs, inputs) / inputs**0.5).to(kernels.dtype)
     x, norm = torch.randn(rows, inputs), Norm(torch.randn(inputs), None, 1e-6) if normed else None
-    weight, scale = quantize_int8(weight, kernels.dtype) if int8 else (weight, None)
-    layer = kernels.pack(weight, None, activation, scale)
+    weight = quantize_int8(weight, kernels.dtype) if int8 else weight
+    layer = kernels.pack(weight, None, activation)
     whole = kernels.linear(x, layer, norm)
     entering = kernels.normalize(x, norm) if normed else x
     if int8:
@@ -79,7 +80,7 @@ def test_linear_of_any_shape_is_right_and_ignores_other_rows(
         assert (entering - exact).abs().max() <= exact.abs().max() / 32766
     elif kernels.is_fixed_point:
         entering, weight = rounded(entering), rounded(weight)
-    expected = REFERENCE.linear(entering, REFERENCE.pack(weight, None, activation, scale))
+    expected = REFERENCE.linear(entering, REFERENCE.pack(weight, None, activation))
     torch.testing.assert_close(whole, expected, atol=5e-5, rtol=1e-5)
     for part in slice(0, 1), slice(0, 2), slice(rows // 2, rows), slice(rows - 1, rows):
         assert torch.equal(kernels.linear(x[part], layer, norm), whole[part])
@@ -119,11 +120,14 @@ def test_attention_ignores_chunking_and_what_pages_held_before(kernels, sizes):
 @pytest.mark.parametrize("int8", [False, True])
 def test_sums_do_not_overflow_and_keep_a_nan(kernels, depth, int8):
     """No sum is larger than that of two rows that point the same way."""
-    weight = torch.full((1, depth), 64 + 63 * int8, dtype=torch.int8 if int8 else kernels.dtype)
+    value = -128 if int8 else 64
+    weight = torch.full((1, depth), value, dtype=torch.int8 if int8 else kernels.dtype)
+    if int8:
+        weight = QuantizedWeight(weight, torch.ones(1, 1), zeros=None, group_size=depth, inputs=depth)
     x = torch.tensor([1.0, -1.0, 0.0, torch.nan])[:, None].repeat(1, depth)
-    actual = kernels.linear(x, kernels.pack(weight, scale=torch.ones(1)))[:, 0]
+    actual = kernels.linear(x, kernels.pack(weight))[:, 0]
     tolerance = 1e-3 if int8 and depth <= 30_000 else 2**-7  # equal values are all rounded the same way
-    torch.testing.assert_close(actual, x[:, 0] * depth * weight[0, 0].item(), rtol=tolerance, atol=0, equal_nan=True)
+    torch.testing.assert_close(actual, x[:, 0] * depth * value, rtol=tolerance, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(("depth", "outlier"), [(576, 1), (576, 5000), (8960, 1), (8960, 100), (29_568, 1)])
@@ -152,13 +156,16 @@ target.NAME, target.PANEL = sys.argv[1], target.LANES * target.VECTORS
 from tests.kernels.test_cpu import *
 from tests.kernels.test_cpu_delta import test_delta_rule_of_any_shape_is_right_in_any_chunks
 from tests.kernels.test_cpu_experts import test_experts_of_any_shape_are_right_and_ignore_other_rows
+from tests.kernels.test_cpu_quantized import GROUPED_FORMATS, test_any_shape_is_right_and_ignores_other_rows
 del CpuKernels.fuse  # which has no tile of its own, and is slow to compile
 kernels = CpuKernels(CPU, torch.bfloat16)
-results = list(compare_with_reference(kernels, SHAPES, int8=False))
+results = list(compare_with_reference(kernels, SHAPES))
 assert results and all(result.passed for result in results), results
 test_linear_of_any_shape_is_right_and_ignores_other_rows(kernels)
 test_delta_rule_of_any_shape_is_right_in_any_chunks(kernels)
-test_experts_of_any_shape_are_right_and_ignore_other_rows((torch.bfloat16, False))
+test_experts_of_any_shape_are_right_and_ignore_other_rows((torch.bfloat16, None, None))
+for format in GROUPED_FORMATS:
+    test_any_shape_is_right_and_ignores_other_rows(kernels, format)
 """
 TARGETS = {"AVX-512": (16, 2, 8, True), "NEON": (4, 4, 5, False)}
 

@@ -23,7 +23,7 @@ from trifocal_kernels.operands import (
     Rotation,
     StateMetadata,
 )
-from trifocal_kernels.quantization import quantize_int8
+from trifocal_kernels.quantization import WeightFormat
 
 WIDTH, HEAD_DIM, PAGE_SIZE, PAGES = 50, 24, 32, 3  # PAGES for each sequence
 
@@ -36,15 +36,16 @@ def kernels():
 class Parts:
     """Makes seeded parts of a model. Each is a function of (kernels, x, context)."""
 
-    def __init__(self, kernels, int8=False):
+    def __init__(self, kernels, format=None):
         torch.manual_seed(0)
-        self.kernels, self.int8, self.caches = kernels, int8, []
+        self.kernels, self.format, self.caches = kernels, format, []
+        self.inputs = Inputs(kernels, kernels.dtype)
 
     def linear(self, outputs, inputs, activation=Activation.NONE):
-        weight, scale = torch.randn(outputs, inputs) / inputs**0.5, None
-        if self.int8:
-            weight, scale = quantize_int8(weight, self.kernels.dtype)
-        return self.kernels.pack(weight, torch.randn(outputs), activation, scale)
+        is_grouped = self.format not in (None, WeightFormat.INT8)
+        draw = partial(self.inputs.quantized, has_order=outputs > inputs) if is_grouped else self.inputs.weight
+        weight = draw(outputs, inputs, format=self.format, scale=inputs**-0.5)
+        return self.kernels.pack(weight, torch.randn(outputs), activation)
 
     def attention(self, heads, kv_heads, is_rotated=True, has_qk_norm=False, is_gated=False):
         norm = Norm(torch.randn(WIDTH), None, 1e-6)
@@ -83,7 +84,7 @@ class Parts:
         """With a shared expert, whose gate has one value for a row."""
         norm = Norm(torch.randn(WIDTH), None, 1e-6)
         router, to_gate = self.linear(shape.count, WIDTH), self.linear(1, WIDTH)
-        experts = random_experts(shape, self.int8, Inputs(self.kernels, self.kernels.dtype), WIDTH, width)
+        experts = random_experts(replace(shape, format=self.format), self.inputs, WIDTH, width)
         up, down = self.linear(2 * width, WIDTH, Activation.GATED_SILU), self.linear(WIDTH, width)
 
         def forward(kernels, x, context):
@@ -151,8 +152,14 @@ def hybrid_layers(parts):
 
 def mixed_formats(parts):
     first = parts.mlp(34)
-    parts.int8 = not parts.int8
-    return chain(first, parts.mlp(34), first)
+    parts.format = WeightFormat.INT8
+    second = parts.mlp(34)
+    parts.format = WeightFormat.INT4
+    return chain(first, second, parts.mlp(34), first)
+
+
+def experts_of_two_formats(parts):
+    return parts.experts(ExpertsShape(8, 2, down_format=WeightFormat.FP8), 27)
 
 
 def steps(pairs=HEAD_DIM // 2):
@@ -175,18 +182,20 @@ def steps(pairs=HEAD_DIM // 2):
 
 
 @pytest.mark.parametrize(
-    ("model", "int8"),
+    ("model", "format"),
     [
-        *((model, int8) for model in (equal_layers, unequal_layers) for int8 in (False, True)),
-        (mixed_formats, False),
-        (hybrid_layers, False),
-        pytest.param(hybrid_layers, True, marks=pytest.mark.slow),
+        *((model, format) for model in (equal_layers, unequal_layers) for format in (None, WeightFormat.INT8)),
+        (mixed_formats, None),
+        (hybrid_layers, None),
+        (unequal_layers, WeightFormat.FP8),
+        pytest.param(hybrid_layers, WeightFormat.INT8, marks=pytest.mark.slow),
+        pytest.param(experts_of_two_formats, WeightFormat.INT4, marks=pytest.mark.slow),
     ],
 )
-def test_a_recorded_run_equals_its_operations(kernels, model, int8):
-    plain_parts = Parts(kernels, int8)
+def test_a_recorded_run_equals_its_operations(kernels, model, format):
+    plain_parts = Parts(kernels, format)
     plain = partial(model(plain_parts), kernels)
-    fused_parts = Parts(kernels, int8)
+    fused_parts = Parts(kernels, format)
     fused = kernels.fuse(model(fused_parts), WIDTH)
     gc.collect()  # only the program is left to keep the weights alive
     for x, context in steps(pairs=3 if model is hybrid_layers else HEAD_DIM // 2):
@@ -230,13 +239,11 @@ def test_what_cannot_be_replayed_is_refused(kernels):
     shape = DeltaShape(1, 1, 8, 16, taps=4)
     rule = random_rule(shape, Inputs(kernels, kernels.dtype))
     states = kernels.new_state_cache(1, shape, 0)
-    experts = random_experts(ExpertsShape(WIDTH, 1), False, Inputs(kernels, kernels.dtype), WIDTH, 8)
-    mixed = replace(experts, down=Parts(kernels, int8=True).linear(WIDTH, 8))
+    experts = random_experts(ExpertsShape(WIDTH, 1), Inputs(kernels, kernels.dtype), WIDTH, 8)
     refused = {
         "only the state metadata": lambda k, y, _: k.gated_delta(y, rule, states, context.states),
         "width 50, but is given 7": lambda k, y, _: k.sigmoid_gate(y, k.linear(y, parts.linear(7, WIDTH))),
         "width 50, but is given 8": lambda k, y, _: k.mix_experts(y, k.linear(y, parts.linear(8, WIDTH)), experts),
-        "one format of weights": lambda k, y, _: k.mix_experts(y, y, mixed),
         "Kernels.argmax cannot be recorded": lambda k, y, _: k.argmax(y),
         "in place": lambda k, y, _: k.linear(y, square),
         "only the hidden states": lambda k, y, _: k.linear(x, square, residual=y),

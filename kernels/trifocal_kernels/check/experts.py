@@ -23,6 +23,7 @@ class ExpertsShape:
     count: int
     active: int
     format: WeightFormat | None = None  # of their weights, unless those are floats
+    down_format: WeightFormat | None = None  # if their second layer has another
 
 
 def expert_cases(kernels: Kernels, shape: ExpertsShape) -> Iterator[Case]:
@@ -39,12 +40,13 @@ def expert_cases(kernels: Kernels, shape: ExpertsShape) -> Iterator[Case]:
 
 
 def random_experts(shape: ExpertsShape, inputs: Inputs, hidden: int = _HIDDEN, width: int = _WIDTH) -> Experts:
-    def stack(outputs: int, depth: int, activation: Activation) -> Linear:
-        weights = inputs.weight(shape.count, outputs, depth, format=shape.format, scale=depth**-0.5)
+    def stack(outputs: int, depth: int, activation: Activation, format: WeightFormat | None) -> Linear:
+        weights = inputs.weight(shape.count, outputs, depth, format=format, scale=depth**-0.5)
         return inputs.kernels.pack_stack(weights, activation)
 
-    gate_up = stack(2 * width, hidden, Activation.GATED_SILU)
-    return Experts(gate_up, stack(hidden, width, Activation.NONE), shape.count, shape.active)
+    gate_up = stack(2 * width, hidden, Activation.GATED_SILU, shape.format)
+    down = stack(hidden, width, Activation.NONE, shape.down_format or shape.format)
+    return Experts(gate_up, down, shape.count, shape.active)
 
 
 def _gate_of_rows(kernels: Kernels, inputs: Inputs) -> Tensor:

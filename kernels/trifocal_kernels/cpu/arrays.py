@@ -17,8 +17,10 @@ _CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 class PackedWeight(NamedTuple):
     """The `weight` of a `Linear` on the CPU. `packing.py` makes it. A stack has one expert's strips after another's."""
 
-    panels: np.ndarray  # [2, strips, inputs or pairs of inputs, a panel's row]
+    panels: np.ndarray  # [2, strips, depth, a panel's row], or from `grouped_packing.py` [2, strips, groups, a group]
     scales_and_biases: np.ndarray  # [strips, 2, STRIP], float32
+    depth: int  # the 32-bit words in a row as it enters the product: floats, or pairs of int16 values
+    orders: np.ndarray  # [layers, columns], int32: each one's `QuantizedWeight.order`. Or NO_ORDERS.
 
 
 class PackedLora(NamedTuple):
@@ -85,6 +87,7 @@ class StateMetadataArrays(NamedTuple):
 
 
 NO_BLOCKS = AdapterBlocks(np.empty(0, np.int32), np.zeros(1, np.int32), np.empty(0, np.int32))
+NO_ORDERS = np.empty((0, 0), np.int32)
 NO_NORM = NormArrays(np.empty((0, 0), np.float32), 0.0)
 NO_STATES = StateMetadataArrays(*[np.empty(0, np.int32)] * len(StateMetadataArrays._fields))
 

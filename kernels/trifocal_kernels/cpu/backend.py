@@ -10,6 +10,7 @@ from torch import Tensor
 from trifocal_kernels.cpu import target
 from trifocal_kernels.cpu.arena import Arena
 from trifocal_kernels.cpu.arrays import (
+    PackedWeight,
     cache_arrays,
     metadata_arrays,
     norm_arrays,
@@ -23,6 +24,7 @@ from trifocal_kernels.cpu.delta import TILE, gated_delta
 from trifocal_kernels.cpu.experts import mix_experts, workspace_width
 from trifocal_kernels.cpu.fixed_point import round_weight
 from trifocal_kernels.cpu.gate import sigmoid_gate
+from trifocal_kernels.cpu.grouped_packing import pack_grouped
 from trifocal_kernels.cpu.linear import linear
 from trifocal_kernels.cpu.logits import mask_logits, penalize
 from trifocal_kernels.cpu.lora import add_lora, sort_into_blocks
@@ -87,21 +89,29 @@ class CpuKernels(Kernels):
     ) -> Linear:
         outputs, inputs = weight.shape
         is_gated = activation == Activation.GATED_SILU
-        packed = pack_weights([self._convert(weight, scale, bias)], 1, is_gated, self._arena)
+        packed = self._pack_layers([weight], scale, bias, is_gated)
         return Linear(packed, activation, inputs, outputs // 2 if is_gated else outputs)
 
     def pack_stack(self, weights: Weight, activation: Activation = Activation.NONE) -> Linear:
         count, outputs, inputs = weights.shape
         is_gated = activation == Activation.GATED_SILU
-        layers = (self._convert(weights[i], None, None) for i in range(count))
-        packed = pack_weights(layers, count, is_gated, self._arena)
+        packed = self._pack_layers([weights[i] for i in range(count)], None, None, is_gated)
         return Linear(packed, activation, inputs, outputs // 2 if is_gated else outputs)
 
-    def _convert(self, weight: Weight, scale: Tensor | None, bias: Tensor | None) -> Unpacked:
-        bias = torch.zeros(weight.shape[0]) if bias is None else bias.to(self.dtype).float()
+    def _pack_layers(
+        self, layers: list[Weight], scale: Tensor | None, bias: Tensor | None, is_gated: bool
+    ) -> PackedWeight:
+        bias = torch.zeros(layers[0].shape[0]) if bias is None else bias.to(self.dtype).float()
+        grouped = [
+            layer for layer in layers if isinstance(layer, QuantizedWeight) and layer.format != WeightFormat.INT8
+        ]
+        if grouped:
+            return pack_grouped(grouped, bias, is_gated, self._arena)
+        converted = (self._convert(layer, scale, bias) for layer in layers)
+        return pack_weights(converted, len(layers), is_gated, self._arena)
+
+    def _convert(self, weight: Weight, scale: Tensor | None, bias: Tensor) -> Unpacked:
         if isinstance(weight, QuantizedWeight):
-            if weight.format != WeightFormat.INT8:
-                raise NotImplementedError(weight.format)
             return Unpacked(weight.codes, weight.scales[:, 0].float(), bias)
         scale = torch.ones(len(weight)) if scale is None else scale.to(self.dtype).float()
         weight = weight.to(self.dtype)
@@ -147,7 +157,7 @@ class CpuKernels(Kernels):
         rows, hidden = source.shape
         width = experts.down.inputs
         out = np.empty((rows, hidden), np.float32) if residual is None else residual.numpy()
-        workspace = np.empty(rows * workspace_width(hidden, width, experts.active), np.float32)
+        workspace = np.empty(rows * workspace_width(experts), np.float32)
         mix_experts(
             out,
             source,

@@ -9,21 +9,23 @@ from numba import carray, prange
 from trifocal_kernels.cpu import linear, routing
 from trifocal_kernels.cpu.arrays import NormArrays, PackedWeight
 from trifocal_kernels.cpu.jit import kernel, routine
-from trifocal_kernels.cpu.linear import most_block_rows, multiply_strip, team_prepare
+from trifocal_kernels.cpu.linear import copy_in_order, most_block_rows, multiply_strip, team_prepare
 from trifocal_kernels.cpu.packing import STRIP
 from trifocal_kernels.cpu.routing import WORDS_FOR_PAIR, Routes, routes_in, team_route
-from trifocal_kernels.cpu.simd import at, copy_floats, fma, keep_alive, load_until, splat, store_until
+from trifocal_kernels.cpu.simd import at, fma, keep_alive, load_until, splat, store_until
 from trifocal_kernels.cpu.target import LANES
 from trifocal_kernels.cpu.team import Team, end_phase, new_counters, next_task
-from trifocal_kernels.operands import Activation
+from trifocal_kernels.operands import Activation, Experts
 
 PHASES = routing.PHASES + 2 * linear.PHASES + 1
 
 
-def workspace_width(hidden: int, width: int, active: int) -> int:
+def workspace_width(experts: Experts) -> int:
     """Return the floats that a row needs: for its pairs' outputs, activations and routes, and to enter a product."""
-    entering = max(linear.workspace_width(hidden), active * linear.workspace_width(width))
-    return active * (hidden + width + WORDS_FOR_PAIR) + entering
+    gate_up = experts.gate_up
+    down = experts.down
+    entering = max(linear.workspace_width(gate_up.weight), experts.active * linear.workspace_width(down.weight))
+    return experts.active * (gate_up.inputs + down.inputs + WORDS_FOR_PAIR) + entering
 
 
 @routine
@@ -41,11 +43,11 @@ def _team_multiply(
 ) -> Team:
     """Put each pair through one layer of its expert. A task is one block times one strip."""
     no_norm = NormArrays(x[:0], 0.0)
-    team, all_units, all_rows = team_prepare(team, workspace, x, stack.panels, no_norm)
+    team, all_units, all_rows = team_prepare(team, workspace, x, stack, no_norm, np.bool_(False))
 
     outputs = out.shape[1]
-    _, all_strips, depth, _ = stack.panels.shape
-    strips = all_strips // count
+    depth = stack.depth
+    strips = stack.panels.shape[1] // count
     scratch = np.empty(block_rows * (STRIP + depth + 1), np.float32)
     sums = at(scratch, 0)  # [block_rows, STRIP]
     rows = at(sums, block_rows * STRIP)  # [block_rows, depth]
@@ -60,13 +62,14 @@ def _team_multiply(
         block, strip = divmod(task, strips)
         first = routes.block_stops[block - 1] if block else 0
         size = routes.block_stops[block] - first
+        expert = np.int64(routes.block_experts[block])
         if block != gathered_block:
             for index in range(size):
                 row = routes.rows[first + index] if activation == Activation.GATED_SILU.value else first + index
-                copy_floats(at(rows, index * depth), at(all_rows, row * depth), depth)
+                copy_in_order(at(rows, index * depth), at(all_rows, row * depth), stack, expert)
                 units[index] = all_units[row]
             gathered_block = block
-        first_strip = routes.block_experts[block] * strips
+        first_strip = expert * strips
         results = at(out, first * outputs)
         multiply_strip(
             results, outputs, rows, units, size, stack, first_strip, strip, activation, np.bool_(False), sums
@@ -121,7 +124,7 @@ def team_mix_experts(
     gated = carray(at(workspace, pairs * hidden), (pairs, width))
     routes = routes_in(at(workspace, pairs * (hidden + width)), pairs)
     rest = workspace[pairs * (hidden + width + WORDS_FOR_PAIR) :]
-    block_rows = min(rows, most_block_rows(max(gate_up.panels.shape[2], down.panels.shape[2])))
+    block_rows = min(rows, most_block_rows(max(gate_up.depth, down.depth)))
 
     team, blocks = team_route(team, routes, logits, active, block_rows)
     # As plain integers, or Numba would compile the products once for each constant.

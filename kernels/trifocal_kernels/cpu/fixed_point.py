@@ -81,7 +81,10 @@ def add_short_products(builder: Any, a: Any, b: Any, total: Any) -> Any:
 
 @routine
 def longest_beside_int8(count: int) -> float:
-    """Return the greatest length of a row whose product with any `count` int8 weights fits in int32."""
+    """Return the greatest length of a row whose product with any `count` int8 weights fits in int32.
+
+    LONGEST leaves room for the code -128.
+    """
     return LONGEST**2 / (127 * np.sqrt(count))
 
 

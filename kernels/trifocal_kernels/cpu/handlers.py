@@ -20,7 +20,7 @@ from trifocal_kernels.cpu.norm import team_normalize
 from trifocal_kernels.cpu.rotary import team_rotate_and_cache
 from trifocal_kernels.cpu.rowwise import team_activate, team_copy_columns
 from trifocal_kernels.cpu.simd import Pointer
-from trifocal_kernels.cpu.table import Run, array, buffer
+from trifocal_kernels.cpu.table import Run, array, buffer, each_element
 from trifocal_kernels.cpu.team import Team
 
 
@@ -31,7 +31,9 @@ def _norm(record: Any) -> NormArrays:
 
 @routine
 def _weight(record: Any, element: Pointer) -> PackedWeight:
-    return PackedWeight(array(record.panels, element, 4), array(record.scales_and_biases, np.float32, 3))
+    panels = array(record.panels, element, 4)
+    scales_and_biases = array(record.scales_and_biases, np.float32, 3)
+    return PackedWeight(panels, scales_and_biases, record.depth, array(record.orders, np.int32, 2))
 
 
 @routine
@@ -110,12 +112,13 @@ def gated_delta(team: Team, op: Any, run: Run, element: Pointer) -> Team:
 
 
 @handler
-def mix_experts(team: Team, op: Any, run: Run, element: Pointer) -> Team:
+def mix_experts(team: Team, op: Any, run: Run, elements: Pointer) -> Team:
     out = buffer(op.target, run)
     x = buffer(op.source, run)
     logits = buffer(op.router_logits, run)
-    gate_up = _weight(op.weight, element)
-    down = _weight(op.down, element)
+    gate_up_element, down_element = each_element(elements)
+    gate_up = _weight(op.weight, gate_up_element)
+    down = _weight(op.down, down_element)
     return team_mix_experts(
         team, out, x, logits, gate_up, down, op.expert_width, op.active, op.accumulate, run.workspace
     )

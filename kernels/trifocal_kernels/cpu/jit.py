@@ -27,11 +27,12 @@ def _cache_folder() -> str:
 
 
 _CACHE_FOLDER = _cache_folder()
+ROUTINE_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 def routine(function: Callable[..., Any]) -> Any:
     """Compile a function that only kernels call."""
-    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    return numba.njit(**ROUTINE_OPTIONS)(function)
 
 
 def kernel(function: Callable[..., Any]) -> Any:

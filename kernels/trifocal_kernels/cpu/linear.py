@@ -1,22 +1,29 @@
 """Linear layers on packed weights, with the norm before and the bias, activation and residual after."""
 
+from typing import Any
+
 import numpy as np
 from numba import int8, prange
-from numba.extending import register_jitable
+from numba.extending import overload, register_jitable
 
 from trifocal_kernels.cpu.arrays import NormArrays, PackedWeight
 from trifocal_kernels.cpu.fixed_point import LONGEST, longest_beside_int8, round_row
 from trifocal_kernels.cpu.functions import activate, times_sigmoid
-from trifocal_kernels.cpu.jit import kernel, routine
+from trifocal_kernels.cpu.grouped_panel import multiply_groups
+from trifocal_kernels.cpu.jit import ROUTINE_OPTIONS, kernel, routine
 from trifocal_kernels.cpu.norm import normalize_row
 from trifocal_kernels.cpu.packing import STRIP
-from trifocal_kernels.cpu.panel import multiply_two
+from trifocal_kernels.cpu.panel import multiply_panels
 from trifocal_kernels.cpu.simd import (
     FLOATS_IN_CACHE_LINE,
+    FP8,
+    GROUPED_INT8,
+    INT4,
     PAIRS,
     Pointer,
     as_shorts,
     at,
+    copy_floats,
     fma,
     has_dtype,
     keep_alive,
@@ -28,15 +35,16 @@ from trifocal_kernels.cpu.simd import (
 from trifocal_kernels.cpu.target import LANES, PANEL, ROWS
 from trifocal_kernels.cpu.team import Team, ceil_div, end_phase, new_counters, next_task
 from trifocal_kernels.operands import Activation
+from trifocal_kernels.quantization import NO_INPUT
 
 PHASES = 2  # the rows are prepared, and then multiplied
 _BLOCK_BYTES = 300_000  # the rows that a thread multiplies by strip after strip stay in its second-level cache
 
 
 @register_jitable
-def workspace_width(inputs: int) -> int:
+def workspace_width(weight: PackedWeight) -> int:
     """Return the floats that a row needs as it enters a product. The rows' fixed-point units come before the rows."""
-    return 1 + inputs
+    return 1 + weight.depth
 
 
 @routine
@@ -45,39 +53,84 @@ def most_block_rows(depth: int) -> int:
 
 
 @routine
-def team_prepare(
-    team: Team, workspace: np.ndarray, x: np.ndarray, panels: np.ndarray, norm: NormArrays
-) -> tuple[Team, Pointer, Pointer]:
-    """Normalise the rows, and round them if the product is in fixed point. A task is a row.
+def _is_in_integer_groups(panels: np.ndarray) -> bool:
+    return has_dtype(panels, INT4) or has_dtype(panels, GROUPED_INT8)
 
-    Returns the team, each row's unit, and the [rows, depth] words to multiply.
+
+@routine
+def _is_fixed_point(panels: np.ndarray) -> bool:
+    return has_dtype(panels, PAIRS) or has_dtype(panels, int8) or _is_in_integer_groups(panels)
+
+
+@routine
+def _gather(out: Pointer, size: int, row: Pointer, order: Pointer, columns: int) -> None:
+    for column in range(size):
+        source = order[column] if column < columns else NO_INPUT
+        out[column] = 0 if source == NO_INPUT else row[source]
+
+
+@routine
+def copy_in_order(out: Pointer, row: Pointer, weight: PackedWeight, layer: int) -> None:
+    """Copy a prepared row, from the order of the inputs into that of the columns of one layer of a stack."""
+    layers, columns = weight.orders.shape
+    order = at(weight.orders, layer * columns)
+    if layers == 0:
+        copy_floats(out, row, weight.depth)
+    elif _is_fixed_point(weight.panels):
+        _gather(as_shorts(out), 2 * weight.depth, as_shorts(row), order, columns)
+    else:
+        _gather(out, weight.depth, row, order, columns)
+
+
+@routine
+def team_prepare(
+    team: Team, workspace: np.ndarray, x: np.ndarray, weight: PackedWeight, norm: NormArrays, reorder: bool
+) -> tuple[Team, Pointer, Pointer]:
+    """Normalise the rows, round them if the product is in fixed point, and pad them with zeros. A task is a row.
+
+    Returns the team, each row's unit, and the [rows, depth] words to multiply. `reorder` applies the first order.
     """
     rows, inputs = x.shape
-    depth = panels.shape[2]  # 32-bit words in a prepared row
-    is_fixed_point = has_dtype(panels, PAIRS) or has_dtype(panels, int8)
+    panels = weight.panels
+    depth = weight.depth
+    is_fixed_point = _is_fixed_point(panels)
+    is_prepared = is_fixed_point or len(norm.vectors) > 0 or depth != inputs or reorder
     longest = longest_beside_int8(inputs) if has_dtype(panels, int8) else LONGEST
+    if _is_in_integer_groups(panels):
+        longest = np.inf  # a group is too short to overflow
     units = at(workspace, 0)
     prepared_rows = at(workspace, rows)
-    normed = np.empty(inputs, np.float32)
+    scratch = np.empty(inputs + depth, np.float32)
     done = 0
     while True:
         row = next_task(team, rows)
         if row < 0:
             break
         source = at(x, row * inputs)
-        prepared = at(prepared_rows, row * depth)
+        prepared = at(scratch, inputs) if reorder else at(prepared_rows, row * depth)
         if len(norm.vectors):
-            out = at(normed, 0) if is_fixed_point else prepared
+            out = at(scratch, 0) if is_fixed_point else prepared
             normalize_row(out, source, inputs, at(norm.vectors, 0), len(norm.vectors) == 2, norm.epsilon)
             source = out
-        units[row] = 1
-        if is_fixed_point:
-            prepared[depth - 1] = 0  # an odd number of inputs leaves half a pair
-            units[row] = round_row(as_shorts(prepared), source, inputs, longest)
+        elif is_prepared and not is_fixed_point:
+            copy_floats(prepared, source, inputs)
+        for word in range(inputs // 2 if is_fixed_point else inputs, depth):
+            prepared[word] = 0
+        units[row] = round_row(as_shorts(prepared), source, inputs, longest) if is_fixed_point else 1
+        if reorder:
+            copy_in_order(at(prepared_rows, row * depth), prepared, weight, np.int64(0))
         done += 1
-    keep_alive(normed)
-    is_prepared = is_fixed_point or len(norm.vectors) > 0
+    keep_alive(scratch)
     return end_phase(team, done, rows), units, prepared_rows if is_prepared else at(x, 0)
+
+
+def _multiply(rows: int, out: Pointer, x: Pointer, panels: np.ndarray, strip: int, depth: int) -> None:
+    """Stands for the inner loop of the panels' format. No other is compiled."""
+
+
+@overload(_multiply, strict=False, jit_options=ROUTINE_OPTIONS)
+def _choose_inner_loop(rows: Any, out: Any, x: Any, panels: Any, strip: Any, depth: Any) -> Any:
+    return multiply_groups if panels.dtype in (INT4, GROUPED_INT8, FP8) else multiply_panels
 
 
 @routine
@@ -113,12 +166,10 @@ def multiply_strip(
     sums: Pointer,  # room for [rows, STRIP]
 ) -> None:
     """Compute one strip's columns of a block of rows."""
-    panels, scales_and_biases = weight
-    _, _, depth, panel_width = panels.shape
-    scales = at(scales_and_biases, (first_strip + strip) * 2 * STRIP)
+    scales = at(weight.scales_and_biases, (first_strip + strip) * 2 * STRIP)
     for i in range(0, 2 * STRIP, FLOATS_IN_CACHE_LINE):
         prefetch(at(scales, i))
-    multiply_two(rows, sums, x, at(panels, (first_strip + strip) * depth * panel_width), depth, panels.size // 2)
+    _multiply(rows, sums, x, weight.panels, first_strip + strip, weight.depth)
 
     strip_outputs = PANEL if activation == Activation.GATED_SILU.value else STRIP
     column = strip * strip_outputs
@@ -140,10 +191,11 @@ def team_linear(
     workspace: np.ndarray,
 ) -> Team:
     """Compute `Kernels.linear` into `out`. A task is one block of rows times one strip."""
-    team, units, source = team_prepare(team, workspace, x, weight.panels, norm)
+    team, units, source = team_prepare(team, workspace, x, weight, norm, len(weight.orders) > 0)
 
     rows, outputs = out.shape
-    _, strips, depth, _ = weight.panels.shape
+    strips = weight.panels.shape[1]
+    depth = weight.depth
     blocks = ceil_div(rows, most_block_rows(depth))
     block_rows = ceil_div(rows, blocks * ROWS) * ROWS
     tasks = ceil_div(rows, block_rows) * strips
@@ -183,7 +235,7 @@ def linear(
     norm: NormArrays,
     threads: int,
 ) -> None:
-    workspace = np.empty(len(x) * workspace_width(x.shape[1]), np.float32)
+    workspace = np.empty(len(x) * workspace_width(weight), np.float32)
     counters = new_counters(PHASES, threads)
     for thread in prange(threads):
         team = Team(at(counters, 0), np.int64(thread), threads)

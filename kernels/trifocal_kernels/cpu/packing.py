@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trifocal_kernels.cpu.arena import Arena
-from trifocal_kernels.cpu.arrays import PackedWeight, as_array
+from trifocal_kernels.cpu.arrays import NO_ORDERS, PackedWeight, as_array
 from trifocal_kernels.cpu.panel import stored_column
 from trifocal_kernels.cpu.target import PANEL
 
@@ -32,9 +32,9 @@ def pack_weights(layers: Iterable[Unpacked], count: int, is_gated: bool, arena: 
             panels = arena.empty([2, count, strips, depth, width], own_panels.dtype)
             scales_and_biases = arena.empty([count, strips, 2, STRIP], torch.float32)
         panels[:, index] = own_panels
-        scales_and_biases[index, :, 0] = _in_strips(layer.scale, is_gated).reshape(-1, STRIP)
-        scales_and_biases[index, :, 1] = _in_strips(layer.bias, is_gated).reshape(-1, STRIP)
-    return PackedWeight(as_array(panels.flatten(1, 2)), scales_and_biases.flatten(0, 1).numpy())
+        scales_and_biases[index, :, 0] = in_strips(layer.scale, is_gated).reshape(-1, STRIP)
+        scales_and_biases[index, :, 1] = in_strips(layer.bias, is_gated).reshape(-1, STRIP)
+    return PackedWeight(as_array(panels.flatten(1, 2)), scales_and_biases.flatten(0, 1).numpy(), depth, NO_ORDERS)
 
 
 def unpack_rows(weight: PackedWeight, ids: np.ndarray, inputs: int, dtype: torch.dtype) -> Tensor:
@@ -54,7 +54,7 @@ def unpack_rows(weight: PackedWeight, ids: np.ndarray, inputs: int, dtype: torch
     return torch.from_numpy(codes[:, :inputs] * scales)
 
 
-def _in_strips(rows: Tensor, is_gated: bool) -> Tensor:
+def in_strips(rows: Tensor, is_gated: bool) -> Tensor:
     """Put a weight's rows or a bias in the order of the strips, padded with zeros: [strips, 2, PANEL, ...]."""
     halves = rows.unflatten(0, (2 if is_gated else 1, -1))
     missing = -halves.shape[1] % (PANEL if is_gated else STRIP)
@@ -70,8 +70,8 @@ def _in_panels(weight: Tensor, is_gated: bool) -> Tensor:
     """
     if weight.is_floating_point():
         order = stored_column(torch.arange(PANEL), weight.dtype == torch.bfloat16).argsort()
-        return _in_strips(weight, is_gated)[:, :, order].permute(1, 0, 3, 2)
+        return in_strips(weight, is_gated)[:, :, order].permute(1, 0, 3, 2)
     pairs = torch.nn.functional.pad(weight, (0, weight.shape[1] % 2)).contiguous()
     if weight.dtype == torch.int16:
-        return _in_strips(pairs.view(torch.int32), is_gated).permute(1, 0, 3, 2)
-    return _in_strips(pairs.view(torch.int16), is_gated).permute(1, 0, 3, 2).contiguous().view(torch.int8)
+        return in_strips(pairs.view(torch.int32), is_gated).permute(1, 0, 3, 2)
+    return in_strips(pairs.view(torch.int16), is_gated).permute(1, 0, 3, 2).contiguous().view(torch.int8)

@@ -164,6 +164,11 @@ _tile = _tile_of(ROWS, panels=1)
 _wide_tile = _tile_of(_FEW_ROWS, panels=2)
 
 
+def multiply_panels(rows: int, out: Pointer, x: Pointer, panels: Any, strip: int, depth: int) -> None:
+    """Set `out[:rows, :2 * PANEL] = x[:rows, :depth] @ panels[:, strip]`. panels: [2, strips, depth, a panel's row]."""
+    multiply_two(rows, out, x, at(panels, strip * depth * panels.shape[3]), depth, panels.size // 2)
+
+
 @routine
 def multiply_two(rows: int, out: Pointer, x: Pointer, panels: Pointer, depth: int, apart: int) -> None:
     """Set `out[:rows, :2 * PANEL] = x[:rows, :depth] @ panels`, for weights that are read from memory in their order.
@@ -204,7 +209,7 @@ def _multiply_two_while_fetching(rows: int, out: Pointer, x: Pointer, panels: Po
         panel = at(panels, half * apart)
         first = 0
         for tile in range(tiles):
-            count = _rows_of_tile(rows - first, tiles - tile)
+            count = rows_of_tile(rows - first, tiles - tile)
             ahead = at(panels, panel_size + panel_size * (half * tiles + tile) // (2 * tiles))
             operands = _TileOperands(
                 out=at(out, (2 * first + half) * PANEL),
@@ -238,7 +243,7 @@ def multiply(
     """Set `out[:rows, :PANEL] = x[:rows, :depth] @ panel`, or add to it. Prefetches a panel's worth from `ahead`."""
     tiles = (rows + ROWS - 1) // ROWS
     while rows > 0:
-        count = _rows_of_tile(rows, tiles)
+        count = rows_of_tile(rows, tiles)
         also = at(ahead, _UNROLL // 2 * _width(panel))  # so that the two runs take turns through one
         operands = _TileOperands(
             out, out_stride, x, x_stride, panel, depth, accumulate, ahead, also, _FULL_PACE, apart=0
@@ -252,7 +257,7 @@ def multiply(
 
 
 @routine
-def _rows_of_tile(rows_left: int, tiles_left: int) -> int:
+def rows_of_tile(rows_left: int, tiles_left: int) -> int:
     """Return how many rows the next tile takes. The last two share theirs evenly, since one of few rows is slow."""
     return ROWS if rows_left >= 2 * ROWS else (rows_left + tiles_left - 1) // tiles_left
 

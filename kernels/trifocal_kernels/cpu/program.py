@@ -83,9 +83,11 @@ class Program:
         return x
 
 
-def handler_address(handler: Any, dtype: np.dtype) -> int:
-    """Compile a handler for weights or a cache of this dtype, or load it. Its code stays as long as the process."""
-    arguments = _TEAM, _OPERATION, _RUN, types.CPointer(numba.from_dtype(dtype))
+def handler_address(handler: Any, dtypes: tuple[np.dtype, ...]) -> int:
+    """Compile a handler for weights or a cache of these dtypes, or load it. Its code stays as long as the process."""
+    elements = [numba.from_dtype(dtype) for dtype in dtypes]
+    element = elements[0] if len(elements) == 1 else types.Tuple(elements)
+    arguments = _TEAM, _OPERATION, _RUN, types.CPointer(element)
     compiled = handler.get_compile_result(_TEAM(*arguments))
     return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
 

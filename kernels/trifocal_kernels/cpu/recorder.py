@@ -56,7 +56,7 @@ class _Call:
     handler: Any
     phases: int
     operands: dict[str, Any]  # by their fields in OPERATION
-    dtype: np.dtype = _FLOAT32  # of its weights or its KV cache
+    dtypes: tuple[np.dtype, ...] = (_FLOAT32,)  # of its weights or its KV cache
     workspace_width: int = 0
 
 
@@ -81,8 +81,8 @@ class Recorder:
             "norm": norm_arrays(norm),
             "weight": layer.weight,
         }
-        workspace_width = linear.workspace_width(layer.inputs)
-        self._note(_Call(handlers.linear, linear.PHASES, operands, layer.weight.panels.dtype, workspace_width))
+        workspace_width = linear.workspace_width(layer.weight)
+        self._note(_Call(handlers.linear, linear.PHASES, operands, (layer.weight.panels.dtype,), workspace_width))
         return out
 
     def add_lora(self, y: Buffer, x: Buffer, lora: Lora, adapters: object) -> None:
@@ -94,7 +94,7 @@ class Recorder:
         if y is x:
             raise RecordingError("`add_lora` cannot add to its own input")
         operands = {"source": x, "target": y, "lora": lora.factors}
-        self._note(_Call(handlers.add_lora, low_rank.PHASES, operands, lora.factors.lines.dtype, lora.factors.width))
+        self._note(_Call(handlers.add_lora, low_rank.PHASES, operands, (lora.factors.lines.dtype,), lora.factors.width))
 
     def concatenate(self, parts: Sequence[Buffer]) -> Buffer:
         for part in parts:
@@ -133,9 +133,6 @@ class Recorder:
         _check_width(router_logits, experts.count)
         out = self._new_buffer(x.width) if residual is None else residual
         _check_width(out, x.width)
-        dtype = experts.gate_up.weight.panels.dtype
-        if experts.down.weight.panels.dtype != dtype:
-            raise RecordingError("both layers of the experts must have one format of weights")
         operands = {
             "source": x,
             "target": out,
@@ -146,8 +143,8 @@ class Recorder:
             "expert_width": experts.down.inputs,
             "active": experts.active,
         }
-        workspace_width = mixture.workspace_width(x.width, experts.down.inputs, experts.active)
-        self._note(_Call(handlers.mix_experts, mixture.PHASES, operands, dtype, workspace_width))
+        dtypes = experts.gate_up.weight.panels.dtype, experts.down.weight.panels.dtype
+        self._note(_Call(handlers.mix_experts, mixture.PHASES, operands, dtypes, mixture.workspace_width(experts)))
         return out
 
     def rotate_and_cache(
@@ -159,14 +156,14 @@ class Recorder:
         _check_is_buffer(qkv)
         arrays = cache_arrays(cache)
         operands = {"target": qkv, "is_rotated": rotation is not None, "norm": norm_arrays(norm), "cache": arrays}
-        self._note(_Call(handlers.rotate_and_cache, rotary.PHASES, operands, arrays.keys.dtype))
+        self._note(_Call(handlers.rotate_and_cache, rotary.PHASES, operands, (arrays.keys.dtype,)))
 
     def attend(self, qkv: Buffer, cache: KvCache, metadata: object) -> Buffer:
         _check_is_from_context(metadata, self.context.attention, "attention metadata")
         out = self._new_buffer(qkv.width - 2 * cache.kv_heads * cache.head_dim)
         arrays = cache_arrays(cache)
         operands = {"source": qkv, "target": out, "cache": arrays}
-        self._note(_Call(handlers.attend, attention.PHASES, operands, arrays.keys.dtype))
+        self._note(_Call(handlers.attend, attention.PHASES, operands, (arrays.keys.dtype,)))
         return out
 
     def gated_delta(self, x: Buffer, rule: DeltaRule, cache: StateCache, metadata: object) -> Buffer:
@@ -213,9 +210,9 @@ def _record(forward: Forward, width: int, threads: int, recorder: Recorder) -> P
     table = np.zeros(len(calls), OPERATION)
     arrays: list[np.ndarray] = []
     for row, call in zip(table, calls, strict=True):
-        row["handler"] = handler_address(call.handler, call.dtype)
+        row["handler"] = handler_address(call.handler, call.dtypes)
         for name, operand in call.operands.items():
-            row[name] = _encode(operand, name, call.dtype, arrays)
+            row[name] = _encode(operand, name, call.dtypes, arrays)
     is_recurrent = any(call.handler is handlers.gated_delta for call in calls)
     return Program(table, arrays, sizes, is_recurrent, threads)
 
@@ -238,16 +235,16 @@ def _assign_offsets(buffers: list[Buffer]) -> int:
     return offset
 
 
-def _encode(operand: Any, name: str, dtype: np.dtype, arrays: list[np.ndarray]) -> Any:
+def _encode(operand: Any, name: str, dtypes: tuple[np.dtype, ...], arrays: list[np.ndarray]) -> Any:
     """Return an operand as its field of the table holds it. Adds to `arrays` those whose addresses it takes."""
     if isinstance(operand, Buffer):
         return operand.offset, operand.width
     if isinstance(operand, tuple):
-        return tuple(_encode(part, name, dtype, arrays) for part in operand)
+        return tuple(_encode(part, name, dtypes, arrays) for part in operand)
     if isinstance(operand, np.ndarray):
         if not operand.flags.c_contiguous:
             raise RecordingError(f"an operation's {name} must be contiguous, but has strides {operand.strides}")
-        if operand.dtype not in (dtype, _FLOAT32, np.int32):
+        if operand.dtype not in (*dtypes, _FLOAT32, np.int32):
             raise RecordingError(f"an operation's {name} cannot have the dtype {operand.dtype}")
         arrays.append(operand)
         return operand.ctypes.data, [*operand.shape, *[0] * (MAX_DIMENSIONS - operand.ndim)]

@@ -32,6 +32,10 @@ WORDS = ir.VectorType(I32, LANES)
 BFLOAT16 = types.uint16
 FLOAT16 = types.int16
 PAIRS = types.int32  # two int16 values that follow each other in depth
+# And for the panels of weights in groups, whose headers and codes are read as bytes. See `grouped_panel.py`.
+INT4 = types.uint32
+GROUPED_INT8 = types.uint64
+FP8 = types.uint8
 
 
 class VectorType(types.Type):

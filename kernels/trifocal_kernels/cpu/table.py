@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 from trifocal_kernels.cpu.arrays import AdapterBlocks, MetadataArrays, StateMetadataArrays
 from trifocal_kernels.cpu.jit import routine
-from trifocal_kernels.cpu.simd import I32, I64, at
+from trifocal_kernels.cpu.simd import I32, I64, at, typed_intrinsic
 
 MAX_DIMENSIONS = 5
 HIDDEN_STATES = -1  # the offset of the one buffer that is the caller's tensor
@@ -23,7 +23,7 @@ def _record(**fields: Any) -> np.dtype:
 ARRAY = _record(address=np.int64, shape=(np.int32, MAX_DIMENSIONS))
 # Activations of [tokens, width], which begin `tokens * offset` floats into a run's scratch memory.
 BUFFER = _record(offset=np.int32, width=np.int32)
-_WEIGHT = _record(panels=ARRAY, scales_and_biases=ARRAY)
+_WEIGHT = _record(panels=ARRAY, scales_and_biases=ARRAY, depth=np.int64, orders=ARRAY)
 # A row of the table. Each handler reads the fields that it needs. A tuple from `arrays.py` keeps its order of fields.
 OPERATION = _record(
     handler=np.int64,  # the address of its compiled code
@@ -81,6 +81,13 @@ def _array(_: Any, record: Any, element: Any, dimensions: Any) -> Any:
 
 
 array = intrinsic(prefer_literal=True)(_array)
+
+
+@typed_intrinsic
+def each_element(_: Any, elements: Any) -> Any:
+    """Return a null pointer to each dtype of a handler that is compiled for several."""
+    pointers = types.Tuple([types.CPointer(dtype) for dtype in elements.dtype])
+    return pointers(elements), lambda context, *emit_arguments: context.get_constant_null(pointers)
 
 
 @routine
