@@ -1,6 +1,7 @@
 """The Triton kernels behind the common interface."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import triton
@@ -11,13 +12,15 @@ from trifocal_kernels.gpu.card import Card, find_card
 from trifocal_kernels.gpu.delta_chunked import run_chunked
 from trifocal_kernels.gpu.delta_inputs import save_histories_and_drafts, sizes_of
 from trifocal_kernels.gpu.delta_recurrent import run_recurrent
-from trifocal_kernels.gpu.experts import ExpertProducts
-from trifocal_kernels.gpu.int8 import Int8Products
+from trifocal_kernels.gpu.experts import ExpertProducts, matrices_per_expert
 from trifocal_kernels.gpu.logits import mask_logits, penalize
+from trifocal_kernels.gpu.lora import LoraProducts
 from trifocal_kernels.gpu.patch_attention import VarlenPatchAttention
+from trifocal_kernels.gpu.quantized import QuantizedProducts
 from trifocal_kernels.gpu.rotary import rotate_into_pages
 from trifocal_kernels.gpu.rowwise import cutoff, gated_silu, rms_norm, sigmoid_gate
 from trifocal_kernels.gpu.state_copies import copy_in_order
+from trifocal_kernels.gpu.weights import PackedWeight, look_up, pack_weight
 from trifocal_kernels.operands import (
     Activation,
     AttentionMetadata,
@@ -25,6 +28,8 @@ from trifocal_kernels.operands import (
     Experts,
     KvCache,
     Linear,
+    Lora,
+    LoraFactors,
     Norm,
     QkNorm,
     Rotation,
@@ -50,7 +55,8 @@ class TritonKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype, card: Card | None = None) -> None:
         super().__init__(device, dtype)
         self.card = card or find_card(device)
-        self._int8 = Int8Products(self.card, dtype)
+        self._quantized = QuantizedProducts(self.card, device, dtype)
+        self._lora = LoraProducts(self.card, device, dtype)
         self._experts = ExpertProducts(self.card, dtype)
 
     def describe(self) -> str:
@@ -63,20 +69,46 @@ class TritonKernels(Kernels):
         activation: Activation = Activation.NONE,
         scale: Tensor | None = None,
     ) -> Linear:
-        layer = super().pack(weight, bias, activation, scale)
-        if isinstance(layer.weight, QuantizedWeight):
-            self._int8.compile(layer)
+        if isinstance(weight, Tensor):
+            return super().pack(weight, bias, activation, scale)
+        layer = self._pack_quantized(weight, 1, bias, activation)
+        self._quantized.compile(layer)
         return layer
 
     def pack_stack(self, weights: Weight, activation: Activation = Activation.NONE) -> Linear:
-        stack = super().pack_stack(weights, activation)
+        matrices = weights.shape[0] * matrices_per_expert(activation)
+        if isinstance(weights, Tensor):
+            stack = super().pack_stack(weights, activation)
+            values = stack.weight.view(matrices, stack.outputs, stack.inputs)
+            stack = replace(stack, weight=PackedWeight(values, None, stack.outputs, stack.inputs))
+        else:
+            stack = self._pack_quantized(weights, matrices, None, activation)
         self._experts.compile(stack)
         return stack
 
+    def _pack_quantized(
+        self, weight: QuantizedWeight, matrices: int, bias: Tensor | None, activation: Activation
+    ) -> Linear:
+        outputs = weight.shape[-2] // 2 if activation == Activation.GATED_SILU else weight.shape[-2]
+        if bias is not None:
+            bias = bias.to(self.device, self.dtype).contiguous()
+        return Linear(pack_weight(weight, matrices, self.device, self.dtype), activation, weight.inputs, outputs, bias)
+
+    def pack_lora(self, adapters: Sequence[Sequence[LoraFactors]], inputs: int, outputs: int) -> Lora:
+        return self._lora.pack(adapters, inputs, outputs)
+
+    def embedding(self, table: Linear, ids: Tensor) -> Tensor:
+        if isinstance(table.weight, PackedWeight):
+            return look_up(table.weight, ids, self.dtype)
+        return super().embedding(table, ids)
+
     def multiply(self, x: Tensor, layer: Linear) -> Tensor:
-        if isinstance(layer.weight, QuantizedWeight):
-            return self._int8.multiply(x, layer)
+        if isinstance(layer.weight, PackedWeight):
+            return self._quantized.multiply(x, layer)
         return super().multiply(x, layer)
+
+    def add_lora(self, y: Tensor, x: Tensor, lora: Lora, adapters: Tensor) -> None:
+        self._lora.add(y, x, lora, adapters)
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.bias is not None:

@@ -13,18 +13,20 @@ import triton.language as tl
 from torch import Tensor
 
 from trifocal_kernels.gpu.card import Card
-from trifocal_kernels.gpu.int8 import Tile, load_weights
+from trifocal_kernels.gpu.quantized import Tile
+from trifocal_kernels.gpu.weights import PackedWeight, add_product, in_order
 from trifocal_kernels.operands import Activation, Experts, Linear
 
 # By rows. A gated product has half as many outputs, since each takes two rows of the weight.
 _TENSOR_CORE_TILES = [Tile(16, 64, 128, stages=4), Tile(64, 128, 64, stages=4), Tile(128, 128, 64, warps=8)]
-_PLAIN_TILES = [Tile(16, 64, 32, stages=1)]
+_PLAIN_TILES = [Tile(1, 32, 256, stages=1), Tile(16, 32, 64, stages=1)]
 _SUMMED_COLUMNS = 512
 
 
 class _Lists(NamedTuple):
     pairs: Tensor  # [experts, rows], int32
     lengths: Tensor  # [experts], int32
+    experts: Tensor  # [pairs], int32: each pair's
 
 
 class ExpertProducts:
@@ -33,26 +35,30 @@ class ExpertProducts:
     def __init__(self, card: Card, dtype: torch.dtype) -> None:
         self._dtype = dtype
         self._tiles = _TENSOR_CORE_TILES if card.has_triton_tensor_cores(dtype) else _PLAIN_TILES
-        self._compiled: set[tuple[torch.Size, torch.dtype, Activation]] = set()
+        self._compiled: set[tuple[object, ...]] = set()
 
     def compile(self, stack: Linear) -> None:
         """Launch every tile on empty lists, so that no step has to wait for the compiler."""
-        codes, _ = _codes_and_scales(stack)
-        kind = stack.weight.shape, codes.dtype, stack.activation
+        weight: PackedWeight = stack.weight
+        experts = len(weight.codes) // matrices_per_expert(stack.activation)
+        kind = *weight.kind, experts, stack.activation
         if kind in self._compiled:
             return
         self._compiled.add(kind)
-        x = codes.new_zeros(1, stack.inputs, dtype=self._dtype)
+        x = weight.codes.new_zeros(1, stack.inputs, dtype=self._dtype)
+        lists = _empty_lists(experts, 1, x)
+        lists.experts.zero_()
         for tile in self._tiles:
-            _multiply(x, stack, _empty_lists(len(codes), x), 1, tile)
+            _multiply(x, stack, lists, tile)
 
     def mix(self, x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor | None) -> Tensor:
         """Compute `Kernels.mix_experts`."""
         rows, hidden = x.shape
-        lists = _empty_lists(experts.count, x)
+        lists = _empty_lists(experts.count, experts.active, x)
         shares = x.new_empty(rows, experts.active, dtype=torch.float32)
         route[(rows,)](
             shares,
+            lists.experts,
             lists.pairs,
             lists.lengths,
             router_logits,
@@ -62,8 +68,8 @@ class ExpertProducts:
             num_warps=1,
         )
         tile = self._choose(mean_length=rows * experts.active / experts.count)
-        gated = _multiply(x, experts.gate_up, lists, experts.active, tile)
-        results = _multiply(gated, experts.down, lists, 1, tile)
+        gated = _multiply(x, experts.gate_up, lists, tile)
+        results = _multiply(gated, experts.down, lists, tile)
         out = torch.empty_like(x) if residual is None else residual
         sum_experts[rows, triton.cdiv(hidden, _SUMMED_COLUMNS)](
             out, results, shares, hidden, ACTIVE=experts.active, ADDS=residual is not None, BLOCK=_SUMMED_COLUMNS
@@ -75,20 +81,26 @@ class ExpertProducts:
         return next((tile for tile in self._tiles if 1.5 * mean_length <= tile.rows), self._tiles[-1])
 
 
-def _codes_and_scales(stack: Linear) -> tuple[Tensor, Tensor | None]:
-    if isinstance(stack.weight, Tensor):
-        return stack.weight, None
-    return stack.weight.codes, stack.weight.scales
+def matrices_per_expert(activation: Activation) -> int:
+    """In a packed stack, the gates are a matrix of their own."""
+    return 2 if activation == Activation.GATED_SILU else 1
 
 
-def _empty_lists(experts: int, x: Tensor) -> _Lists:
-    return _Lists(x.new_empty(experts, len(x), dtype=torch.int32), x.new_zeros(experts, dtype=torch.int32))
+def _empty_lists(experts: int, active: int, x: Tensor) -> _Lists:
+    return _Lists(
+        pairs=x.new_empty(experts, len(x), dtype=torch.int32),
+        lengths=x.new_zeros(experts, dtype=torch.int32),
+        experts=x.new_empty(len(x) * active, dtype=torch.int32),
+    )
 
 
-def _multiply(x: Tensor, stack: Linear, lists: _Lists, pairs_per_row: int, tile: Tile) -> Tensor:
-    """Return [pairs, outputs]: each pair's row of `x` through its expert's layer."""
+def _multiply(x: Tensor, stack: Linear, lists: _Lists, tile: Tile) -> Tensor:
+    """Return [pairs, outputs]: each pair's row of `x` through its expert's layer. x: [rows or pairs, inputs]."""
+    weight: PackedWeight = stack.weight
+    if weight.order is not None:
+        x = in_order(x, weight.order, lists.experts)
     experts, list_stride = lists.pairs.shape
-    pairs = len(x) * pairs_per_row
+    pairs = len(lists.experts)
     is_gated = stack.activation == Activation.GATED_SILU
     block_outputs = tile.outputs // 2 if is_gated else tile.outputs
     max_lists = min(experts, pairs)
@@ -97,19 +109,17 @@ def _multiply(x: Tensor, stack: Linear, lists: _Lists, pairs_per_row: int, tile:
     multiply_experts[(max_tiles * triton.cdiv(stack.outputs, block_outputs),)](
         out,
         x,
-        *_codes_and_scales(stack),
         lists.pairs,
         lists.lengths,
         list_stride,
         experts,
-        pairs_per_row,
-        stack.outputs,
-        stack.inputs,
+        pairs // len(x),
+        **weight.arguments(),
         IS_GATED=is_gated,
         BLOCK_EXPERTS=max(256, triton.next_power_of_2(experts)),
         BLOCK_ROWS=tile.rows,
         BLOCK_OUTPUTS=block_outputs,
-        BLOCK_INPUTS=tile.inputs,
+        BLOCK_COLUMNS=tile.columns,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -119,6 +129,7 @@ def _multiply(x: Tensor, stack: Linear, lists: _Lists, pairs_per_row: int, tile:
 @triton.jit
 def route(
     shares: tl.tensor,  # [rows, ACTIVE]
+    chosen: tl.tensor,  # [rows, ACTIVE]
     lists: tl.tensor,  # [EXPERTS, rows]
     lengths: tl.tensor,  # [EXPERTS], at first zeros
     logits: tl.tensor,  # [rows, EXPERTS]
@@ -141,6 +152,7 @@ def route(
     pair = row * ACTIVE + places
     weight = tl.where(is_chosen, tl.exp(logit - tl.max(logit, 0)), 0.0)
     tl.store(shares + pair, weight / tl.sum(weight, 0), is_chosen)
+    tl.store(chosen + pair, expert, is_chosen)
     index = tl.atomic_add(lengths + expert, 1, is_chosen, sem="relaxed")
     tl.store(lists + expert * tl.num_programs(0) + index, pair, is_chosen)
 
@@ -148,23 +160,26 @@ def route(
 @triton.jit(do_not_specialize=["list_stride", "experts", "pairs_per_row"])
 def multiply_experts(
     out: tl.tensor,  # [pairs, outputs]
-    x: tl.tensor,  # [pairs / pairs_per_row, inputs]
-    weights: tl.tensor,  # [experts, outputs or twice as many, inputs], perhaps int8
-    scales: tl.tensor,  # [experts, outputs or twice as many], or None
+    x: tl.tensor,  # [pairs / pairs_per_row, columns]
     lists: tl.tensor,  # [experts, list_stride]
     lengths: tl.tensor,  # [experts]
     list_stride: tl.tensor,
     experts: tl.tensor,
     pairs_per_row: tl.tensor,
+    codes: tl.tensor,
+    groups: tl.tensor,
+    output_scales: tl.tensor,
     outputs: tl.tensor,
-    inputs: tl.tensor,
+    columns: tl.tensor,
+    FORMAT: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     IS_GATED: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
-    BLOCK_INPUTS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    """Compute a block of outputs for one tile in each program. Like `multiply_int8`, it has the weights on the left."""
+    """Compute a block of outputs for one tile in each program, transposed."""
     output_blocks = tl.cdiv(outputs, BLOCK_OUTPUTS)
     tile = tl.program_id(0) // output_blocks
     every_expert = tl.arange(0, BLOCK_EXPERTS)
@@ -178,25 +193,26 @@ def multiply_experts(
     pair = tl.load(lists + expert * list_stride + index, is_pair, 0)
     row = (pair // pairs_per_row).to(tl.int64)
 
-    output = tl.program_id(0) % output_blocks * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    is_output = output < outputs
-    first_output = expert.to(tl.int64) * outputs * (2 if IS_GATED else 1)
-    weights += first_output * inputs
+    first_output = tl.program_id(0) % output_blocks * BLOCK_OUTPUTS
+    matrix = expert.to(tl.int64) * (2 if IS_GATED else 1)
     sums = tl.zeros([BLOCK_OUTPUTS, BLOCK_ROWS], tl.float32)
     ups = tl.zeros([BLOCK_OUTPUTS, BLOCK_ROWS], tl.float32)
-    for first in range(0, inputs, BLOCK_INPUTS):
-        column = first + tl.arange(0, BLOCK_INPUTS)
-        part = tl.load(x + row[None, :] * inputs + column[:, None], is_pair[None, :] & (column < inputs)[:, None], 0.0)
-        weight = load_weights(weights, output, column, outputs, inputs, part.dtype)
-        sums = tl.dot(weight, part, sums, input_precision="ieee")
+    for first in range(0, columns, BLOCK_COLUMNS):
+        column = first + tl.arange(0, BLOCK_COLUMNS)
+        exists = is_pair[None, :] & (column < columns)[:, None]
+        part = tl.load(x + row[None, :] * columns + column[:, None], exists, 0.0)
+        sums = add_product(sums, part, codes, groups, matrix, first_output, first, outputs, columns, FORMAT, GROUP_SIZE)
         if IS_GATED:
-            weight = load_weights(weights + outputs * inputs, output, column, outputs, inputs, part.dtype)
-            ups = tl.dot(weight, part, ups, input_precision="ieee")
+            ups = add_product(
+                ups, part, codes, groups, matrix + 1, first_output, first, outputs, columns, FORMAT, GROUP_SIZE
+            )
 
-    if scales is not None:
-        sums *= tl.load(scales + first_output + output, is_output, 0.0)[:, None]
+    output = first_output + tl.arange(0, BLOCK_OUTPUTS)
+    is_output = output < outputs
+    if output_scales is not None:
+        sums *= tl.load(output_scales + matrix * outputs + output, is_output, 0.0)[:, None]
         if IS_GATED:
-            ups *= tl.load(scales + first_output + outputs + output, is_output, 0.0)[:, None]
+            ups *= tl.load(output_scales + (matrix + 1) * outputs + output, is_output, 0.0)[:, None]
     if IS_GATED:
         sums *= tl.sigmoid(sums) * ups
     tl.store(out + pair.to(tl.int64)[None, :] * outputs + output[:, None], sums, is_pair[None, :] & is_output[:, None])
