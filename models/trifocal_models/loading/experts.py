@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from trifocal_kernels.quantization import Weight
+from trifocal_kernels.quantization import QuantizedWeight, Weight
 from trifocal_models.loading.checkpoint import CheckpointError
 from trifocal_models.loading.parts import can_concatenate, concatenate, format_of, map_rows, part_of, stack
 from trifocal_models.loading.quantized import fp8
+from trifocal_models.loading.quantized.stored import with_order
 from trifocal_models.loading.weights import Weights
 
 _ONE_FORMAT = "a layer's experts must be quantised alike"
@@ -42,6 +43,10 @@ def read_experts(weights: Weights, name: str, count: int, hidden: int, width: in
 
 
 def _stack(name: str, experts: Sequence[Weight]) -> Weight:
+    # With desc_act, GPTQModel gives no order to an expert that calibration has hardly met.
+    sizes = [each.group_size for each in experts if isinstance(each, QuantizedWeight) and each.order is not None]
+    if sizes:
+        experts = [with_order(each, min(sizes)) if isinstance(each, QuantizedWeight) else each for each in experts]
     formats = sorted(set(map(format_of, experts)))
     if len(formats) > 1:
         raise CheckpointError(f"{name} has some experts of {formats[0]} and others of {formats[1]}: {_ONE_FORMAT}")

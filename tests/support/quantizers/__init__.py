@@ -1,6 +1,9 @@
 """A module for each library that writes quantised checkpoints. Its `quantize` takes weights by their tensors' names."""
 
 from dataclasses import dataclass, field
+from zlib import crc32
+
+import torch
 
 
 @dataclass
@@ -13,3 +16,13 @@ class Quantized:
         layer = weight_name.removesuffix(".weight")
         self.tensors |= {f"{layer}.{name}": tensor.clone() for name, tensor in tensors.items()}
         self.widened[weight_name] = widened
+
+
+def activation_order(layer, inputs):
+    """Return a made-up order of a layer's inputs by their size.
+
+    Calibration gives the same one to layers that read the same inputs. Here v_proj has its own all the same, so that
+    fused layers of both kinds are tested.
+    """
+    first_reader = layer.replace("k_proj", "q_proj").replace("up_proj", "gate_proj")
+    return torch.randperm(inputs, generator=torch.Generator().manual_seed(crc32(first_reader.encode())))

@@ -11,7 +11,7 @@ from compressed_tensors.quantization.lifecycle.forward import dequantize
 from compressed_tensors.quantization.utils import calculate_qparams
 from torch.nn.functional import max_pool2d
 
-from tests.support.quantizers import Quantized
+from tests.support.quantizers import Quantized, activation_order
 
 DECODER_ONLY = ("lm_head", "re:.*visual", "re:.*vision_model", "re:.*connector")
 
@@ -40,13 +40,13 @@ def module_tree(weights):
     return root
 
 
-def calibrate(layer, generator):
+def calibrate(name, layer):
     """Do an observer's work: fill the scales and zero points that the library has made, from the weights' ranges."""
     args = layer.quantization_scheme.weights
     weight = layer.weight.float()
     outputs, inputs = weight.shape
     if hasattr(layer, "weight_g_idx"):
-        layer.weight_g_idx.copy_(torch.randperm(inputs, generator=generator) // args.group_size)
+        layer.weight_g_idx.copy_(activation_order(name, inputs) // args.group_size)
         weight = weight[:, layer.weight_g_idx.argsort()]
     windows = {"tensor": (outputs, inputs), "channel": (1, inputs), "group": (1, args.group_size)}
     window = windows.get(args.strategy, args.block_structure)
@@ -73,10 +73,9 @@ def compress(model, schemes, ignore):
     groups = {f"group_{index}": each for index, each in enumerate(schemes)}
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=ignore), show_progress=False)
     layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "quantization_scheme")}
-    generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        for layer in layers.values():
-            calibrate(layer, generator)
+        for name, layer in layers.items():
+            calibrate(name, layer)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     return layers, compressor

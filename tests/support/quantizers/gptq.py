@@ -16,7 +16,7 @@ from pathlib import Path
 import regex
 import torch
 
-from tests.support.quantizers import Quantized
+from tests.support.quantizers import Quantized, activation_order
 
 LIBRARY = Path(sys.prefix, "gptqmodel")
 LAYER_SETTINGS = ["bits", "group_size", "sym", "desc_act"]  # which `dynamic` may override
@@ -46,17 +46,16 @@ def quantize_in_worker(pickled_weights, settings):
 
     config = GPTQConfig(offload_to_disk=False, **settings)
     quantized = Quantized(json.loads(json.dumps(config.to_dict())))  # without the library's enums
-    generator = torch.Generator().manual_seed(0)
     for name, weight in pickle.loads(pickled_weights).items():
         layer = name.removesuffix(".weight")
         is_wanted = ".layers." in name or (config.lm_head and layer == "lm_head")
         if is_wanted and config.dynamic_get(layer) is not False:
             own = {key: config.dynamic_get(layer, key, getattr(config, key)) for key in LAYER_SETTINGS}
-            quantized.add(name, *pack(weight.float(), config, own, generator))
+            quantized.add(name, *pack(layer, weight.float(), config, own))
     return pickle.dumps(quantized)
 
 
-def pack(weight, config, settings, generator):
+def pack(name, weight, config, settings):
     """Return a layer's tensors, and its weight as the library widens them."""
     from gptqmodel import GPTQConfig
     from gptqmodel.nn_modules.qlinear.torch import TorchLinear
@@ -65,7 +64,7 @@ def pack(weight, config, settings, generator):
 
     outputs, inputs = weight.shape
     layer = TorchLinear(in_features=inputs, out_features=outputs, **settings)
-    g_idx = layer.g_idx[torch.randperm(inputs, generator=generator)] if settings["desc_act"] else layer.g_idx
+    g_idx = layer.g_idx[activation_order(name, inputs)] if settings["desc_act"] else layer.g_idx
     quantizer = Quantizer(GPTQConfig(offload_to_disk=False, act_group_aware=False, **settings))
     quantizer.configure(perchannel=True)
     scales = []

@@ -46,6 +46,19 @@ class StoredWeight:
         return _regrouped(weight, _code_columns(weight, columns), groups[::size], size, width)
 
 
+def with_order(weight: QuantizedWeight, size: int) -> QuantizedWeight:
+    """Return the same values with an order and in groups of `size`, so that they can be stacked with such weights."""
+    if weight.order is not None and weight.group_size == size:
+        return weight
+    groups = torch.arange(weight.columns) // weight.group_size
+    regrouped = _reordered(weight, slice(0, weight.columns), groups, size)
+    if weight.order is None:
+        return regrouped
+    assert regrouped.order is not None
+    order = weight.order[regrouped.order].where(regrouped.order != NO_INPUT, NO_INPUT)
+    return replace(regrouped, inputs=weight.inputs, order=order)
+
+
 def _reordered(weight: QuantizedWeight, columns: slice, groups: Tensor, size: int) -> QuantizedWeight:
     """Bring together the columns of each of the stored `groups`, and pad them to whole groups of `size`."""
     counts = groups.bincount()
