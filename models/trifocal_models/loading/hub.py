@@ -42,17 +42,17 @@ def find_checkpoint(
     return checkpoint
 
 
-def find_adapter(adapter_id: str) -> Path:
+def find_adapter(adapter_id: str, revision: str | None = None) -> Path:
     """Return the folder of a LoRA adapter, which is downloaded unless it is one."""
     folder = Path(adapter_id).expanduser()
     if folder.is_dir():
         return folder.resolve()
     try:
-        commit = _latest_commit(adapter_id, None, ADAPTER_FILES[0])
+        commit = _latest_commit(adapter_id, revision, ADAPTER_FILES[0])
         snapshot = _download(adapter_id, commit, ADAPTER_FILES, Snapshot.missing_adapter)
     except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
-        return _cached_instead("adapter", adapter_id, None, Snapshot.missing_adapter, error).folder
-    CachedRevision(adapter_id, None).move_to(snapshot)
+        return _cached_instead("adapter", adapter_id, revision, Snapshot.missing_adapter, error).folder
+    CachedRevision(adapter_id, revision).move_to(snapshot)
     return snapshot.folder
 
 
