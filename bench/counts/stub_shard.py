@@ -31,6 +31,7 @@ class StubDecoder:
     def __init__(self, vocab_size):
         self.kernels = tuned_kernels(torch.device("cpu"), torch.float32)
         self.kernels.cutoff = lambda scores, weights, targets: scores[:, 0].clone()
+        self.adapters = frozenset()
         self.config = SimpleNamespace(vocab_size=vocab_size)
         self._logits = torch.randn(256, vocab_size, generator=torch.Generator().manual_seed(0))
 

@@ -299,10 +299,12 @@ class ShardInfo(_message.Message):
     PROMPT_FLOPS_PER_SECOND_FIELD_NUMBER: _builtins.int
     DECODER_BYTES_FIELD_NUMBER: _builtins.int
     OVERLAP_SCHEDULING_FIELD_NUMBER: _builtins.int
+    TOWER_ADAPTERS_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    LORA_MODULES_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     dtype: _builtins.str
     kernels: _builtins.str
@@ -328,7 +330,15 @@ class ShardInfo(_message.Message):
     fingerprint: _builtins.str
     """of the checkpoint"""
     adapter: _builtins.str
-    """a digest, which must be the same on all ranks"""
+    """a digest of all its adapters, which must be the same on all ranks"""
+    @_builtins.property
+    def tower_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """the numbers of the adapters that change the vision tower"""
+
+    @_builtins.property
+    def lora_modules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """the names of those that a request may choose. Their places are their numbers."""
+
     def __init__(
         self,
         *,
@@ -346,14 +356,16 @@ class ShardInfo(_message.Message):
         prompt_flops_per_second: _builtins.float = ...,
         decoder_bytes: _builtins.int = ...,
         overlap_scheduling: _builtins.bool = ...,
+        tower_adapters: _abc.Iterable[_builtins.int] | None = ...,
         rank: _builtins.int = ...,
         ranks: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
         adapter: _builtins.str = ...,
+        lora_modules: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "decode_step_seconds", b"decode_step_seconds", "decoder_bytes", b"decoder_bytes", "device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "kernels", b"kernels", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "page_size", b"page_size", "pages", b"pages", "prompt_flops_per_second", b"prompt_flops_per_second", "quantization", b"quantization", "rank", b"rank", "ranks", b"ranks", "row_states", b"row_states", "states", b"states", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "decode_step_seconds", b"decode_step_seconds", "decoder_bytes", b"decoder_bytes", "device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "kernels", b"kernels", "lora_modules", b"lora_modules", "max_total_tokens", b"max_total_tokens", "overlap_scheduling", b"overlap_scheduling", "page_size", b"page_size", "pages", b"pages", "prompt_flops_per_second", b"prompt_flops_per_second", "quantization", b"quantization", "rank", b"rank", "ranks", b"ranks", "row_states", b"row_states", "states", b"states", "tower_adapters", b"tower_adapters", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -548,9 +560,12 @@ class Image(_message.Message):
     DIGEST_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
     TOKEN_INDEXES_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     digest: _builtins.bytes
     token_indexes: _builtins.bytes
     """the prompt's tokens that take its embeddings, in order"""
+    adapter: _builtins.int
+    """with which the vision tower encodes it. The digest differs with this too."""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """of its pixels: frames, height, width, and 3 or in a video more"""
@@ -561,12 +576,15 @@ class Image(_message.Message):
         digest: _builtins.bytes = ...,
         shape: _abc.Iterable[_builtins.int] | None = ...,
         token_indexes: _builtins.bytes = ...,
+        adapter: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter", b"_adapter", "adapter", b"adapter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "shape", b"shape", "token_indexes", b"token_indexes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter", b"_adapter", "adapter", b"adapter", "digest", b"digest", "shape", b"shape", "token_indexes", b"token_indexes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__adapter: _TypeAlias = _typing.Literal["adapter"]  # noqa: Y015
+    _WhichOneofArgType__adapter: _TypeAlias = _typing.Literal["_adapter", b"_adapter"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__adapter) -> _WhichOneofReturnType__adapter | None: ...
 
 Global___Image: _TypeAlias = Image  # noqa: Y015
 
@@ -716,6 +734,7 @@ class NewRequest(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     GRAMMAR_ID_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     DRAFT_SOURCES_FIELD_NUMBER: _builtins.int
     MAX_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     THINKING_FIELD_NUMBER: _builtins.int
@@ -739,6 +758,8 @@ class NewRequest(_message.Message):
     """0 for none"""
     cache_salt: _builtins.bytes
     """a digest, or empty. Only requests with the same salt share pages."""
+    adapter: _builtins.int
+    """its number, or unset for the base model. Likewise."""
     max_draft_tokens: _builtins.int
     """under a grammar, where each drafted token needs a mask"""
     @_builtins.property
@@ -780,18 +801,23 @@ class NewRequest(_message.Message):
         traceparent: _builtins.str = ...,
         grammar_id: _builtins.int = ...,
         cache_salt: _builtins.bytes = ...,
+        adapter: _builtins.int | None = ...,
         draft_sources: Global___DraftSources | None = ...,
         max_draft_tokens: _builtins.int | None = ...,
         thinking: Global___Thinking | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_draft_tokens", b"_max_draft_tokens", "_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "draft_sources", b"draft_sources", "max_draft_tokens", b"max_draft_tokens", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "thinking", b"thinking"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter", b"_adapter", "_max_draft_tokens", b"_max_draft_tokens", "_prompt_logprobs", b"_prompt_logprobs", "adapter", b"adapter", "beam_search", b"beam_search", "draft_sources", b"draft_sources", "max_draft_tokens", b"max_draft_tokens", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "thinking", b"thinking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_draft_tokens", b"_max_draft_tokens", "_prompt_logprobs", b"_prompt_logprobs", "beam_search", b"beam_search", "cache_salt", b"cache_salt", "caller", b"caller", "choices", b"choices", "draft_sources", b"draft_sources", "grammar_id", b"grammar_id", "id", b"id", "images", b"images", "max_draft_tokens", b"max_draft_tokens", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "order_key", b"order_key", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "thinking", b"thinking", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter", b"_adapter", "_max_draft_tokens", b"_max_draft_tokens", "_prompt_logprobs", b"_prompt_logprobs", "adapter", b"adapter", "beam_search", b"beam_search", "cache_salt", b"cache_salt", "caller", b"caller", "choices", b"choices", "draft_sources", b"draft_sources", "grammar_id", b"grammar_id", "id", b"id", "images", b"images", "max_draft_tokens", b"max_draft_tokens", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "order_key", b"order_key", "position_ids", b"position_ids", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "thinking", b"thinking", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__adapter: _TypeAlias = _typing.Literal["adapter"]  # noqa: Y015
+    _WhichOneofArgType__adapter: _TypeAlias = _typing.Literal["_adapter", b"_adapter"]  # noqa: Y015
     _WhichOneofReturnType__max_draft_tokens: _TypeAlias = _typing.Literal["max_draft_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_draft_tokens: _TypeAlias = _typing.Literal["_max_draft_tokens", b"_max_draft_tokens"]  # noqa: Y015
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__adapter) -> _WhichOneofReturnType__adapter | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_draft_tokens) -> _WhichOneofReturnType__max_draft_tokens | None: ...
     @_typing.overload

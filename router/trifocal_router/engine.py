@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_proto import generate_pb2 as pb
+from trifocal_router.adapters import ServedModels
 from trifocal_router.errors import InvalidRequestError, OverloadedError, UnavailableError
 from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.fairness.workers import Workers
@@ -51,7 +52,8 @@ class Engine:
         self.prompts = prompts
         self.info = info
         self.options = options
-        self.model_id = str(options.model_id)
+        self.models = ServedModels(options)
+        self.model_id = self.models.base_name
         self.workers = Workers()
         self.scheduler = Scheduler(info, options.max_stall_ms / 1000, options.row_limit(info.device))
         self.grammars = GrammarCache(
@@ -103,10 +105,11 @@ class Engine:
 
     async def start_all(self, requests: Sequence[Request]) -> list[Generation]:
         """Check and queue the prompts of one body. All start or none does, and they share a ticket and the limits."""
+        adapter = self.models.adapter_number(requests[0].model)
         with self._room_in_intake(requests[0].ticket.caller, len(requests)):
-            timelines = [outcome.begin(request, self.model_id) for request in requests]
+            timelines = [outcome.begin(request, self.models.name_of(adapter)) for request in requests]
             try:
-                generations = await self.intake.process(requests, timelines)
+                generations = await self.intake.process(requests, timelines, adapter)
             except BaseException as error:
                 for timeline in timelines:
                     outcome.abort(timeline, error)
@@ -214,7 +217,8 @@ class Engine:
         self.scheduler.forget(request_id)
         self._count(generation.ticket.caller, -1)
         self._schedule_send()
-        outcome.end(generation)
+        adapter = generation.prompt.adapter
+        outcome.end(generation, None if adapter is None else self.models.name_of(adapter))
 
     # Calls and replies.
 

@@ -55,6 +55,10 @@ class NoRouteError(InvalidRequestError):
     """The path names no route, or a model that is not served."""
 
 
+class UnknownModelError(NoRouteError):
+    """The server has adapters, and the request names neither one of them nor the base model."""
+
+
 class WrongMethodError(InvalidRequestError):
     """The route exists, but not for this HTTP method."""
 

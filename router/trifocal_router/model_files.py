@@ -1,6 +1,7 @@
 """The part of the models package that a launcher needs."""
 
-from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
+from trifocal_models.loading.adapters.config import check_lora_module
+from trifocal_models.loading.checkpoint import ADAPTER_FILES, Checkpoint, CheckpointError
 from trifocal_models.loading.hub import find_adapter, find_checkpoint
 
-__all__ = ["Checkpoint", "CheckpointError", "find_adapter", "find_checkpoint"]
+__all__ = ["ADAPTER_FILES", "Checkpoint", "CheckpointError", "check_lora_module", "find_adapter", "find_checkpoint"]

@@ -144,6 +144,7 @@ class Request:
     params: Params
     ticket: Ticket = field(default_factory=Ticket, compare=False)
     refuses_documents: bool = False  # intake raises `DocumentFoundError`, for a caller that asks page by page
+    model: str | None = None  # as the client named it: an adapter, or the base model
 
 
 def salt_digest(salt: Any) -> bytes:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, Self
@@ -132,8 +132,10 @@ class ShardClient:
         for connection in self._connections:
             await connection.close()
 
-    async def attach(self, fingerprint: str, timeout_seconds: float | None) -> pb.ShardInfo:
-        """Check that these are all the ranks of the right model, and only then claim them.
+    async def attach(
+        self, fingerprint: str, adapter_names: Sequence[str], timeout_seconds: float | None
+    ) -> pb.ShardInfo:
+        """Check that these are all the ranks of the right model, with the right adapters, and only then claim them.
 
         `timeout_seconds` is the seconds to wait for them to answer, or None for no limit.
         """
@@ -142,7 +144,7 @@ class ShardClient:
                 infos = await asyncio.gather(*(connection.wait_for_info() for connection in self._connections))
         except TimeoutError:
             raise UnavailableError(f"the shards did not come back in {timeout_seconds} s (--shard-timeout)") from None
-        self._check_ranks(infos, fingerprint)
+        self._check_ranks(infos, fingerprint, adapter_names)
         by_rank = {info.rank: connection for info, connection in zip(infos, self._connections, strict=True)}
         self._connections = [by_rank[rank] for rank in sorted(by_rank)]
         for connection in self._connections:
@@ -193,7 +195,7 @@ class ShardClient:
         while pieces:
             pieces.pop()  # freeing them all at once would hold the GIL
 
-    def _check_ranks(self, infos: list[pb.ShardInfo], fingerprint: str) -> None:
+    def _check_ranks(self, infos: list[pb.ShardInfo], fingerprint: str, adapter_names: Sequence[str]) -> None:
         """Raise unless each rank of the model is there once, and all have our checkpoint and the same settings."""
         ranks = sorted(info.rank for info in infos)
         if ranks != list(range(infos[0].ranks)):
@@ -203,11 +205,16 @@ class ShardClient:
                 raise UnavailableError(
                     f"{connection.name} has another checkpoint; give both the same --model-id and --revision"
                 )
+            if list(info.lora_modules) != list(adapter_names):
+                raise UnavailableError(
+                    f"{connection.name} has the adapters {list(info.lora_modules)}, and the router "
+                    f"{list(adapter_names)}; give both the same --lora-modules, in the same order"
+                )
         settings = {f"--device {info.device} --dtype {info.dtype}" for info in infos}
         if len(settings) > 1:
             raise UnavailableError(f"the shards differ: some have {' and some '.join(sorted(settings))}")
         if len({info.adapter for info in infos}) > 1:
-            raise UnavailableError("the shards differ in their adapter; give all the same --lora")
+            raise UnavailableError("the shards differ in their adapter; give all the same --lora and --lora-modules")
 
     async def _ask_all(self, call: Any, **options: Any) -> Any:
         """Wait for every rank's reply, and return that of rank 0."""

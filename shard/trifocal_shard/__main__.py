@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import json
 import logging
 import os
 import shutil
@@ -43,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--adapter", type=Path)
+    parser.add_argument("--lora-modules", type=json.loads, default={}, help="a JSON object from names to folders")
     parser.add_argument("--listen", required=True, help="unix:PATH or HOST:PORT")
     parser.add_argument("--device", required=True)
     parser.add_argument("--dtype", required=True)
@@ -70,8 +72,9 @@ async def _serve(arguments: argparse.Namespace, exit_process: Callable[[int], No
     gc.freeze()
     gc.enable()
 
+    lora_modules = {name: Path(folder) for name, folder in arguments.lora_modules.items()}
     config = ShardConfig(
-        checkpoint=Checkpoint(arguments.folder, adapter=arguments.adapter),
+        checkpoint=Checkpoint(arguments.folder, adapter=arguments.adapter, lora_modules=lora_modules),
         device=arguments.device,
         dtype=arguments.dtype,
         ranks=Ranks(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))),

@@ -33,6 +33,7 @@ _SAMPLE_VALUES = {
     "--max-video-tokens": "64",
     "--sharded": "false",
     "--cuda-graphs": "0",
+    "--quantize": "int8",  # which is pinned, and no longer its last choice
 }
 _OTHER_VARIABLES = {"--max-media-bytes": ["MAX_IMAGE_FETCH_SIZE"]}
 
@@ -117,7 +118,7 @@ def _launcher_variables(main):
             value = "false" if flag.startswith("--no-") else "true"
             word = flag
         else:
-            value = action.choices[-1] if action.choices else _SAMPLE_VALUES.get(flag, "7")
+            value = _SAMPLE_VALUES.get(flag, action.choices[-1] if action.choices else "7")
             word = f"{flag}={value}"
         with_flag = _launch(main, [*others, word])
         if with_flag == (_launch(main, others) if others else plain_launch):

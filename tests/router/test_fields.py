@@ -81,8 +81,8 @@ OTHER_VALUES = {
     "guided_decoding_backend": "xgrammar:disable-any-whitespace",
 }
 TAGS = {"type"}  # each has one value, and any other is refused
-# These are not the engine's. `model` is never checked, and `test_callers.py` shows the other two at work.
-NOT_FOR_THE_ENGINE = {"model", "user", "priority"}
+# These are not the engine's. `test_callers.py` shows them at work.
+NOT_FOR_THE_ENGINE = {"user", "priority"}
 
 # The fields of vLLM 0.36's requests, and those that its earlier releases and TGI's had.
 VLLM_SHARED = """
@@ -214,7 +214,7 @@ def test_every_field_of_our_request_models_is_used_or_refused(server):
 
 
 def test_that_walk_finds_a_field_that_is_dropped(server):
-    assert not is_used_or_refused(server, ChatBody, "model")
+    assert not is_used_or_refused(server, ChatBody, "priority")
 
 
 @pytest.mark.parametrize("model", OTHERS_FIELDS, ids=lambda model: model.__name__)

@@ -4,6 +4,7 @@ import pytest
 
 pytest.importorskip("triton")
 
+from tests.support.adapters import adapted
 from tests.support.replayed_steps import compare_with_eager
 
 pytestmark = pytest.mark.slow
@@ -29,6 +30,12 @@ def test_a_frozen_value_changes_the_answers(verdicts, fault):
 
 def test_a_frozen_address_is_noticed(verdicts):
     assert verdicts["freed tensor"] == "uses freed memory"
+
+
+def test_rows_of_different_adapters_replay_together(qwen):
+    folders = adapted(qwen).folders
+    verdicts = compare_with_eager(qwen, folders["text"], folders["both"])
+    assert verdicts == {"nothing": "equal", "frozen adapters": "different"}
 
 
 def test_a_hybrid_with_experts_replays_with_drafts_that_are_half_right(sparse_twins, tmp_path):

@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import pytest
@@ -41,14 +42,14 @@ def answer(generation):
     return [[(token.id, token.logprob, token.finish) for token in choice.tokens] for choice in generation.choices]
 
 
-def alone(pieces, params):
+def alone(pieces, params, adapter=None):
     simulation = Simulation(pages=30, prefix_caching=False, embedding_bytes=0)
-    generation = simulation.submit(pieces, params)
+    generation = simulation.submit(pieces, params, adapter=adapter)
     simulation.run()
     return answer(generation)
 
 
-def run_at_random(seed, drafter=None, predict=lambda answer: None, states=0):
+def run_at_random(seed, drafter=None, predict=lambda answer: None, states=0, adapters=(None,)):
     """Random callers, priorities, cancels and evictions, with the router and the shard moving at random.
 
     `predict` is given the answer of each request that is submitted, and returns its prediction.
@@ -59,6 +60,7 @@ def run_at_random(seed, drafter=None, predict=lambda answer: None, states=0):
     simulation = Simulation(pages, *caches, chunk, seed % 2, drafter, [3, 7, 128][seed % 3], states=states)
     simulation.seconds_per_row = 0.03 * (seed % 4 < 2)  # at which rows take turns
     expected, cancelled = {}, set()
+    next_adapters = itertools.cycle(adapters)
     for _ in range(600):
         event = rng.random()
         if event < 0.05:
@@ -68,9 +70,10 @@ def run_at_random(seed, drafter=None, predict=lambda answer: None, states=0):
             except InvalidRequestError:
                 assert pages < 60
                 continue
-            own_answer = alone(pieces, params)
+            adapter = next(next_adapters)
+            own_answer = alone(pieces, params, adapter)
             fitted = fitted.model_copy(update={"prediction": predict(own_answer)})
-            expected[simulation.submit(pieces, fitted, random_ticket(rng))] = own_answer
+            expected[simulation.submit(pieces, fitted, random_ticket(rng), adapter)] = own_answer
         elif event < 0.06 and (going := [generation for generation in expected if not generation.ended]):
             cancelled.add(victim := rng.choice(going))
             victim.end()
@@ -91,6 +94,11 @@ def run_at_random(seed, drafter=None, predict=lambda answer: None, states=0):
 @pytest.mark.parametrize("seed", seeds(range(60)))
 def test_every_request_ends_with_its_own_answer_and_every_page_comes_back(seed):
     run_at_random(seed)
+
+
+@pytest.mark.parametrize("seed", seeds(range(16)))
+def test_no_cache_serves_one_adapters_values_to_another(seed):
+    run_at_random(seed, states=12 * (seed % 3 == 0), adapters=[None, 0, 1, 2])
 
 
 @pytest.mark.parametrize("seed", seeds(range(30)))
@@ -224,6 +232,16 @@ def test_small_images_of_several_requests_are_encoded_together():
         simulation.submit([image(seed, 2), text(0, 3)], params(1))
     simulation.run()
     assert simulation.tower.group_sizes == [4]
+
+
+def test_images_are_encoded_together_only_with_the_same_adapter():
+    simulation = Simulation()
+    simulation.submit([text(0, 1000)], params(1))  # from which the router learns the pace
+    simulation.run()
+    for seed, adapter in enumerate([None, 1, 0, 1, None]):  # the adapter 0 leaves the tower alone
+        simulation.submit([image(seed, 2), text(0, 3)], params(1), adapter=adapter)
+    simulation.run()
+    assert simulation.tower.group_sizes == [3, 2]
 
 
 @pytest.mark.parametrize(("priorities", "in_order"), [([0, 0, 0], [0, 1, 2]), ([7, 3, 5], [1, 2, 0])], ids=str)

@@ -36,6 +36,8 @@ TOLERANCE = 1e-4  # of a log-probability in float32. A graph's wider page table 
 REQUESTS = [(29, 7), (2, 5), (5, 3)]
 ONE_REQUEST = [(2, 3)]  # which is enough to show a fault
 HYBRID_REQUESTS = [(3, 5), (2, 3)]
+# With each one's adapter. Rows move up as others end, padding takes their places, and at last the base model is alone.
+ADAPTED_REQUESTS = [(2, 2, 0), (3, 3, 1), (2, 5, None)]
 
 
 def limit_keys_by_tolist(metadata, kept):
@@ -73,9 +75,9 @@ PLANTED = {
 }
 
 
-def compare_with_eager(folder):
+def compare_with_eager(folder, *adapter_folders):
     """Return how replayed answers compare with eager ones: under "nothing", and under each planted fault's name."""
-    command = [sys.executable, "-m", __name__, str(folder)]
+    command = [sys.executable, "-m", __name__, str(folder), *map(str, adapter_folders)]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
 
@@ -100,6 +102,15 @@ def planting_frozen_states():
     return patch.object(TritonKernels, "gated_delta", planted)
 
 
+def planting_frozen_adapters():
+    add_lora = TritonKernels.add_lora
+
+    def planted(kernels, y, x, lora, adapters):
+        return add_lora(kernels, y, x, lora, adapters.clamp(max=max(adapters.tolist())))
+
+    return patch.object(TritonKernels, "add_lora", planted)
+
+
 def half_right_drafter(expected):
     """Draft a row's next token, and then a wrong one."""
 
@@ -111,7 +122,7 @@ def half_right_drafter(expected):
     return ScriptedDrafter(script)
 
 
-def new_request(number, prompt_tokens, new_tokens):
+def new_request(number, prompt_tokens, new_tokens, adapter=None):
     rng = np.random.default_rng(number)
     return pb.NewRequest(
         id=number,
@@ -119,6 +130,7 @@ def new_request(number, prompt_tokens, new_tokens):
         position_ids=rng.integers(0, 20, (3, prompt_tokens), np.int32).tobytes(),  # as after an image
         max_new_tokens=new_tokens,
         choices=[pb.Choice()],
+        adapter=adapter,
     )
 
 
@@ -134,7 +146,7 @@ def answers(model, lengths, capture=None, drafter=None):
     replies = [*core.prefill(pb.PrefillCall(new_batch_id=1, requests=requests, flops=1e18, idle_flops=1e18))]
     replies += core.decode(pb.DecodeCall(batch_id=1, steps=100))
     tokens = [(token.request_id, token.id, token.logprob) for reply in replies for token in reply.tokens]
-    assert len(tokens) == sum(new_tokens for _, new_tokens in lengths)
+    assert len(tokens) == sum(new_tokens for _, new_tokens, *_ in lengths)
     if drafter:
         steps = sum(reply.decoded_rows for reply in replies)
         kept = len(tokens) - len(lengths) - steps
@@ -171,11 +183,22 @@ def verdicts_on_states(model, reference):
     }
 
 
+def verdicts_on_adapters(model, reference):
+    eager = answers(reference, ADAPTED_REQUESTS)
+    return {
+        "nothing": verdict(model, ADAPTED_REQUESTS, eager, nullcontext(), [1, 4]),
+        "frozen adapters": verdict(model, [(2, 2, 1)], answers(reference, [(2, 2, 1)]), planting_frozen_adapters()),
+    }
+
+
 @torch.inference_mode()
 def main():
-    config = ModelConfig(Checkpoint(Path(sys.argv[1])))
+    folder, *adapter_folders = map(Path, sys.argv[1:])
+    config = ModelConfig(Checkpoint(folder, lora_modules={each.name: each for each in adapter_folders}))
     model = config.load(TritonKernels(CPU, torch.float32))
-    if model.decoder.cache_bytes_per_state:
+    if adapter_folders:
+        print(json.dumps(verdicts_on_adapters(model, reference=config.load(Kernels(CPU, torch.float32)))))
+    elif model.decoder.cache_bytes_per_state:
         print(json.dumps(verdicts_on_states(model, reference=config.load(Kernels(CPU, torch.float32)))))
     else:
         print(json.dumps(verdicts_on_attention(model)))

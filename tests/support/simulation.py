@@ -16,10 +16,11 @@ import numpy as np
 import torch
 
 from tests.support.simulated_states import HashingStates, hashed
-from trifocal_kernels.operands import NO_STATE
+from trifocal_kernels.operands import NO_ADAPTER, NO_STATE
 from trifocal_models.processor import PreparedImage, Size
 from trifocal_models.ranks import ONE_RANK
 from trifocal_proto import generate_pb2 as pb
+from trifocal_router.adapters import with_adapter
 from trifocal_router.generation import Generation
 from trifocal_router.intake.draft_sources import with_draft_sources
 from trifocal_router.intake.pieces import join_pieces
@@ -63,7 +64,7 @@ class ListedOutput:
 
 
 class HashingRunner:
-    """For each token, its cache has the id, the three positions and the image embedding."""
+    """For each token, its cache has the id, the three positions, and a sum of the image embedding and the adapter."""
 
     flops_per_token, flops_per_key, flops_per_scored_token = TOKEN_FLOPS, 0, 9 * TOKEN_FLOPS
     device = torch.device("cpu")
@@ -94,6 +95,8 @@ class HashingRunner:
         parts = [images.embeddings(span)[tokens] for chunk in plan.prefills for span, tokens in chunk.image_parts()]
         if parts:
             embeddings[inputs.image_tokens] = np.concatenate(parts)
+        if inputs.adapters is not None:
+            embeddings += (inputs.adapters - NO_ADAPTER) << 20
         entries = np.column_stack([inputs.input_ids, inputs.position_ids.T, embeddings])
         self.cache.reshape(-1, 5)[inputs.slot_mapping] = entries
         if self.states:
@@ -126,7 +129,7 @@ class HashingRunner:
 
 
 class CopyingTower:
-    """An image of n pixels has n tokens, whose embeddings are the pixels' values."""
+    """An image of n pixels has n tokens, whose embeddings are the pixels' values, and more with an adapter."""
 
     ranks, device = ONE_RANK, torch.device("cpu")
 
@@ -136,11 +139,11 @@ class CopyingTower:
     def joint_flops(self, shapes):
         return sum(width for _, width, *_ in shapes) * 10 * TOKEN_FLOPS
 
-    def encode(self, images, budget):
+    def encode(self, images, budget, adapter):
         self.group_sizes.append(len(images))
         for _ in budget.ranges(sum(image.shape[1] for image in images) * 10, TOKEN_FLOPS, 1000):
             yield
-        return [image[0, :, 0, 0].to(torch.int64) for image in images]
+        return [image[0, :, 0, 0].to(torch.int64) + ((adapter - NO_ADAPTER) << 10) for image in images]
 
 
 def image(seed, tokens):
@@ -187,6 +190,7 @@ class Simulation:
             states=states,
             row_states=row_states(states) if states else 0,
             overlap_scheduling=overlap_scheduling,
+            tower_adapters=[1, 2],
             decode_step_seconds=0.01,
             prompt_flops_per_second=FLOPS_PER_SECOND / 10,  # a poor first guess, for the router to correct
         )
@@ -197,8 +201,8 @@ class Simulation:
         self.calls, self.replies = deque(), deque()
         self.steps = []  # every step's reply
 
-    def submit(self, pieces, params, ticket=None):
-        prompt = with_draft_sources(join_pieces(pieces), params.prediction)
+    def submit(self, pieces, params, ticket=None, adapter=None):
+        prompt = with_draft_sources(with_adapter(join_pieces(pieces), adapter, self.info), params.prediction)
         generation = Generation(prompt, params, TOKENIZER, [EOS], ticket=ticket)
         generation.on_end = partial(self.scheduler.forget, self.scheduler.submit(generation))
         return generation

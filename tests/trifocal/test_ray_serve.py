@@ -15,9 +15,11 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.adapters import adapted
 from tests.support.pictures import data_uri, picture
 from tests.support.servers import free_ports, has_ended, is_shard, pages_in_use, shard_health, socket_of
 from trifocal.runtime.processes import usable_cores
+from trifocal_router.request import RawPrompt
 
 pytestmark = pytest.mark.slow
 
@@ -25,10 +27,10 @@ CLUSTER = """
 import sys, time, ray
 from ray import serve
 from trifocal.ray_serve import build_app
-model, port, scratch = sys.argv[1:]
+model, port, scratch, adapters = sys.argv[1:]
 ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=200 << 20, _temp_dir=scratch)
 serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
-settings = dict(model_id=model, device="cpu", dtype="float32", max_concurrent_requests="2")
+settings = dict(model_id=model, device="cpu", dtype="float32", max_concurrent_requests="2", lora_modules=adapters)
 serve.run(build_app(settings | {"num_replicas": "2"}))
 assert serve.status().applications["default"].deployments.keys() == {"engine", "gateway"}
 print("running", file=open(f"{scratch}/ready", "w"))
@@ -109,8 +111,11 @@ def cluster(qwen):
         variables = {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         environment = {"XDG_CACHE_HOME": str(Path.home() / ".cache")} | dict(os.environ) | variables
         environment.pop("OMP_NUM_THREADS", None)
+        _, *adapters = adapted(qwen).flag
         with psutil.Popen(
-            [sys.executable, "-c", CLUSTER, qwen, str(port), home], stdin=subprocess.PIPE, env=environment
+            [sys.executable, "-c", CLUSTER, qwen, str(port), home, " ".join(adapters)],
+            stdin=subprocess.PIPE,
+            env=environment,
         ) as process:
             running = Cluster(process, port, home)
             running.wait_for("ready")
@@ -119,6 +124,14 @@ def cluster(qwen):
             folders = [scratch_folder(shard) for shard in shards]
         assert all(map(has_ended, shards))
         assert not any(folder.exists() for folder in folders)
+
+
+def test_a_request_chooses_an_adapter(cluster, qwen):
+    body = {"prompt": "Hi", "model": "both", "max_tokens": 4, "temperature": 0, "logprobs": 0}
+    (choice,) = cluster.http.post("/v1/completions", json=body).json()["choices"]
+    _, _, expected = adapted(qwen).oracles["both"].greedy(RawPrompt("Hi"), 4)
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-3)
+    assert cluster.http.post("/v1/completions", json=body | {"model": "txet"}).status_code == 404
 
 
 def test_the_routes_are_the_servers(cluster, server):

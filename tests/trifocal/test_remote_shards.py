@@ -10,6 +10,8 @@ import psutil
 import pytest
 import trustme
 
+from tests.support.adapters import adapted
+from tests.support.engines import chat
 from tests.support.forks import run_forked
 from tests.support.pictures import data_uri, picture
 from tests.support.servers import COMMAND, free_ports, has_ended, started
@@ -130,6 +132,23 @@ def test_tls_and_a_host_that_falls_silent(qwen, server, tmp_path):
         finally:
             rank.resume()
         assert has_ended(rank)
+
+
+@pytest.mark.slow
+def test_the_router_must_name_the_shards_adapters_in_their_order(qwen):
+    model = adapted(qwen)
+    flag, *modules = model.flag
+    with shards(qwen, 1, flag, *modules) as (addresses, _):
+        for flags in [], [flag, *modules[::-1]]:
+            assert "give both the same --lora-modules" in refusal_of(router(qwen, addresses, *flags))
+        elsewhere = [f"{name}=/on/another/host" for name in model.folders]
+        with started(router(qwen, addresses, flag, *elsewhere), env=ENVIRONMENT) as remote:
+            parts = [{"type": "image_url", "image_url": data_uri(picture(1))}, {"type": "text", "text": "What?"}]
+            body = {"messages": [{"role": "user", "content": parts}], "max_tokens": 4, "temperature": 0}
+            reply = remote.http.post("/v1/chat/completions", json=body | {"model": "both", "logprobs": True}).json()
+    _, _, expected = model.oracles["both"].greedy(chat(picture(1), "What?"), 4)
+    tokens = reply["choices"][0]["logprobs"]["content"]
+    assert [token["logprob"] for token in tokens] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("command", [["shard"], ["router", "--shards=127.0.0.1:1"]], ids=lambda command: command[0])

@@ -81,6 +81,12 @@ def test_flags_and_variables(launch, caplog, words, environ, expected):
     assert caplog.messages == []
 
 
+def test_adapters_come_from_flags_or_else_from_variables(launch):
+    assert launch(LORA_ADAPTERS="a/b,c=/d")["lora_adapters"] == "a/b,c=/d"
+    for words, name in ("", "a"), ("--lora-modules b=/y", "b"):
+        assert [module["name"] for module in launch(words, LORA_MODULES="a=/x")["lora_modules"]] == [name]
+
+
 def test_models_are_kept_where_the_flag_says(launch, monkeypatch, tmp_path):
     monkeypatch.setattr(hub_settings, "HF_HUB_CACHE", "elsewhere")
     launch(f"--huggingface-hub-cache {tmp_path}")
@@ -98,8 +104,8 @@ def test_a_flag_that_means_nothing_here_warns(launch, caplog):
     ("words", "environ", "cause"),
     [
         ("--rope-factor 2", {}, "--rope-factor (ROPE_FACTOR) would change answers"),
-        ("", {"QUANTIZE": "awq"}, "--quantize must be one of int8, not 'awq'"),
-        ("", {"LORA_ADAPTERS": "a/b"}, "--lora merges one adapter"),
+        ("", {"QUANTIZE": "eetq"}, "compressed-tensors, not 'eetq'"),
+        ("", {"LORA_ADAPTERS": "a/b,a/b@v2"}, "two adapters named 'a/b'"),
         ("", {"PORT": "tcp://a:80"}, "PORT='tcp://a:80' is no valid value for --port"),
         ("", {"JSON_OUTPUT": "maybe"}, "JSON_OUTPUT='maybe'"),
         ("", {"DTYPE": "int8"}, "--dtype must be one of"),

@@ -23,6 +23,7 @@ class Flag:
     is_required: bool = False
     is_positional: bool = False
     is_repeated: bool = False  # each use adds to a list
+    takes_several: bool = False  # likewise, and a use may have several values
 
     def describe_default(self) -> str:
         """Return the default in words, or an empty string if there is none."""
@@ -66,6 +67,7 @@ def _option_flag(name: str, spec: OptionSpec) -> Flag:
         spec.choices,
         metavar,
         is_repeated=spec.is_repeated,
+        takes_several=spec.takes_several,
     )
 
 
@@ -99,6 +101,8 @@ def _argparse_settings(given: Flag) -> dict[str, Any]:
     settings |= {"type": given.kind, "choices": given.choices or None, "metavar": given.metavar}
     if given.is_repeated:
         settings["action"] = "append"
+    if given.takes_several:
+        settings |= {"action": "extend", "nargs": "+"}
     if not given.is_positional:
         settings["required"] = given.is_required
     elif not given.is_required:

@@ -21,7 +21,8 @@ underscores, as in `max_pixels=65536` or `prefix_caching=False`, but for `--host
 
 _FURTHER_READING = {
     Group.MODEL: (
-        "See the [supported families](models.md), [adapters](models.md#fine-tunes), "
+        "See the [supported families](models.md), [merging an adapter](models.md#fine-tunes), "
+        "[an adapter for each request](adapters.md), "
         "[how the dtype decides a CPU's arithmetic](architecture.md#kernels), and "
         "[how `int8` halves the decoder's weights](performance.md#int8-int8)."
     ),

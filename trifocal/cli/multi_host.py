@@ -15,7 +15,15 @@ from trifocal_proto import TOKEN_VARIABLE
 from trifocal_router.options import OptionError, Options
 
 _SHARD_ONLY_OPTIONS = {"lora", "device", "dtype"}
-_SHARED_OPTIONS = {"model_id", "revision", "otlp_endpoint", "otlp_service_name", "json_output"}
+_SHARED_OPTIONS = {
+    "model_id",
+    "revision",
+    "lora_modules",
+    "lora_adapters",
+    "otlp_endpoint",
+    "otlp_service_name",
+    "json_output",
+}
 _NOT_ROUTER_OPTIONS = _SHARD_ONLY_OPTIONS | {"num_shard"}  # torchrun sets the number of shards
 
 

@@ -42,7 +42,6 @@ REFUSED = {
     "kv_cache_dtype": "the cache has the model's --dtype",
     "rope_scaling": "positions are scaled only as the checkpoint's config.json says",
     "rope_factor": "positions are scaled only as the checkpoint's config.json says",
-    "lora_adapters": "--lora merges one adapter, for all requests",
     "watermark_gamma": "answers are never watermarked",
     "watermark_delta": "answers are never watermarked",
     "tokenizer_config_path": "put the file in a folder with the model, and name that in --model-id",

@@ -22,9 +22,10 @@ logger = logging.getLogger(__name__)
 _VARIABLES = {
     "max_input_tokens": ["MAX_INPUT_LENGTH", "MAX_INPUT_TOKENS"],
     "max_media_bytes": ["MAX_IMAGE_FETCH_SIZE", "MAX_MEDIA_BYTES"],
-    # These two are read apart, since a repeated flag would add to its variable.
+    # These three are read apart, since a repeated flag would add to its variable.
     "api_key": [],
     "cors_allow_origin": [],
+    "lora_modules": [],
     "env": [],
 }
 _LOG_LEVELS = {"trace": "DEBUG", "debug": "DEBUG", "warn": "WARNING", "warning": "WARNING", "error": "ERROR"}
@@ -108,6 +109,7 @@ def _translate(arguments: argparse.Namespace) -> Options:
     origins = arguments.cors_allow_origin or [_read_variable("CORS_ALLOW_ORIGIN") or "*"]
     arguments.cors_allow_origin = ",".join(origins)
     arguments.api_key = arguments.api_key or _read_variable("API_KEY")
+    arguments.lora_modules = arguments.lora_modules or _read_variable("LORA_MODULES")
     arguments.prefill_logprobs = arguments.enable_prefill_logprobs
     if arguments.cuda_graphs == "0":
         arguments.enforce_eager = True

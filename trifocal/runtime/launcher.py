@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
+from trifocal.runtime.adapter_files import find_lora_modules
 from trifocal.runtime.processes import count_gpus
 from trifocal.runtime.supervisor import RemoteShards, Supervisor
 from trifocal_router.engine import Engine
@@ -31,8 +32,10 @@ def resolve(options: Options) -> tuple[Options, Checkpoint]:
     if options.model_id is None and device == "cpu":
         options = replace(options, max_pixels=options.max_pixels or DEFAULT_CPU_MAX_PIXELS)
 
+    lora_modules = find_lora_modules(options.adapters)  # which may be refused, and are far smaller than the model
     checkpoint = find_checkpoint(model_id, options.revision, options.num_shard or 1, options.quantize)
     checkpoint.adapter = find_adapter(options.lora) if options.lora else None
+    checkpoint.lora_modules = lora_modules
     devices = max(gpus, 1)
     num_shard = options.num_shard or max(count for count in checkpoint.rank_counts if count <= devices)
     return replace(options, model_id=model_id, device=device, num_shard=num_shard), checkpoint
@@ -68,6 +71,8 @@ def _log_settings(engine: Engine) -> None:
     devices = info.device if info.ranks == 1 else f"{info.ranks} {info.device} ranks"
     precision = f"{info.dtype} with {info.quantization} weights" if info.quantization else info.dtype
     logger.info("%s runs on %s in %s, with the kernels: %s", engine.model_id, devices, precision, info.kernels)
+    if adapters := engine.models.adapters:
+        logger.info("A request may choose the adapters %s", ", ".join(module.name for module in adapters))
     logger.info("The cache holds %d tokens, and a request up to %d", info.pages * info.page_size, info.max_total_tokens)
     max_pixels = engine.prompts.processor.max_pixels
     if max_pixels:

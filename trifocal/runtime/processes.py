@@ -71,6 +71,8 @@ def shard_command(options: Options, checkpoint: Checkpoint, address: str) -> lis
         command.append("--json-output")
     if checkpoint.adapter:
         command.append(f"--adapter={checkpoint.adapter}")
+    if checkpoint.lora_modules:
+        command.append(f"--lora-modules={json.dumps(checkpoint.lora_modules, default=str)}")
     return command
 
 

@@ -119,7 +119,8 @@ class Supervisor:
         began = time.monotonic()
         restart_watcher = watchers.create_task(self._watch_restart())
         attach_timeout = self._options.shard_timeout if self._remote and self._engine else None
-        attached = await shard.attach(self._checkpoint.fingerprint, attach_timeout)
+        adapter_names = [module.name for module in self._options.adapters]
+        attached = await shard.attach(self._checkpoint.fingerprint, adapter_names, attach_timeout)
         watchers.create_task(shard.watch())
         engine, info = await self._warm_up(shard, on_cpu=attached.device == "cpu")
         restart_watcher.cancel()
@@ -185,7 +186,7 @@ def warmup_call(options: Options, prompts: PromptBuilder, on_cpu: bool) -> pb.Wa
         rendezvous_id=secrets.token_hex(8),
         vocabulary=vocabulary,
         grammars=not options.disable_grammar_support,
-        quantize=options.quantize,
+        quantize=options.quantize or "",
         max_total_tokens=options.max_total_tokens,
         max_batch_total_tokens=options.max_batch_total_tokens,
         max_batch_prefill_tokens=options.max_batch_prefill_tokens,

@@ -34,6 +34,7 @@ async def chat_tokenize(http_request: HttpRequest) -> Response:
 
 
 async def _list_raw(exchange: Exchange, body: GenerateBody) -> Response:
+    exchange.engine.models.adapter_number(body.parameters.adapter_id)  # all have the same tokens, if they exist
     prompts = exchange.engine.prompts
     prompt = await exchange.translate(partial(body.to_prompt, prompts.processor.inline_marker, exchange.engine.options))
     token_ids, _ = await exchange.engine.tokenize(prompt, exchange.ticket)
@@ -44,6 +45,7 @@ async def _list_raw(exchange: Exchange, body: GenerateBody) -> Response:
 async def _list_chat(exchange: Exchange, body: ChatBody) -> Response:
     prompts = exchange.engine.prompts
     engine = exchange.engine
+    engine.models.adapter_number(body.model)
     request = await exchange.translate(
         partial(body.to_request, engine.checkpoint.generation_config, engine.options.max_images)
     )

@@ -31,6 +31,8 @@ class Prompt:
     images: list[PlacedImage]
     supplies_space: bool = False  # a space that begins the answer is the chat template's
     cache_salt: bytes = b""
+    adapter: int | None = None  # its number, or None for the base model
+    tower_adapter: int | None = None  # the same, but None unless it changes the vision tower
     # By kind, and in the request's order: the size at which the model sees each, or None if truncation dropped it.
     media_sizes: dict[str, list[Size | None]] = field(default_factory=dict)
     # Of the documents' pages among its images, in order, until they become `draft_sources`.

@@ -22,6 +22,7 @@ import numpy as np
 
 from trifocal_models.processor import PreparedImage
 from trifocal_proto import generate_pb2 as pb
+from trifocal_router.adapters import with_adapter
 from trifocal_router.document import Document
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.fairness.budget import Account, Budget
@@ -91,10 +92,12 @@ class Intake:
         self._grammars = grammars
         self._shard_info = shard_info
 
-    async def process(self, requests: Sequence[Request], timelines: Sequence[Timeline]) -> list[Generation]:
+    async def process(
+        self, requests: Sequence[Request], timelines: Sequence[Timeline], adapter: int | None
+    ) -> list[Generation]:
         """Return a generation for each of the requests of one body, or raise for the first that is refused.
 
-        They differ only in their prompts, and so have one grammar and one set of banned tokens.
+        They differ only in their prompts, and so have one adapter, one grammar and one set of banned tokens.
         """
         options = self._options
         ticket = requests[0].ticket
@@ -130,6 +133,7 @@ class Intake:
             for index, request in enumerate(requests):
                 self._check_memory(memory, index, len(requests))
                 prompt = await self._build(paged[index], max_tokens, clocks[index], memory, timelines[index])
+                prompt = with_adapter(prompt, adapter, self._shard_info())
                 prompt = await self._add_draft_sources(prompt, request)
                 generation = self._generation(request, prompt, len(requests), timelines[index], leases[index], bans)
                 generation.until_started.callback(memory.release, await memory.settle(generation))

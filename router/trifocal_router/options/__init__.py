@@ -10,6 +10,7 @@ from trifocal_router.options.declarations import (
     MAX_TOP_LOGPROBS,
     Options,
 )
+from trifocal_router.options.lora_modules import LoraModule
 from trifocal_router.options.spec import OptionError, flag
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "MAX_CHOICES",
     "MAX_PATTERN_SIZE",
     "MAX_TOP_LOGPROBS",
+    "LoraModule",
     "OptionError",
     "Options",
     "flag",

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from trifocal_router.options.lora_modules import LoraModule, check_names, read_lora_adapters, read_lora_modules
 from trifocal_router.options.spec import Group, OptionError, option, specs_of
 
 GPU_MODEL = "Qwen/Qwen2-VL-2B-Instruct"
@@ -49,6 +50,24 @@ class Options:
     )
     lora: str | None = option(
         Group.MODEL, str, None, "The folder or hub id of a PEFT LoRA adapter, to merge into the weights."
+    )
+    lora_modules: tuple[LoraModule, ...] | None = option(  # or whatever else `read_lora_modules` takes
+        Group.MODEL,
+        str,
+        None,
+        "Adapters that a request chooses by name. Each is `NAME=PATH` with a folder or a hub id, or a JSON object of "
+        "`name`, `path` and `base_model_name`.",
+        takes_several=True,
+    )
+    lora_adapters: str | None = option(
+        Group.MODEL, str, None, "The same in TGI's form: `ID`, `ID=PATH` or `ID@REVISION`, with commas."
+    )
+    enable_lora: bool = option(
+        Group.MODEL,
+        bool,
+        False,
+        "Let an `LLM` load any adapter that a `lora_request` asks for. A command takes it, as in vLLM's launch lines, "
+        "but needs only `--lora-modules`.",
     )
     dtype: str = option(
         Group.MODEL,
@@ -304,6 +323,9 @@ class Options:
         for name, spec in specs_of(Options).items():
             spec.check(name, getattr(self, name))
         object.__setattr__(self, "api_key", _api_key(self.api_key))  # the dataclass is frozen
+        if self.lora_modules is not None:
+            object.__setattr__(self, "lora_modules", read_lora_modules(self.lora_modules))
+        check_names(self.adapters, self.model_id)
         if self.max_total_tokens and (self.max_input_tokens or 0) >= self.max_total_tokens:
             raise OptionError("--max-input-tokens must be less than --max-total-tokens")
         if not 0 < self.cuda_memory_fraction <= 1:
@@ -314,6 +336,12 @@ class Options:
             raise OptionError("--max-total-tokens must not exceed --max-batch-total-tokens")
         if self.repetition_min_pattern_size > self.repetition_max_pattern_size:
             raise OptionError("--repetition-min-pattern-size must not exceed --repetition-max-pattern-size")
+
+    @property
+    def adapters(self) -> tuple[LoraModule, ...]:
+        """All that a request may choose, whichever flag declared them."""
+        in_tgis_form = read_lora_adapters(self.lora_adapters) if self.lora_adapters else ()
+        return (*(self.lora_modules or ()), *in_tgis_form)
 
     @property
     def api_keys(self) -> tuple[str, ...]:
@@ -353,6 +381,11 @@ class Options:
         unknown = settings.keys() - specs_of(cls).keys()
         if unknown:
             raise OptionError(f"there is no option {min(unknown)!r}")
+        modules = settings.get("lora_modules")
+        if isinstance(modules, str) and not modules.lstrip().startswith("{"):
+            modules = modules.split()
+        if modules is not None:
+            settings = {**settings, "lora_modules": read_lora_modules(modules)}
         return TypeAdapter(cls).validate_python(settings)
 
 

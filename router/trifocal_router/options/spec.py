@@ -35,6 +35,7 @@ class OptionSpec:
     maximum: int = MAX_INT32
     is_bytes: bool = False
     is_repeated: bool = False  # its flag may be given several times
+    takes_several: bool = False  # values after one use of its flag
 
     def check(self, name: str, value: Any) -> None:
         """Raise an `OptionError` if the value is outside the choices or the range."""

@@ -26,6 +26,7 @@ def new_request(generation: Generation, request_id: int) -> pb.NewRequest:
         beam_search=pb.BeamSearch(width=params.beam_width or 0, length_penalty=params.length_penalty),
         prompt_logprobs=None if generation.has_started else params.prompt_logprobs,
         cache_salt=prompt.cache_salt,
+        adapter=prompt.adapter,
         draft_sources=prompt.draft_sources,
         grammar_id=generation.grammar.id if generation.grammar else 0,
         max_draft_tokens=_max_draft_tokens(generation),
@@ -37,7 +38,12 @@ def new_request(generation: Generation, request_id: int) -> pb.NewRequest:
         message.choices.add(index=choice.index, seed=choice.seed, generated=choice.token_ids)
     for start, image in prompt.images:
         token_indexes = (start + np.flatnonzero(image.embedded)).astype(np.int32)
-        message.images.add(digest=image.digest, shape=image.pixels.shape, token_indexes=token_indexes.tobytes())
+        message.images.add(
+            digest=image.digest,
+            shape=image.pixels.shape,
+            token_indexes=token_indexes.tobytes(),
+            adapter=prompt.tower_adapter,
+        )
     return message
 
 

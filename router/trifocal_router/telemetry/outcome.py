@@ -46,7 +46,7 @@ def mark_failed(span: trace.Span, error: BaseException | None) -> None:
     span.set_status(trace.StatusCode.ERROR, description)
 
 
-def end(generation: Generation) -> None:
+def end(generation: Generation, adapter_name: str | None) -> None:
     """Close the span of a generation that has ended in any way, count it if it finished, and write its log line."""
     timeline = generation.timeline
     finish_reasons = [str(plain_finish(choice.finish)) for choice in generation.choices if choice.finish]
@@ -63,10 +63,10 @@ def end(generation: Generation) -> None:
     if len(finish_reasons) == len(generation.choices):
         timeline.close()
         _count_finished(generation)
-        _log_end(generation, finish_reasons[0])
+        _log_end(generation, finish_reasons[0], adapter_name)
     else:
         abort(timeline, generation.error)
-        _log_end(generation, metrics.failure_kind(generation.error))
+        _log_end(generation, metrics.failure_kind(generation.error), adapter_name)
 
 
 def _params_attributes(params: Params) -> dict[str, float]:
@@ -92,7 +92,7 @@ def _count_finished(generation: Generation) -> None:
     metrics.SKIPPED_TOKENS.observe(generation.drafts.accepted)
 
 
-def _log_end(generation: Generation, outcome: str) -> None:
+def _log_end(generation: Generation, outcome: str, adapter_name: str | None) -> None:
     timeline = generation.timeline
     fields = {
         "outcome": outcome,
@@ -104,5 +104,7 @@ def _log_end(generation: Generation, outcome: str) -> None:
         "first_token_seconds": None if timeline.first_token is None else round(timeline.first_token, 3),
         "seconds": round(timeline.now(), 3),
     }
+    if adapter_name:
+        fields["adapter"] = adapter_name
     with trace.use_span(timeline.span):  # so that the line has the trace's id
         logger.info("Request ended", extra={"fields": fields})

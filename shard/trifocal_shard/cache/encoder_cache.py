@@ -18,7 +18,7 @@ _PIXEL_BYTES_AHEAD = 64 << 20  # asked of the router before the vision tower nee
 
 @dataclass(eq=False)
 class EncoderJob:
-    """Images that go through the vision tower together. The work may pause and go on over many steps."""
+    """Images that go through the vision tower together, with one adapter. The work may pause and go on later."""
 
     images: list["NeededImage"]
     flops_left: float

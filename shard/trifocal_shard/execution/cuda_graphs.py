@@ -28,18 +28,26 @@ _Forward: TypeAlias = Callable[[], Tensor]
 
 
 class DecodeGraphs:
-    """A graph for each size. A step is padded to the next size with rows that use the spare page and no state."""
+    """A graph for each size. A step is padded to the next size with rows that have the spare page and nothing else.
+
+    With adapters each size has a second graph, so that a step in which no row has one launches none of their kernels.
+    """
 
     def __init__(self, decoder: Decoder, cache: DecoderCache, table_width: int, spare_page: int) -> None:
         device = decoder.kernels.device
         # The page table is as wide as the context, which can be megabytes, so all sizes use the first rows of one.
         page_table = torch.full((_SIZES[-1], table_width), spare_page, dtype=torch.int32, device=device)
         has_states = decoder.cache_bytes_per_state > 0
-        self._inputs = {size: _StaticInputs(page_table[:size], spare_page, has_states) for size in _SIZES}
+        has_adapters = bool(decoder.adapters)
+        self._inputs = {size: _StaticInputs(page_table[:size], spare_page, has_states, has_adapters) for size in _SIZES}
         self._replays: dict[int, _Forward] = {}
+        self._adapter_replays: dict[int, _Forward] = {}
         capture = _capturer(device)
         for size in reversed(_SIZES):  # largest first, so that the others fit in its memory
-            self._replays[size] = capture(partial(_forward, decoder, self._inputs[size].batch, cache))
+            batch = self._inputs[size].batch
+            if has_adapters:
+                self._adapter_replays[size] = capture(partial(_forward, decoder, batch, cache))
+            self._replays[size] = capture(partial(_forward, decoder, replace(batch, adapters=None), cache))
 
         self._kept_draft_replays: dict[int, tuple[Tensor, _Forward]] = {}  # each with the buffer that it reads
         for size in _KEPT_DRAFT_SIZES if has_states else []:
@@ -56,7 +64,8 @@ class DecodeGraphs:
         static.write(inputs.with_a_row_for_each_token())
         if pending_token_ids is not None:
             static.batch.input_ids[:tokens] = pending_token_ids
-        return self._replays[size]()[:tokens]
+        replays = self._replays if inputs.adapters is None else self._adapter_replays
+        return replays[size]()[:tokens]
 
     def keep_drafts(self, inputs: KeptDraftInputs) -> None:
         size = _KEPT_DRAFT_SIZES[bisect_left(_KEPT_DRAFT_SIZES, len(inputs.indexes))]
@@ -68,10 +77,10 @@ class DecodeGraphs:
 class _StaticInputs:
     """The device memory from which the graph of one size reads its step. At first, all of its rows are padding."""
 
-    def __init__(self, page_table: Tensor, spare_page: int, has_states: bool) -> None:
+    def __init__(self, page_table: Tensor, spare_page: int, has_states: bool, has_adapters: bool) -> None:
         self._size = len(page_table)
         self._spare_page = spare_page
-        padding = StepInputs.padding(self._size, 0, spare_page, has_states)  # with no page table, which stands apart
+        padding = StepInputs.padding(self._size, 0, spare_page, has_states, has_adapters)  # its page table stands apart
         self._layout = padding.layout()
         self._padding = padding.packed()
         self._buffer = upload(self._padding.copy(), page_table.device)  # a CPU would share the array
@@ -86,6 +95,8 @@ class _StaticInputs:
         packed[self._layout["position_ids"]].reshape(3, self._size)[:, :count] = rows.position_ids
         packed[self._layout["slot_mapping"]][:count] = rows.slot_mapping
         packed[self._layout["key_counts"]][:count] = rows.key_counts
+        if rows.adapters is not None:
+            packed[self._layout["adapters"]][:count] = rows.adapters
         if rows.states:
             for name, array in rows.states.padded(self._size).arrays().items():
                 packed[self._layout[name]] = array

@@ -33,7 +33,7 @@ class EncoderRunner:
         self._budget.left = flops
         if job.progress is None or job.started is None:
             pixels = [image.pixels for image in job.images if image.pixels is not None]
-            job.progress = self._encoder.encode(pixels, self._budget)
+            job.progress = self._encoder.encode(pixels, self._budget, job.images[0].span.adapter)
             job.started = Timestamp(self._encoder.device)
         try:
             while self._budget.left > 0:

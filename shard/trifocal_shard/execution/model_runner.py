@@ -84,6 +84,8 @@ class ModelRunner:
             self.decoder.copy_states(self._cache, *_sources_and_destinations(plan.copies.states))
 
         inputs = StepInputs.gather(plan, slots)
+        if inputs.adapters is not None and self.decoder.adapters.isdisjoint(inputs.adapters.tolist()):
+            inputs = inputs._replace(adapters=None)  # they change only the vision tower
         input_ids = None
         if previous and plan.pending_samples is not None:
             input_ids = self._with_pending_tokens(inputs.input_ids, plan.pending_samples, previous.sampled.token_ids)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from trifocal_kernels.operands import AttentionMetadata
+from trifocal_kernels.operands import NO_ADAPTER, AttentionMetadata
 from trifocal_models.layers.decoder import ForwardBatch
 from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
 from trifocal_shard.execution.packing import layout_of, pack
@@ -27,6 +27,7 @@ class StepInputs(NamedTuple):
     page_table: np.ndarray  # [rows, pages]
     image_tokens: np.ndarray  # [image tokens]: the tokens that take an image's embeddings
     states: StateInputs | None = None  # if the model has recurrent layers
+    adapters: np.ndarray | None = None  # [tokens], if any token has one
 
     @classmethod
     def gather(cls, plan: StepPlan, slots: SlotTable) -> "StepInputs":
@@ -67,6 +68,7 @@ class StepInputs(NamedTuple):
             for part in chunk.image_parts():
                 image_tokens.append(part.span.token_indexes[part.tokens] - chunk.start + own.start)
 
+        row_adapters = slots.adapters[row_slots]
         return cls(
             input_ids=input_ids,
             position_ids=position_ids,
@@ -76,10 +78,13 @@ class StepInputs(NamedTuple):
             page_table=page_table,
             image_tokens=np.concatenate(image_tokens),
             states=StateInputs.gather(plan, starts, query_starts) if plan.has_states else None,
+            adapters=row_adapters[owners] if row_adapters.max() != NO_ADAPTER else None,
         )
 
     @classmethod
-    def padding(cls, tokens: int, table_width: int, spare_page: int, has_states: bool = False) -> "StepInputs":
+    def padding(
+        cls, tokens: int, table_width: int, spare_page: int, has_states: bool, has_adapters: bool
+    ) -> "StepInputs":
         """Return a step of one-token rows that read and write only a page that belongs to nobody."""
         return cls(
             input_ids=np.zeros(tokens, np.int32),
@@ -90,6 +95,7 @@ class StepInputs(NamedTuple):
             page_table=np.full((tokens, table_width), spare_page, np.int32),
             image_tokens=_NO_TOKENS,
             states=StateInputs.padding(tokens) if has_states else None,
+            adapters=np.full(tokens, NO_ADAPTER, np.int32) if has_adapters else None,
         )
 
     def with_a_row_for_each_token(self) -> "StepInputs":
@@ -138,11 +144,14 @@ class StepInputs(NamedTuple):
             image_tokens=buffer[layout["image_tokens"]],
             image_embeddings=image_embeddings,
             states=self.states.metadata(buffer, layout) if self.states else None,
+            adapters=None if self.adapters is None else buffer[layout["adapters"]],
         )
 
     def _arrays(self) -> dict[str, np.ndarray]:
         arrays = self._asdict()
         del arrays["states"]
+        if self.adapters is None:
+            del arrays["adapters"]
         if self.states:
             arrays |= self.states.arrays()
         return arrays

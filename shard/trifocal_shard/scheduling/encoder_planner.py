@@ -127,7 +127,7 @@ class EncoderPlanner:
         return job.is_end_planned
 
     def _new_job(self, first: NeededImage, step: EncoderSlice) -> EncoderJob:
-        """Start a job for an image that has room, and for any that fit beside it."""
+        """Start a job for an image that has room, and for any with the same adapter that fit beside it."""
         images = {first.span.digest: first}
         first_flops = self._flops_alone(first)
         spare_flops = step.budget.left - first_flops
@@ -138,7 +138,7 @@ class EncoderPlanner:
                 if self.room.has_claim(row, span):
                     continue
                 other = self.cache.needed[span.digest]
-                if other.pixels is None or other.job or span.digest in images:
+                if other.pixels is None or other.job or span.digest in images or span.adapter != first.span.adapter:
                     break
                 # Small images join in while all fit in this step. So do others, while a rank would stand idle.
                 flops = self._flops_alone(other)

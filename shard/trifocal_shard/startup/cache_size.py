@@ -107,12 +107,15 @@ def _sizes_on_gpu(model: Model, fit: Fit, max_request_tokens: int) -> CacheSizes
         spare = byte_count - least_pages * page_bytes - encoder_cache_bytes - state_cache_bytes(model.decoder, 0)
         return of_all_ranks(count_states(model.decoder, call, spare if call.max_batch_total_tokens else spare // 2))
 
+    graph_bytes = _GRAPH_BYTES if call.decode_graphs else 0
+    if model.decoder.adapters:  # each size has a second graph
+        graph_bytes *= 2
     before = GpuMemory.now()
     most_states = states_within(fit.left(before))
 
     def profile(load: Load) -> _Profile:
         peak = measure_peak(model, load)
-        working_bytes = int(peak * (1 + _FRAGMENTATION)) + (_GRAPH_BYTES if call.decode_graphs else 0)
+        working_bytes = int(peak * (1 + _FRAGMENTATION)) + graph_bytes
         memory = GpuMemory.now()
         left = fit.left(memory) - working_bytes - page_bytes  # less the spare page
         states = min(states_within(left), most_states)

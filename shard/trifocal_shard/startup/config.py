@@ -28,5 +28,6 @@ class ShardConfig:
             rank=self.ranks.index,
             ranks=self.ranks.count,
             adapter=self.checkpoint.adapter_digest,
+            lora_modules=list(self.checkpoint.lora_modules),
             fingerprint=self.checkpoint.fingerprint,
         )

@@ -2,17 +2,22 @@
 
 At any moment the shard holds its rows' sampling state and the images that the `ImageRoom` allows, and works on one
 thing: a step of the decoder, or a range of patches. Each of these parts is run and measured, and the worst is added up.
+They run with an adapter if there is any. One stands for all, since a layer takes the same steps for each.
 """
 
 import copy
 import math
 from collections.abc import Generator, Sequence
+from dataclasses import is_dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from trifocal_kernels.operands import NO_ADAPTER
+from trifocal_models.layers.decoder_layer import DecoderLayer
+from trifocal_models.layers.projection import Projection
 from trifocal_models.model import Model
 from trifocal_models.vision.budget import Budget
 from trifocal_models.vision.data_parallel import DataParallelEncoder
@@ -84,7 +89,7 @@ def measure_peak(model: Model, load: Load) -> int:
     pages = load.rows + pages_for(load.prompt_tokens + 1)
     runner = ModelRunner(model.decoder, pages, load.logits_rows, states=load.rows)
     core = _scratch_core(model, runner, pages, load)
-    step = _run_largest_step(core, load, model.decoder.config.vocab_size)
+    step = _run_largest_step(core, load, model.decoder.config.vocab_size, min(model.decoder.adapters, default=None))
     images = _encode_largest_images(model, load)
     _run_usual_sampling(_scratch_core(model, runner, pages, load), load)
     return step.held + images.held + max(step.passing, images.passing) + _INDEX_BYTES
@@ -94,15 +99,29 @@ def _with_few_layers(model: Model) -> Model:
     """Return the model without the layers that only repeat others. It has the same peak, in a fraction of the time."""
     tower = copy.copy(model.tower)
     with_deepstack = [block for block in tower.blocks if block.deepstack_merger]
-    of_each_kind = {block.is_windowed: block for block in tower.blocks if not block.deepstack_merger}
+    of_each_kind = {(block.is_windowed, _adapted(block)): block for block in tower.blocks if not block.deepstack_merger}
     tower.blocks = [*with_deepstack, *of_each_kind.values()]
     decoder = copy.copy(model.decoder)
     first_layers = decoder.layers[: len(with_deepstack) + 2]
-    other_kinds = {(type(layer.mixer), type(layer.mlp)): layer for layer in decoder.layers}
+    other_kinds = {_kind(layer): layer for layer in decoder.layers}
     for layer in first_layers:
-        other_kinds.pop((type(layer.mixer), type(layer.mlp)), None)
+        other_kinds.pop(_kind(layer), None)
     decoder.layers = [*first_layers, *other_kinds.values()]
     return Model(decoder, tower)
+
+
+def _kind(layer: DecoderLayer) -> tuple[object, ...]:
+    return type(layer.mixer), type(layer.mlp), _adapted(layer)
+
+
+def _adapted(module: object) -> tuple[bool, ...]:
+    """Return, for each projection inside a layer, whether any adapter changes it."""
+    if isinstance(module, Projection):
+        return (module.lora is not None,)
+    if is_dataclass(module):
+        module = tuple(vars(module).values())
+    parts = module if isinstance(module, tuple) else ()
+    return tuple(is_adapted for part in parts for is_adapted in _adapted(part))
 
 
 # The decoder and the sampler.
@@ -114,7 +133,9 @@ class _BlankEncoder(DataParallelEncoder):
     def joint_flops(self, shapes: Sequence[Sequence[int]]) -> int:
         return 0
 
-    def encode(self, images: list[Tensor], budget: Budget) -> Generator[None, None, list[Tensor]]:
+    def encode(
+        self, images: list[Tensor], budget: Budget, adapter: int = NO_ADAPTER
+    ) -> Generator[None, None, list[Tensor]]:
         yield
         blank = torch.zeros(self.tower.embedding_shape, dtype=self.tower.kernels.activation_dtype, device=self.device)
         return [blank.expand(len(image), -1, -1) for image in images]
@@ -125,7 +146,7 @@ def _scratch_core(model: Model, runner: ModelRunner, pages: int, load: Load) -> 
     return EngineCore(runner, _BlankEncoder(model.tower, model.decoder.ranks), pages, config)
 
 
-def _run_largest_step(core: EngineCore, load: Load, vocab_size: int) -> _Use:
+def _run_largest_step(core: EngineCore, load: Load, vocab_size: int, adapter: int | None) -> _Use:
     """Run a full chunk of image tokens, which are scored, beside a full batch. The rows are left running."""
     start = _start_measuring()
     samplings = [_costliest_sampling(index % load.logits_rows, vocab_size) for index in range(load.rows)]
@@ -133,7 +154,7 @@ def _run_largest_step(core: EngineCore, load: Load, vocab_size: int) -> _Use:
     list(core.prefill(prefill_call(running, new_batch_id=_RUNNING_BATCH)))
 
     tokens = load.prompt_tokens
-    prompt = made_up_request(load.rows - 1, tokens, samplings[-1], new_tokens=3)
+    prompt = made_up_request(load.rows - 1, tokens, samplings[-1], new_tokens=3, adapter=adapter)
     prompt.prompt_logprobs = _TOP_LOGPROBS
     token_indexes = np.arange(tokens, dtype=np.int32).tobytes()
     prompt.images.add(digest=b"blank", shape=[tokens, 1, 1, 1], token_indexes=token_indexes)
@@ -178,10 +199,11 @@ def _encode_largest_images(model: Model, load: Load) -> _Use:
     frame = _cut_to(room, (1, *largest[0][1:]), tower)
     # Several images may share a job, which is then no larger than the room.
     jobs = [*((shape,) for shape in largest), (frame,), (frame,) * math.ceil(room / tower.tokens(frame) - 0.5)]
-    by_job = {job: _encode(tower, job) for job in dict.fromkeys(jobs)}
+    adapter = min(tower.adapters, default=NO_ADAPTER)
+    by_job = {job: _encode(tower, job, adapter) for job in dict.fromkeys(jobs)}
     uses = list(by_job.values())
     if model.decoder.ranks.count > 1:  # a rank may get any job's frames, and then also gathers the others'
-        uses += [_encode(DataParallelEncoder(tower, model.decoder.ranks), job) for job in by_job]
+        uses += [_encode(DataParallelEncoder(tower, model.decoder.ranks), job, adapter) for job in by_job]
 
     held_by_one = max(use.held for use in uses)
     # A token takes most while its frame is in the tower, but only a few jobs can be paused there.
@@ -191,10 +213,10 @@ def _encode_largest_images(model: Model, load: Load) -> _Use:
     return _Use(held, peak=held + max(use.passing for use in uses))
 
 
-def _encode(encoder: VisionTower | DataParallelEncoder, shapes: Sequence[Shape]) -> _Use:
+def _encode(encoder: VisionTower | DataParallelEncoder, shapes: Sequence[Shape], adapter: int) -> _Use:
     start = _start_measuring()
     held = 0
-    for _ in encoder.encode([torch.zeros(shape, dtype=torch.uint8) for shape in shapes], Budget(math.inf)):
+    for _ in encoder.encode([torch.zeros(shape, dtype=torch.uint8) for shape in shapes], Budget(math.inf), adapter):
         held = max(held, torch.cuda.memory_allocated() - start)
     return _Use(held, peak=torch.cuda.max_memory_allocated() - start)
 

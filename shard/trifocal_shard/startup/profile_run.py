@@ -28,6 +28,8 @@ def time_steps(model: Model, runner: ModelRunner, pages: int, max_request_tokens
     encoder = DataParallelEncoder(model.tower, model.decoder.ranks)
     core = EngineCore(runner, encoder, pages, scratch_config(prompt_tokens))
     _time_request(core, prompt_tokens)  # which compiles what is left to compile
+    if model.decoder.adapters:
+        _time_request(core, prompt_tokens, adapter=min(model.decoder.adapters))
     return _time_request(core, prompt_tokens)
 
 
@@ -36,7 +38,9 @@ def scratch_config(prompt_tokens: int) -> pb.WarmupCall:
     return pb.WarmupCall(max_batch_prefill_tokens=prompt_tokens, overlap_scheduling=False)
 
 
-def made_up_request(request_id: int, prompt_tokens: int, sampling: pb.Sampling, new_tokens: int) -> pb.NewRequest:
+def made_up_request(
+    request_id: int, prompt_tokens: int, sampling: pb.Sampling, new_tokens: int, adapter: int | None = None
+) -> pb.NewRequest:
     return pb.NewRequest(
         id=request_id,
         prompt=np.zeros(prompt_tokens, np.int32).tobytes(),
@@ -44,6 +48,7 @@ def made_up_request(request_id: int, prompt_tokens: int, sampling: pb.Sampling, 
         sampling=sampling,
         max_new_tokens=new_tokens,
         choices=[pb.Choice()],
+        adapter=adapter,
     )
 
 
@@ -58,9 +63,9 @@ def prefill_call(requests: list[pb.NewRequest], new_batch_id: int, batch_id: int
     )
 
 
-def _time_request(core: EngineCore, prompt_tokens: int) -> StepTimes:
+def _time_request(core: EngineCore, prompt_tokens: int, adapter: int | None = None) -> StepTimes:
     sampling = pb.Sampling(temperature=0.5, top_p=0.5, typical_p=0.5, processed_logprobs=True)
-    request = made_up_request(0, prompt_tokens, sampling, new_tokens=1 + _TIMED_DECODE_STEPS)
+    request = made_up_request(0, prompt_tokens, sampling, new_tokens=1 + _TIMED_DECODE_STEPS, adapter=adapter)
     started = time.perf_counter()
     (reply,) = core.prefill(prefill_call([request], _BATCH_ID))
     prefilled = time.perf_counter()

@@ -72,6 +72,7 @@ def warm_up(config: ShardConfig, call: pb.WarmupCall) -> tuple[EngineCore, pb.Sh
     info.quantization = model_config.quantization.name
     info.vocab_size = model_config.decoder.vocab_size
     info.decoder_bytes = model.decoder.weight_bytes
+    info.tower_adapters.extend(sorted(model.tower.adapters))
     info.max_total_tokens = max_request_tokens
     info.page_size = PAGE_SIZE
     info.pages = pages

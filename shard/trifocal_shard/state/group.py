@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from trifocal_kernels.operands import NO_ADAPTER
 from trifocal_kernels.timestamp import Timestamp
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.sampling.output import SamplerOutput
@@ -20,6 +21,7 @@ class ImageSpan:
     digest: bytes
     shape: tuple[int, ...]  # of its pixels
     token_indexes: np.ndarray  # [image tokens], ascending
+    adapter: int = NO_ADAPTER  # with which the tower encodes it. The digest differs with this too.
 
 
 class EncodingTime(NamedTuple):
@@ -50,13 +52,16 @@ class RowGroup:
         self.order_key = (message.order_key, message.id)  # equal keys go by arrival, as in the router
         self.caller = message.caller
         self.cache_salt = message.cache_salt
+        self.adapter = _adapter_of(message)
 
         self.prompt = np.frombuffer(message.prompt, np.int32)
         self.position_ids = np.frombuffer(message.position_ids, np.int32).reshape(3, -1)  # M-RoPE: [3, prompt]
         # Generated tokens go on from the prompt's highest position, which after an image is not its length.
         self.first_generated_position = int(self.position_ids.max()) + 1
         self.images = [
-            ImageSpan(image.digest, tuple(image.shape), np.frombuffer(image.token_indexes, np.int32))
+            ImageSpan(
+                image.digest, tuple(image.shape), np.frombuffer(image.token_indexes, np.int32), _adapter_of(image)
+            )
             for image in message.images
         ]
 
@@ -127,3 +132,7 @@ class RowGroup:
         if count >= self.max_new_tokens:
             return pb.FINISH_LENGTH
         return pb.FINISH_NONE
+
+
+def _adapter_of(message: pb.NewRequest | pb.Image) -> int:
+    return message.adapter if message.HasField("adapter") else NO_ADAPTER

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from trifocal_kernels.operands import NO_ADAPTER
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.state.group import RowGroup
 
@@ -30,6 +31,7 @@ class SlotTable:
     def __init__(self) -> None:
         self.page_table = np.zeros((1, 1), np.int32)  # [slots, pages]; entries past a row's `page_count` are stale
         self.settings = np.zeros(1, _SETTINGS)  # [slots]
+        self.adapters = np.full(1, NO_ADAPTER, np.int32)  # [slots]
         # [slots]: how many of a row's generated tokens the sampler has counted for its penalties, after its prompt
         self.counted = np.full(1, NOT_COUNTED)
         self._free_list = [0]
@@ -41,6 +43,7 @@ class SlotTable:
     def allocate(self, group: RowGroup) -> int:
         """Return a slot for the first row of a request."""
         slot = self._take()
+        self.adapters[slot] = group.adapter
         sampling = group.sampling
         settings = self.settings[slot]
         for name in _SAMPLING_FIELDS:
@@ -55,6 +58,7 @@ class SlotTable:
         slot = self._take()
         self.page_table[slot] = self.page_table[parent]
         self.settings[slot] = self.settings[parent]
+        self.adapters[slot] = self.adapters[parent]
         return slot
 
     def free(self, slot: int) -> None:
@@ -73,6 +77,7 @@ class SlotTable:
             size = len(self.settings)
             self.page_table = np.pad(self.page_table, [(0, size), (0, 0)])
             self.settings = np.concatenate([self.settings, np.zeros(size, _SETTINGS)])
+            self.adapters = np.concatenate([self.adapters, np.full(size, NO_ADAPTER, np.int32)])
             self.counted = np.concatenate([self.counted, np.full(size, NOT_COUNTED)])
             self._free_list = list(reversed(range(size, 2 * size)))
         return self._free_list.pop()

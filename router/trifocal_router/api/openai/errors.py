@@ -17,6 +17,7 @@ _KINDS: dict[type[errors.RequestError], _ErrorKind] = {
     errors.TooLongError: _ErrorKind(400, "invalid_request_error", "context_length_exceeded"),
     errors.UnauthorizedError: _ErrorKind(401, "invalid_request_error", "invalid_api_key"),
     errors.ForbiddenOriginError: _ErrorKind(403, "invalid_request_error", "origin_not_allowed"),
+    errors.UnknownModelError: _ErrorKind(404, "invalid_request_error", "model_not_found"),
     errors.NoRouteError: _ErrorKind(404, "invalid_request_error"),
     errors.WrongMethodError: _ErrorKind(405, "invalid_request_error"),
     errors.BodyTimeoutError: _ErrorKind(408, "invalid_request_error"),

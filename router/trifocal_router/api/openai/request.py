@@ -177,7 +177,7 @@ class ChatBody(Body, ToolFields):
         params = self._to_params(
             generation_config, max_tokens=self.max_completion_tokens, top_logprobs=self.top_logprobs
         )
-        return Request(self._with_settings(prompt), params)
+        return Request(self._with_settings(prompt), params, model=self.model)
 
     def drop_inputs(self) -> bool:
         self.messages = []
@@ -235,7 +235,7 @@ class CompletionBody(Body):
                 prompt = markdown_prompt(given, image_marker, options.max_images)
             else:
                 prompt = RawPrompt("", token_ids=given)
-            requests.append(Request(self._with_settings(prompt), params))
+            requests.append(Request(self._with_settings(prompt), params, model=self.model))
         return requests
 
     def drop_inputs(self) -> bool:

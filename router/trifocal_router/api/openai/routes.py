@@ -5,6 +5,7 @@ from functools import partial
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
+from trifocal_router.adapters import ServedModels
 from trifocal_router.api.exchange import Exchange, listed_tokens
 from trifocal_router.api.fields import Json
 from trifocal_router.api.monitoring import note_error
@@ -25,15 +26,17 @@ routes = APIRouter(prefix="/v1", tags=["OpenAI"])
 
 @routes.get("/models")
 async def models(http_request: HttpRequest) -> Json:
-    return {"object": "list", "data": [_model_card(engine_of(http_request).model_id)]}
+    return {"object": "list", "data": _model_cards(engine_of(http_request).models)}
 
 
 @routes.get("/models/{name:path}")
 async def model(http_request: HttpRequest, name: str) -> Json:
-    model_id = engine_of(http_request).model_id
-    if name != model_id:
-        raise NoRouteError(f"the only model is {model_id}")
-    return _model_card(model_id)
+    served = engine_of(http_request).models
+    for card in _model_cards(served):
+        if card["id"] == name:
+            return card
+    adapters = ", with the adapters that /v1/models lists" if served.adapters else ""
+    raise NoRouteError(f"the only model is {served.base_name}{adapters}")
 
 
 @routes.post("/chat/completions", openapi_extra=body_spec(ChatBody))
@@ -55,8 +58,15 @@ async def answer(exchange: Exchange, body: ChatBody | CompletionBody) -> Respons
     return await exchange.unless_disconnected(_answer(exchange, body))
 
 
-def _model_card(model_id: str) -> Json:
-    return {"id": model_id, "object": "model", "created": 0, "owned_by": model_id}
+def _model_cards(served: ServedModels) -> list[Json]:
+    """Return the base model's card and then each adapter's, with vLLM's `root` and `parent`."""
+    base = served.base_name
+
+    def card(name: str, root: str, parent: str | None) -> Json:
+        return {"id": name, "object": "model", "created": 0, "owned_by": base, "root": root, "parent": parent}
+
+    adapters = [card(module.name, module.path, module.base_model_name or base) for module in served.adapters]
+    return [card(base, base, None), *adapters]
 
 
 async def _answer(exchange: Exchange, body: ChatBody | CompletionBody) -> Response:
@@ -76,10 +86,11 @@ async def _start(exchange: Exchange, body: ChatBody | CompletionBody) -> tuple[R
     engine = exchange.engine
     requests, characters = await exchange.translate(lambda: (_translate(engine, body), body.characters))
     generations = await exchange.start(requests, body)
+    name = engine.models.name_of(generations[0].prompt.adapter)
     if isinstance(body, ChatBody):
-        reply = ChatReply(body, generations, engine.model_id, tools_of(requests[0]), engine.prompts.tool_format)
+        reply = ChatReply(body, generations, name, tools_of(requests[0]), engine.prompts.tool_format)
         return reply, characters
-    return CompletionReply(body, generations, engine.model_id), characters
+    return CompletionReply(body, generations, name), characters
 
 
 def _translate(engine: Engine, body: ChatBody | CompletionBody) -> list[Request]:

@@ -13,6 +13,7 @@ from trifocal_router.options import Options
 from trifocal_router.params import MAX_BEAM_WIDTH, Params
 from trifocal_router.request import ImageItem, RawPrompt, Request, salt_digest
 from trifocal_router.structured.formats import Format
+from trifocal_router.unknown_fields import log_unknown_fields
 
 _MARKDOWN_IMAGE = re.compile(r"!\[\]\((?=(?:data|https?):)")  # up to its URL
 
@@ -45,6 +46,7 @@ class Parameters(_SamplingFields):
     min_pixels: int | None = Field(default=None, ge=1)
     max_pixels: int | None = Field(default=None, ge=1)
     cache_salt: str | None = None
+    adapter_id: str | None = None
     watermark: bool = False
 
     @property
@@ -129,7 +131,11 @@ class GenerateBody(CallerFields):
         params = self.parameters.to_params(options)
         if self.parameters.return_full_text:
             check_repeats("return_full_text", len(self.inputs), params.rows, options.max_answer_tokens)
-        return Request(replace(self.to_prompt(image_marker, options), keep_last=self.parameters.truncate), params)
+        adapter_id = self.parameters.adapter_id
+        if adapter_id and not options.adapters:
+            log_unknown_fields(type(self.parameters).__name__, ["adapter_id"])
+        prompt = replace(self.to_prompt(image_marker, options), keep_last=self.parameters.truncate)
+        return Request(prompt, params, model=adapter_id)
 
     def to_prompt(self, image_marker: str, options: Options) -> RawPrompt:
         """Return the whole prompt, before any truncation."""
@@ -139,6 +145,7 @@ class GenerateBody(CallerFields):
 
     def drop_inputs(self) -> bool:
         self.parameters.grammar = None
+        self.parameters.adapter_id = None
         if not self.parameters.return_full_text:
             self.inputs = ""
         return super().drop_inputs() and not self.inputs

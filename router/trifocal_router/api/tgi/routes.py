@@ -70,7 +70,7 @@ async def generate(http_request: HttpRequest) -> Response:
 
 @routes.post("/generate_stream", openapi_extra=body_spec(GenerateBody))
 async def generate_stream(http_request: HttpRequest) -> Response:
-    """As in TGI, a request that is well formed gets a 200, and any error comes as an event."""
+    """As in TGI, a request that is well formed gets a 200, and any error but an unknown adapter is an event."""
     exchange = Exchange(http_request)
     return _answer_streamed(exchange, await exchange.read(GenerateBody))
 
@@ -101,6 +101,7 @@ async def _answer_whole(exchange: Exchange, body: GenerateBody, in_a_list: bool)
 
 
 def _answer_streamed(exchange: Exchange, body: GenerateBody) -> Response:
+    exchange.engine.models.adapter_number(body.parameters.adapter_id)  # so that an unknown one has its status
     return EventStream(partial(_write_events, exchange, body), compute_headers(exchange.engine, len(body.inputs)))
 
 

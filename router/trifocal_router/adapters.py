@@ -1,0 +1,59 @@
+"""Finds the LoRA adapter that a request names, and marks its prompt with it."""
+
+import hashlib
+from dataclasses import replace
+
+from trifocal_models.loading.checkpoint import first_few
+from trifocal_models.processor import PreparedImage
+from trifocal_proto import generate_pb2 as pb
+from trifocal_router.errors import UnknownModelError
+from trifocal_router.intake.pieces import PlacedImage, Prompt
+from trifocal_router.options import Options
+from trifocal_router.options.lora_modules import PLACEHOLDER_NAMES
+
+_MAX_QUOTED_CHARACTERS = 256
+
+
+class ServedModels:
+    """The base model and its adapters, by name. The shards know an adapter by its place in `adapters`."""
+
+    def __init__(self, options: Options) -> None:
+        self.base_name = str(options.model_id)
+        self.adapters = options.adapters
+        self._numbers = {module.name: number for number, module in enumerate(self.adapters)}
+
+    def adapter_number(self, name: str | None) -> int | None:
+        """Return the number of the adapter that a request names, or None if it means the base model.
+
+        Without adapters, every name does.
+        """
+        if not self.adapters or not name or name in (self.base_name, *PLACEHOLDER_NAMES):
+            return None
+        if name not in self._numbers:
+            raise UnknownModelError(
+                f"there is no model or adapter {name[:_MAX_QUOTED_CHARACTERS]!r}; the model is {self.base_name}, and "
+                f"its adapters are {first_few(list(self._numbers))}"
+            )
+        return self._numbers[name]
+
+    def name_of(self, adapter: int | None) -> str:
+        return self.base_name if adapter is None else self.adapters[adapter].name
+
+
+def with_adapter(prompt: Prompt, adapter: int | None, shard: pb.ShardInfo) -> Prompt:
+    """Return a prompt for an adapter. If that changes the vision tower, its images are others than the base model's."""
+    if adapter is None:
+        return prompt
+    if adapter not in shard.tower_adapters:
+        return replace(prompt, adapter=adapter)
+    images = [PlacedImage(start, _encoded_by(adapter, image)) for start, image in prompt.images]
+    return replace(prompt, adapter=adapter, tower_adapter=adapter, images=images)
+
+
+def _encoded_by(adapter: int, image: PreparedImage) -> PreparedImage:
+    """Give an image another digest, by which the shard's caches and jobs and the router's transfers all know it.
+
+    No salt can give the same one, since what is hashed with a salt is at least 64 bytes long.
+    """
+    digest = hashlib.sha256(b"adapter" + adapter.to_bytes(4, "little") + image.digest).digest()
+    return replace(image, digest=digest)
