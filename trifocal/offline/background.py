@@ -3,20 +3,22 @@
 import asyncio
 import itertools
 import threading
-from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar
 
+from trifocal.runtime.adapter_files import find_lora_modules
 from trifocal.runtime.launcher import launch, resolve
 from trifocal_router.document import Document
 from trifocal_router.engine import Engine
 from trifocal_router.errors import UnavailableError
 from trifocal_router.fairness.ticket import Ticket, new_caller
 from trifocal_router.generation import Generation
-from trifocal_router.options import Options
+from trifocal_router.model_files import Checkpoint
+from trifocal_router.options import LoraModule, Options
 from trifocal_router.request import FileSource, Request
 
 T = TypeVar("T")
@@ -35,6 +37,14 @@ def _run_in_background(work: Coroutine[Any, Any, T]) -> Future[T]:
     return asyncio.run_coroutine_threadsafe(work, _background_loop())
 
 
+def _wait_for(work: Coroutine[Any, Any, T]) -> T:
+    future = _run_in_background(work)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # if the wait was interrupted
+
+
 class BackgroundEngine:
     """Owns an engine and its shards, from when it is made until `close`. Any thread may call its methods.
 
@@ -44,31 +54,34 @@ class BackgroundEngine:
     def __init__(self, options: Options) -> None:
         self._stack = AsyncExitStack()
         # The engine lets one caller have half of its own limit, or all of a given one.
-        self._admission = asyncio.Semaphore(options.max_concurrent_requests or options.queue_limit // 2)
+        self._places = options.max_concurrent_requests or options.queue_limit // 2
+        self._admission = asyncio.Semaphore(self._places)
         self._closed = False
         options, checkpoint = resolve(options)
         self.generation_config: Mapping[str, Any] = checkpoint.generation_config
-        starting = _run_in_background(self._stack.enter_async_context(launch(options, checkpoint)))
-        try:
-            self.engine: Engine = starting.result().engine
-        finally:
-            starting.cancel()  # if the wait was interrupted
+        self.engine: Engine
+        _wait_for(self._start(options, checkpoint))
+
+    def restart_with(self, adapters: Sequence[LoraModule]) -> None:
+        """Load the model again with these adapters, or if that fails, with those it had. One thread at a time may.
+
+        Running requests finish first, and others wait.
+        """
+        self._check_is_open()
+        options = replace(self.engine.options, lora_modules=tuple(adapters), lora_adapters=None)
+        old = self.engine.checkpoint
+        checkpoint = Checkpoint(old.folder, old.sha, old.adapter, find_lora_modules(adapters))
+        _wait_for(self._restart(options, checkpoint))
 
     def submit(self, request: Request, on_token: Callable[[Generation], None] | None = None) -> Future[Generation]:
         """Start a request, which cancelling the future cancels. `on_token` is called on the engine's thread."""
-        if self._closed:
-            raise UnavailableError("the engine has been closed")
+        self._check_is_open()
         return _run_in_background(self._generate(request, on_token))
 
     def open_document(self, source: FileSource) -> Document | None:
         """Fetch and open a file once for many prompts, which may have the result as a source. A picture gives None."""
-        if self._closed:
-            raise UnavailableError("the engine has been closed")
-        opening = _run_in_background(self.engine.intake.open_document(source, Ticket()))
-        try:
-            return opening.result()
-        finally:
-            opening.cancel()  # if the wait was interrupted
+        self._check_is_open()
+        return _wait_for(self._open_document(source))
 
     def as_completed(
         self, requests: Iterable[tuple[T, Request]], follow_ups: Iterable[tuple[T, Request]] = ()
@@ -104,6 +117,30 @@ class BackgroundEngine:
         # The garbage collector may call this on the engine's own thread, which cannot wait for itself.
         if threading.current_thread().name != _THREAD_NAME:
             closing.result()
+
+    def _check_is_open(self) -> None:
+        if self._closed:
+            raise UnavailableError("the engine has been closed")
+
+    async def _start(self, options: Options, checkpoint: Checkpoint) -> None:
+        self.engine, _ = await self._stack.enter_async_context(launch(options, checkpoint))
+        if self._closed:  # by another thread, during a restart
+            await self._stack.aclose()
+
+    async def _restart(self, options: Options, checkpoint: Checkpoint) -> None:
+        async with AsyncExitStack() as every_place:
+            for _ in range(self._places):
+                await every_place.enter_async_context(self._admission)
+            try:
+                await self._stack.aclose()
+                await self._start(options, checkpoint)
+            except BaseException:
+                await self._start(self.engine.options, self.engine.checkpoint)
+                raise
+
+    async def _open_document(self, source: FileSource) -> Document | None:
+        async with self._admission:  # so that it waits for a restart
+            return await self.engine.intake.open_document(source, Ticket())
 
     async def _generate(self, request: Request, on_token: Callable[[Generation], None] | None) -> Generation:
         async with self._admission:

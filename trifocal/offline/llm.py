@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from trifocal.offline.background import BackgroundEngine
 from trifocal.offline.inputs import Conversation, Input, conversation_prompt, processor_settings, read_any_prompt
+from trifocal.offline.lora import LoadedAdapters, LoRARequest
 from trifocal.offline.outputs import BeamSearchOutput, OutputBuilder, RequestOutput, beam_search_output
 from trifocal.offline.params import BeamSearchParams, SamplingParams, translate
 from trifocal.offline.shared_documents import SharedDocuments
@@ -28,6 +29,7 @@ from trifocal_router.request import InputPrompt, RawPrompt, Request, tokens_to_k
 
 T = TypeVar("T")
 Prompts = Input | Conversation | Iterable[Input | Conversation]
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None  # for all the prompts, or one for each
 
 _VLLM_NAMES = {
     "max_num_seqs": "max_concurrent_requests",
@@ -37,6 +39,7 @@ _VLLM_NAMES = {
     "gpu_memory_utilization": "cuda_memory_fraction",
     "enable_prefix_caching": "prefix_caching",
 }
+_VLLM_BUFFER_SIZES = {"max_loras", "max_cpu_loras", "max_lora_rank"}  # here, each adapter takes what it needs
 _VLLM_DTYPES = {"half": "float16", "float": "float32"}
 
 
@@ -65,6 +68,7 @@ class LLM:
     ) -> None:
         self._background = BackgroundEngine(_engine_options(model, options))
         self._finalizer = weakref.finalize(self, self._background.close)
+        self._adapters = LoadedAdapters(self._background)
 
     def generate(
         self,
@@ -72,13 +76,15 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Answer raw prompts, in their order. An iterable is read only as fast as it is answered.
 
         `priority` has a number for each prompt. Of those that have been read, the lowest is answered first.
         """
-        return self._run(prompts, sampling_params or SamplingParams(), _request_output, use_tqdm, priorities=priority)
+        params = sampling_params or SamplingParams()
+        return self._run(prompts, params, lora_request, _request_output, use_tqdm, priorities=priority)
 
     def chat(
         self,
@@ -86,6 +92,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -104,21 +111,35 @@ class LLM:
                 continue_final_message=continue_final_message or None,
             )
 
-        return self._run(messages, sampling_params or SamplingParams(), _request_output, use_tqdm, read_chat)
+        return self._run(
+            messages, sampling_params or SamplingParams(), lora_request, _request_output, use_tqdm, read_chat
+        )
 
     def beam_search(
-        self, prompts: Prompts, params: BeamSearchParams | Sequence[BeamSearchParams], *, use_tqdm: bool = True
+        self,
+        prompts: Prompts,
+        params: BeamSearchParams | Sequence[BeamSearchParams],
+        *,
+        use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
     ) -> list[BeamSearchOutput]:
         """Search for the likeliest answers to raw prompts or to conversations."""
-        return self._run(prompts, params, lambda generation, _: beam_search_output(generation), use_tqdm)
+        return self._run(prompts, params, lora_request, lambda generation, _: beam_search_output(generation), use_tqdm)
 
     async def stream(
-        self, prompt: Input | Conversation, sampling_params: SamplingParams | None = None
+        self,
+        prompt: Input | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncIterator[RequestOutput]:
         """Yield the answer so far, each time that it grows, on any event loop. Leaving early cancels the request."""
         params = sampling_params or SamplingParams()
         request = self._request(read_any_prompt(prompt), params)
         request.params.check_streamable()
+        if lora_request is not None:
+            (name,) = await asyncio.to_thread(self._adapters.names, [lora_request])  # which may have to load it
+            request = replace(request, model=name)
         builder = _output_builder(request, params)
         loop = asyncio.get_running_loop()
         changed = asyncio.Event()
@@ -157,6 +178,7 @@ class LLM:
         self,
         prompts: Any,
         params: Any,
+        lora_request: LoRARequests,
         build_output: Callable[[Generation, _CallItem], T],
         use_tqdm: bool,
         read_prompt: Callable[[Any], InputPrompt] = read_any_prompt,
@@ -168,13 +190,14 @@ class LLM:
         pairs = _pair_up(prompts, params)
         if priorities is not None and operator.length_hint(prompts, len(priorities)) != len(priorities):
             raise InvalidRequestError(f"`priority` has {len(priorities)} numbers, and must have one for each prompt")
+        adapter_name = self._adapter_by_index(prompts, lora_request)
 
         def requests() -> Iterator[tuple[_CallItem, Request]]:
             files = FileSnapshots()
             documents = SharedDocuments(self._background.open_document)
             for index, (prompt, own_params) in enumerate(pairs):
                 with _naming_the_input(index):
-                    request = self._request(read_prompt(prompt), own_params)
+                    request = replace(self._request(read_prompt(prompt), own_params), model=adapter_name(index))
                     if not isinstance(prompts, Sequence):  # the caller's code runs meanwhile, and may write to a file
                         request = replace(request, prompt=files.read_files(request.prompt))
                     request = replace(request, prompt=documents.share(request.prompt))
@@ -191,6 +214,23 @@ class LLM:
                 progress.update()
         return [outputs[index] for index in range(len(outputs))]
 
+    def _adapter_by_index(self, prompts: Iterable[Any], given: LoRARequests) -> Callable[[int], str | None]:
+        """Have a call's adapters loaded, and return a function that gives the name of each prompt's."""
+        if not isinstance(given, list | tuple):
+            (name,) = self._adapters.names([given])
+            return lambda _: name
+        mismatch = f"`lora_request` has {len(given)} items, and must have one for each prompt"
+        if operator.length_hint(prompts, len(given)) != len(given):
+            raise InvalidRequestError(mismatch)
+        names = self._adapters.names(given)
+
+        def name_at(index: int) -> str | None:
+            if index >= len(names):
+                raise InvalidRequestError(mismatch)
+            return names[index]
+
+        return name_at
+
     def _request(self, prompt: InputPrompt, params: SamplingParams | BeamSearchParams) -> Request:
         if isinstance(params, SamplingParams):
             prompt = replace(prompt, keep_last=tokens_to_keep(params.truncate_prompt_tokens))
@@ -201,6 +241,8 @@ def _engine_options(model: str | os.PathLike | None, given: Mapping[str, Any]) -
     """Return the options that `LLM`'s arguments stand for. They may have vLLM's names, paths, and a torch dtype."""
     settings = {}
     for name, value in given.items():
+        if name in _VLLM_BUFFER_SIZES:
+            continue
         own_name = _VLLM_NAMES.get(name, name)
         if given.get(own_name, value) != value:
             raise ValueError(f"`{name}` and `{own_name}` set the same option, so give only one")

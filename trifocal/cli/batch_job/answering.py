@@ -1,11 +1,12 @@
 """Runs a job's entries through the engine, and its documents page by page."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from trifocal.cli.batch_job.adapters import AdapterStamp
 from trifocal.cli.batch_job.entries import Entry
 from trifocal.cli.batch_job.lines import Line, Lines
 from trifocal.cli.batch_job.output import Record, answer_record, error_record
@@ -40,12 +41,18 @@ class Answering:
     """
 
     def __init__(
-        self, engine: BackgroundEngine, lines: Lines, defaults: dict[str, Any], page_defaults: dict[str, Any]
+        self,
+        engine: BackgroundEngine,
+        lines: Lines,
+        defaults: dict[str, Any],
+        page_defaults: dict[str, Any],
+        stamps: Mapping[str, AdapterStamp],
     ) -> None:
         self._engine = engine
         self._lines = lines
         self._defaults = defaults
         self._page_defaults = page_defaults
+        self._stamps = stamps
         self._pages = PageQueue[_Labelled](engine.engine.options.intake_bytes(engine.engine.info.device))
         self._invalid: list[Record] = []
 
@@ -97,10 +104,13 @@ class Answering:
         body = asked.body
         has_details = body.logprobs or body.prompt_logprobs is not None or body.return_token_ids or body.return_stages
         engine = self._engine.engine
-        reply = ChatReply(body, [generation], engine.model_id, asked.tools, engine.prompts.tool_format)
-        return answer_record(
-            asked.page or Line(asked.entry.id), generation, reply if asked.tools or has_details else None
-        )
+        name = engine.models.name_of(generation.prompt.adapter)
+        reply = ChatReply(body, [generation], name, asked.tools, engine.prompts.tool_format)
+        line = asked.page or Line(asked.entry.id)
+        record = answer_record(line, generation, reply if asked.tools or has_details else None)
+        if name in self._stamps:
+            record |= self._stamps[name]._asdict()
+        return record
 
     def _queue_pages(self, entry: Entry, document: Document) -> None:
         if entry.lone_item is None:

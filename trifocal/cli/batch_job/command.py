@@ -11,6 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from trifocal.cli.batch_job.adapters import adapter_stamps, check_same_adapters
 from trifocal.cli.batch_job.answering import Answering
 from trifocal.cli.batch_job.entries import EntryId, read_entries
 from trifocal.cli.batch_job.lines import Lines
@@ -19,7 +20,7 @@ from trifocal.cli.batch_job.survey import survey
 from trifocal.cli.errors import CommandError
 from trifocal.cli.flags import LOG_LEVEL, OPTION_FLAGS, Command, Flag
 from trifocal.offline.background import BackgroundEngine
-from trifocal_router.options import Options
+from trifocal_router.options import OptionError, Options
 from trifocal_router.options.spec import Group
 from trifocal_router.params import Params
 from trifocal_router.telemetry import outcome
@@ -42,8 +43,10 @@ def run_job(
     started = time.monotonic()
     prompt = defaults.get("prompt")
     entry_ids = _entry_ids(source, prompt)
+    stamps = adapter_stamps(options)
     generated_tokens = 0
     with closing(OutputFile(output, prompt)) as output_file:
+        check_same_adapters(read_entries(source), defaults.get("model"), stamps, output_file.adapters, output)
         lines = Lines(entry_ids, output_file.done_ids)
         survey(read_entries(source), lines, output_file, options)
         earlier = len(lines.ids & output_file.done_ids)
@@ -53,7 +56,7 @@ def run_job(
                 tqdm(total=len(lines.ids), initial=earlier, disable=options.json_output) as progress,
             ):
                 output_file.remove_failures(entry_ids | lines.ids)
-                answering = Answering(engine, lines, defaults, defaults | (page_defaults or {}))
+                answering = Answering(engine, lines, defaults, defaults | (page_defaults or {}), stamps)
                 for record in answering.records(read_entries(source)):
                     output_file.append(record)
                     generated_tokens += record.get("completion_tokens", 0)
@@ -90,6 +93,12 @@ def _run(options: Options, arguments: argparse.Namespace) -> None:
     defaults |= {"prompt": arguments.prompt, "reasoning_effort": arguments.reasoning_effort}
     if arguments.num_beams > 1:
         defaults |= {"use_beam_search": True, "n": arguments.num_beams}
+    if arguments.adapter is not None:
+        if arguments.adapter not in [module.name for module in options.adapters]:
+            raise OptionError(f"--adapter is {arguments.adapter!r}, and --lora-modules has no adapter of that name")
+        defaults["model"] = arguments.adapter
+    elif options.adapters and arguments.input.is_dir():
+        print("The base model answers, since --adapter chooses none of the adapters.", file=sys.stderr)
     page_defaults = {"max_tokens": None} if isinstance(arguments.max_tokens, _Default) else {}
     outcome.logger.setLevel(logging.WARNING)  # a line for each request would bury the progress bar
     if not run_job(options, arguments.input, arguments.output, defaults, page_defaults):
@@ -103,6 +112,12 @@ BATCH = Command(
         Flag("input", "A folder of images and documents, or a JSONL file.", Path, is_positional=True, is_required=True),
         Flag("output", "The JSONL of answers. If it exists, the run resumes.", Path, aliases=("-o",), is_required=True),
         Flag("prompt", "The question about each image or page, and for lines that have none."),
+        Flag(
+            "adapter",
+            "Which of `--lora-modules` answers, unless a line has a `model`.",
+            default_help="the base model",
+            metavar="NAME",
+        ),
         Flag("num_beams", "Above 1, use beam search.", int, default=1, metavar="N"),
         Flag(
             "max_tokens",

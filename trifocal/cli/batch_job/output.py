@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from trifocal.cli.batch_job.adapters import AdapterStamp
 from trifocal.cli.batch_job.entries import EntryId
 from trifocal.cli.batch_job.lines import Line
 from trifocal.cli.errors import CommandError
@@ -19,7 +20,7 @@ from trifocal_router.api.media_sizes import media_sizes
 from trifocal_router.api.openai.reply import ChatReply
 from trifocal_router.api.transport import encode_json
 from trifocal_router.choice import Choice, plain_finish
-from trifocal_router.errors import GenerationError, OriginError
+from trifocal_router.errors import GenerationError, OriginError, UnknownModelError
 from trifocal_router.generation import Generation
 
 logger = logging.getLogger(__name__)
@@ -61,7 +62,8 @@ def answer_record(line: Line, generation: Generation, reply: ChatReply | None) -
 
 
 def error_record(line: Line, error: Exception) -> Record:
-    return {**line.fields(), "error": str(error), "retryable": isinstance(error, GenerationError | OriginError)}
+    is_retryable = isinstance(error, GenerationError | OriginError | UnknownModelError)  # a rerun may have the adapter
+    return {**line.fields(), "error": str(error), "retryable": is_retryable}
 
 
 def _sequence(choice: Choice) -> Record:
@@ -108,6 +110,7 @@ class OutputFile:
         self.page_counts: dict[EntryId, int] = {}  # by the id of a document's entry
         self.refused_ids: set[EntryId] = set()  # with an error that is marked as the entry's own fault
         self.older_answer_ids: set[EntryId] = set()  # with an answer from before those had `image_sizes`
+        self.adapters: dict[EntryId, AdapterStamp | None] = {}  # of the answers, by their entries' ids
         self._unknown_formats: dict[EntryId, int] = {}  # the line numbers of older errors that a PDF would have got
         self._earlier_failures: dict[int, EntryId] = {}  # the ids of the retryable errors, by line number
         self._path = path
@@ -206,6 +209,8 @@ class OutputFile:
         if record["id"] not in self.done_ids:
             self._earlier_failures[number] = record["id"]
         self._note_for_documents(number, record)
+        if "finish_reason" in record:
+            self.adapters[record.get("document", record["id"])] = AdapterStamp.of_record(record)
         if record.get("prompt") != self._prompt:
             raise CommandError(f"{self._path} has answers to another --prompt; choose another --output")
 
