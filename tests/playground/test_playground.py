@@ -13,8 +13,10 @@ from contextlib import asynccontextmanager
 import pytest
 from playwright.async_api import async_playwright, expect
 
+from tests.support.adapters import adapted
 from tests.support.documents import file_part, pdf_file, text_page, tiff_of
 from tests.support.pictures import data_uri, encoded, picture
+from tests.support.servers import serving
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")]
@@ -164,6 +166,22 @@ async def hold_stream(page):
     await page.get_by_label("Message").press("Enter")
     await expect(page.locator(".waiting")).to_be_visible()
     return lambda data: page.evaluate("bytes => feed(bytes)", list(data))
+
+
+async def test_adapters_are_offered_only_by_a_server_that_has_some(page, browser, qwen):
+    await expect(page.locator("#health")).to_have_text("Live")
+    await expect(page.locator("[name=model]")).to_be_hidden()
+    with serving(qwen, *adapted(qwen).flag, forked=True) as server:
+        async with watched_tab(browser, server) as (page, faults):
+            await page.goto(f"{server.url}/ui")
+            await fill(page, temperature=0, max_tokens=12)
+            await expect(page.locator("[name=model] option")).to_have_text([str(qwen), "text", "both", "tower"])
+            await page.locator("[name=model]").select_option("both")
+            sent, texts = await ask(page, "Hi")
+            assert texts == answers(server, user("Hi"), model="both") != answers(server, user("Hi"))
+            program = await page.evaluate("async body => (await import('./ui/snippets.js')).asPython(body)", sent)
+    assert program.count("model") == program.count('model="both"') == 1
+    assert faults == []
 
 
 def test_only_the_pages_own_files_are_served(server):

@@ -17,6 +17,12 @@ export async function getInfo(signal) {
   return (await call("info", { signal })).json();
 }
 
+/** Returns the names of the base model and then of its adapters. */
+export async function getModels(signal) {
+  const { data } = await (await call("v1/models", { signal })).json();
+  return data.map((card) => card.id);
+}
+
 /** Returns the values of the metrics that have no labels, by name. */
 export async function getMetrics(signal) {
   const text = await (await call("metrics", { signal })).text();

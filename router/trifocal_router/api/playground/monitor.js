@@ -1,8 +1,9 @@
 // The server's state: polled while the tab is visible, and shown in the header and the charts.
 
-import { getInfo, getMetrics } from "./api.js";
+import { getInfo, getMetrics, getModels } from "./api.js";
 import { Chart } from "./chart.js";
 import { byId } from "./dom.js";
+import { offerModels } from "./settings.js";
 
 const PAUSE_MS = 1000;
 const TIMEOUT_MS = 10_000;
@@ -33,6 +34,7 @@ async function poll(last) {
     if (!last) {
       clearCharts(); // a line across the gap would be made up
       showInfo(await getInfo(signal)); // the server may have come back with another model
+      offerModels(await getModels(signal));
     }
     const now = { ...(await getMetrics(signal)), time: performance.now() / 1000 };
     for (const [chart, value] of CHARTS) chart.add(now.time, value(now, last));

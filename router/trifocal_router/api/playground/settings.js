@@ -12,6 +12,15 @@ export function setUpSettings() {
   showMode();
 }
 
+/** The choice shows only if there are adapters. One that is chosen stays so, if the server still has it. */
+export function offerModels(names) {
+  const { model } = form.elements;
+  const offered = names.length > 1 ? names : [];
+  const chosen = model.value;
+  model.replaceChildren(...offered.map((name) => new Option(name, name, false, name === chosen)));
+  model.closest("label").hidden = !offered.length;
+}
+
 function showMode() {
   for (const fieldset of form.querySelectorAll("[data-mode]")) {
     fieldset.disabled = fieldset.dataset.mode !== form.elements.mode.value;
@@ -42,8 +51,9 @@ export function apiKey() {
 
 /** An empty field is left out, so that the server's default holds. */
 export function buildRequest(messages) {
-  const { mode, schema, system, thinking } = form.elements;
+  const { mode, model, schema, system, thinking } = form.elements;
   const request = { messages: [...messages] };
+  if (model.value) request.model = model.value;
   if (system.value.trim()) request.messages.unshift({ role: "system", content: system.value });
   for (const input of form.querySelectorAll("input[type=number]:enabled")) {
     if (input.value) request[input.name] = input.valueAsNumber;

@@ -19,7 +19,8 @@ export function asCurl(request, hasKey) {
 }
 
 export function asPython(request, hasKey) {
-  const fields = Object.entries(request);
+  const { model = "any", ...others } = request;
+  const fields = Object.entries(others);
   const keywords = fields.filter(([name]) => OPENAI_FIELDS.includes(name));
   const extras = fields.filter(([name]) => !OPENAI_FIELDS.includes(name));
   if (extras.length) keywords.push(["extra_body", Object.fromEntries(extras)]);
@@ -30,7 +31,7 @@ export function asPython(request, hasKey) {
     "",
     `client = openai.OpenAI(base_url=${json(new URL("v1", ROOT).href)}, api_key=${key})`,
     "reply = client.chat.completions.create(",
-    '    model="any",',
+    `    model=${json(model)},`,
     ...keywords.map(([name, value]) => `    ${name}=${python(value, "    ")},`),
     ")",
     'print(*(choice.message.content for choice in reply.choices), sep="\\n\\n")',
