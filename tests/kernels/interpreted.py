@@ -9,11 +9,10 @@ import torch
 from tests.support.programs import watch_attention
 from tests.support.varlen_attention import varlen_attention_on_the_cpu
 from trifocal_kernels.check import AttentionShape, cases, compare
-from trifocal_kernels.gpu import attention, attention_plan, int8
+from trifocal_kernels.gpu import attention, attention_plan
 from trifocal_kernels.gpu.backend import TritonKernels
 from trifocal_kernels.gpu.card import Card
 from trifocal_kernels.operands import AttentionMetadata
-from trifocal_kernels.quantization import quantize_int8
 from trifocal_kernels.reference import Kernels
 
 CPU = torch.device("cpu")
@@ -23,10 +22,8 @@ SMALL_CARD = Card(capability=90, multiprocessors=20)
 def check_the_start_up_cases(dtype_name):
     kernels = TritonKernels(CPU, getattr(torch, dtype_name), SMALL_CARD)
     shapes = [AttentionShape(3, 1, 24, 32, True, True), AttentionShape(2, 2, 72, 128, False)]
-    # The large int8 products take minutes here. `check_int8_tiles` has their tiles.
-    chosen = [case for case in cases(kernels, shapes) if ", 304)" not in case.name]
     with varlen_attention_on_the_cpu():
-        results = [compare(kernels, case) for case in chosen]
+        results = [compare(kernels, case) for case in cases(kernels, shapes)]
     assert results and all(result.passed for result in results), results
 
 
@@ -71,21 +68,6 @@ def check_random_steps():
                 qkv = torch.randn(sum(query_counts), (heads + 2 * kv_heads) * head_dim).half()
                 actual = kernels.attend(qkv, cache, planned).float()
                 torch.testing.assert_close(actual, reference.attend(qkv.float(), cache, metadata), atol=3e-3, rtol=0)
-
-
-def check_int8_tiles():
-    """Run each tile over ragged edges and two bands, and widened weights in several pieces."""
-    torch.manual_seed(0)
-    kernels = Kernels(CPU, torch.float16)
-    codes, scale = quantize_int8(torch.randn(140, 300) / 17, kernels.dtype)
-    for bias in None, torch.randn(140).half():
-        layer = kernels.pack(codes, bias, scale=scale)
-        for tile in int8._TENSOR_CORE_TILES + int8._PLAIN_TILES:
-            x = torch.randn(3 * tile.rows - 1, 300).half()
-            expected = x.float() @ codes.float().T * scale + (0 if bias is None else bias)
-            with patch.object(int8, "_BAND_TILES", 2), patch.object(int8, "_WIDENED_OUTPUTS", 64):
-                for actual in int8._launch(x, layer, tile), int8._multiply_widened(x, layer):
-                    torch.testing.assert_close(actual.float(), expected, atol=6e-3, rtol=0)
 
 
 def check_programs():

@@ -27,9 +27,9 @@ def check_the_start_up_cases():
     kernels = TritonKernels(CPU, torch.bfloat16, Card(capability=90, multiprocessors=4))
     partial_rotary = AttentionShape(2, 1, 136, 32, causal=True, is_normed=True, rotary_dim=34)
     chosen = [
-        *delta_cases(kernels, DeltaShape(1, 2, 24, 40, taps=4), int8=False),
-        *expert_cases(kernels, ExpertsShape(count=3, active=2), int8=False),
-        *(case for case in attention_cases(kernels, partial_rotary, int8=False) if "short" in case.name),
+        *delta_cases(kernels, DeltaShape(1, 2, 24, 40, taps=4)),
+        *expert_cases(kernels, ExpertsShape(count=3, active=2)),
+        *(case for case in attention_cases(kernels, partial_rotary) if "short" in case.name),
     ]
     with bfloat16_as_on_a_gpu():
         results = [compare(kernels, case) for case in chosen]
@@ -78,31 +78,6 @@ def check_random_steps(dtype_name, tolerance):
             torch.testing.assert_close(actual, expected, atol=allowed * expected.abs().max().item(), rtol=0)
 
 
-def check_expert_tiles():
-    """Run each tile over ragged edges, with a list that is longer than the smallest and another that is empty."""
-    shape = ExpertsShape(count=4, active=2)
-    rows, hidden, width = 18, 139, 27
-    for dtype, int8, tiles in (
-        (torch.float16, True, experts._TENSOR_CORE_TILES),
-        (torch.float32, False, experts._PLAIN_TILES),
-    ):
-        results = []
-        for backend in Kernels(CPU, torch.float32), *[TritonKernels(CPU, dtype)] * len(tiles):
-            inputs = Inputs(backend, dtype)
-            with patch.object(experts.ExpertProducts, "compile"):
-                layer = random_experts(shape, int8, inputs, hidden, width)
-            logits = inputs.floats(rows, shape.count)
-            logits[:, 1] = -9
-            logits[:, 2] = 2
-            for stack in layer.gate_up, layer.down:
-                (stack.scale if int8 else stack.weight)[1] = torch.nan  # which must not be read
-            with patch.object(experts.ExpertProducts, "_choose", return_value=tiles[len(results) - 1]):
-                results.append(backend.mix_experts(inputs.floats(rows, hidden), logits, layer).float())
-        expected, *others = results
-        for actual in others:
-            assert (actual - expected).abs().max() <= max(2e-5, 3 * torch.finfo(dtype).eps) * expected.abs().max()
-
-
 def check_logits_that_are_not_finite():
     """Every row still gets as many different experts that exist, and its neighbours are not harmed."""
     nan, inf = torch.nan, torch.inf
@@ -116,11 +91,11 @@ def check_logits_that_are_not_finite():
 
     for backend in TritonKernels(CPU, torch.float32), Kernels(CPU, torch.float32):
         inputs = Inputs(backend, torch.float32)
-        layer = random_experts(ExpertsShape(count=5, active=3), False, inputs, hidden=16, width=16)
+        layer = random_experts(ExpertsShape(count=5, active=3), inputs, hidden=16, width=16)
         with patch.object(experts, "_empty_lists", empty_lists):
             results.append(backend.mix_experts(inputs.floats(5, 16), logits, layer))
     torch.testing.assert_close(*results, equal_nan=True)
     assert results[0][3:].isfinite().all()
     (lists,) = made
-    rows = [(pairs[:length] // 3).tolist() for pairs, length in zip(*lists, strict=True)]
+    rows = [(pairs[:length] // 3).tolist() for pairs, length in zip(*lists[:2], strict=True)]
     assert rows == [[0, 2, 3, 4], [0, 1, 2, 3, 4], [0, 2, 4], [1, 3], [1]]

@@ -14,12 +14,14 @@ from trifocal_kernels.operands import (
     AttentionMetadata,
     DeltaRule,
     Experts,
+    LoraFactors,
     Norm,
     QkNorm,
     Rotation,
     StateMetadata,
 )
 from trifocal_kernels.patch_attention import PatchSequences
+from trifocal_kernels.quantization import QuantizedWeight
 
 pytestmark = pytest.mark.slow
 
@@ -35,8 +37,9 @@ REAL_SHAPES = [
     AttentionShape(12, 2, 128, 32, causal=True),  # Qwen2-VL-2B
     AttentionShape(8, 1, 128, 32, causal=True),  # Qwen2-VL-72B, on each of 8 ranks
 ]
-LOOPED_PRODUCTS = {"attend", "multiply_int8", "multiply_experts", "scan_chunks"}
-PRODUCTS = LOOPED_PRODUCTS | {"solve_chunks"}
+WEIGHT_PRODUCTS = {"multiply_quantized", "multiply_experts"}
+LOOPED_PRODUCTS = WEIGHT_PRODUCTS | {"attend", "scan_chunks", "shrink"}
+PRODUCTS = LOOPED_PRODUCTS | {"solve_chunks", "expand"}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])  # the interpreter's bfloat16 `dot` is wrong
@@ -48,13 +51,15 @@ def test_any_mix_of_sequences_is_planned_rightly():
     run_interpreted("tests.kernels.interpreted", "check_random_steps")
 
 
-def test_every_int8_tile_multiplies_rightly():
-    run_interpreted("tests.kernels.interpreted", "check_int8_tiles")
-
-
 @pytest.mark.parametrize(
-    "check", ["check_the_start_up_cases", "check_expert_tiles", "check_logits_that_are_not_finite"]
+    "check",
+    ["check_every_code", "check_product_tiles", "check_the_range_of_float16", "check_expert_tiles", "check_adapters"],
 )
+def test_interpreted_quantized_weights_and_adapters_match_the_reference(check):
+    run_interpreted("tests.kernels.interpreted_quantized", check)
+
+
+@pytest.mark.parametrize("check", ["check_the_start_up_cases", "check_logits_that_are_not_finite"])
 def test_interpreted_hybrids_and_experts_match_the_reference(check):
     run_interpreted("tests.kernels.interpreted_hybrids", check)
 
@@ -79,6 +84,16 @@ def floats(*shape):
 
 def integers(*shape):
     return torch.empty(shape, dtype=torch.int32, device=META)
+
+
+def quantized(*shape, dtype, group_size=None, has_order=False):
+    """Return a weight with codes of this dtype, where uint8 stands for 4 bits."""
+    *rows, inputs = shape
+    groups = inputs // (group_size or inputs)
+    codes = floats(*rows, inputs // 2 if dtype == torch.uint8 else inputs).to(dtype)
+    zeros = floats(*rows, groups).char() if dtype == torch.uint8 else None
+    order = integers(*rows[:-1], inputs) if has_order else None
+    return QuantizedWeight(codes, floats(*rows, groups), zeros, group_size or inputs, inputs, order)
 
 
 def launch_attention(kernels, shape):
@@ -111,11 +126,16 @@ def launch_experts(kernels, shape):
     """Packing launches each tile. The layers' sizes are no constants, so these stand for any multiples of 16."""
     hidden, width = 2048, 512
     x = floats(TOKENS, hidden).to(kernels.dtype)
-    for dtype in kernels.dtype, torch.int8:
-        stacks = []
-        for outputs, inputs, activation in (2 * width, hidden, Activation.GATED_SILU), (hidden, width, Activation.NONE):
-            scales = floats(shape.count, outputs) if dtype == torch.int8 else None
-            stacks.append(kernels.pack_stack(floats(shape.count, outputs, inputs).to(dtype), activation, scales))
+    sizes = (shape.count, 2 * width, hidden), (shape.count, hidden, width)
+    for gate_up, down in (
+        [floats(*size) for size in sizes],
+        [
+            quantized(*sizes[0], dtype=torch.uint8, group_size=32, has_order=True),
+            quantized(*sizes[1], dtype=torch.int8),
+        ],
+        [quantized(*size, dtype=torch.float8_e4m3fn, group_size=128) for size in sizes],
+    ):
+        stacks = kernels.pack_stack(gate_up, Activation.GATED_SILU), kernels.pack_stack(down)
         experts = Experts(*stacks, shape.count, shape.active)
         kernels.mix_experts(x, floats(TOKENS, shape.count).to(kernels.dtype), experts, residual=x.clone())
     kernels.sigmoid_gate(x, x[:, :1].clone())
@@ -129,8 +149,13 @@ def launch_everything(kernels, shapes):
         launch_attention(kernels, shape)
     gate_up = kernels.pack(empty(2 * 29568, 8192), None, Activation.GATED_SILU)
     kernels.linear(empty(5, 8192), gate_up, Norm(floats(8192), None, 1e-6))
-    for outputs in 1536, 37888:  # packing launches each tile
-        kernels.pack(empty(outputs, 3584, dtype=torch.int8), empty(outputs), scale=empty(outputs))
+    # Packing launches each tile.
+    kernels.pack(quantized(1536, 3584, dtype=torch.int8), empty(1536))
+    kernels.pack(quantized(1536, 3584, dtype=torch.uint8, group_size=128, has_order=True))
+    kernels.pack(quantized(1536, 3584, dtype=torch.float8_e4m3fn, group_size=128))
+    if kernels.card.capability == 89:  # which has the least shared memory, and these need most
+        kernels.pack(quantized(1536, 3584, dtype=torch.int8, group_size=16))
+    kernels.pack_lora([[LoraFactors(empty(8, 3584), empty(512, 8), 1.0, 1024)]], 3584, 1536)
     for width in 20, 152064:
         kernels.cutoff(*[empty(5, width, dtype=torch.float32)] * 2, empty(5, dtype=torch.float32))
     logits = empty(5, 152064, dtype=torch.float32)
@@ -149,6 +174,8 @@ def assert_all_fit(launches, capability, dtype):
             assert cubin.uses_tensor_cores == is_fast, launch
         if launch.kernel.__name__ in LOOPED_PRODUCTS:
             assert cubin.prefetches == is_fast, launch
+        if launch.kernel.__name__ in WEIGHT_PRODUCTS:
+            assert not cubin.stores_in_its_loop, launch
 
 
 @pytest.mark.parametrize(
@@ -164,7 +191,10 @@ def assert_all_fit(launches, capability, dtype):
 )
 def test_every_kernel_compiles_and_fits(launches, capability, dtype, shapes):
     launch_everything(TritonKernels(META, dtype, Card(capability, multiprocessors=100)), shapes)
-    names = {"attend", "plan_attention", "join_splits", "rotate_and_cache", "multiply_int8", "rms_norm", "gated_silu"}
+    names = {"attend", "plan_attention", "join_splits", "rotate_and_cache", "rms_norm", "gated_silu"}
+    names |= {"multiply_quantized", "gather_inputs", "shrink", "expand"}
+    if capability < 80 or dtype == torch.float32:
+        names.add("widen")
     assert {launch.kernel.__name__ for launch in launches} == names | {"cutoff", "penalize", "mask_logits"}
     assert_all_fit(launches, capability, dtype)
 
@@ -182,5 +212,6 @@ def test_every_kernel_of_a_hybrid_with_experts_compiles_and_fits(launches, card,
     launch_experts(kernels, ExpertsShape(256, 8))
     names = {"attend", "plan_attention", "join_splits", "rotate_and_cache", "sigmoid_gate"}
     names |= {"recur", "convolve_chunks", "solve_chunks", "scan_chunks", "gate_chunks", "save_inputs", "copy_states"}
-    assert {launch.kernel.__name__ for launch in launches} == names | {"route", "multiply_experts", "sum_experts"}
+    names |= {"route", "gather_inputs", "multiply_experts", "sum_experts"}
+    assert {launch.kernel.__name__ for launch in launches} == names
     assert_all_fit(launches, card.capability, dtype)

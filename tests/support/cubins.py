@@ -16,6 +16,7 @@ class Cubin(NamedTuple):
     spilled_bytes: int  # of each thread: its stack frame
     uses_tensor_cores: bool
     prefetches: bool  # loads go to shared memory asynchronously, ahead of their use
+    stores_in_its_loop: bool  # to shared memory, as when unpacked weights do not stay in registers
 
 
 def compile_launch(launch, capability):
@@ -38,10 +39,12 @@ def compile_launch(launch, capability):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     ptx = compiled.asm["ptx"]
+    loop = ptx.partition("cp.async.wait_group")[2].rpartition("mma")[0]
     return Cubin(
         shared_bytes=compiled.metadata.shared,
         registers=int(registers),
         spilled_bytes=int(stack),
         uses_tensor_cores="mma.sync" in ptx or "wgmma.mma_async" in ptx or "tcgen05.mma" in ptx,
         prefetches="cp.async" in ptx,
+        stores_in_its_loop="st.shared" in loop or "stmatrix" in loop,
     )
