@@ -30,7 +30,10 @@ def projection_cases(kernels: Kernels, step: ProjectionStep) -> Iterator[Case]:
         return
     for activation in Activation:
         yield Case(f"activation alone, {activation.name}", partial(_activate, activation), precision)
-    for rows in 1, 7, 150:
+    row_counts = [1, 7, 150]
+    if kernels.name == "triton":  # which has another tile for prompts
+        row_counts.append(300)
+    for rows in row_counts:
         yield Case(f"adapters, {rows} rows", partial(_add_lora, rows), precision)
     if has_own_fusion(kernels):
         yield Case("fused adapters", _fused, precision)
@@ -61,7 +64,7 @@ def _activate(activation: Activation, kernels: Kernels, inputs: Inputs) -> Tenso
 
 
 def _add_lora(rows: int, kernels: Kernels, inputs: Inputs) -> Tensor:
-    """The first rows are as in a decode step, and the last hundred, if there are so many, are two prompts."""
+    """The first rows are as in a decode step, and those after 50, if there are any, are two prompts."""
     adapters = torch.arange(1, rows + 1) % (len(_RUNS) + 1) + NO_ADAPTER
     adapters[50:120] = 0
     adapters[120:] = 3

@@ -24,8 +24,8 @@ def quantized_cases(kernels: Kernels, format: WeightFormat) -> Iterator[Case]:
     activation_precision = torch.finfo(kernels.activation_dtype).eps
     precision = max(QUANTIZED_PRECISION, activation_precision)
     sizes = [(rows, 172, _DEPTH) for rows in (1, 2, 29, 70)]
-    if kernels.name == "triton":  # each of its tiles, and a second band of the largest
-        sizes += [(rows, outputs, 304) for rows in (1, 29) for outputs in (176, 17_008)] + [(1100, 4000, 304)]
+    if kernels.name == "triton":  # split columns in each tile that has them, and a second band of the largest tile
+        sizes += [(rows, 176, 4208) for rows in (1, 29)] + [(1100, 4000, 304)]
     for size in sizes:
         yield Case(f"{format} product, {size}", partial(_product, format, *size), precision)
 
