@@ -11,10 +11,10 @@ from tests.support.late_compiles import find_late_compiles
 
 def main() -> None:
     for name, write in ("Qwen2.5-VL", twins.write_qwen2_5_vl), ("Qwen3-VL", twins.write_qwen3_vl):
-        for int8 in False, True:
+        for quantize in None, "int8", "int4":
             with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as monkeypatch:
-                warm, late = find_late_compiles(write(Path(folder)), monkeypatch, int8)
-            weights = "int8" if int8 else "bfloat16"
+                warm, late = find_late_compiles(write(Path(folder)), monkeypatch, quantize)
+            weights = quantize or "bfloat16"
             print(f"{name}'s twin in {weights}: {len(warm)} compiles in the warm-up, {len(late)} after it")
 
 

@@ -18,6 +18,7 @@ from trifocal_models.model import ModelConfig
 from trifocal_models.ranks import ONE_RANK
 from trifocal_models.vision.data_parallel import DataParallelEncoder
 from trifocal_proto import generate_pb2 as pb
+from trifocal_router.adapters import with_adapter
 from trifocal_router.generation import Generation
 from trifocal_router.intake.prompt import PromptBuilder
 from trifocal_router.params import Params
@@ -46,17 +47,17 @@ SAMPLINGS = [
 ]
 
 
-def find_late_compiles(folder, monkeypatch, int8=False):
+def find_late_compiles(folder, monkeypatch, quantize=None, lora_modules=None):
     """Return the specialisations that the warm-up reached, and those that only the traffic did.
 
     The warm-up is the least that any start runs: no graphs, and no search for the peak memory.
     """
     launches = note_launches(monkeypatch)
     make_up_tokens(monkeypatch)
-    checkpoint = Checkpoint(folder)
-    config = ModelConfig(checkpoint, int8=int8)
+    checkpoint = Checkpoint(folder, lora_modules=lora_modules or {})
+    config = ModelConfig(checkpoint, quantize=quantize)
     kernels = TritonKernels(META, torch.bfloat16, SMALL_CARD)
-    for case in cases(kernels, config.layer_shapes(PAGE_SIZE), int8):
+    for case in cases(kernels, config.layer_shapes(PAGE_SIZE)):
         run_case(kernels, case)
     model = config.load(kernels)
     runner = ModelRunner(model.decoder, PAGES, states=STATES)
@@ -66,17 +67,20 @@ def find_late_compiles(folder, monkeypatch, int8=False):
     settings = pb.WarmupCall(max_batch_prefill_tokens=512, overlap_scheduling=True, prefix_caching=True)
     drafter = ScriptedDrafter(lambda row: [0] * (row.slot % 3 + len(row) % 2))
     core = EngineCore(runner, DataParallelEncoder(model.tower, ONE_RANK), PAGES, settings, drafter=drafter)
-    _serve(core, runner, PromptBuilder(checkpoint), model.tower)
+    _serve(core, runner, PromptBuilder(checkpoint), model.tower, len(lora_modules or ()))
     return warm, list(launches)[len(warm) :]
 
 
-def _serve(core, runner, builder, tower):
+def _serve(core, runner, builder, tower, adapter_count):
     """Add requests of every kind to a growing batch, which decodes eagerly and then from graphs, with drafts."""
     drafted = 0
+    adapters = itertools.cycle([None, *range(adapter_count)])
+    info = pb.ShardInfo(tower_adapters=tower.adapters)
     kinds = zip(CHOICES, *map(itertools.cycle, [PROMPT_LETTERS, PICTURE_SIZES, SAMPLINGS]), strict=False)
     for number, (choices, letters, size, sampling) in enumerate(kinds):
         pictures = [picture(number, *size)] if size else []
         prompt = build_prompt(builder, chat(*pictures, ("q7" * letters)[:letters]))
+        prompt = with_adapter(prompt, next(adapters), info)
         params = Params(max_tokens=500, n=choices, ignore_eos=True, **sampling)
         request = new_request(Generation(prompt, params, builder.tokenizer, []), number)
         pixels = [pb.Pixels(digest=image.digest, data=image.pixels.tobytes()) for _, image in prompt.images]
