@@ -10,6 +10,7 @@ import transformers
 
 from bench import (
     accuracy,
+    adapters,
     footprint,
     hybrids,
     pages,
@@ -32,6 +33,7 @@ PARTS = {
     "large": scaling.large_model,
     "qwen3.5": hybrids.qwen3_5,
     "experts": hybrids.experts,
+    "adapters": adapters.run,
     "rounding": accuracy.rounding,
     "transformers": versus_transformers.speed,
     "beams": versus_transformers.beams,
