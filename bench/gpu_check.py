@@ -16,9 +16,10 @@ from tests.support.isolation import run_isolated
 # Each list is a process, and the most telling parts come first. The profiler may leave a shard slower, so it is last.
 PROCESSES = [
     ["decode", "prefill", "traffic", "sampling", "profile"],
+    ["kernels"],
+    ["int4", "adapters"],
     ["int8"],
     ["drafts"],
-    ["kernels"],
     ["eager"],
     ["transformers"],
 ]

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import count
+from itertools import count, cycle
 from typing import Any, NamedTuple
 
 from bench.gpu_model import DEFAULT_SAMPLING
@@ -85,11 +85,18 @@ async def watch(engine: Engine, seconds: float) -> ShardWork:
 
 @asynccontextmanager
 async def decoding(
-    engine: Engine, prompt_lengths: Sequence[int], sampling: dict[str, Any] = DEFAULT_SAMPLING
+    engine: Engine,
+    prompt_lengths: Sequence[int],
+    sampling: dict[str, Any] = DEFAULT_SAMPLING,
+    models: Sequence[str | None] = (None,),
 ) -> AsyncIterator[list[Generation]]:
-    """Keep a client reading an endless answer to each prompt. All are past their prompts when the block begins."""
+    """Keep a client reading an endless answer to each prompt. All are past their prompts when the block begins.
+
+    The clients ask for the models in turn.
+    """
     params = Params(ignore_eos="format" not in sampling, **sampling)  # a grammar decides the end itself
-    generations = await asyncio.gather(*(engine.start(Request(new_text(length), params)) for length in prompt_lengths))
+    requests = [Request(new_text(length), params, model=model) for length, model in zip(prompt_lengths, cycle(models))]
+    generations = await asyncio.gather(*map(engine.start, requests))
     readers = [asyncio.create_task(generation.result()) for generation in generations]
     try:
         await until(lambda: all(each.generated_tokens or each.ended for each in generations))
@@ -145,9 +152,10 @@ class Answer(NamedTuple):
         return self.arrivals[0] - self.asked
 
 
-async def ask(engine: Engine, prompt: InputPrompt, tokens: int) -> Answer:
+async def ask(engine: Engine, prompt: InputPrompt, tokens: int, model: str | None) -> Answer:
     asked = time.perf_counter()
-    generation = await engine.start(Request(prompt, Params(max_tokens=tokens, ignore_eos=True, **DEFAULT_SAMPLING)))
+    params = Params(max_tokens=tokens, ignore_eos=True, **DEFAULT_SAMPLING)
+    generation = await engine.start(Request(prompt, params, model=model))
     image_shapes = [image.pixels.shape for _, image in generation.prompt.images]
     try:
         arrivals = [time.perf_counter() async for _ in generation]
@@ -157,7 +165,7 @@ async def ask(engine: Engine, prompt: InputPrompt, tokens: int) -> Answer:
 
 
 async def ask_all(
-    engine: Engine, prompts: Iterable[InputPrompt], clients: int, tokens: int
+    engine: Engine, prompts: Iterable[InputPrompt], clients: int, tokens: int, model: str | None = None
 ) -> tuple[list[Answer], ShardWork]:
     """Have each client take the next prompt as soon as it has its answer to the last."""
     remaining = iter(prompts)
@@ -165,7 +173,7 @@ async def ask_all(
 
     async def client() -> None:
         for prompt in remaining:
-            answers.append(await ask(engine, prompt, tokens))
+            answers.append(await ask(engine, prompt, tokens, model))
 
     before = await ShardWork.read(engine)
     async with asyncio.TaskGroup() as group:

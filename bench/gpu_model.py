@@ -11,6 +11,7 @@ _PATCH_SIZE = 16
 _PATCH_VALUES = 2 * _PATCH_SIZE**2 * 3  # an image counts as two frames
 _PATCHES_PER_TOKEN = 4
 _DEVIATION = 0.02
+_BYTES_PER_WEIGHT = {None: (2, 2), "int8": (1, 1), "int4": (0.5, 1)}  # in the layers and in the head, without scales
 _FILE_BYTES = 256 << 20  # which bounds the memory that writing takes
 _WRITERS = 8  # files at once. Most of the time goes to the faults of new pages, which are slow in a virtual machine.
 
@@ -48,9 +49,11 @@ class Architecture:
     def cache_bytes_per_token(self) -> int:
         return 2 * 2 * self.layers * self.kv_heads * self.head_dim  # a key and a value, in 16 bits
 
-    def decode_bytes(self, steps: int, keys: int, bytes_per_weight: int) -> int:
+    def decode_bytes(self, steps: int, keys: int, quantize: str | None = None) -> float:
         """Return what decode steps must read: the weights once each, and the keys and values that rows attend to."""
-        return steps * (self.layer_weights + self.head_weights) * bytes_per_weight + keys * self.cache_bytes_per_token
+        layer_bytes, head_bytes = _BYTES_PER_WEIGHT[quantize]
+        weights = self.layer_weights * layer_bytes + self.head_weights * head_bytes
+        return steps * weights + keys * self.cache_bytes_per_token
 
     def prompt_flops(self, tokens: int) -> int:
         """Return the decoder's operations for a prompt. A token attends only to itself and to those before it."""

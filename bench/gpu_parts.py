@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -38,6 +38,7 @@ from trifocal_router.structured.formats import Format
 
 BANDWIDTH_TARGET = 0.70
 PRODUCT_RATE_TARGET = 0.55
+ADAPTER_RANKS = 8, 16, 32, 64
 ROUNDS = 3  # after one that warms up
 LONG_LIST = Format({"type": "array", "items": {"type": "string"}, "minItems": 99})  # which no answer gets to the end of
 OTHER_SAMPLINGS: dict[str, dict[str, Any]] = {
@@ -159,6 +160,7 @@ async def report_decoding(
     variant: str = "",
     sampling: dict[str, Any] = DEFAULT_SAMPLING,
     has_long_row: bool = False,
+    models: Sequence[str | None] = (None,),
 ) -> None:
     sizes = run.sizes
     name = f"Decode, {clients} at once"
@@ -168,9 +170,9 @@ async def report_decoding(
         prompt_lengths[0] = sizes.long_context_tokens
     if not has_room(engine, title, prompt_lengths):
         return
-    async with decoding(engine, prompt_lengths, sampling) as generations:
+    async with decoding(engine, prompt_lengths, sampling, models) as generations:
         decoded = await measure_decoding(engine, generations, sizes.seconds)
-    read = sizes.model.decode_bytes(decoded.steps, decoded.keys, bytes_per_weight=1 if engine.options.quantize else 2)
+    read = sizes.model.decode_bytes(decoded.steps, decoded.keys, engine.options.quantize)
     share = read / decoded.seconds / run.figures()["bandwidth"]
     print(
         f"{title}: {decoded.rate:.0f} tokens/s, {share:.0%} of the bandwidth, "
@@ -185,13 +187,19 @@ def flops_of(model: Architecture, answer: Answer) -> int:
 
 
 async def report_prefill(
-    run: Run, engine: Engine, what: str, new_prompt: Callable[[], InputPrompt], clients: int = 1, variant: str = ""
+    run: Run,
+    engine: Engine,
+    what: str,
+    new_prompt: Callable[[], InputPrompt],
+    clients: int = 1,
+    variant: str = "",
+    model: str | None = None,
 ) -> None:
     """Time prompts from their arrival to the last one's first token: with the JPEG files' decoding and all copies."""
     times = []
     for _ in range(1 + ROUNDS):
         prompts = [new_prompt() for _ in range(clients)]
-        answers, _ = await ask_all(engine, prompts, clients, tokens=1)
+        answers, _ = await ask_all(engine, prompts, clients, tokens=1, model=model)
         times.append(max(answer.arrivals[0] for answer in answers) - min(answer.asked for answer in answers))
     seconds = median(times[1:])
     share = sum(flops_of(run.sizes.model, answer) for answer in answers) / seconds / run.figures()["product rate"]
@@ -201,9 +209,9 @@ async def report_prefill(
     print(f"{title}: {1e3 * seconds:.0f} ms, {share:.0%} of the product rate{comparison}")
 
 
-async def report_text_prefill(run: Run, engine: Engine, variant: str = "") -> None:
+async def report_text_prefill(run: Run, engine: Engine, variant: str = "", model: str | None = None) -> None:
     tokens = run.sizes.prompt_tokens
-    await report_prefill(run, engine, f"{tokens} tokens", lambda: new_text(tokens), variant=variant)
+    await report_prefill(run, engine, f"{tokens} tokens", lambda: new_text(tokens), variant=variant, model=model)
 
 
 # The parts.
@@ -274,10 +282,32 @@ async def profile(run: Run, engine: Engine) -> None:
     gpu_profile.print_profile(f"{clients} clients decoding beside photos", *measured)
 
 
-async def int8(run: Run, engine: Engine) -> None:
+async def quantized(run: Run, engine: Engine) -> None:
     for clients in run.sizes.clients:
-        await report_decoding(run, engine, clients, "int8")
-    await report_text_prefill(run, engine, "int8")
+        await report_decoding(run, engine, clients, str(engine.options.quantize))
+    await report_text_prefill(run, engine, str(engine.options.quantize))
+
+
+async def adapters(run: Run, engine: Engine) -> None:
+    names = [adapter.name for adapter in engine.options.adapters]
+    print(f"The adapters change every linear layer of the int4 decoder, and have the ranks {ADAPTER_RANKS}.")
+    one_adapter = f"int4 with the adapter of rank {ADAPTER_RANKS[1]}"
+    await report_decoding(run, engine, 1, one_adapter, models=[names[1]])
+    await report_decoding(run, engine, 16, "int4 with no adapter")
+    for clients in 16, run.sizes.clients[1]:
+        await report_decoding(run, engine, clients, f"int4 with {len(names)} adapters", models=names)
+    await report_text_prefill(run, engine, one_adapter, names[1])
+
+
+def write_adapters(run: Run) -> list[str]:
+    """Return what `--lora-modules` takes."""
+    from tests.support.random_adapters import write_random_adapter
+
+    modules = []
+    for rank in ADAPTER_RANKS:
+        folder = write_random_adapter(run.folder / f"rank{rank}", run.folder, rank, deviation=0.01, has_tower=False)
+        modules.append(f"{folder.name}={folder}")
+    return modules
 
 
 async def eager(run: Run, engine: Engine) -> None:
@@ -353,9 +383,12 @@ def transformers(run: Run) -> None:
 
 
 WITHOUT_ENGINE = {part.__name__: part for part in (setup, kernels, transformers)}
-WITH_ENGINE = {part.__name__: part for part in (decode, prefill, traffic, sampling, profile, int8, eager, drafts)}
+WITH_ENGINE = {part.__name__: part for part in (decode, prefill, traffic, sampling, profile, adapters, eager, drafts)}
+WITH_ENGINE |= {"int8": quantized, "int4": quantized}
 ENGINE_OPTIONS: dict[str, dict[str, Any]] = {
     "int8": {"as_on_a_gpu": True, "quantize": "int8"},
+    "int4": {"as_on_a_gpu": True, "quantize": "int4"},
+    "adapters": {"as_on_a_gpu": True, "quantize": "int4"},
     "eager": {"enforce_eager": True},
     "drafts": {"as_on_a_gpu": True, "speculate": Options().speculate},
 }
@@ -364,7 +397,9 @@ ENGINE_OPTIONS: dict[str, dict[str, Any]] = {
 async def run_on_one_engine(run: Run, names: list[str]) -> bool:
     """Return whether all the parts succeeded. After a crash, the supervisor gives the next one a new shard."""
     # A random model soon loops, and drafts would then hide the speed of its steps.
-    options = {"speculate": 0} | ENGINE_OPTIONS.get(names[0], {"as_on_a_gpu": True})
+    options: dict[str, Any] = {"speculate": 0} | ENGINE_OPTIONS.get(names[0], {"as_on_a_gpu": True})
+    if "adapters" in names:
+        options["lora_modules"] = write_adapters(run)
     have_succeeded = True
     started = time.perf_counter()
     with gpu_profile.profilable_shards():

@@ -6,11 +6,12 @@ from itertools import accumulate
 import pytest
 import torch
 
-from trifocal_kernels.check import AttentionShape, DeltaShape, ExpertsShape, cases, compare
+from trifocal_kernels.check import AttentionShape, DeltaShape, ExpertsShape, ProjectionStep, cases, compare
 from trifocal_kernels.check.case import Inputs
 from trifocal_kernels.check.delta import random_rule
 from trifocal_kernels.check.experts import random_experts
-from trifocal_kernels.operands import NO_STATE, AttentionMetadata, StateMetadata
+from trifocal_kernels.operands import NO_STATE, AttentionMetadata, LoraFactors, StateMetadata
+from trifocal_kernels.quantization import WeightFormat
 from trifocal_kernels.reference import Kernels
 from trifocal_kernels.select import tuned_kernels
 
@@ -22,6 +23,7 @@ SHAPES = [
     AttentionShape(16, 16, 80, 128, causal=False),
     AttentionShape(32, 8, 128, 32, causal=True, is_normed=True),  # Qwen3-VL-4B
     AttentionShape(16, 16, 72, 128, causal=False),  # Qwen3-VL-8B
+    WeightFormat.INT8,
 ]
 HYBRID_SHAPES = {
     "wide heads": [
@@ -29,7 +31,13 @@ HYBRID_SHAPES = {
         for heads, kv_heads in [(8, 2), (24, 4)]  # Qwen3.5-0.8B and 27B
     ],
     "delta": [DeltaShape(16, 48, 128, 128, taps=4), DeltaShape(2, 2, 128, 128, taps=4)],  # 27B, and 0.8B on 8 ranks
-    "experts": [ExpertsShape(256, 8)],
+    "experts": [ExpertsShape(256, 8), ExpertsShape(256, 8, WeightFormat.INT8)],
+}
+QUANTIZED_SHAPES = {
+    "int4": [WeightFormat.INT4, ExpertsShape(16, 4, WeightFormat.INT4)],
+    "fp8": [WeightFormat.FP8, ExpertsShape(16, 4, WeightFormat.FP8)],
+    "grouped int8": [WeightFormat.GROUPED_INT8],
+    "adapters": [*ProjectionStep],
 }
 
 
@@ -52,13 +60,21 @@ def test_kernels_match_the_reference(device, dtype, group):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_the_kernels_of_hybrids_and_experts_match_the_reference(device, dtype, group):
     kernels = tuned_kernels(torch.device(device), dtype)
-    chosen = {}
-    for int8 in False, True:
-        of_any_model = {case.name for case in cases(kernels, [], int8)}
-        chosen |= {
-            case.name: case for case in cases(kernels, HYBRID_SHAPES[group], int8) if case.name not in of_any_model
-        }
-    assert_all_match(kernels, chosen.values())
+    assert_all_match(kernels, cases_of_only(kernels, HYBRID_SHAPES[group]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", QUANTIZED_SHAPES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_quantized_weights_and_adapters_match_the_reference(device, dtype, group):
+    """Each of these dtypes unpacks codes in its own way. Whole requests try float32."""
+    kernels = tuned_kernels(torch.device(device), dtype)
+    assert_all_match(kernels, cases_of_only(kernels, QUANTIZED_SHAPES[group]))
+
+
+def cases_of_only(kernels, shapes):
+    of_any_model = {case.name for case in cases(kernels, [])}
+    return [case for case in cases(kernels, shapes) if case.name not in of_any_model]
 
 
 def assert_all_match(kernels, chosen):
@@ -113,7 +129,7 @@ def test_a_crowd_gets_the_same_states_and_experts_in_every_run(device):
     inputs = Inputs(kernels, kernels.dtype)
     shape = DeltaShape(2, 6, 128, 128, taps=4)
     rule = random_rule(shape, inputs)
-    experts = random_experts(ExpertsShape(128, 8), False, inputs, hidden=shape.output_width, width=96)
+    experts = random_experts(ExpertsShape(128, 8), inputs, hidden=shape.output_width, width=96)
     lengths = [1, 2] * 100 + [2, 700, 1, 65]
     states = inputs.integers(torch.arange(len(lengths)))
     metadata = StateMetadata(
@@ -136,3 +152,34 @@ def test_a_crowd_gets_the_same_states_and_experts_in_every_run(device):
 
     first = two_steps()
     assert all(torch.equal(two_steps(), first) for _ in range(5))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 300])
+def test_real_sizes_of_4_bits_and_adapters_are_right_in_every_run(device, rows):
+    """A GPU splits the columns among programs that run at once, and the last to finish must see the others' sums.
+
+    The inputs alternate, so that sums which are left from the run before would show.
+    """
+    outputs, depth = 1536, 8960  # Qwen2-VL-2B's `down_proj`
+    runs = [[(16, 0, 1024), (16, 1024, outputs)], [], [(64, 0, outputs)]]
+
+    def results(kernels, count):
+        inputs = Inputs(kernels, torch.bfloat16)
+        layer = kernels.pack(inputs.quantized(outputs, depth, format=WeightFormat.INT4, group_size=128, scale=0.01))
+
+        def factors(rank, start, stop):
+            return LoraFactors(inputs.floats(rank, depth, scale=0.01), inputs.floats(stop - start, rank), 0.2, start)
+
+        lora = kernels.pack_lora([[factors(*run) for run in own] for own in runs], depth, outputs)
+        adapters = inputs.integers((torch.arange(rows) + 1) % 4 - 1)
+        both = inputs.floats(rows, depth), inputs.floats(rows, depth)
+        ys = [kernels.linear(both[run % 2], layer) for run in range(count)]
+        for run, y in enumerate(ys):
+            kernels.add_lora(y, both[run % 2], lora, adapters)
+        return torch.stack(ys).float()
+
+    actual = results(tuned_kernels(torch.device(device), torch.bfloat16), 200 if device == "cuda" else 4)
+    expected = results(Kernels(torch.device(device), torch.float32), 2)
+    assert (actual[:2] - expected).abs().max() <= 3 * torch.finfo(torch.bfloat16).eps * expected.abs().max()
+    assert torch.equal(actual[2:], actual[:-2])

@@ -1,5 +1,9 @@
 """Whole requests on the device: beside transformers, and beside eager, unoverlapped, lone or one-rank answers."""
 
+from dataclasses import replace
+from functools import partial
+from itertools import cycle
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +11,8 @@ import torch
 from tests.support.engines import chat, finished, greedy, outcome, running, staggered, together
 from tests.support.oracle import Oracle
 from tests.support.pictures import picture
+from tests.support.quantized_twins import write_quantized
+from tests.support.random_adapters import write_random_adapter
 from tests.support.twins import TWINS
 from trifocal.runtime import supervisor
 from trifocal_models.loading.checkpoint import Checkpoint
@@ -95,13 +101,14 @@ async def test_drafts_match_plain_decoding(device, folder):
 def crowd_of(rows, request):
     """Return copies of a request with so many choices in all."""
     counts = [min(64, rows - start) for start in range(0, rows, 64)]
-    return [Request(request.prompt, request.params.model_copy(update={"n": count})) for count in counts]
+    return [replace(request, params=request.params.model_copy(update={"n": count})) for count in counts]
 
 
-async def test_int8_at_many_rows_matches_one_row(device, qwen):
+@pytest.mark.parametrize("quantize", ["int8", pytest.param("int4", marks=pytest.mark.slow)])
+async def test_quantized_weights_at_many_rows_match_one_row(device, qwen, quantize):
     """A bias fixes the tokens, so that a near tie does not derail the comparison. Log-probabilities ignore it."""
     request = greedy(chat("Tell a story."), 6, logit_bias={70: 100})
-    options = {"quantize": "int8", "max_batch_rows": 512, "max_batch_total_tokens": 32_768}
+    options = {"quantize": quantize, "max_batch_rows": 512, "max_batch_total_tokens": 32_768}
     async with running(qwen, device, as_on_a_gpu=True, **options) as engine:
         (expected,) = outcome(await finished(engine, request))
         assert all(logprob < -1 for _, logprob in expected)
@@ -109,6 +116,37 @@ async def test_int8_at_many_rows_matches_one_row(device, qwen):
             generations = await together(engine, crowd_of(rows, request))
             choices = [choice for generation in generations for choice in outcome(generation)]
             np.testing.assert_allclose(choices, [expected] * rows, atol=0.15, rtol=0)  # in bfloat16
+
+
+@pytest.mark.slow
+async def test_an_fp8_checkpoint_matches_transformers(device, tmp_path):
+    """Its experts are FP8 too. The other formats' libraries are not on a GPU machine."""
+    block_fp8 = pytest.importorskip("tests.support.quantizers.block_fp8", exc_type=ImportError)
+    folder = write_quantized(tmp_path, "qwen3_moe", partial(block_fp8.quantize, block=(32, 32)))
+    request = greedy(chat(picture(1), "What?"), 20, ignore_eos=True, logit_bias=bias_against_markers(folder))
+    async with running(folder, device, dtype="float32", as_on_a_gpu=True, max_batch_total_tokens=4096) as engine:
+        (choice,) = (await finished(engine, request)).choices
+    expected = Oracle(folder).score(request.prompt, choice.token_ids)[-len(choice.tokens) :]
+    np.testing.assert_allclose([token.logprob for token in choice.tokens], expected, atol=1e-3, rtol=0)
+
+
+def write_adapters(folder, base):
+    return {f"rank{rank}": write_random_adapter(folder / str(rank), base, rank) for rank in (3, 24)}
+
+
+@pytest.mark.slow
+async def test_adapters_in_one_batch_match_merged_ones(device, qwen3, tmp_path):
+    adapters = write_adapters(tmp_path, qwen3)
+    request = greedy(chat(picture(1), "What?"), 20, ignore_eos=True, n=2)
+    options = {"dtype": "float32", "max_batch_total_tokens": 4096}
+    modules = [f"{name}={path}" for name, path in adapters.items()]
+    async with running(qwen3, device, as_on_a_gpu=True, lora_modules=modules, **options) as engine:
+        base, *adapted = await together(engine, [replace(request, model=name) for name in (None, *adapters)])
+    assert outcome(adapted[0]) != outcome(base) != outcome(adapted[1])
+    for generation, path in zip(adapted, adapters.values(), strict=True):
+        async with running(qwen3, device, enforce_eager=True, lora=str(path), **options) as engine:
+            expected = outcome(await finished(engine, request))
+        np.testing.assert_allclose(outcome(generation), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("family", TWINS)
@@ -141,20 +179,30 @@ def bias_against_markers(folder):
     return {config[name]: -100 for name in ("image_token_id", "video_token_id") if name in config}
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("quantize", [None, "int4"])
 async def test_triton_compiles_nothing_after_the_warm_up(device, folder, quantize, tmp_path, monkeypatch):
-    """The shard starts with an empty cache of Triton's, in which each compile leaves files. A CPU leaves none."""
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    """The shard starts with an empty cache of Triton's, in which each compile leaves files. A CPU leaves none.
+
+    With int4 the head is int8, and there are adapters too.
+    """
+    cache = tmp_path / "triton"
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(cache))
     request = Request(chat("Tell a story."), Params(max_tokens=3, temperature=0.7, top_k=20, top_p=0.8, seed=0))
     options = {"quantize": quantize, "max_batch_rows": 512, "max_batch_total_tokens": 32_768}
+    models = [None]
+    if quantize:
+        adapters = write_adapters(tmp_path, folder)
+        options["lora_modules"] = [f"{name}={path}" for name, path in adapters.items()]
+        models += adapters
     async with running(folder, device, as_on_a_gpu=True, **options) as engine:
-        after_warm_up = set(tmp_path.rglob("*.*"))
+        after_warm_up = set(cache.rglob("*.*"))
         assert any(file.suffix == ".cubin" for file in after_warm_up) == (device == "cuda")
         drafted = greedy(chat("Again."), 400, logit_bias={70: 100})
-        await staggered(engine, [drafted, *requests_of_every_kind(), greedy(chat("1" * 1500), 3)])
-        for rows in 1, 16, 17, 65, 300:
-            await together(engine, crowd_of(rows, request))
-        assert sorted(file.name for file in set(tmp_path.rglob("*.*")) - after_warm_up) == []
+        requests = [drafted, *requests_of_every_kind(), greedy(chat("1" * 1500), 3)]
+        await staggered(engine, [replace(each, model=model) for each, model in zip(requests, cycle(models))])
+        for rows, model in zip([1, 16, 17, 65, 300], cycle(models)):
+            await together(engine, crowd_of(rows, replace(request, model=model)))
+        assert sorted(file.name for file in set(cache.rglob("*.*")) - after_warm_up) == []
 
 
 async def test_two_ranks_match_one(device, folder):

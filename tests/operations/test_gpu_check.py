@@ -63,7 +63,7 @@ def test_the_benchmarks_model_has_the_real_size_and_its_counts_are_the_servers(t
         == 3 * decoder.flops_per_token + keys * decoder.flops_per_key + decoder.flops_per_logit_row
     )
     read_weights = decoder.weight_bytes - decoder.embeddings.weight_bytes
-    assert counted.decode_bytes(3, keys, bytes_per_weight=2) == 3 * read_weights + keys * decoder.cache_bytes_per_token
+    assert counted.decode_bytes(3, keys) == 3 * read_weights + keys * decoder.cache_bytes_per_token
 
 
 def test_a_profile_counts_each_moment_of_the_device_once(tmp_path):
