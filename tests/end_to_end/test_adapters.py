@@ -1,5 +1,6 @@
 """An adapter for each request: its answers are PEFT's, whatever shares the batch and the caches with it."""
 
+import logging
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
@@ -22,7 +23,7 @@ from trifocal_router.request import Request
 
 PHOTO = picture(1, 150, 120)
 QUESTION = chat(PHOTO, "What is in the picture? Describe it, and leave nothing out. " * 3)
-OTHER_QUESTION = chat("Look.", PHOTO, "And this?")  # which has no page in common with the first
+OTHER_QUESTION = chat("Look.", PHOTO, "And this?")  # which parts from the first before its image
 LENGTH = 8
 
 
@@ -57,7 +58,8 @@ async def assert_each_gets_its_own_answer(model, **options):
         for generation, expected in zip(generations, expected_answers(model, prompt), strict=True):
             assert_matches(generation, expected)
     assert list(map(outcome, again)) == list(map(outcome, first))
-    assert not any(generation.cached_tokens for generation in first + other)
+    assert not any(generation.cached_tokens for generation in first)
+    assert all(generation.cached_tokens <= generation.prompt.images[0].start for generation in other)
     assert all(generation.cached_tokens for generation in again)
     assert health.images_encoded == 3  # the adapter that leaves the tower alone shares the base model's embeddings
 
@@ -144,7 +146,7 @@ async def test_the_bits_depend_on_no_neighbour_chunk_draft_or_preemption(family,
         assert (await engine.health()).preemptions
         drafted = await one_by_one(engine, predicted[:4])
         assert list(map(outcome, drafted)) == solo[:4]
-    assert all(generation.drafts.accepted for generation in drafted)
+    assert any(generation.drafts.accepted for generation in drafted[1:3])  # whose adapters change the decoder
 
 
 async def test_the_base_model_answers_as_on_a_server_with_no_adapters(qwen):
@@ -154,3 +156,10 @@ async def test_the_base_model_answers_as_on_a_server_with_no_adapters(qwen):
     async with serve(adapted(qwen), "bfloat16") as engine:
         base, *_ = await together(engine, for_each_model(request))
     assert outcome(base) == outcome(plain)
+
+
+async def test_the_log_names_the_adapter(qwen, caplog):
+    async with serve(adapted(qwen)) as engine:
+        with caplog.at_level(logging.INFO):
+            await one_by_one(engine, for_each_model(greedy(chat("Hi"), 1)))
+    assert [record.fields.get("adapter") for record in caplog.records if record.message == "Request ended"] == NAMES

@@ -146,9 +146,9 @@ def test_all_ranks_make_the_same_collectives(family, count, request):
     assert {"allgather_", "broadcast_"} <= {collective.name for collective in first}
 
 
-def encode_without_lockstep(encoder, frames, flops, budget):
+def encode_without_lockstep(encoder, frames, flops, budget, adapter):
     """A rank with less work then finishes in an earlier call, and comes to the sum while the others still decode."""
-    return (yield from encoder.tower.encode(frames, budget)) if frames else []
+    return (yield from encoder.tower.encode(frames, budget, adapter)) if frames else []
 
 
 def broadcast_on_the_first_rank_alone(ranks, x, usual=Ranks.broadcast):

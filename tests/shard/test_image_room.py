@@ -32,12 +32,12 @@ class Watched(Simulation):
         self._encode = self.tower.encode
         self.tower.encode = self._watched_encode
 
-    def _watched_encode(self, images, budget):
+    def _watched_encode(self, images, budget, adapter):
         sizes = {object(): each.shape[1] for each in images}
         self.alive |= sizes
         self.most_beside_largest = max(self.most_beside_largest, sum(self.alive.values()) - max(self.alive.values()))
         try:
-            embeddings = yield from self._encode(images, budget)
+            embeddings = yield from self._encode(images, budget, adapter)
         except GeneratorExit:
             for key in sizes:
                 del self.alive[key]

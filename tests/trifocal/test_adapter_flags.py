@@ -100,6 +100,8 @@ def test_a_bad_declaration_is_refused_by_name(refusal_of, flags, cause):
 def test_a_folder_that_cannot_be_served_is_refused_before_the_model_is_fetched(refusal_of, qwen, tmp_path):
     assert "adapter_config.json" in refusal_of("--lora-modules", f"mine={tmp_path}")
     shutil.copytree(adapted(qwen).folders["text"], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "adapter_model.safetensors").rename(tmp_path / "adapter_model.bin")
+    assert "has no adapter_model.safetensors" in refusal_of("--lora-modules", f"mine={tmp_path}")
     file = tmp_path / "adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"use_dora": True}))
     refusal = refusal_of("--lora-modules", f"mine={tmp_path}")

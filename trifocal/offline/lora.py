@@ -71,7 +71,7 @@ class LoadedAdapters:
     def _load(self, modules: list[LoraModule], wanted: list[str]) -> None:
         """Restart the engine if a wanted adapter is new, or if its files have been written since it was loaded."""
         on_disk = self._versions_on_disk()
-        missing = [name for name in wanted if name not in on_disk or on_disk[name] != self._versions[name]]
+        missing = [name for name in wanted if name not in self._versions or on_disk[name] != self._versions[name]]
         if not missing:
             return
         if not self._background.engine.options.enable_lora:
