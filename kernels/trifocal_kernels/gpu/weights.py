@@ -272,7 +272,7 @@ def _load_pairs(
     words = tl.load(codes + (matrix * blocks + block[:, None]) * block_words + word[None, :], exists, 0)
     words = words.to(tl.uint32).reshape(BLOCK_OUTPUTS // 8, CHUNKS, 8, 8).permute(0, 2, 1, 3)
     words = words.reshape(BLOCK_OUTPUTS, CHUNKS, 8)
-    # With a range of shifts in place of these joins, Triton would pass the unpacked tile through shared memory.
+    # Not every way of writing this stays in registers: a reshape that adds the planes goes through shared memory.
     if BITS == 4:
         pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12)).permute(0, 1, 3, 4, 2)
     else:
