@@ -25,10 +25,15 @@ class StepCost(NamedTuple):
 
     @classmethod
     def of(cls, decoder: Decoder) -> "StepCost":
-        is_cpu = decoder.kernels.device.type == "cpu"
+        """All ranks must call this together. They get the same cost, and so draft alike."""
+        device = decoder.kernels.device
+        is_cpu = device.type == "cpu"
         byte = _CPU_FLOPS_PER_BYTE if is_cpu else _GPU_FLOPS_PER_BYTE
-        experts = byte * decoder.routed_bytes_per_token  # at worst, no other token of the step has chosen them
-        weights = byte * decoder.bytes_read_per_step - experts
+        # Quantised weights differ in size between ranks, where a group straddles two or the inputs have an order.
+        routed_bytes = decoder.ranks.all_reduce_min(decoder.routed_bytes_per_token, device)
+        step_bytes = decoder.ranks.all_reduce_min(decoder.bytes_read_per_step, device)
+        experts = byte * routed_bytes  # at worst, no other token of the step has chosen them
+        weights = byte * step_bytes - experts
         token = decoder.flops_per_token + decoder.flops_per_logit_row + experts
         reading_a_key = byte * decoder.cache_bytes_per_token
         state = 2 * byte * decoder.cache_bytes_per_state
