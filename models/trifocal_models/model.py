@@ -47,14 +47,14 @@ class ModelConfig:
     def stored_dtype(self) -> torch.dtype:
         for config in self.checkpoint.config, self.checkpoint.text_config:
             name = config.get("dtype") or config.get("torch_dtype")
-            if name:
+            if name in ("float16", "bfloat16", "float32"):
                 return getattr(torch, name)
         return torch.float32
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
         """Return how much memory this rank's weights will take. Padding, scales and adapters add a little to it."""
-        stored = tensor_sizes(self.checkpoint).items()
-        sizes = {self.family.rename(name): size for name, size in stored if not name.startswith(self._unused_weights)}
+        stored = tensor_sizes(self.checkpoint, self._unused_weights)
+        sizes = {self.family.rename(name): size for name, size in stored.items()}
         if "lm_head.weight" not in sizes and self.quantization.rounding:  # the embeddings are rounded as the head
             sizes = {name.replace("decoder.embed_tokens.", "lm_head."): size for name, size in sizes.items()}
         total = 0.0

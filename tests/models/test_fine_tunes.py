@@ -123,10 +123,10 @@ def test_a_quantised_weight_is_named_though_the_config_is_silent(qwen, tmp_path,
         load(in_one_file(qwen, tmp_path, lambda tensors: tensors | {name: tensors[name].to(dtype)}))
 
 
-def test_pickled_weights_are_refused(qwen, tmp_path):
+def test_a_damaged_pickle_of_weights_is_named(qwen, tmp_path):
     shutil.copytree(qwen, tmp_path, ignore=shutil.ignore_patterns("model*"), dirs_exist_ok=True)
     (tmp_path / "pytorch_model.bin").touch()
-    with pytest.raises(CheckpointError, match=r"pytorch_model\.bin is not read"):
+    with pytest.raises(CheckpointError, match=r"cannot read .*pytorch_model\.bin"):
         load(tmp_path)
 
 

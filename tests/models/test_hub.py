@@ -14,7 +14,7 @@ from trifocal_models.loading.checkpoint import CheckpointError
 from trifocal_models.loading.hub import find_adapter, find_checkpoint
 
 FIRST_WEIGHTS, SECOND_WEIGHTS = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
-UNNEEDED = ["trainer_state.json", "special_tokens_map.json", "vocab.json", "merges.txt", "model-old.safetensors"]
+UNNEEDED = ["trainer_state.json", "special_tokens_map.json", "vocab.json", "merges.txt"]
 NEEDED = [
     "config.json",
     "tokenizer.json",
@@ -198,6 +198,27 @@ def test_a_model_that_cannot_be_served_is_refused_before_its_weights_come(hub, c
     assert all(request.endswith("/config.json") for request in hub.requests)
     with offline():
         assert find_checkpoint(REPO).sha == old
+
+
+@pytest.mark.parametrize(
+    ("index", "weights", "others"),
+    [
+        ("model.safetensors.index.json", ["layers-0.safetensors", "outside.safetensors"], ["model-old.safetensors"]),
+        ("model.safetensors.index.json", ["model.safetensors", "mtp.safetensors"], []),
+        ("pytorch_model.bin.index.json", ["pytorch_model-1.bin", "pytorch_model-2.bin"], ["inputs_stats.pth"]),
+        (None, ["model.safetensors"], ["pytorch_model.bin"]),
+        (None, ["pytorch_model.bin"], ["training_args.bin"]),
+    ],
+)
+def test_the_weights_that_are_read_are_downloaded_whatever_their_names(hub, index, weights, others):
+    needed = {name: content for name, content in model_files(1).items() if not name.startswith("model")}
+    needed |= {name: name.encode() for name in weights}
+    if index:
+        needed[index] = json.dumps({"weight_map": dict(enumerate(weights))}).encode()
+    hub.commit(needed | dict.fromkeys(others, b"other"))
+    assert files_in(find_checkpoint(REPO).folder) == needed
+    with offline():
+        assert files_in(find_checkpoint(REPO).folder) == needed
 
 
 def test_a_cached_adapter_survives_a_new_commit_too(hub):

@@ -4,15 +4,21 @@
 """
 
 import itertools
+import json
+import os
 import random
 import re
 import shutil
+from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.models.test_fine_tunes import in_one_file
 from tests.models.test_loading import edit_json, load
+from tests.support.quantized_twins import read_tensors, write_quantized
+from tests.support.quantizers import awq, gptq
 from tests.support.twins import weight_shapes, write_json
 from trifocal_kernels.check.case import Inputs
 from trifocal_kernels.quantization import GROUP_MULTIPLE, NO_INPUT, WeightFormat, quantize_int4
@@ -83,6 +89,89 @@ def test_packed_tensors_without_a_config_are_named(qwen, tmp_path):
 
     with pytest.raises(CheckpointError, match=r"up_proj is quantised, but config\.json has no quantization_config"):
         load(in_one_file(qwen, tmp_path, packed))
+
+
+def test_compressed_tensors_first_name_for_its_settings(tmp_path):
+    write_json(tmp_path, "config.json", {"compression_config": compressed()})
+    assert read_quantization(Checkpoint(tmp_path)).name == "compressed-tensors"
+
+
+@pytest.mark.parametrize("name", ["auto", "int8", "float8_e4m3fn"])
+def test_a_dtype_that_nothing_computes_in_is_passed_over(internvl, tmp_path, name):
+    def change(config):
+        config["dtype"] = name
+        config["llm_config"]["dtype"] = "bfloat16"
+
+    edit_json(shutil.copytree(internvl, tmp_path / "copy") / "config.json", change)
+    assert ModelConfig(Checkpoint(tmp_path / "copy")).stored_dtype == torch.bfloat16
+
+
+def saved_again(source, folder, file_of, index=None):
+    """Copy a checkpoint with each tensor in the file that `file_of` names. Return the folder."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*", "oracle"))
+    tensors = read_tensors(source)
+    files = {name: file_of(name) for name in tensors}
+    for file in set(files.values()):
+        save = torch.save if file.endswith(".bin") else save_file
+        save({name: tensors[name].clone() for name in tensors if files[name] == file}, folder / file)
+    if index:
+        write_json(folder, index, {"weight_map": files})
+    return folder
+
+
+def assert_same_model(folder, source):
+    def weights(folder):
+        model = load(folder)
+        return [each.parts[0].weight.widened() for layer in model.decoder.layers for each in layer.mlp.projections]
+
+    torch.testing.assert_close(weights(folder), weights(source), rtol=0, atol=0)
+    sizes = [ModelConfig(Checkpoint(each)).weight_bytes(torch.float16) for each in (folder, source)]
+    assert sizes[0] == sizes[1]
+
+
+@pytest.mark.parametrize(
+    ("twin", "rest", "apart", "index"),
+    [
+        ("internvl", "pytorch_model.bin", "pytorch_model.bin", None),  # as LMDeploy saves
+        ("internvl", "pytorch_model-1.bin", "pytorch_model-2.bin", "pytorch_model.bin.index.json"),
+        ("qwen", "model.safetensors", "model_visual.safetensors", "model.safetensors.index.json"),
+    ],
+)
+def test_weights_are_found_in_the_files_that_publishers_use(tmp_path, twin, rest, apart, index):
+    source = write_quantized(tmp_path, twin, awq.quantize)
+    folder = saved_again(source, tmp_path / "copy", lambda name: apart if "vis" in name else rest, index)
+    assert_same_model(folder, source)
+
+
+def test_a_pickle_cannot_run_code(qwen, tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    folder = saved_again(qwen, tmp_path / "copy", lambda name: "pytorch_model.bin")
+    for content in {"lm_head.weight": MakesAFolder()}, [torch.ones(1)], {"state_dict": {"a": torch.ones(1)}}:
+        torch.save(content, folder / "pytorch_model.bin")
+        with pytest.raises(CheckpointError, match=r"cannot read .*pytorch_model\.bin: it holds more than"):
+            load(folder)
+    assert not (tmp_path / "made").exists()
+
+
+def test_a_tensor_that_the_index_leaves_out_is_read(tmp_path):
+    """Without its g_idx a layer would load all the same, and be wrong."""
+    index = "model.safetensors.index.json"
+    source = write_quantized(tmp_path, "qwen", partial(gptq.quantize, desc_act=True))
+    folder = saved_again(source, tmp_path / "copy", lambda name: "weights.safetensors", index)
+    files = json.loads((folder / index).read_text())["weight_map"]
+    write_json(folder, index, {"weight_map": {name: file for name, file in files.items() if "g_idx" not in name}})
+    assert_same_model(folder, source)
+
+
+def test_a_file_of_unused_weights_may_be_absent(tmp_path):
+    index = "model.safetensors.index.json"
+    source = write_quantized(tmp_path, "qwen3_5", partial(awq.quantize, modules_to_not_convert=["visual", "in_proj"]))
+    folder = saved_again(source, tmp_path / "copy", lambda name: "model.safetensors", index)
+    edit_json(folder / index, lambda content: content["weight_map"].update({"mtp.fc.weight": "mtp.safetensors"}))
+    assert_same_model(folder, source)
 
 
 def test_a_published_config_of_nvfp4_is_refused(real_metadata):

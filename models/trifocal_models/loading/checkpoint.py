@@ -65,7 +65,8 @@ class Checkpoint:
     @cached_property
     def quantization_config(self) -> Json:
         """Return how the weights are quantised, which InternVL says among the decoder's settings."""
-        config = self.config.get("quantization_config") or self.text_config.get("quantization_config") or {}
+        config = self.config.get("quantization_config") or self.text_config.get("quantization_config")
+        config = config or self.config.get("compression_config") or {}  # as compressed-tensors first called it
         if not isinstance(config, dict):
             raise CheckpointError(f"config.json's quantization_config is {config!r:.80}, and no object")
         return config

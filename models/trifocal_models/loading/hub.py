@@ -4,6 +4,7 @@ The hub's client moves a branch's ref to a new commit before it has downloaded a
 commit, and the ref is moved here, once they have all come. Until then the cache still serves the commit before.
 """
 
+import glob
 import logging
 import os
 from collections.abc import Callable
@@ -20,7 +21,6 @@ from trifocal_models.loading.quantized.config import read_quantization
 logger = logging.getLogger(__name__)
 
 _SETTINGS = ["*.json", "*.jinja", "merges.txt"]
-_WEIGHTS = ["model*.safetensors"]
 
 MissingFiles = Callable[[Snapshot], list[str]]
 
@@ -57,13 +57,12 @@ def find_adapter(adapter_id: str, revision: str | None = None) -> Path:
 
 
 def _model_snapshot(model_id: str, revision: str | None, ranks: int | None, quantize: str | None) -> Snapshot:
-    patterns = _SETTINGS + _WEIGHTS if ranks else _SETTINGS
     missing_files = Snapshot.missing_model if ranks else Snapshot.missing_settings
     try:
         commit = _latest_commit(model_id, revision, "config.json")
         config = hf_hub_download(model_id, "config.json", revision=commit, token=_token())
         _check_is_servable(Checkpoint(Path(config).parent), ranks, quantize)
-        snapshot = _download(model_id, commit, patterns, missing_files)
+        snapshot = _download(model_id, commit, _SETTINGS, missing_files)
     except CheckpointError:
         raise
     except Exception as error:  # as above
@@ -96,6 +95,7 @@ def _latest_commit(repo_id: str, revision: str | None, file: str) -> str:
 
 
 def _download(repo_id: str, commit: str, patterns: list[str], missing_files: MissingFiles) -> Snapshot:
+    """Fetch the files that match `patterns`, and then those which they show to be missing, as an index does."""
     cached = CachedRevision(repo_id, commit)
     snapshot = cached.snapshot(commit)
     if snapshot.listing and not missing_files(snapshot):
@@ -103,6 +103,8 @@ def _download(repo_id: str, commit: str, patterns: list[str], missing_files: Mis
     logger.info("Fetching %s", repo_id)
     snapshot_download(repo_id, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*"], token=_token())
     snapshot = cached.snapshot(commit)
+    if missing := missing_files(snapshot):
+        snapshot_download(repo_id, revision=commit, allow_patterns=list(map(glob.escape, missing)), token=_token())
     if missing_files(snapshot):  # without a listing from the hub, the client returns whatever it has
         raise ConnectionError(f"it could not be asked for the files of the commit {commit}")
     return snapshot

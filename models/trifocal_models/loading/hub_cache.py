@@ -11,8 +11,8 @@ from huggingface_hub.errors import CachedRepoTreeNotFoundError
 from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 
 from trifocal_models.loading.checkpoint import ADAPTER_FILES, read_json
+from trifocal_models.loading.weight_index import find_weight_index
 
-_WEIGHT_INDEX = "model.safetensors.index.json"
 _TEMPLATE_FILES = ["chat_template.json", "chat_template.jinja"]  # of which the first that exists is read
 
 
@@ -55,10 +55,8 @@ class Snapshot:
 
     def missing_model(self) -> list[str]:
         """Return the files that a router or a shard reads, and that the snapshot lacks."""
-        weights = ["model.safetensors"]
-        if self._exists(_WEIGHT_INDEX) and not self._exists("model.safetensors"):
-            files_by_tensor = read_json(self.folder / _WEIGHT_INDEX).get("weight_map", {})
-            weights = [_WEIGHT_INDEX, *sorted(set(files_by_tensor.values()))]
+        index = find_weight_index(self.folder, self._exists)
+        weights = sorted({index.name, *index.files()}) if index else ["model.safetensors"]
         return self.missing_settings() + self._missing(weights)
 
     def missing_adapter(self) -> list[str]:

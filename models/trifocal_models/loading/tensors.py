@@ -1,6 +1,7 @@
 """Hands out a checkpoint's tensors by name, and notices those that are missing, misshapen or left over."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError, first_few
+from trifocal_models.loading.pickled import PickledTensors
+from trifocal_models.loading.weight_index import find_weight_index
 
 FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 # What has been read stays resident while its file is open. But a file of experts takes long to open for each tensor.
@@ -38,7 +41,7 @@ class TensorFiles:
     ) -> None:
         self.is_meta = is_meta
         self._folder = checkpoint.folder
-        files = {name: file for name, file in _files_by_tensor(checkpoint).items() if not name.startswith(unused)}
+        files = _files_by_tensor(checkpoint.folder, unused, is_meta)
         self._unread = {rename(name): _Stored(name, file) for name, file in files.items()}
         self._open_files: dict[str, Any] = {}
         self._bytes_since_opening = 0
@@ -119,31 +122,35 @@ class TensorSize(NamedTuple):
     is_float: bool  # of 16 bits or more
 
 
-def tensor_sizes(checkpoint: Checkpoint) -> dict[str, TensorSize]:
+def tensor_sizes(checkpoint: Checkpoint, unused: tuple[str, ...]) -> dict[str, TensorSize]:
     """Return the size of each of a checkpoint's tensors, by its stored name. Only headers are read."""
+    open_once = cache(open_tensors)
     sizes: dict[str, TensorSize] = {}
-    for file in sorted(set(_files_by_tensor(checkpoint).values())):
-        opened = open_tensors(checkpoint.folder / file)
-        for name in opened.keys():  # noqa: SIM118
-            mapped = opened.get_tensor(name)
-            sizes[name] = TensorSize(mapped.numel(), mapped.itemsize, mapped.dtype in FLOATS)
+    for name, file in _files_by_tensor(checkpoint.folder, unused).items():
+        mapped = open_once(checkpoint.folder / file).get_tensor(name)
+        sizes[name] = TensorSize(mapped.numel(), mapped.itemsize, mapped.dtype in FLOATS)
     return sizes
 
 
-def _files_by_tensor(checkpoint: Checkpoint) -> dict[str, str]:
-    single = checkpoint.folder / "model.safetensors"
-    if single.exists():  # an index beside it is left from an earlier save
-        return dict.fromkeys(open_tensors(single).keys(), single.name)
-    files = checkpoint.read_json("model.safetensors.index.json").get("weight_map")
-    if not files:
-        raise CheckpointError(
-            f"{checkpoint.folder} has no model.safetensors, and no index of several; "
-            "pytorch_model.bin is not read, so save the model as safetensors"
-        )
-    return files
+def _files_by_tensor(folder: Path, unused: tuple[str, ...], is_meta: bool = False) -> dict[str, str]:
+    """The files say which tensors there are. An index may be stale, and then hide one that a format can do without."""
+    index = find_weight_index(folder, lambda name: (folder / name).exists())
+    if index is None:
+        raise CheckpointError(f"{folder} has no model.safetensors or pytorch_model.bin, and no index of several")
+    if is_meta and index.files_by_tensor:
+        files = index.files_by_tensor
+    else:
+        files = {}
+        for file in index.files(unused):
+            for name in open_tensors(folder / file).keys():  # noqa: SIM118
+                if name not in files or index.files_by_tensor.get(name) == file:
+                    files[name] = file
+    return {name: file for name, file in files.items() if not name.startswith(unused)}
 
 
 def open_tensors(path: Path) -> Any:
+    if path.suffix == ".bin":
+        return PickledTensors(path)
     try:
         return safe_open(path, framework="pt")
     except (OSError, SafetensorError) as error:
