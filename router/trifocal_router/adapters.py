@@ -6,10 +6,11 @@ from dataclasses import replace
 from trifocal_models.loading.checkpoint import first_few
 from trifocal_models.processor import PreparedImage
 from trifocal_proto import generate_pb2 as pb
-from trifocal_router.errors import UnknownModelError
+from trifocal_router.errors import InvalidRequestError, UnknownModelError
 from trifocal_router.intake.pieces import PlacedImage, Prompt
 from trifocal_router.options import Options
 from trifocal_router.options.lora_modules import PLACEHOLDER_NAMES
+from trifocal_router.request import Request
 
 _MAX_QUOTED_CHARACTERS = 256
 
@@ -35,6 +36,16 @@ class ServedModels:
                 f"its adapters are {first_few(list(self._numbers))}"
             )
         return self._numbers[name]
+
+    def chosen_by(self, request: Request) -> int | None:
+        """Return the number of a request's adapter. Refuse one that names another where that has no effect."""
+        for field, name in request.misplaced_names.items():
+            if name in self._numbers and name != request.model:
+                raise InvalidRequestError(
+                    f"`{field}` names the adapter {name!r}, but chooses none here; give it as `model` in a chat, a "
+                    "completion or a job's line, and as `parameters.adapter_id` on TGI's other routes"
+                )
+        return self.adapter_number(request.model)
 
     def name_of(self, adapter: int | None) -> str:
         return self.base_name if adapter is None else self.adapters[adapter].name

@@ -105,7 +105,7 @@ class Engine:
 
     async def start_all(self, requests: Sequence[Request]) -> list[Generation]:
         """Check and queue the prompts of one body. All start or none does, and they share a ticket and the limits."""
-        adapter = self.models.adapter_number(requests[0].model)
+        adapter = self.models.chosen_by(requests[0])
         with self._room_in_intake(requests[0].ticket.caller, len(requests)):
             timelines = [outcome.begin(request, self.models.name_of(adapter)) for request in requests]
             try:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, TypeGuard, TypeVar
@@ -145,6 +145,8 @@ class Request:
     ticket: Ticket = field(default_factory=Ticket, compare=False)
     refuses_documents: bool = False  # intake raises `DocumentFoundError`, for a caller that asks page by page
     model: str | None = None  # as the client named it: an adapter, or the base model
+    # By field, the names that the client gave where they choose nothing.
+    misplaced_names: Mapping[str, str] = field(default_factory=dict, compare=False)
 
 
 def salt_digest(salt: Any) -> bytes:

@@ -1,9 +1,11 @@
 """An adapter for each request: its answers are PEFT's, whatever shares the batch and the caches with it."""
 
 import logging
+import shutil
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,13 +13,18 @@ import torch
 
 from tests.end_to_end.test_parity import TOLERANCE, assert_matches
 from tests.support.adapters import NAMES, Adapted, adapted
-from tests.support.engines import chat, finished, greedy, one_by_one, outcome, running, staggered, together
+from tests.support.engines import chat, finished, greedy, one_by_one, outcome, running, staggered, together, until
+from tests.support.forked_shards import ForkedShard
 from tests.support.pictures import picture
 from tests.support.quantized_twins import write_quantized
 from tests.support.quantizers import awq, block_fp8, gptq
 from tests.support.twins import TWINS
+from trifocal.runtime import processes, supervisor
+from trifocal.runtime.launcher import launch, resolve
 from trifocal_kernels.quantization import quantize_int4, quantize_int8
+from trifocal_router.errors import UnavailableError
 from trifocal_router.fairness.ticket import Ticket
+from trifocal_router.options import Options
 from trifocal_router.params import Params
 from trifocal_router.request import Request
 
@@ -163,3 +170,33 @@ async def test_the_log_names_the_adapter(qwen, caplog):
         with caplog.at_level(logging.INFO):
             await one_by_one(engine, for_each_model(greedy(chat("Hi"), 1)))
     assert [record.fields.get("adapter") for record in caplog.records if record.message == "Request ended"] == NAMES
+
+
+@pytest.mark.slow
+async def test_after_a_crash_answers_go_on_with_the_same_adapters_or_not_at_all(qwen, tmp_path):
+    model = adapted(qwen)
+    folders = model.folders | {"text": shutil.copytree(model.folders["text"], tmp_path / "text")}
+    requests = for_each_model(greedy(QUESTION, 300, ignore_eos=True))
+    spawned = []
+
+    async def across_a_crash(engine):
+        generations = [await engine.start(request) for request in requests]
+        await until(lambda: all(generation.has_started for generation in generations))
+        spawned[-1].kill()
+        for generation in generations:
+            await generation.result()
+        return list(map(outcome, generations))
+
+    def spawn(*arguments):
+        spawned.append(ForkedShard(*arguments))
+        return spawned[-1]
+
+    options = Options(str(qwen), device="cpu", dtype="float32", lora_modules=folders)
+    with patch.object(processes, "spawn_shard", spawn), patch.object(supervisor, "_CRASH_LOOP_LIMIT", 1):
+        async with launch(*resolve(options)) as (engine, _):
+            undisturbed = list(map(outcome, await together(engine, requests)))
+            assert await across_a_crash(engine) == undisturbed
+            assert len(spawned) == 2
+            shutil.copytree(model.folders["both"], folders["text"], dirs_exist_ok=True)
+            with pytest.raises(UnavailableError, match="an adapter's files have changed"):
+                await across_a_crash(engine)

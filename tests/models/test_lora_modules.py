@@ -4,8 +4,9 @@ import re
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from tests.models.test_fine_tunes import edit_tensors, train
+from tests.models.test_fine_tunes import edit_json, edit_tensors, train
 from tests.support.oracle import Oracle
 from tests.support.twins import TWINS
 from trifocal_kernels.operands import NO_ADAPTER
@@ -93,3 +94,32 @@ def test_a_tensor_that_does_not_fit_is_named_with_its_adapter(qwen, tmp_path, na
     edit_tensors(tmp_path / "adapter_model.safetensors", lambda tensors: tensors | extra)
     with pytest.raises(CheckpointError, match=f"the adapter 'mine'.*{re.escape(name)}"):
         load(qwen, mine=tmp_path)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_an_adapter_that_diverged_is_refused(qwen, tmp_path, value):
+    train(Oracle(qwen), tmp_path, target_modules=["q_proj"])
+    name = "base_model.model.model.language_model.layers.1.self_attn.q_proj.lora_B.weight"
+    edit_tensors(tmp_path / "adapter_model.safetensors", lambda tensors: tensors | {name: tensors[name] * value})
+    with pytest.raises(CheckpointError, match=r"'mine': it has a NaN or an infinity for .*layers\.1\.self_attn\.q"):
+        load(qwen, mine=tmp_path)
+
+
+@pytest.mark.parametrize("change", [{"rank_pattern": ["q_proj"]}, {"r": -4, "use_rslora": True}, {"r": "four"}])
+def test_a_config_that_gives_no_scale_is_refused(qwen, tmp_path, change):
+    train(Oracle(qwen), tmp_path, target_modules=["q_proj"])
+    edit_json(tmp_path / "adapter_config.json", **change)
+    with pytest.raises(CheckpointError, match=r"'mine': adapter_config\.json gives no r and lora_alpha"):
+        load(qwen, mine=tmp_path)
+
+
+def test_tensors_may_have_the_names_of_pefts_state_dict(qwen, tmp_path):
+    oracle = Oracle(qwen)
+    train(oracle, tmp_path, target_modules=["qkv", "o_proj"])
+    saved = load(qwen, mine=tmp_path)
+    file = tmp_path / "adapter_model.safetensors"
+    save_file({name: tensor for name, tensor in oracle.model.state_dict().items() if ".lora_" in name}, file)
+    adapters = torch.zeros(1, dtype=torch.int32)
+    for layer, expected in zip(projections(load(qwen, mine=tmp_path)), projections(saved), strict=True):
+        x = torch.randn(1, layer.inputs)
+        assert torch.equal(layer.forward(KERNELS, x, adapters), expected.forward(KERNELS, x, adapters))

@@ -92,6 +92,27 @@ def test_an_unknown_name_is_a_404_only_where_there_are_adapters(with_adapters, s
     assert server.http.post(route, json=body("txet")).status_code == 200
 
 
+@pytest.mark.parametrize(
+    ("route", "body", "field"),
+    [
+        ("/v1/chat/completions", chat_body(None) | {"adapter_id": "text"}, "adapter_id"),
+        ("/v1/completions", completion_body("both") | {"adapter": "text"}, "adapter"),
+        ("/generate", tgi_body(None) | {"model": "text"}, "model"),
+        ("/generate", tgi_body(None) | {"adapter_id": "text"}, "adapter_id"),
+        ("/generate", {"inputs": TEXT, "parameters": {"model": "text", "max_new_tokens": 1}}, "model"),
+    ],
+)
+def test_an_adapter_named_in_another_dialects_field_is_refused(with_adapters, server, route, body, field):
+    refusal = with_adapters.http.post(route, json=body)
+    assert refusal.status_code in (400, 422) and f"`{field}` names the adapter 'text'" in refusal.text
+    assert server.http.post(route, json=body).status_code == 200
+
+
+@pytest.mark.parametrize("name", ["text", "a gateway's name"])
+def test_such_a_field_is_accepted_if_it_names_no_other_adapter(with_adapters, name):
+    assert with_adapters.http.post("/generate", json=tgi_body("text") | {"model": name}).status_code == 200
+
+
 def test_a_refusal_does_not_repeat_a_huge_name(with_adapters):
     refusal = with_adapters.http.post("/v1/chat/completions", json=chat_body("x" * 100_000))
     assert refusal.status_code == 404 and len(refusal.text) < 1000

@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save, save_file
 
 from tests.models.test_hub import hub  # noqa: F401 (a fixture)
 from tests.support.adapters import adapted
@@ -48,14 +50,18 @@ def test_the_forms_of_python_and_of_ray_serve(given):
     assert Options.from_text({"lora_modules": given}).adapters == (A, B)
 
 
+def test_one_string_may_have_several_and_a_path_may_have_spaces():
+    """As in the variable LORA_MODULES."""
+    assert Options(lora_modules="a=/x c=/my runs/lr=1").adapters == (A, LoraModule("c", "/my runs/lr=1"))
+
+
 def test_adapters_come_from_the_hub_at_their_revisions(hub):  # noqa: F811
     for branch in "main", "v2":
-        hub.commit(
-            {"adapter_config.json": b'{"peft_type": "LORA"}', "adapter_model.safetensors": branch.encode()}, branch
-        )
+        weights = save({f"{branch}.lora_A.weight": np.ones(1)})
+        hub.commit({"adapter_config.json": b'{"peft_type": "LORA"}', "adapter_model.safetensors": weights}, branch)
     folders = find_lora_modules(declared("--lora-modules", f"latest={REPO}", "--lora-adapters", f"{REPO}@v2"))
-    weights = {name: (folder / "adapter_model.safetensors").read_text() for name, folder in folders.items()}
-    assert weights == {"latest": "main", REPO: "v2"}
+    tensors = {name: list(load_file(folder / "adapter_model.safetensors")) for name, folder in folders.items()}
+    assert tensors == {"latest": ["main.lora_A.weight"], REPO: ["v2.lora_A.weight"]}
 
 
 @pytest.fixture
@@ -100,9 +106,19 @@ def test_a_bad_declaration_is_refused_by_name(refusal_of, flags, cause):
 def test_a_folder_that_cannot_be_served_is_refused_before_the_model_is_fetched(refusal_of, qwen, tmp_path):
     assert "adapter_config.json" in refusal_of("--lora-modules", f"mine={tmp_path}")
     shutil.copytree(adapted(qwen).folders["text"], tmp_path, dirs_exist_ok=True)
-    (tmp_path / "adapter_model.safetensors").rename(tmp_path / "adapter_model.bin")
+    weights = tmp_path / "adapter_model.safetensors"
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:-1])
+    assert "'mine': cannot read" in refusal_of("--lora-modules", f"mine={tmp_path}")
+    for name in "lm_head.lora_A.weight", "embed_tokens.lora_embedding_A", "mlp.experts.0.up_proj.lora_B.weight":
+        save_file({name: np.ones(1)}, weights)
+        assert f"'mine' has {name}, which requests cannot" in refusal_of("--lora-modules", f"mine={tmp_path}")
+    weights.unlink()
     assert "has no adapter_model.safetensors" in refusal_of("--lora-modules", f"mine={tmp_path}")
+    weights.write_bytes(whole)
     file = tmp_path / "adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"use_dora": True}))
     refusal = refusal_of("--lora-modules", f"mine={tmp_path}")
     assert "mine" in refusal and "dora" in refusal.lower()
+    file.write_text("[1]")
+    assert "is not a JSON object" in refusal_of("--lora-modules", f"mine={tmp_path}")

@@ -3,6 +3,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -45,6 +46,11 @@ def logprobs(results):
     return [result.outputs[0].cumulative_logprob for result in results]
 
 
+def misshape(folder):
+    file = folder / "adapter_model.safetensors"
+    save_file({name: tensor[:-1].clone() for name, tensor in load_file(file).items()}, file)
+
+
 async def test_every_method_takes_a_lora_request(llm, model):
     by_path = LoRARequest("any name", 1, str(model.folders["both"]))
     by_name = LoRARequest("text")
@@ -79,8 +85,7 @@ def test_what_cannot_work_is_refused(llm, given, cause):
 def test_a_script_for_vllm_has_its_adapters_loaded_when_it_asks(model, forked_shards, tmp_path):
     mine = shutil.copytree(model.folders["text"], tmp_path / "mine")
     misshapen = shutil.copytree(mine, tmp_path / "misshapen")
-    file = misshapen / "adapter_model.safetensors"
-    save_file({name: tensor[:-1].clone() for name, tensor in load_file(file).items()}, file)
+    misshape(misshapen)
     long = SamplingParams(max_tokens=300, temperature=0, ignore_eos=True)
 
     with LLM(model.base, dtype="float32", device="cpu", enable_lora=True, max_loras=2, max_lora_rank=8) as llm:
@@ -109,6 +114,70 @@ def test_a_script_for_vllm_has_its_adapters_loaded_when_it_asks(model, forked_sh
         assert ask(mine) == pefts(model, "both")
 
 
+def test_a_path_means_the_folder_that_it_leads_to_now(model, forked_shards, tmp_path, monkeypatch):
+    first = shutil.copytree(model.folders["text"], tmp_path / "first/mine")
+    shutil.copytree(model.folders["both"], tmp_path / "second/mine")
+    monkeypatch.chdir(first.parent)
+    with LLM(model.base, dtype="float32", device="cpu", lora_modules={"mine": "mine"}) as llm:
+        monkeypatch.chdir(tmp_path / "second")
+        with pytest.raises(ValueError, match="second/mine, which is not loaded"):
+            llm.generate(TEXT, GREEDY, lora_request=LoRARequest("mine", 1, "mine"))
+        (first / "adapter_notes.txt").touch()
+        assert logprobs(llm.generate(TEXT, GREEDY, lora_request=LoRARequest("any", 1, first))) == pefts(model, "text")
+        shutil.rmtree(first)
+        assert logprobs(llm.generate(TEXT, GREEDY, lora_request=LoRARequest("mine"))) == pefts(model, "text")
+
+
+@pytest.mark.slow
+def test_an_earlier_adapters_files_do_not_stop_a_reload(model, forked_shards, tmp_path):
+    """A training run deletes its older checkpoints, and writes over its last."""
+    deleted = shutil.copytree(model.folders["text"], tmp_path / "deleted")
+    last = shutil.copytree(model.folders["both"], tmp_path / "last")
+    with LLM(model.base, dtype="float32", device="cpu", enable_lora=True, lora_modules={"deleted": deleted}) as llm:
+
+        def ask(prompts, path):
+            return logprobs(llm.generate(prompts, GREEDY, lora_request=LoRARequest("any", 1, path)))
+
+        shutil.rmtree(deleted)
+        assert ask(TEXT, last) == pefts(model, "both")
+
+        def prompts_during_a_failed_reload():
+            misshape(last)
+            with pytest.raises(RuntimeError, match=r"lora_A\.weight is \[10, "):
+                ask(TEXT, last)
+            yield TEXT
+
+        with pytest.raises(ValueError, match="'any' is no longer loaded"):  # and the base model does not answer for it
+            ask(prompts_during_a_failed_reload(), last)
+        assert logprobs(llm.generate(TEXT, GREEDY)) == pefts(model, None)
+
+
+@pytest.mark.slow
+def test_a_reload_waits_only_for_requests_that_came_before_it(model, forked_shards):
+    places = 24
+    with LLM(model.base, device="cpu", enable_lora=True, max_concurrent_requests=places) as llm:
+        background = llm._background
+        first_engine = background.engine
+        restarting = []
+        overtaking = []
+
+        async def restart(*arguments, usual=background._restart):
+            restarting.append(True)
+            await usual(*arguments)
+
+        def prompts():
+            while background.engine is first_engine:
+                overtaking.extend(restarting)
+                yield TEXT
+
+        with patch.object(background, "_restart", restart), ThreadPoolExecutor() as threads:
+            meanwhile = threads.submit(llm.generate, prompts(), GREEDY)
+            llm.generate(TEXT, GREEDY)
+            llm.generate(TEXT, GREEDY, lora_request=LoRARequest("text", 1, model.folders["text"]))
+            meanwhile.result()
+    assert 0 < len(overtaking) <= 2 * places
+
+
 def test_a_job_chooses_by_flag_and_by_line(model, tmp_path):
     picture(1).save(tmp_path / "a.png")
     lines = [
@@ -116,7 +185,7 @@ def test_a_job_chooses_by_flag_and_by_line(model, tmp_path):
         {"id": "line", "model": "both", "logprobs": True},
         {"id": "base", "model": str(model.base)},
     ]
-    lines.append({"id": "unknown", "model": "txet"})
+    lines += [{"id": "unknown", "model": "txet"}, {"id": "misplaced", "adapter": "both"}]
     (tmp_path / "in").write_text("\n".join(json.dumps(line | {"image": "a.png"}) for line in lines))
     words = command(model.base, tmp_path / "in", tmp_path / "out", "--prompt=What?", f"--max-tokens={LENGTH}")
     assert run_forked([*words, *model.flag, "--adapter=tower"]).returncode == 3
@@ -128,6 +197,7 @@ def test_a_job_chooses_by_flag_and_by_line(model, tmp_path):
     assert [answer.get("adapter") for answer in answers] == ["tower", "both", None]
     assert by_id["line"]["reply"]["model"] == "both"
     assert "'txet'" in by_id["unknown"]["error"] and by_id["unknown"]["retryable"]
+    assert "`adapter` names the adapter 'both'" in by_id["misplaced"]["error"]
     assert "--adapter is 'txet'" in run_forked([*words, *model.flag, "--adapter=txet"]).stderr
 
 

@@ -3,18 +3,19 @@
 import asyncio
 import itertools
 import threading
-from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
-from trifocal.runtime.adapter_files import find_lora_modules
+from trifocal.runtime.adapter_files import FilesVersion, files_version, find_lora_modules
 from trifocal.runtime.launcher import launch, resolve
 from trifocal_router.document import Document
 from trifocal_router.engine import Engine
-from trifocal_router.errors import UnavailableError
+from trifocal_router.errors import InvalidRequestError, UnavailableError
 from trifocal_router.fairness.ticket import Ticket, new_caller
 from trifocal_router.generation import Generation
 from trifocal_router.model_files import Checkpoint
@@ -56,22 +57,26 @@ class BackgroundEngine:
         # The engine lets one caller have half of its own limit, or all of a given one.
         self._places = options.max_concurrent_requests or options.queue_limit // 2
         self._admission = asyncio.Semaphore(self._places)
+        self._entrance = asyncio.Lock()  # to `_admission`. A restart holds it, so that no later request gets in first.
         self._closed = False
+        self._versions: dict[str, FilesVersion | None] = {}  # of each adapter that is or was loaded, from just before
         options, checkpoint = resolve(options)
         self.generation_config: Mapping[str, Any] = checkpoint.generation_config
         self.engine: Engine
         _wait_for(self._start(options, checkpoint))
 
     def restart_with(self, adapters: Sequence[LoraModule]) -> None:
-        """Load the model again with these adapters, or if that fails, with those it had. One thread at a time may.
+        """Load the model again, and these adapters too unless that fails. Running requests finish, and others wait.
 
-        Running requests finish first, and others wait.
+        Of the adapters that it has, only those stay whose files are as they were.
         """
         self._check_is_open()
-        options = replace(self.engine.options, lora_modules=tuple(adapters), lora_adapters=None)
-        old = self.engine.checkpoint
-        checkpoint = Checkpoint(old.folder, old.sha, old.adapter, find_lora_modules(adapters))
-        _wait_for(self._restart(options, checkpoint))
+        _wait_for(self._restart(find_lora_modules(adapters)))
+
+    def has_adapter(self, name: str) -> bool:
+        """Return whether an adapter is loaded, and has not been written since. It may have been deleted."""
+        folder = self.engine.checkpoint.lora_modules.get(name)
+        return folder is not None and files_version(folder) in (self._versions[name], None)
 
     def submit(self, request: Request, on_token: Callable[[Generation], None] | None = None) -> Future[Generation]:
         """Start a request, which cancelling the future cancels. `on_token` is called on the engine's thread."""
@@ -123,27 +128,51 @@ class BackgroundEngine:
             raise UnavailableError("the engine has been closed")
 
     async def _start(self, options: Options, checkpoint: Checkpoint) -> None:
-        self.engine, _ = await self._stack.enter_async_context(launch(options, checkpoint))
+        versions = {name: files_version(folder) for name, folder in checkpoint.lora_modules.items()}
+        engine, _ = await self._stack.enter_async_context(launch(options, checkpoint))
+        self._versions |= versions
+        self.engine = engine
         if self._closed:  # by another thread, during a restart
             await self._stack.aclose()
 
-    async def _restart(self, options: Options, checkpoint: Checkpoint) -> None:
-        async with AsyncExitStack() as every_place:
+    async def _start_with(self, folders: dict[str, Path]) -> None:
+        adapters = tuple(LoraModule(name, str(folder)) for name, folder in folders.items())
+        options = replace(self.engine.options, lora_modules=adapters, lora_adapters=None)
+        old = self.engine.checkpoint
+        await self._start(options, Checkpoint(old.folder, old.sha, old.adapter, folders))
+
+    async def _restart(self, added: dict[str, Path]) -> None:
+        async with self._entrance, AsyncExitStack() as every_place:
             for _ in range(self._places):
                 await every_place.enter_async_context(self._admission)
             try:
                 await self._stack.aclose()
-                await self._start(options, checkpoint)
+                await self._start_with(self._unchanged_adapters() | added)
             except BaseException:
-                await self._start(self.engine.options, self.engine.checkpoint)
+                await self._start_with(self._unchanged_adapters())
                 raise
 
+    def _unchanged_adapters(self) -> dict[str, Path]:
+        folders = self.engine.checkpoint.lora_modules
+        return {name: folder for name, folder in folders.items() if files_version(folder) == self._versions[name]}
+
+    @asynccontextmanager
+    async def _place(self) -> AsyncIterator[None]:
+        async with self._entrance:
+            await self._admission.acquire()
+        try:
+            yield
+        finally:
+            self._admission.release()
+
     async def _open_document(self, source: FileSource) -> Document | None:
-        async with self._admission:  # so that it waits for a restart
+        async with self._place():  # so that it waits for a restart
             return await self.engine.intake.open_document(source, Ticket())
 
     async def _generate(self, request: Request, on_token: Callable[[Generation], None] | None) -> Generation:
-        async with self._admission:
+        async with self._place():
+            if request.model in self._versions and request.model not in self.engine.checkpoint.lora_modules:
+                raise InvalidRequestError(f"the adapter {request.model!r} is no longer loaded: its files have changed")
             generation = await self.engine.start(request)
             try:
                 async for _ in generation:

@@ -4,8 +4,8 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,9 @@ class LoadedAdapters:
     def __init__(self, background: BackgroundEngine) -> None:
         self._background = background
         self._lock = threading.Lock()
-        self._versions = self._versions_on_disk()
+        # By name, all that were declared or asked for. A name keeps its folder, wherever a link leads later.
+        declared = background.engine.options.adapters
+        self._modules = {module.name: replace(module, path=_location(module.path)) for module in declared}
 
     def names(self, requests: Sequence[Any]) -> list[str | None]:
         """Return the name of a loaded adapter for each request, or None for a None."""
@@ -48,50 +50,44 @@ class LoadedAdapters:
         if not any(keys):
             return [None] * len(keys)
         with self._lock:
-            modules = list(self._background.engine.options.adapters)
-            found = {key: self._find_or_add(*key, modules) for key in dict.fromkeys(keys) if key}
-            self._load(modules, wanted=list(found.values()))
+            earlier = dict(self._modules)
+            try:
+                found = {key: self._find_or_add(*key) for key in dict.fromkeys(keys) if key}
+                self._load(found.values())
+            except Exception:  # whereas an interrupted wait may still have loaded them
+                self._modules = earlier
+                raise
         return [key and found[key] for key in keys]
 
-    def _find_or_add(self, name: str, path: str, modules: list[LoraModule]) -> str:
-        taken = [module.name for module in modules]
+    def _find_or_add(self, name: str, path: str) -> str:
         if not path:
-            if name not in taken:
+            if name not in self._modules:
                 raise InvalidRequestError(f"`lora_request` has no `lora_path`, and `lora_modules` has no {name!r}")
             return name
-        for module in modules:
-            if _location(module.path) == _location(path):
+        location = _location(path)
+        for module in self._modules.values():
+            if module.path == location:
                 return module.name
-        taken += [self._background.engine.model_id, *PLACEHOLDER_NAMES, ""]
+        taken = [*self._modules, self._background.engine.model_id, *PLACEHOLDER_NAMES, ""]
         spellings = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
         free_name = next(spelling for spelling in spellings if spelling not in taken)
-        modules.append(LoraModule(free_name, _location(path)))
+        self._modules[free_name] = LoraModule(free_name, location)
         return free_name
 
-    def _load(self, modules: list[LoraModule], wanted: list[str]) -> None:
-        """Restart the engine if a wanted adapter is new, or if its files have been written since it was loaded."""
-        on_disk = self._versions_on_disk()
-        missing = [name for name in wanted if name not in self._versions or on_disk[name] != self._versions[name]]
+    def _load(self, names: Iterable[str]) -> None:
+        """Restart the engine if one of these adapters is new, or if its files have been written since it was loaded."""
+        wanted = [self._modules[name] for name in dict.fromkeys(names)]
+        missing = [module for module in wanted if not self._background.has_adapter(module.name)]
         if not missing:
             return
         if not self._background.engine.options.enable_lora:
-            path = next(module.path for module in modules if module.name == missing[0])
             raise InvalidRequestError(
-                f"`lora_request` asks for {path}, which is not loaded or has changed since; make the LLM with "
-                "`lora_modules={name: path}`, or with `enable_lora=True`"
+                f"`lora_request` asks for {missing[0].path}, which is not loaded or has changed since; make the LLM "
+                "with `lora_modules={name: path}`, or with `enable_lora=True`"
             )
-        logger.warning(
-            "Loading the model again with %s; `lora_modules` loads adapters at the start", ", ".join(missing)
-        )
-        self._background.restart_with(modules)
-        self._versions = self._versions_on_disk()
-
-    def _versions_on_disk(self) -> dict[str, list[int]]:
-        """Return, by the name of each loaded adapter, when its files were last written."""
-        return {
-            name: [file.stat().st_mtime_ns for file in sorted(folder.glob("adapter_*"))]
-            for name, folder in self._background.engine.checkpoint.lora_modules.items()
-        }
+        paths = ", ".join(module.path for module in missing)
+        logger.warning("Loading the model again with %s; `lora_modules` loads adapters at the start", paths)
+        self._background.restart_with(missing)
 
 
 def _location(path: str) -> str:

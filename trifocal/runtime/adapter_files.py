@@ -6,6 +6,8 @@ from pathlib import Path
 from trifocal_router.model_files import ADAPTER_FILES, CheckpointError, check_lora_module, find_adapter
 from trifocal_router.options import LoraModule
 
+FilesVersion = list[tuple[int, int, int]]  # each file's inode, size and time of writing
+
 
 def find_lora_modules(modules: Iterable[LoraModule]) -> dict[str, Path]:
     """Return each adapter's folder by its name, downloading it if need be. Raise for one that cannot be served."""
@@ -16,8 +18,14 @@ def find_lora_modules(modules: Iterable[LoraModule]) -> dict[str, Path]:
         except CheckpointError as error:
             raise CheckpointError(f"for the name {module.name!r}, {error}") from error
         check_lora_module(module.name, folder)
-        for file in ADAPTER_FILES:
-            if not (folder / file).is_file():
-                raise CheckpointError(f"the adapter {module.name!r}: {folder} has no {file}")
         folders[module.name] = folder
     return folders
+
+
+def files_version(folder: Path) -> FilesVersion | None:
+    """Return what changes whenever an adapter is saved again, or None if a file is missing."""
+    try:
+        statuses = [(folder / name).stat() for name in ADAPTER_FILES]
+    except OSError:
+        return None
+    return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses]

@@ -121,6 +121,9 @@ class Supervisor:
         attach_timeout = self._options.shard_timeout if self._remote and self._engine else None
         adapter_names = [module.name for module in self._options.adapters]
         attached = await shard.attach(self._checkpoint.fingerprint, adapter_names, attach_timeout)
+        if adapter_names and self._engine and attached.adapter != self._engine.info.adapter:
+            # Answers in progress would go on with other weights, under the same name.
+            raise UnavailableError("an adapter's files have changed since the start; start again to serve the new ones")
         watchers.create_task(shard.watch())
         engine, info = await self._warm_up(shard, on_cpu=attached.device == "cpu")
         restart_watcher.cancel()

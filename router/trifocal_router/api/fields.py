@@ -19,6 +19,10 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 Biases = Annotated[dict[int, float], Field(fail_fast=True)]
 
 _CHARACTERS_PER_TOKEN = 4
+_MAX_NAME_CHARACTERS = 256
+
+# Each chooses an adapter in one dialect or command, and so is sent by mistake in the others.
+ADAPTER_FIELDS = "model", "adapter_id", "adapter"
 
 
 class Fields(BaseModel, extra="allow"):
@@ -30,6 +34,7 @@ class Fields(BaseModel, extra="allow"):
 
     refused: ClassVar[Mapping[str, Collection[Any]]] = {}
     harmless: ClassVar[Set[str]] = frozenset()
+    kept: ClassVar[Collection[str]] = ()  # undeclared fields that stay in `model_extra`, if they hold a name
 
     @model_validator(mode="after")
     def _check_undeclared(self) -> Self:
@@ -43,12 +48,16 @@ class Fields(BaseModel, extra="allow"):
                 raise InvalidRequestError(f"`{name}` is not supported{exception}")
         unknown = (name for name in given if name not in self.refused and name not in self.harmless)
         log_unknown_fields(type(self).__name__, unknown)
+        kept = {name: given[name] for name in self.kept if isinstance(given.get(name), str)}
         given.clear()
+        given.update({name: text for name, text in kept.items() if len(text) <= _MAX_NAME_CHARACTERS})
         return self
 
 
 class CallerFields(Fields):
     """What the body of every route says of whose turn it takes, and with whom it shares caches."""
+
+    kept = ADAPTER_FIELDS
 
     user: Any = None
     priority: int | None = None

@@ -382,8 +382,6 @@ class Options:
         if unknown:
             raise OptionError(f"there is no option {min(unknown)!r}")
         modules = settings.get("lora_modules")
-        if isinstance(modules, str) and not modules.lstrip().startswith("{"):
-            modules = modules.split()
         if modules is not None:
             settings = {**settings, "lora_modules": read_lora_modules(modules)}
         return TypeAdapter(cls).validate_python(settings)

@@ -27,11 +27,14 @@ class LoraModule:
 
 
 def read_lora_modules(given: Any) -> tuple[LoraModule, ...]:
-    """Read a list of `NAME=PATH`s, JSON objects and dicts; or one such string; or a dict from names to paths."""
+    """Read a list of `NAME=PATH`s, JSON objects and dicts; or a dict from names to paths; or one string.
+
+    The string is one JSON object, or `NAME=PATH`s with spaces between them.
+    """
     if isinstance(given, Mapping):
         given = [{"name": name, "path": path} for name, path in given.items()]
     elif isinstance(given, str):
-        given = [given]
+        given = [given] if given.lstrip().startswith("{") else re.split(r"\s+(?=[^\s=/]+=)", given.strip())
     if not isinstance(given, Sequence):
         raise OptionError(f"--lora-modules must be a list of NAME=PATH, not {given!r}")
     return tuple(_read_module(item) for item in given)

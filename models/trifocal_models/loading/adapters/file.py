@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from trifocal_models.loading.adapters.config import read_adapter_config
+from trifocal_models.loading.adapters.config import read_adapter_config, weights_file
 from trifocal_models.loading.checkpoint import CheckpointError, first_few
 from trifocal_models.loading.tensors import open_tensors
 
@@ -39,9 +39,7 @@ class AdapterFile:
 
     def __init__(self, folder: Path, rename: Callable[[str], str]) -> None:
         self.config = read_adapter_config(folder)
-        file = folder / "adapter_model.safetensors"
-        if not file.exists():
-            raise CheckpointError(f"{folder} has no {file.name}; a .bin file is not read, so save it as safetensors")
+        file = weights_file(folder)
         self._file = open_tensors(file)
         self.unread: dict[str, Roles] = {}  # by weight
         for stored in self._file.keys():  # noqa: SIM118
@@ -65,7 +63,7 @@ class AdapterFile:
             alpha = setting("lora_alpha", "alpha_pattern")
             divisor = math.sqrt(rank) if self.config.get("use_rslora") else rank
             return Scaling(int(rank), alpha / divisor)
-        except (KeyError, TypeError, ZeroDivisionError, re.error) as error:
+        except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError, re.error) as error:
             raise CheckpointError(f"adapter_config.json gives no r and lora_alpha for {module}: {error!r}") from error
 
     def take(self, roles: Roles, role: str, *shape: int) -> Tensor:
@@ -102,6 +100,7 @@ def thirds_of(weight: str) -> list[str]:
 def _parse(stored: str) -> tuple[str, str]:
     """Return the name of the weight that a tensor changes, and its role."""
     name = re.sub(r"^base_model\.model\.|\.modules_to_save(\.default)?(?=\.)", "", stored)
+    name = re.sub(r"(\.lora_[AB])\.default\.", r"\1.", name)  # saved from a state dict, as under FSDP or DeepSpeed
     for role, parameter in _ROLES.items():
         if name.endswith(f".{role}"):
             return name.removesuffix(role) + parameter, role

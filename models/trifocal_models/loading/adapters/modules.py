@@ -1,13 +1,13 @@
 """The adapters that requests choose among (`--lora-modules`), whose factors stay apart from the weights."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
 from trifocal_kernels.operands import LoraFactors
-from trifocal_models.loading.adapters.config import check_lora_module, only_merged
+from trifocal_models.loading.adapters.config import check_lora_module, naming_adapter
 from trifocal_models.loading.adapters.file import FACTORS, AdapterFile, thirds_of
 from trifocal_models.loading.checkpoint import CheckpointError
 from trifocal_models.loading.matrix import select_factors
@@ -21,9 +21,8 @@ class LoraModules:
         self._files: dict[str, AdapterFile] = {}
         for name, folder in folders.items():
             check_lora_module(name, folder)
-            with _naming(name):
+            with naming_adapter(name):
                 self._files[name] = AdapterFile(folder, rename)
-            _check_has_only_factors(name, self._files[name])
         changed = [[weight.startswith("decoder.") for weight in file.unread] for file in self._files.values()]
         self.of_decoder = frozenset(number for number, in_decoder in enumerate(changed) if any(in_decoder))
         self.of_tower = frozenset(number for number, in_decoder in enumerate(changed) if not all(in_decoder))
@@ -32,7 +31,7 @@ class LoraModules:
         """Return each adapter's changes to a part of a layer. The ranks' changes to their columns add up."""
         adapters = []
         for name, file in self._files.items():
-            with _naming(name):
+            with naming_adapter(name):
                 changes = _take(file, f"{layer}.weight", outputs, [inputs])
                 for index, third in enumerate(thirds_of(f"{layer}.weight")):
                     changes += _take(file, third, outputs // 3, [inputs], first_output=index * outputs // 3)
@@ -47,14 +46,14 @@ class LoraModules:
         """Return each adapter's changes to a convolution, as to a linear layer on patches whose colours come last."""
         adapters = []
         for name, file in self._files.items():
-            with _naming(name):
+            with naming_adapter(name):
                 changes = _take(file, f"{layer}.weight", outputs, [3, *window])
             adapters.append([factors._replace(down=factors.down.movedim(1, -1).flatten(1)) for factors in changes])
         return adapters
 
     def finish(self) -> None:
         for name, file in self._files.items():
-            with _naming(name):
+            with naming_adapter(name):
                 file.finish()
 
 
@@ -64,21 +63,8 @@ def _take(
     roles = file.unread.get(weight, {})
     if not set(FACTORS) <= roles.keys():
         return []
+    module = roles[FACTORS[0]].rpartition(".lora_")[0]
     down, up, scale = file.take_factors(roles, *FACTORS, outputs, inputs)
+    if not (math.isfinite(scale) and down.float().isfinite().all() and up.float().isfinite().all()):
+        raise CheckpointError(f"it has a NaN or an infinity for {module}, as after a training run that diverged")
     return [LoraFactors(down, up, scale, first_output)]
-
-
-def _check_has_only_factors(name: str, file: AdapterFile) -> None:
-    """Only linear layers inside the decoder and the tower can be changed for some rows and not for others."""
-    for weight, roles in file.unread.items():
-        for role, stored in roles.items():
-            if role not in FACTORS or weight == "lm_head.weight" or ".experts." in weight:
-                raise only_merged(name, stored)
-
-
-@contextmanager
-def _naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError as error:
-        raise CheckpointError(f"the adapter {name!r}: {error}") from error

@@ -95,6 +95,9 @@ class Body(_SamplingFields, _FormatFields, MediaFields, CallerFields):
             setattr(self, name, None)
         return super().drop_inputs()
 
+    def _request(self, prompt: PromptT, params: Params) -> Request:
+        return Request(self._with_settings(prompt), params, model=self.model, misplaced_names=self.model_extra or {})
+
     def _with_settings(self, prompt: PromptT) -> PromptT:
         """Return the prompt with what the body says of all its prompts."""
         if self.add_special_tokens is not None:
@@ -177,7 +180,7 @@ class ChatBody(Body, ToolFields):
         params = self._to_params(
             generation_config, max_tokens=self.max_completion_tokens, top_logprobs=self.top_logprobs
         )
-        return Request(self._with_settings(prompt), params, model=self.model)
+        return self._request(prompt, params)
 
     def drop_inputs(self) -> bool:
         self.messages = []
@@ -235,7 +238,7 @@ class CompletionBody(Body):
                 prompt = markdown_prompt(given, image_marker, options.max_images)
             else:
                 prompt = RawPrompt("", token_ids=given)
-            requests.append(Request(self._with_settings(prompt), params, model=self.model))
+            requests.append(self._request(prompt, params))
         return requests
 
     def drop_inputs(self) -> bool:

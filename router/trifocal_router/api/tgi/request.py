@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
-from trifocal_router.api.fields import CallerFields, Items, check_repeats, sampling_fields
+from trifocal_router.api.fields import ADAPTER_FIELDS, CallerFields, Items, check_repeats, sampling_fields
 from trifocal_router.errors import InvalidRequestError
 from trifocal_router.media_settings import MediaSettings, PixelLimits
 from trifocal_router.options import Options
@@ -36,6 +36,8 @@ _SamplingFields: Any = sampling_fields(_SAMPLING_NAMES)
 
 
 class Parameters(_SamplingFields):
+    kept = ADAPTER_FIELDS
+
     stop: Items[str] | None = None
     do_sample: bool = False
     truncate: int | None = None
@@ -135,7 +137,8 @@ class GenerateBody(CallerFields):
         if adapter_id and not options.adapters:
             log_unknown_fields(type(self.parameters).__name__, ["adapter_id"])
         prompt = replace(self.to_prompt(image_marker, options), keep_last=self.parameters.truncate)
-        return Request(prompt, params, model=adapter_id)
+        misplaced = (self.model_extra or {}) | (self.parameters.model_extra or {})
+        return Request(prompt, params, model=adapter_id, misplaced_names=misplaced)
 
     def to_prompt(self, image_marker: str, options: Options) -> RawPrompt:
         """Return the whole prompt, before any truncation."""
