@@ -15,6 +15,7 @@ from bench import (
     hybrids,
     pages,
     peer_workloads,
+    quantized,
     scaling,
     stalls,
     tracing,
@@ -22,6 +23,7 @@ from bench import (
     versus_peers,
     versus_transformers,
 )
+from trifocal_router.options import CPU_MODEL
 
 # Each is called with the number of rounds.
 PARTS = {
@@ -31,6 +33,7 @@ PARTS = {
     "undrafted": undrafted.run,
     "scaling": scaling.clients_and_prompts,
     "large": scaling.large_model,
+    "quantized": quantized.run,
     "qwen3.5": hybrids.qwen3_5,
     "experts": hybrids.experts,
     "adapters": adapters.run,
@@ -57,6 +60,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--work", action="append", choices=peer_workloads.WORKLOADS, help="beside peers, only these; all by default"
     )
+    parser.add_argument("--model", default=CPU_MODEL, help="beside peers, this size of SmolVLM")
     arguments = parser.parse_args()
     for name in arguments.parts:
         if name not in PARTS:
@@ -67,7 +71,11 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     peers = partial(
-        versus_peers.run, peers=arguments.peer, started_before=arguments.started_before, workloads=arguments.work
+        versus_peers.run,
+        peers=arguments.peer,
+        started_before=arguments.started_before,
+        workloads=arguments.work,
+        model_id=arguments.model,
     )
     parts = PARTS | {"peers": peers}
 

@@ -12,6 +12,7 @@ from trifocal_kernels.cpu.target import FEATURES
 
 OURS = "Trifocal"
 OURS_INT8 = "Trifocal int8"
+OURS_INT4 = "Trifocal int4"
 PHOTO_SIZE = (1024, 768)
 PHOTO_TILES = 5
 STREAMS = 4  # that run while a photo arrives
@@ -35,11 +36,12 @@ FIRST_TOKEN = Measure("First token for a new photo", "s", 2 if FEATURES & {"avx5
 PHOTOS = Measure("8 clients, a new photo each", "requests/s", 1.4)
 DECODE = Measure("One client, 16-bit", "tokens/s", 1.1, peers="f16")
 DECODE_INT8 = Measure("One client, 8-bit", "tokens/s", 1.1, peers="q8", ours=OURS_INT8)
+DECODE_INT4 = Measure("One client, 4-bit", "tokens/s", 1, peers="q4", ours=OURS_INT4)
 FOLLOW_UP = Measure("First token for a follow-up", "s", 1.2)
 GAP = Measure("Longest gap while a photo arrives", "s", 5)
 READY = Measure("Ready, second start", "s", 5, peers="vllm")
 MEMORY = Measure("Resident memory", "GB", 1, peers="f16")
-MEASURES = [CROWD, FIRST_TOKEN, PHOTOS, DECODE, DECODE_INT8, FOLLOW_UP, GAP, READY, MEMORY]
+MEASURES = [CROWD, FIRST_TOKEN, PHOTOS, DECODE, DECODE_INT8, DECODE_INT4, FOLLOW_UP, GAP, READY, MEMORY]
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Result:
 
 async def decode(client: Client, rng: Random, side: Side) -> Result:
     answer = await client.ask([new_question(rng, 16)], 128)
-    measure = DECODE_INT8 if side.is_8_bit else DECODE
+    measure = {16: DECODE, 8: DECODE_INT8, 4: DECODE_INT4}[side.bits]
     return Result({measure: decode_rate(answer.arrivals, 128)}, [answer])
 
 
@@ -101,4 +103,4 @@ async def gap(client: Client, rng: Random, side: Side) -> Result:
 
 
 WORKLOADS = {workload.__name__: workload for workload in (decode, crowd, photo, gap, photos)}
-TEXT_WORKLOADS = {"decode", "crowd"}  # the only ones that an 8-bit side gets
+TEXT_WORKLOADS = {"decode", "crowd"}  # the only ones that a quantised side gets

@@ -1,6 +1,6 @@
 """Servers that take turns: all stay loaded, and all but one are stopped, so that none spins beside another.
 
-`python -m bench.sides FOLDER` writes the model that they serve.
+`python -m bench.sides FOLDER [MODEL]` writes the model that they serve.
 """
 
 import json
@@ -22,12 +22,13 @@ from trifocal_models.loading.hub import find_checkpoint
 from trifocal_router.options import CPU_MODEL
 
 START_SECONDS = 1800  # the most that a side may take to become ready
+_BITS_BY_MARK = {"q8": 8, "int8": 8, "q4": 4, "int4": 4}  # in a side's name
 
 
-def write_model(folder: Path) -> Path:
-    """Fill a folder with SmolVLM, set to a `longest_edge` of 1024."""
+def write_model(folder: Path, model: str = CPU_MODEL) -> Path:
+    """Fill a folder with a SmolVLM, set to a `longest_edge` of 1024."""
     folder.mkdir(parents=True, exist_ok=True)
-    for file in find_checkpoint(CPU_MODEL).folder.iterdir():
+    for file in find_checkpoint(model).folder.iterdir():
         if file.name == "preprocessor_config.json":
             (folder / file.name).write_text(json.dumps(json.loads(file.read_text()) | {"size": {"longest_edge": 1024}}))
         elif not (folder / file.name).exists():
@@ -41,7 +42,7 @@ class Side:
     def __init__(self, name: str, command: str, model: Path) -> None:
         port = str(free_ports())
         self.name = name
-        self.is_8_bit = any(mark in name.lower() for mark in ("q8", "int8"))
+        self.bits = next((bits for mark, bits in _BITS_BY_MARK.items() if mark in name.lower()), 16)
         self.url = f"http://127.0.0.1:{port}"
         self.ready_seconds = 0.0  # that the last start took
         self._command = [word.replace("{port}", port).replace("{model}", str(model)) for word in shlex.split(command)]
@@ -77,6 +78,13 @@ class Side:
     def resident_bytes(self) -> int:
         return sum(process.memory_info().rss for process in self._processes())
 
+    def largest_process_bytes(self) -> tuple[int, int]:
+        """Return the most that the largest process has had resident, and what it has now. This needs Linux."""
+        largest = max(self._processes(), key=lambda process: process.memory_info().rss)
+        status = dict(line.split(":", 1) for line in Path(f"/proc/{largest.pid}/status").read_text().splitlines())
+        peak, resident = (1024 * int(status[name].removesuffix("kB")) for name in ("VmHWM", "VmRSS"))
+        return peak, resident
+
     def _processes(self) -> list[psutil.Process]:
         try:
             return [self._process, *self._process.children(recursive=True)]
@@ -96,4 +104,4 @@ class Side:
 
 
 if __name__ == "__main__":
-    write_model(Path(sys.argv[1]))
+    write_model(Path(sys.argv[1]), *sys.argv[2:])

@@ -19,11 +19,13 @@ from bench.figures import report, rotated
 from bench.peer_workloads import (
     CROWD,
     DECODE,
+    DECODE_INT4,
     DECODE_INT8,
     FIRST_TOKEN,
     MEASURES,
     MEMORY,
     OURS,
+    OURS_INT4,
     OURS_INT8,
     PHOTO_TILES,
     PHOTOS,
@@ -39,6 +41,7 @@ from trifocal.cli.load_generator import Answer, connect, new_question
 from trifocal_kernels.reference import Kernels
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.model import ModelConfig
+from trifocal_router.options import CPU_MODEL
 
 OUTPUT = Path("build")
 
@@ -46,13 +49,17 @@ Figures = dict[Measure, dict[str, list[float]]]  # by measure, then by side's na
 
 
 def run(
-    rounds: int, peers: Sequence[str] = (), started_before: bool = False, workloads: Sequence[str] | None = None
+    rounds: int,
+    peers: Sequence[str] = (),
+    started_before: bool = False,
+    workloads: Sequence[str] | None = None,
+    model_id: str = CPU_MODEL,
 ) -> None:
     """Compare with the peers, each given as NAME=COMMAND, and write the figures and their chart to `OUTPUT`."""
     OUTPUT.mkdir(exist_ok=True)
     figures: Figures = {measure: defaultdict(list) for measure in MEASURES}
     with tempfile.TemporaryDirectory() as folder, open(OUTPUT / "peers.log", "w") as log, ExitStack() as stack:
-        model = write_model(Path(folder, "SmolVLM"))
+        model = write_model(Path(folder, "SmolVLM"), model_id)
         sides = _sides(peers, model)
         for side in sides:
             if not started_before:
@@ -86,7 +93,7 @@ def run(
 
 def _sides(peers: Sequence[str], model: Path) -> list[Side]:
     ours = f"{sys.executable} -m trifocal serve --model-id {{model}} --port {{port}} {NO_DRAFTS}"
-    commands = {OURS: ours, OURS_INT8: f"{ours} --quantize int8"}
+    commands = {OURS: ours, OURS_INT8: f"{ours} --quantize int8", OURS_INT4: f"{ours} --quantize int4"}
     for peer in peers:
         name, command = peer.split("=", 1)
         commands[name] = command
@@ -98,7 +105,7 @@ def _take_turns(sides: list[Side], workload: str, round_index: int, figures: Fig
     seed = random.random()
     answers = {}
     for side in sides:
-        if side.is_8_bit and workload not in TEXT_WORKLOADS:
+        if side.bits < 16 and workload not in TEXT_WORKLOADS:
             continue
         with side.turn():
             result = asyncio.run(_warm_up_and_run(side, workload, seed))
@@ -145,7 +152,9 @@ def _summarize(measure: Measure, by_side: dict[str, list[float]], best_possible:
 
 def _best_possible_figures(folder: Path, bandwidth: float, product_rate: float) -> dict[Measure, float]:
     """Return the figures if all the time went into reading each weight once for a step, or into the arithmetic."""
-    model = ModelConfig(Checkpoint(folder)).load(Kernels(torch.device("meta"), torch.bfloat16))
+    kernels = Kernels(torch.device("meta"), torch.bfloat16)
+    model = ModelConfig(Checkpoint(folder)).load(kernels)
+    in_int4 = ModelConfig(Checkpoint(folder), quantize="int4").load(kernels)
     decoder = model.decoder
     step_flops = decoder.flops_per_token + decoder.head.flops_per_row
     step_bytes = step_flops  # a 16-bit weight has two bytes, and takes two operations
@@ -161,4 +170,5 @@ def _best_possible_figures(folder: Path, bandwidth: float, product_rate: float) 
         PHOTOS: 1 / (tower_seconds + decoder_seconds(350, 64)),
         DECODE: bandwidth / step_bytes,
         DECODE_INT8: bandwidth / (step_bytes / 2),
+        DECODE_INT4: bandwidth / in_int4.decoder.bytes_read_per_step,
     }

@@ -198,6 +198,11 @@ for kind in "int32", "int8":
     product.compile(f"(float32[::1], float32[::1], {kind}[::1])")
     code = product.inspect_asm(product.signatures[-1])
     assert code.count("vpdpwssd") > 100 and "vpmaddwd" not in code and "vfmadd" not in code, kind
+from trifocal_kernels.cpu.grouped_panel import multiply_groups
+in_groups = numba.njit(multiply_groups)
+in_groups.compile("(int64, CPointer(float32), CPointer(float32), uint32[:, :, :, ::1], int64, int64)")
+code = in_groups.inspect_asm(in_groups.signatures[0])
+assert code.count("vpdpwssd") > 100 and "vpmaddwd" not in code
 """
 AVX512_VNNI = "+avx512f,+avx512vl,+avx512bw,+avx512dq,+avx512vnni"
 
