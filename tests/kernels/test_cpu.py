@@ -166,6 +166,7 @@ test_delta_rule_of_any_shape_is_right_in_any_chunks(kernels)
 test_experts_of_any_shape_are_right_and_ignore_other_rows((torch.bfloat16, None, None))
 for format in GROUPED_FORMATS:
     test_any_shape_is_right_and_ignores_other_rows(kernels, format)
+    test_any_shape_is_right_and_ignores_other_rows(CpuKernels(CPU, torch.float32), format)
 """
 TARGETS = {"AVX-512": (16, 2, 8, True), "NEON": (4, 4, 5, False)}
 

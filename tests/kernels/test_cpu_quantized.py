@@ -22,9 +22,9 @@ GROUPED_FORMATS = [WeightFormat.INT4, WeightFormat.GROUPED_INT8, WeightFormat.FP
 ONE_GROUP = 0
 
 
-@pytest.fixture(scope="module")
-def kernels():
-    return CpuKernels(CPU, torch.bfloat16)
+@pytest.fixture(scope="module", params=[torch.bfloat16, torch.float32], ids=str)
+def kernels(request):
+    return CpuKernels(CPU, request.param)
 
 
 @pytest.fixture(scope="module", params=GROUPED_FORMATS)
@@ -66,7 +66,7 @@ def test_any_shape_is_right_and_ignores_other_rows(
     whole = kernels.linear(x, layer, norm)
 
     entering = kernels.normalize(x, norm) if is_normed else x
-    if format != WeightFormat.FP8:
+    if format != WeightFormat.FP8 and kernels.dtype != torch.float32:
         entering = rounded(entering, longest=torch.inf)
     expected = REFERENCE.linear(entering, REFERENCE.pack(weight, bias, activation))
     torch.testing.assert_close(whole, expected, atol=2e-5, rtol=1e-5)

@@ -106,7 +106,7 @@ class CpuKernels(Kernels):
             layer for layer in layers if isinstance(layer, QuantizedWeight) and layer.format != WeightFormat.INT8
         ]
         if grouped:
-            return pack_grouped(grouped, bias, is_gated, self._arena)
+            return pack_grouped(grouped, bias, is_gated, self._arena, as_floats=self.dtype == torch.float32)
         converted = (self._convert(layer, scale, bias) for layer in layers)
         return pack_weights(converted, len(layers), is_gated, self._arena)
 

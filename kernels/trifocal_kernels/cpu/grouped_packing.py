@@ -13,15 +13,28 @@ from trifocal_kernels.cpu.packing import STRIP, in_strips
 from trifocal_kernels.cpu.target import PANEL
 from trifocal_kernels.quantization import GROUP_MULTIPLE, QuantizedWeight, WeightFormat
 
-_CARRIERS = {WeightFormat.INT4: torch.uint32, WeightFormat.GROUPED_INT8: torch.uint64, WeightFormat.FP8: torch.uint8}
+# The dtypes by which `simd.py` knows the formats, for products of int16 and of floats.
+_CARRIERS = {WeightFormat.INT4: torch.uint32, WeightFormat.GROUPED_INT8: torch.uint64}
+_FLOAT_CARRIERS = {
+    WeightFormat.INT4: torch.int64,
+    WeightFormat.GROUPED_INT8: torch.float64,
+    WeightFormat.FP8: torch.uint8,
+}
 _HEADER_BYTES = 4 * PANEL
 _BYTES_AT_ONCE = 1 << 19  # so that the temporaries are small, and stay in the processor's cache
 
 
-def pack_grouped(layers: Sequence[QuantizedWeight], bias: Tensor, is_gated: bool, arena: Arena) -> PackedWeight:
-    """Pack layers of one shape and format, each one's strips after the last one's. bias: [outputs], float32."""
+def pack_grouped(
+    layers: Sequence[QuantizedWeight], bias: Tensor, is_gated: bool, arena: Arena, as_floats: bool
+) -> PackedWeight:
+    """Pack layers of one shape and format, each one's strips after the last one's. bias: [outputs], float32.
+
+    `as_floats` has integer codes multiplied in float32, as FP8 always is, so that activations are not rounded.
+    """
     first = layers[0]
     format = first.format
+    as_floats = as_floats or format == WeightFormat.FP8
+    carriers = _FLOAT_CARRIERS if as_floats else _CARRIERS
     size = _packed_group_size(first)
     groups = -(-first.columns // size)
     code_bytes = size // 2 if format == WeightFormat.INT4 else size  # of one output, in one group
@@ -35,16 +48,16 @@ def pack_grouped(layers: Sequence[QuantizedWeight], bias: Tensor, is_gated: bool
             own = slice(start, start + strips_at_once)
             rows = strip_rows[own].transpose(0, 1).flatten()
             _fill(panels[:, index, own, :, :_HEADER_BYTES], _headers(layer, rows, size, groups))
-            _fill(panels[:, index, own, :, _HEADER_BYTES:], _codes(layer, rows, groups * code_bytes))
+            _fill(panels[:, index, own, :, _HEADER_BYTES:], _codes(layer, rows, groups * code_bytes, as_floats))
 
     scales_and_biases = arena.empty([len(layers), strips, 2, STRIP], torch.float32)
     scales_and_biases[:, :, 0] = FP8_UNIT if format == WeightFormat.FP8 else 1.0
     scales_and_biases[:, :, 1] = in_strips(bias, is_gated).reshape(-1, STRIP)
     orders = [layer.order for layer in layers if layer.order is not None]
     return PackedWeight(
-        panels=panels.flatten(1, 2).view(_CARRIERS[format]).numpy(),
+        panels=panels.flatten(1, 2).view(carriers[format]).numpy(),
         scales_and_biases=scales_and_biases.flatten(0, 1).numpy(),
-        depth=groups * size if format == WeightFormat.FP8 else groups * size // 2,
+        depth=groups * size if as_floats else groups * size // 2,
         orders=torch.stack(orders).int().numpy() if orders else NO_ORDERS,
     )
 
@@ -70,8 +83,7 @@ def _fill(target: Tensor, rows: Tensor) -> None:
 def _headers(weight: QuantizedWeight, rows: Tensor, size: int, groups: int) -> Tensor:
     """Return the words of the headers: [rows, groups], int32.
 
-    A 16-bit scale leaves the lowest byte free for the zero. One of float32 is rounded to 16 significant bits, which is
-    as fine as the int16 activations beside it.
+    A 16-bit scale leaves the lowest byte free for the zero. One of float32 is rounded to 16 significant bits.
     """
     own_groups = torch.arange(groups) * size // weight.group_size
     words = weight.scales[rows][:, own_groups].float().contiguous().view(torch.int32)
@@ -81,12 +93,12 @@ def _headers(weight: QuantizedWeight, rows: Tensor, size: int, groups: int) -> T
     return words if weight.zeros is None else words | weight.zeros[rows][:, own_groups].view(torch.uint8)
 
 
-def _codes(weight: QuantizedWeight, rows: Tensor, row_bytes: int) -> Tensor:
+def _codes(weight: QuantizedWeight, rows: Tensor, row_bytes: int, as_floats: bool) -> Tensor:
     """Return rows of codes, padded with zeros, in the elements that the kernel reads for one output."""
     codes = weight.codes.view(torch.uint8).index_select(0, rows)
     codes = functional.pad(codes, (0, row_bytes - codes.shape[1])).contiguous()
-    if weight.format == WeightFormat.FP8:
-        return codes
+    if as_floats:
+        return codes.view(torch.int16) if weight.format == WeightFormat.INT4 else codes
     if weight.format == WeightFormat.GROUPED_INT8:
         return codes.view(torch.int16)
     words = codes.view(torch.int32)

@@ -1,10 +1,10 @@
 """The inner loop for weights in groups: 4 bits, int8 with groups or zeros, and FP8. `grouped_packing.py` packs them.
 
 A panel is a series of groups. A group is a header, with a word for each column, and then its codes, step by step. A
-step takes one word of a prepared row: a pair of int16 values, or beside FP8 a float. A header's word is a float32
-scale, and with integer codes its lowest byte is the zero.
+step takes one word of a prepared row: a pair of int16 values, or a float beside FP8 and in a model of float32. A
+header's word is a float32 scale, and with integer codes its lowest byte is the zero.
 
-An output is the sum of its groups, in their order, each times its scale. A group's sum is exact in int32, or with FP8
+An output is the sum of its groups, in their order, each times its scale. A group's sum is exact in int32, or of floats
 one chain of multiply-adds. Few rows unpack the codes in registers, and many share a chunk that is unpacked into the
 first-level cache. Both have the same operands in the same order, so they give the same bits.
 """
@@ -23,8 +23,11 @@ from trifocal_kernels.cpu.simd import (
     FLOATS,
     FP8,
     GROUPED_INT8,
+    GROUPED_INT8_AS_FLOATS,
+    I16,
     I64,
     INT4,
+    INT4_AS_FLOATS,
     WORDS,
     Pointer,
     at,
@@ -79,6 +82,16 @@ def _read_int8(builder: Any, codes: Any, step: int, vector: int) -> Any:
     )
 
 
+def _read_single_int4(builder: Any, codes: Any, step: int, vector: int) -> Any:
+    """A column has four codes in 16 bits."""
+    words = builder.zext(_load(builder, codes, 2 * LANES * vector, ir.VectorType(I16, LANES)), WORDS)
+    return builder.and_(builder.lshr(words, WORDS([4 * step] * LANES)), WORDS([15] * LANES))
+
+
+def _read_single_int8(builder: Any, codes: Any, step: int, vector: int) -> Any:
+    return builder.sext(_load(builder, codes, PANEL * step + LANES * vector, ir.VectorType(_I8, LANES)), WORDS)
+
+
 def _read_fp8(builder: Any, codes: Any, step: int, vector: int) -> Any:
     """Move the bits to their places in a float16, which keeps subnormal codes too. Two vectors share that work."""
     pair = _load(builder, codes, PANEL * step + LANES * (vector - vector % 2), ir.VectorType(_I8, 2 * LANES))
@@ -95,7 +108,7 @@ def _read_unpacked(builder: Any, codes: Any, step: int, vector: int) -> Any:
 class _Format(NamedTuple):
     read: Callable[..., Any]
     step_bytes: int
-    is_integer: bool
+    is_integer: bool  # in its products
     has_zeros: bool  # that are still to be subtracted
 
     def unpacked(self) -> "_Format":
@@ -106,6 +119,8 @@ _FORMATS = {
     INT4: _Format(_read_int4, PANEL, is_integer=True, has_zeros=True),
     GROUPED_INT8: _Format(_read_int8, 2 * PANEL, is_integer=True, has_zeros=True),
     FP8: _Format(_read_fp8, PANEL, is_integer=False, has_zeros=False),
+    INT4_AS_FLOATS: _Format(_read_single_int4, PANEL // 2, is_integer=False, has_zeros=True),
+    GROUPED_INT8_AS_FLOATS: _Format(_read_single_int8, PANEL, is_integer=False, has_zeros=True),
 }
 
 
@@ -117,7 +132,8 @@ class _GroupReader:
         self._format = format
         group_bytes = builder.add(I64(_LINE), builder.mul(steps, I64(format.step_bytes)))
         self.header = builder.gep(panel, [builder.mul(group, group_bytes)], source_etype=_I8)
-        self._zeros = [self._zero_pairs(vector) for vector in range(VECTORS)] if format.has_zeros else []
+        read_zeros = self._zero_pairs if format.is_integer else self._single_zeros
+        self._zeros = [read_zeros(vector) for vector in range(VECTORS)] if format.has_zeros else []
 
     def header_words(self, vector: int) -> Any:
         return _load(self._builder, self.header, 4 * LANES * vector, WORDS)
@@ -136,8 +152,13 @@ class _GroupReader:
         """Return codes less their zeros."""
         weights = self._format.read(self._builder, codes, step, vector)
         if self._format.has_zeros:
-            return self._builder.sub(weights, self._zeros[vector])
+            weights = self._builder.sub(weights, self._zeros[vector])
+            return weights if self._format.is_integer else self._builder.sitofp(weights, FLOATS)
         return self._builder.bitcast(weights, SHORTS) if self._format.is_integer else weights
+
+    def _single_zeros(self, vector: int) -> Any:
+        builder = self._builder
+        return builder.ashr(builder.shl(self.header_words(vector), WORDS([24] * LANES)), WORDS([24] * LANES))
 
     def _zero_pairs(self, vector: int) -> Any:
         builder = self._builder

@@ -16,8 +16,8 @@ from trifocal_kernels.cpu.packing import STRIP
 from trifocal_kernels.cpu.panel import multiply_panels
 from trifocal_kernels.cpu.simd import (
     FLOATS_IN_CACHE_LINE,
-    FP8,
     GROUPED_INT8,
+    IN_GROUPS,
     INT4,
     PAIRS,
     Pointer,
@@ -130,7 +130,7 @@ def _multiply(rows: int, out: Pointer, x: Pointer, panels: np.ndarray, strip: in
 
 @overload(_multiply, strict=False, jit_options=ROUTINE_OPTIONS)
 def _choose_inner_loop(rows: Any, out: Any, x: Any, panels: Any, strip: Any, depth: Any) -> Any:
-    return multiply_groups if panels.dtype in (INT4, GROUPED_INT8, FP8) else multiply_panels
+    return multiply_groups if panels.dtype in IN_GROUPS else multiply_panels
 
 
 @routine

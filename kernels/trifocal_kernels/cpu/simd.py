@@ -36,6 +36,9 @@ PAIRS = types.int32  # two int16 values that follow each other in depth
 INT4 = types.uint32
 GROUPED_INT8 = types.uint64
 FP8 = types.uint8
+INT4_AS_FLOATS = types.int64
+GROUPED_INT8_AS_FLOATS = types.float64
+IN_GROUPS = INT4, GROUPED_INT8, FP8, INT4_AS_FLOATS, GROUPED_INT8_AS_FLOATS
 
 
 class VectorType(types.Type):
