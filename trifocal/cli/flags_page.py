@@ -24,7 +24,7 @@ _FURTHER_READING = {
         "See the [supported families](models.md), [merging an adapter](models.md#fine-tunes), "
         "[an adapter for each request](adapters.md), "
         "[how the dtype decides a CPU's arithmetic](architecture.md#kernels), and "
-        "[how `int8` halves the decoder's weights](performance.md#int8-int8)."
+        "[quantised models](quantization.md)."
     ),
     Group.DEVICES: "See [splitting a model](deployment.md#several-gpus).",
     Group.SCHEDULING: "See [what a GPU has left for the KV cache](deployment.md#sizing).",
