@@ -30,7 +30,7 @@ FORMATS = {
     "float-quantized": ("qwen2_5", partial(compressed.quantize, schemes=[FP8_DYNAMIC], ignore=["lm_head"])),
     "block-fp8": ("qwen3_moe_inputs_first", block_fp8.quantize),
 }
-QUICK = [("awq", 2), ("pack-quantized", 1), ("block-fp8", 1)]
+QUICK = [("awq", 2), ("pack-quantized", 1)]
 
 
 def requests():
@@ -72,9 +72,8 @@ async def test_answers_are_those_of_transformers_alone_and_in_a_crowd(tmp_path, 
     np.testing.assert_allclose(generations[0].prompt_logprobs, expected, atol=TOLERANCE, rtol=0)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "pack-quantized" else pytest.mark.slow) for name in FORMATS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
 async def test_in_bfloat16_a_crowd_changes_no_bit(tmp_path, name):
     """A CPU has other kernels for this dtype. Rounding can change a token's experts, so only the mean error is held."""
     folder = write_quantized(tmp_path, *FORMATS[name])

@@ -10,7 +10,8 @@ from tests.support.oracle import Oracle
 from tests.support.pictures import picture
 from trifocal_kernels.quantization import quantize_int4
 
-REQUESTS = [greedy(chat(picture(seed), "What?" * seed), 12, prompt_logprobs=0) for seed in range(1, 4)]
+# With seed 1, the two likeliest tokens of one rounded twin are 2e-6 apart.
+REQUESTS = [greedy(chat(picture(seed), "What?" * seed), 12, prompt_logprobs=0) for seed in range(2, 5)]
 
 
 def round_in_place(weight, quantize, parts):

@@ -22,7 +22,7 @@ FORMATS = [  # the dtype, and the formats of an expert's two layers
     pytest.param((torch.float32, None, None), id="float32"),
     pytest.param((torch.float16, None, None), id="float16", marks=pytest.mark.slow),  # each takes a compile
     pytest.param((torch.bfloat16, WeightFormat.INT8, WeightFormat.INT8), id="int8", marks=pytest.mark.slow),
-    pytest.param((torch.bfloat16, WeightFormat.INT4, WeightFormat.FP8), id="int4 and fp8"),
+    pytest.param((torch.bfloat16, WeightFormat.INT4, WeightFormat.FP8), id="int4 and fp8", marks=pytest.mark.slow),
     pytest.param(
         (torch.float16, WeightFormat.FP8, WeightFormat.GROUPED_INT8), id="fp8 and int8", marks=pytest.mark.slow
     ),
