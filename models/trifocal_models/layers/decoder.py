@@ -115,8 +115,7 @@ class Decoder:
         """Write the batch to the cache. Return [tokens, hidden], which are its hidden states if it `needs_output`."""
         attention = self.kernels.begin_attention(batch.attention)
         rotation = self.mrope.rotation(batch.position_ids)
-        adapters = batch.adapters if self.adapters else None
-        context = ForwardContext(rotation, batch.slot_mapping, attention, batch.states, adapters)
+        context = ForwardContext(rotation, batch.slot_mapping, attention, batch.states, batch.adapters)
         x = vocab_parallel_embedding(self.kernels, self.ranks, self.embeddings.parts[0], batch.input_ids)
         deepstack: list[Tensor] = []
         if batch.image_embeddings is not None:
