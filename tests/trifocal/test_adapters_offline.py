@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
@@ -9,13 +10,15 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.support.adapters import adapted
-from tests.support.engines import chat
+from tests.support.engines import chat, greedy
 from tests.support.forks import run_forked
 from tests.support.pictures import picture
 from tests.trifocal.test_batch import command, records
 from trifocal import LLM, BeamSearchParams, LoRARequest, SamplingParams
 from trifocal.cli.batch_job.command import run_job
 from trifocal.cli.errors import CommandError
+from trifocal.runtime import processes
+from trifocal_router.errors import UnavailableError
 from trifocal_router.model_files import CheckpointError
 from trifocal_router.options import Options
 from trifocal_router.request import RawPrompt
@@ -176,6 +179,38 @@ def test_a_reload_waits_only_for_requests_that_came_before_it(model, forked_shar
             llm.generate(TEXT, GREEDY, lora_request=LoRARequest("text", 1, model.folders["text"]))
             meanwhile.result()
     assert 0 < len(overtaking) <= 2 * places
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_loading", [True, False], ids=["loading", "waiting for a request"])
+def test_closing_ends_a_reload_and_leaves_no_shard(model, forked_shards, monkeypatch, is_loading):
+    shards = []
+    under_way = threading.Event()
+
+    def spawn_shard(*arguments, usual=processes.spawn_shard):
+        shards.append(usual(*arguments))
+        if len(shards) == 2:
+            under_way.set()
+        return shards[-1]
+
+    monkeypatch.setattr(processes, "spawn_shard", spawn_shard)
+    with ThreadPoolExecutor() as threads, LLM(model.base, device="cpu", enable_lora=True) as llm:
+        background = llm._background
+
+        async def restart(*arguments, usual=background._restart):
+            under_way.set()
+            await usual(*arguments)
+
+        if not is_loading:
+            background.submit(greedy(chat(TEXT), 2000, ignore_eos=True))
+            monkeypatch.setattr(background, "_restart", restart)
+        reload = threads.submit(llm.generate, TEXT, GREEDY, lora_request=LoRARequest("text", 1, model.folders["text"]))
+        assert under_way.wait(60)
+        llm.close()
+        assert all(shard.poll() is not None for shard in shards)
+        with pytest.raises(UnavailableError, match="has been closed"):
+            reload.result()
+    assert len(shards) == (2 if is_loading else 1)
 
 
 def test_a_job_chooses_by_flag_and_by_line(model, tmp_path):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trifocal.runtime.adapter_files import FilesVersion, files_version, find_lora_modules
-from trifocal.runtime.launcher import launch, resolve
+from trifocal.runtime.launcher import Launched, launch, resolve
 from trifocal_router.document import Document
 from trifocal_router.engine import Engine
 from trifocal_router.errors import InvalidRequestError, UnavailableError
@@ -58,6 +58,8 @@ class BackgroundEngine:
         self._places = options.max_concurrent_requests or options.queue_limit // 2
         self._admission = asyncio.Semaphore(self._places)
         self._entrance = asyncio.Lock()  # to `_admission`. A restart holds it, so that no later request gets in first.
+        self._restarting = asyncio.Lock()  # held while a restart has shards that it is stopping or starting
+        self._launching: asyncio.Task[Launched] | None = None
         self._closed = False
         self._versions: dict[str, FilesVersion | None] = {}  # of each adapter that is or was loaded, from just before
         options, checkpoint = resolve(options)
@@ -117,8 +119,9 @@ class BackgroundEngine:
                 future.cancel()
 
     def close(self) -> None:
+        """Stop the engine, and any restart that is under way. Return when no shard is left."""
         self._closed = True
-        closing = _run_in_background(self._stack.aclose())
+        closing = _run_in_background(self._close())
         # The garbage collector may call this on the engine's own thread, which cannot wait for itself.
         if threading.current_thread().name != _THREAD_NAME:
             closing.result()
@@ -127,15 +130,22 @@ class BackgroundEngine:
         if self._closed:
             raise UnavailableError("the engine has been closed")
 
-    async def _start(self, options: Options, checkpoint: Checkpoint) -> None:
-        versions = {name: files_version(folder) for name, folder in checkpoint.lora_modules.items()}
-        engine, _ = await self._stack.enter_async_context(launch(options, checkpoint))
-        self._versions |= versions
-        self.engine = engine
-        if self._closed:  # by another thread, during a restart
+    async def _close(self) -> None:
+        if self._launching:
+            self._launching.cancel()
+        async with self._restarting:
             await self._stack.aclose()
 
-    async def _start_with(self, folders: dict[str, Path]) -> None:
+    async def _start(self, options: Options, checkpoint: Checkpoint) -> None:
+        self._check_is_open()
+        versions = {name: files_version(folder) for name, folder in checkpoint.lora_modules.items()}
+        self._launching = asyncio.create_task(self._stack.enter_async_context(launch(options, checkpoint)))
+        self.engine, _ = await self._launching
+        self._versions |= versions
+
+    async def _replace_engine(self, added: dict[str, Path]) -> None:
+        await self._stack.aclose()
+        folders = self._unchanged_adapters() | added
         adapters = tuple(LoraModule(name, str(folder)) for name, folder in folders.items())
         options = replace(self.engine.options, lora_modules=adapters, lora_adapters=None)
         old = self.engine.checkpoint
@@ -145,12 +155,12 @@ class BackgroundEngine:
         async with self._entrance, AsyncExitStack() as every_place:
             for _ in range(self._places):
                 await every_place.enter_async_context(self._admission)
-            try:
-                await self._stack.aclose()
-                await self._start_with(self._unchanged_adapters() | added)
-            except BaseException:
-                await self._start_with(self._unchanged_adapters())
-                raise
+            async with self._restarting:
+                try:
+                    await self._replace_engine(added)
+                except BaseException:
+                    await self._replace_engine({})
+                    raise
 
     def _unchanged_adapters(self) -> dict[str, Path]:
         folders = self.engine.checkpoint.lora_modules
