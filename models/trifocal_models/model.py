@@ -10,6 +10,8 @@ from trifocal_kernels.reference import Kernels
 from trifocal_models.families import family_module
 from trifocal_models.layers.config import DecoderConfig
 from trifocal_models.layers.decoder import Decoder
+from trifocal_models.loading.adapters.config import naming_adapter
+from trifocal_models.loading.adapters.file import AdapterFile
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
 from trifocal_models.loading.quantized.config import read_quantization
 from trifocal_models.loading.quantized.readers import stored_formats
@@ -52,7 +54,7 @@ class ModelConfig:
         return torch.float32
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        """Return how much memory this rank's weights will take. Padding, scales and adapters add a little to it."""
+        """Return how much memory this rank's weights will take. Padding and scales add a little to it."""
         stored = tensor_sizes(self.checkpoint, self._unused_weights)
         sizes = {self.family.rename(name): size for name, size in stored.items()}
         if "lm_head.weight" not in sizes and self.quantization.rounding:  # the embeddings are rounded as the head
@@ -64,9 +66,21 @@ class ModelConfig:
                 itemsize = size.itemsize
             elif rounding := rounding_of(self.quantization, name.removesuffix(".weight")):
                 itemsize = 0.5 if rounding == WeightFormat.INT4 else 1
-            is_split = name.startswith(("decoder.", "lm_head."))  # each rank has the whole vision tower
-            total += size.values * itemsize / (self.ranks.count if is_split else 1)
+            total += size.values * itemsize * self._share_of(name)
         return int(total)
+
+    def adapter_bytes(self, dtype: torch.dtype) -> int:
+        """Return the least memory that `--lora-modules` take on this rank, which splits only one factor of a pair."""
+        total = 0.0
+        for adapter, folder in self.checkpoint.lora_modules.items():
+            with naming_adapter(adapter):
+                values = AdapterFile(folder, self.family.rename).values_by_weight()
+            total += sum(count * dtype.itemsize * self._share_of(name) for name, count in values.items())
+        return int(total)
+
+    def _share_of(self, weight: str) -> float:
+        """Return the part of a weight that this rank holds. Each has the whole vision tower."""
+        return 1 / self.ranks.count if weight.startswith(("decoder.", "lm_head.")) else 1
 
     def layer_shapes(self, page_size: int) -> list[LayerShape]:
         """Return the shapes and formats of the layers that this rank will run, the vision tower's too."""

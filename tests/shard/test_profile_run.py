@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support.live_bytes import LiveBytes
+from tests.support.random_adapters import write_random_adapter
 from tests.support.twins import TWINS
 from trifocal.runtime.supervisor import warmup_call
 from trifocal_kernels.reference import Kernels
@@ -33,12 +34,12 @@ def start(monkeypatch):
     monkeypatch.setattr(warmup, "select_device", lambda config: CPU)
     monkeypatch.setattr(warmup, "select_kernels", lambda device, dtype, *_: tuned_kernels(device, dtype))
 
-    def start(folder, total, taken=0, **changes):
+    def start(folder, total, taken=0, lora_modules=None, **changes):
         LiveBytes().stand_in_for_a_gpu(monkeypatch, total, taken)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(total_memory=total))
         small = {"max_batch_rows": 4, "max_batch_prefill_tokens": 64, "max_video_tokens": 64, "max_total_tokens": 96}
         options = Options(**small | {"enforce_eager": True, "cuda_memory_fraction": 1.0} | changes)
-        checkpoint = Checkpoint(folder)
+        checkpoint = Checkpoint(folder, lora_modules=lora_modules or {})
         call = warmup_call(options, PromptBuilder(checkpoint, options), on_cpu=False)
         with torch.inference_mode():
             return warmup.warm_up(ShardConfig(checkpoint, "cuda", "auto"), call)
@@ -96,6 +97,19 @@ def test_weights_that_do_not_fit_are_refused_before_they_are_read(start, qwen, m
         "--cuda-memory-fraction from 0.75; or free some of the 6.0 GiB that other programs and the driver hold"
     )
     assert not re.search("int8|fraction|other programs", refusal_of(start, qwen, 8 * GIB, quantize="int8"))
+
+
+def test_adapters_count_among_the_weights_that_must_fit(start, qwen, tmp_path, monkeypatch):
+    monkeypatch.setattr(ModelConfig, "load", lambda *args: 1 / 0)
+    adapter = write_random_adapter(tmp_path / "adapter", qwen, rank=64)
+    config = ModelConfig(Checkpoint(qwen, lora_modules={"one": adapter}))
+    adapter_bytes = config.adapter_bytes(torch.bfloat16)
+    assert adapter_bytes == pytest.approx((adapter / "adapter_model.safetensors").stat().st_size, rel=0.02)
+    room = config.weight_bytes(config.stored_dtype) + config.adapter_bytes(config.stored_dtype)
+    with pytest.raises(ZeroDivisionError):
+        start(qwen, room, lora_modules={"one": adapter})
+    refusal = refusal_of(start, qwen, room, lora_modules={"one": adapter, "two": adapter})
+    assert "for its weights alone" in refusal and "give fewer --lora-modules" in refusal
 
 
 def test_a_peak_that_leaves_no_cache_is_refused(start, qwen, monkeypatch):

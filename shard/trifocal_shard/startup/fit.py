@@ -44,7 +44,7 @@ class Fit:
     config: ShardConfig
     call: pb.WarmupCall
     dtype: torch.dtype
-    weight_bytes: int
+    weight_bytes: int  # with the adapters'
 
     def left(self, memory: GpuMemory) -> int:
         return memory.left_within(self.call.cuda_memory_fraction, self.call.fraction_is_per_instance)
@@ -93,6 +93,8 @@ class Fit:
             remedies.append(f"split it over more GPUs with --num-shard {min(more_ranks)} or more")
         if not self.config.checkpoint.quantization_config and self.call.quantize != "int4":
             remedies.append("use --quantize int4" if self.call.quantize else "use --quantize int8")
+        if self.config.checkpoint.lora_modules:
+            remedies.append("give fewer --lora-modules")
         if self.dtype == torch.float32:
             remedies.append("use --dtype float16")
         return remedies

@@ -42,7 +42,7 @@ def warm_up(config: ShardConfig, call: pb.WarmupCall) -> tuple[EngineCore, pb.Sh
     if ranks.count > 1:
         _init_process_group(config, call.rendezvous_id)
     dtype = select_dtype(config, model_config.stored_dtype, device)
-    fit = Fit(config, call, dtype, model_config.weight_bytes(dtype))
+    fit = Fit(config, call, dtype, model_config.weight_bytes(dtype) + model_config.adapter_bytes(dtype))
 
     with fit.explaining_shortage("loading the weights"):
         fit.check_weights()

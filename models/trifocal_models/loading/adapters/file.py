@@ -49,6 +49,13 @@ class AdapterFile:
         if not self.unread:
             raise CheckpointError(f"{file} has no tensors")
 
+    def values_by_weight(self) -> dict[str, int]:
+        """Return how many values the unread tensors have, for each weight that they change. Only the header is read."""
+        return {
+            weight: sum(self._file.get_tensor(stored).numel() for stored in roles.values())
+            for weight, roles in self.unread.items()
+        }
+
     def scaling(self, stored: str) -> Scaling:
         module = stored.removeprefix("base_model.model.").rpartition(".lora_")[0]
 
