@@ -116,9 +116,9 @@ def predicted(model, plain, kind):
     [
         ("twin", "eager"),
         ("twin", "graphs and overlap"),
-        ("twin", "preempted"),
+        pytest.param("twin", "preempted", marks=pytest.mark.slow),
         pytest.param("twin", "two ranks", marks=pytest.mark.slow),
-        ("hybrid", "graphs and overlap"),
+        pytest.param("hybrid", "graphs and overlap", marks=pytest.mark.slow),
         pytest.param("hybrid", "preempted", marks=pytest.mark.slow),
         pytest.param("dense_hybrid", "eager", marks=pytest.mark.slow),
         pytest.param("dense_hybrid", "two ranks", marks=pytest.mark.slow),

@@ -204,8 +204,8 @@ def assert_equal_to_the_widened(folder, splits=((Kernels, 1), (Kernels, 2), (tun
     ("twin", "quantize"),
     [
         *cases("AWQ", AWQ),
-        *cases("compressed-tensors", COMPRESSED_TENSORS),
-        *cases("block FP8", BLOCK_FP8),
+        *cases("compressed-tensors", COMPRESSED_TENSORS, pytest.mark.slow),
+        *cases("block FP8", BLOCK_FP8, pytest.mark.slow),
         *cases("GPTQ", GPTQ, pytest.mark.slow),
     ],
 )

@@ -14,6 +14,8 @@ from trifocal_router.errors import GenerationError, InvalidRequestError
 from trifocal_router.shard_client import ShardClient
 from trifocal_router.structured.formats import Format
 
+pytestmark = pytest.mark.slow  # each restarts a shard, or outwaits the watchdog
+
 DIGIT = greedy(chat("Hi"), 5, format=Format(regex="[0-9]"))
 
 
