@@ -25,7 +25,7 @@ from starlette.types import Message, Scope
 
 from trifocal.cli.serve import GRACE
 from trifocal.runtime.launcher import launch, resolve
-from trifocal.runtime.processes import count_gpus, usable_cores
+from trifocal.runtime.processes import count_gpus
 from trifocal.runtime.replica_metrics import REPORT_SECONDS, ReplicaMetrics
 from trifocal.vllm_arguments.translation import translate
 from trifocal_router.api.app import create_app, dialect_of, error_response
@@ -37,6 +37,7 @@ from trifocal_router.fairness.budget import Budget
 from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.options import Options
 from trifocal_router.telemetry import metrics
+from trifocal_telemetry.cores import THREADS_VARIABLE, usable_cores
 
 __all__ = ["build_app"]
 
@@ -45,7 +46,6 @@ logger = logging.getLogger(__name__)
 _REMEMBERED_IMAGES = 256  # for each replica
 _ATTEMPTS = 3
 _AUTOSCALED_CPUS = 4  # for each replica on a CPU, whose share cannot be known at its start
-_THREADS_VARIABLE = "OMP_NUM_THREADS"
 # An image's base64 data or its URL, in the body of either dialect.
 _IMAGE = re.compile(rb'(?:;base64,|"url": ?"(?=http)|!\[\]\((?=http))(?P<source>[^")]*)')
 _SCOPE_KEYS = "type", "method", "path", "query_string", "headers"
@@ -91,7 +91,7 @@ def build_app(arguments: Mapping[str, Any]) -> serve.Application:
         graceful_shutdown_timeout_s=grace_seconds,
         ray_actor_options={"num_cpus": 0},
     )
-    shares_cores = cpus is None and _THREADS_VARIABLE not in os.environ
+    shares_cores = cpus is None and THREADS_VARIABLE not in os.environ
     return gateway.bind(engine.bind(options, shares_cores), options)
 
 
@@ -105,14 +105,14 @@ def _sees_gpus() -> bool:
 def _set_threads(ranks: int, shares_cores: bool) -> None:
     """Divide a CPU replica's cores among its ranks. Ray has set the variable to the CPUs that it reserved."""
     cores = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
-    if os.environ.get(_THREADS_VARIABLE) != str(cores):
+    if os.environ.get(THREADS_VARIABLE) != str(cores):
         return  # the user has set it
     if shares_cores and cores == 1:
         nodes = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
         node_cpus = nodes[ray.get_runtime_context().get_node_id()]
         replicas_here = math.ceil(serve.get_replica_context().world_size / sum(cpus > 0 for cpus in nodes.values()))
         cores = min(int(node_cpus), usable_cores()) // max(1, replicas_here)
-    os.environ[_THREADS_VARIABLE] = str(max(1, cores // ranks))
+    os.environ[THREADS_VARIABLE] = str(max(1, cores // ranks))
 
 
 class Replica:

@@ -19,6 +19,8 @@ from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
 import psutil
 
+from trifocal_telemetry.cores import thread_variables
+
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
@@ -149,6 +151,7 @@ class _Helper:
                 [sys.executable, "-P", "-m", "trifocal_router.worker_main", str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
+                env=os.environ | thread_variables(),  # for NumPy's BLAS
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # out of Ctrl-C's reach, and in one process group with its jobs
             )

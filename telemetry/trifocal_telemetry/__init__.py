@@ -1,4 +1,4 @@
-"""How a process sends its spans, writes its log and keeps its memory level. Router and shards do these alike."""
+"""How a process sends its spans, writes its log, counts its cores and keeps its memory level, in router and shards."""
 
 from trifocal_telemetry.plugins import drop_missing_plugins
 

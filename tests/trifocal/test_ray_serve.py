@@ -18,8 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.adapters import adapted
 from tests.support.pictures import data_uri, picture
 from tests.support.servers import free_ports, has_ended, is_shard, pages_in_use, shard_health, socket_of
-from trifocal.runtime.processes import usable_cores
 from trifocal_router.request import RawPrompt
+from trifocal_telemetry.cores import usable_cores
 
 pytestmark = pytest.mark.slow
 

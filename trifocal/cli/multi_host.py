@@ -13,6 +13,7 @@ from trifocal.runtime.processes import shard_command
 from trifocal.runtime.supervisor import RemoteShards
 from trifocal_proto import TOKEN_VARIABLE
 from trifocal_router.options import OptionError, Options
+from trifocal_telemetry.cores import thread_variables
 
 _SHARD_ONLY_OPTIONS = {"lora", "device", "dtype"}
 _SHARED_OPTIONS = {
@@ -39,6 +40,8 @@ def _run_shard(options: Options, arguments: argparse.Namespace) -> None:
     command = shard_command(options, checkpoint, host_and_port(arguments.hostname, port))
     if arguments.tls_cert:
         command += [f"--tls-cert={arguments.tls_cert}", f"--tls-key={arguments.tls_key}"]
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    os.environ.update(thread_variables(local_ranks))
     os.execv(command[0], command)
 
 

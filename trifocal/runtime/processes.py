@@ -13,11 +13,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-import psutil
-
 from trifocal_router.errors import UnavailableError
 from trifocal_router.model_files import Checkpoint
 from trifocal_router.options import Options
+from trifocal_telemetry.cores import thread_variables
 
 logger = logging.getLogger(__name__)
 
@@ -121,23 +120,14 @@ async def _wait_for_exit(process: subprocess.Popen, poll_seconds: float) -> None
 
 def _environment(rank: int, world_size: int) -> dict[str, str]:
     """Return this process's variables, with those that torchrun would set for a rank."""
-    environment = dict(os.environ)
+    environment = os.environ | thread_variables(world_size)
     if world_size > 1:
         loopback = "lo" if sys.platform == "linux" else "lo0"
         environment.setdefault("GLOO_SOCKET_IFNAME", loopback)
         environment.setdefault("NCCL_SOCKET_IFNAME", loopback)
-        environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // world_size)))
     environment["RANK"] = environment["LOCAL_RANK"] = str(rank)
     environment["WORLD_SIZE"] = environment["LOCAL_WORLD_SIZE"] = str(world_size)
     return environment
-
-
-def usable_cores() -> int:
-    """Return the number of physical cores, or of the CPUs that this process is bound to if those are fewer."""
-    cores = psutil.cpu_count(logical=False) or 1
-    if hasattr(os, "sched_getaffinity"):  # which macOS lacks
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    return cores
 
 
 def _describe_exit(returncode: int) -> str:

@@ -1,7 +1,6 @@
 """The threads for whatever is too long for the event loop."""
 
 import asyncio
-import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +11,7 @@ from typing import TypeVar
 from trifocal_router.errors import UnavailableError
 from trifocal_router.fairness.budget import Budget
 from trifocal_router.fairness.ticket import Ticket
+from trifocal_telemetry.cores import usable_cores
 from trifocal_telemetry.heap import trim_heap
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Workers:
     """
 
     def __init__(self) -> None:
-        self.media_workers = max(1, min(8, (os.cpu_count() or 1) // 2))
+        self.media_workers = max(1, min(8, usable_cores() // 2))
         self.text = Budget(_TEXT_SECONDS)
         self.images = Budget(_PIXELS_PER_WORKER * self.media_workers)
         self._threads = ThreadPoolExecutor(_JOBS_PER_BUDGET * (1 + self.media_workers), "worker")

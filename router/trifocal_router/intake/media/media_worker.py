@@ -5,7 +5,6 @@ page may hold anything. So a job is first given little memory, and starts again 
 """
 
 import math
-import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeVar
@@ -24,6 +23,7 @@ from trifocal_router.worker_process import (
     WorkerProcess,
     WorkerUnavailableError,
 )
+from trifocal_telemetry.cores import usable_cores
 
 T = TypeVar("T")
 
@@ -82,7 +82,7 @@ class MediaWorker:
 
     async def _run(self, job: Any, allowance: Allowance, clock: DecodeClock, stdin: BinaryIO | None = None) -> Any:
         seconds = clock.seconds_left
-        cpu_seconds = min(allowance.cpu_seconds, seconds * (os.cpu_count() or 1))
+        cpu_seconds = min(allowance.cpu_seconds, seconds * usable_cores())
         limits = JobLimits(cpu_seconds, allowance.memory_bytes, wall_seconds=seconds)
         try:
             outcome = await self._worker.run(job, limits, stdin)

@@ -37,7 +37,8 @@ class Display:
         """Return the frame in RGB of standard dynamic range, with square pixels, and turned as the file says."""
         width = max(1, round(frame.width * min(stream.pixel_aspect(frame), _MAX_PIXEL_ASPECT)))
         is_transparent = stream.format_name in _TRANSPARENT_FORMATS
-        pixels = frame.to_ndarray(format="rgba" if is_transparent else "rgb24", width=width, height=frame.height)
+        pixel_format = "rgba" if is_transparent else "rgb24"
+        pixels = frame.to_ndarray(format=pixel_format, width=width, height=frame.height, threads=stream.threads)
         image = Image.fromarray(pixels)  # `to_image` would copy twice
         del pixels
         if is_transparent:

@@ -12,7 +12,9 @@ import av
 from av.stream import Disposition
 
 from trifocal_models.processor import UnusableMediaError
+from trifocal_telemetry.cores import usable_cores
 
+_MAX_THREADS = 16  # FFmpeg's own limit; left to choose, it would ignore a CPU quota
 # By FFmpeg's names. It knows hundreds more, among them playlists, which open the files and URLs that they list.
 _FORMATS = {
     "MP4, MOV, 3GP": "mov",
@@ -52,6 +54,8 @@ class VideoStream:
         self.clock_may_jump = bool(container.format.flags & av.format.Flags.ts_discont.value)
         self.time_base: Fraction = self._stream.time_base
         self.codec = self._stream.codec_context
+        self.threads = min(usable_cores(), _MAX_THREADS)
+        self.codec.thread_count = self.threads
         if self.codec.name == "h264":
             self.codec.thread_count = 1  # with more, it does not conceal damage, and shows stale memory there
         self.packets = self._read_packets()
