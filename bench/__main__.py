@@ -1,7 +1,6 @@
 """`make bench`. Run it on an otherwise idle machine."""
 
 import argparse
-import os
 from functools import partial
 
 import numba
@@ -13,8 +12,10 @@ from bench import (
     adapters,
     footprint,
     hybrids,
+    page_peers,
     pages,
     peer_workloads,
+    processor,
     quantized,
     scaling,
     stalls,
@@ -28,6 +29,7 @@ from trifocal_router.options import CPU_MODEL
 # Each is called with the number of rounds.
 PARTS = {
     "peers": versus_peers.run,
+    "page-peers": page_peers.run,
     "pages": pages.one_by_one,
     "page-batches": pages.all_at_once,
     "undrafted": undrafted.run,
@@ -47,15 +49,18 @@ PARTS = {
     "queue": footprint.router_cost,
     "memory": footprint.memory,
 }
+DEFAULT_PARTS = [name for name in PARTS if name != "page-peers"]  # whose peers serve another model
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}; all by default")
+    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}; by default all but page-peers")
     parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of so many")
-    parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND", help="with {port} and {model}")
     parser.add_argument(
-        "--started-before", action="store_true", help="every side has its caches, so start it only once"
+        "--peer", action="append", default=[], metavar="NAME=COMMAND", help="with {port}, {model} and {dtype}"
+    )
+    parser.add_argument(
+        "--started-before", action="store_true", help="every side has its caches, so time its first start too"
     )
     parser.add_argument(
         "--work", action="append", choices=peer_workloads.WORKLOADS, help="beside peers, only these; all by default"
@@ -77,13 +82,13 @@ def main() -> None:
         workloads=arguments.work,
         model_id=arguments.model,
     )
-    parts = PARTS | {"peers": peers}
+    parts = PARTS | {"peers": peers, "page-peers": partial(page_peers.run, peers=arguments.peer)}
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    machine = f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')}, {os.cpu_count()} cores"
-    print(f"{machine}, torch {torch.__version__}, transformers {transformers.__version__}, Numba {numba.__version__}")
-    for name in arguments.parts or parts:
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}, Numba {numba.__version__}"
+    print(f"{processor.describe()}, {versions}")
+    for name in arguments.parts or DEFAULT_PARTS:
         print(f"\n== {name}", flush=True)
         parts[name](arguments.rounds)
 

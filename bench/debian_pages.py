@@ -1,4 +1,4 @@
-"""The pages that `bench/pages.py` reads. They are from Debian's manuals, on which nothing was tuned."""
+"""The pages that the benchmarks read. They are from Debian's manuals, on which nothing was tuned."""
 
 import gzip
 import io

@@ -3,12 +3,8 @@
 Two servers take turns, one of them with `--speculate 0`. They must give the same tokens.
 """
 
-import json
-import re
 import sys
 import tempfile
-import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -19,20 +15,11 @@ import httpx
 
 from bench.debian_pages import PAGES
 from bench.figures import report, report_ratio, rotated
-from bench.sides import Side
-from bench.workload import CHAT_ROUTE, Json
+from bench.page_requests import DOCLING, Timed, ask, page_body
+from bench.sides import SERVE, Side
+from bench.workload import Json
 from tests.support.documents import file_part
 from trifocal_models.loading.hub import find_checkpoint
-
-DOCLING = "ibm-granite/granite-docling-258M"
-_PAGE_TOKENS = 2500  # at most
-
-
-class Timed(NamedTuple):
-    text: str
-    tokens: int
-    first_token_seconds: float
-    decode_seconds: float
 
 
 class Pair(NamedTuple):
@@ -44,7 +31,7 @@ class Pair(NamedTuple):
         answers = {}
         for side in rotated(self, turn):
             with side.turn(), httpx.Client(base_url=side.url, timeout=3600) as http, ThreadPoolExecutor(16) as clients:
-                answers[side] = list(clients.map(lambda body: _ask(http, body), bodies))
+                answers[side] = list(clients.map(lambda body: ask(http, body), bodies))
         drafted, plain = answers[self.drafting], answers[self.plain]
         if [answer.text for answer in drafted] != [answer.text for answer in plain]:
             sys.exit("Drafts have changed an answer.")
@@ -67,7 +54,7 @@ def one_by_one(rounds: int) -> None:
             accepted_before = pair.drafting_total("trifocal_accepted_draft_tokens_total")
             for number, page in enumerate(listed):
                 ratios = []
-                body = _page_body(page.as_pdf())
+                body = page_body(file_part(page.as_pdf()))
                 for each in range(rounds):
                     (drafted,), (plain,) = pair.ask([body], turn=number + each)
                     drafted_seconds[each] += drafted.decode_seconds
@@ -75,7 +62,7 @@ def one_by_one(rounds: int) -> None:
                     ratios.append(plain.decode_seconds / drafted.decode_seconds)
                     if each == 0:
                         first_token = f"first token after {drafted.first_token_seconds:.1f} s"
-                if _has_loop(drafted.text):
+                if drafted.has_loop:
                     print(f"  The model loops on {page}, which flatters the figures.")
                 tokens += drafted.tokens - 1
                 print(f"  {page}: {drafted.tokens} tokens, {first_token}, {median(ratios):.2f} x", flush=True)
@@ -88,10 +75,10 @@ def one_by_one(rounds: int) -> None:
 
 def all_at_once(rounds: int) -> None:
     """Send all the pages that have text at once, as a batch job does. The time includes the prompts."""
-    files = [page.as_pdf() for kind in ("Prose", "Tables") for page in PAGES[kind]]
+    files = [file_part(page.as_pdf()) for kind in ("Prose", "Tables") for page in PAGES[kind]]
     with _servers(DOCLING) as pair:
         results = [
-            pair.ask([_page_body(file) | {"cache_salt": str(turn)} for file in files], turn) for turn in range(rounds)
+            pair.ask([page_body(file) | {"cache_salt": str(turn)} for file in files], turn) for turn in range(rounds)
         ]
     drafted = [_last_end(answers) / len(files) for answers, _ in results]
     plain = [_last_end(answers) / len(files) for _, answers in results]
@@ -103,44 +90,12 @@ def all_at_once(rounds: int) -> None:
 @contextmanager
 def _servers(model_id: str) -> Iterator[Pair]:
     folder = find_checkpoint(model_id).folder
-    command = f"{sys.executable} -m trifocal serve --device cpu --model-id {{model}} --port {{port}}"
-    pair = Pair(Side("drafting", command, folder), Side("plain", f"{command} --speculate 0", folder))
+    pair = Pair(Side("drafting", SERVE, folder), Side("plain", f"{SERVE} --speculate 0", folder))
     with tempfile.NamedTemporaryFile("w", suffix=".log") as log, ExitStack() as running:
         for side in pair:
             running.enter_context(side.started(log))
         yield pair
 
 
-def _page_body(pdf: bytes) -> Json:
-    content = [file_part(pdf), {"type": "text", "text": "Convert this page to docling."}]
-    return {
-        "messages": [{"role": "user", "content": content}],
-        "temperature": 0,
-        "max_tokens": _PAGE_TOKENS,
-        "repetition_detection": {"max_pattern_size": 256, "min_pattern_size": 32, "min_count": 4},
-    }
-
-
-def _has_loop(answer: str) -> bool:
-    """Return whether an answer repeats a long line again and again. Its places may differ, so no pattern shows that."""
-    lines = Counter(re.sub(r"<loc_\d+>", "", line) for line in answer.splitlines())
-    return any(len(line) > 60 and count > 3 for line, count in lines.items())
-
-
-def _ask(http: httpx.Client, body: Json) -> Timed:
-    """Stream an answer, which has an event for each token. They are read only afterwards, to leave the cores free."""
-    sent = time.perf_counter()
-    pieces = []
-    with http.stream("POST", CHAT_ROUTE, json=body | {"stream": True}) as response:
-        response.raise_for_status()
-        for piece in response.iter_raw():
-            if not piece.startswith(b":"):  # a keep-alive
-                pieces.append((time.perf_counter(), piece))
-    *events, _done = b"".join(piece for _, piece in pieces).strip().split(b"\n\n")
-    deltas = [json.loads(event.removeprefix(b"data: "))["choices"][0]["delta"] for event in events]
-    (first, _), (last, _) = pieces[0], pieces[-1]
-    return Timed("".join(delta["content"] for delta in deltas), len(deltas), first - sent, last - first)
-
-
 def _last_end(answers: Sequence[Timed]) -> float:
-    return max(answer.first_token_seconds + answer.decode_seconds for answer in answers)
+    return max(answer.seconds for answer in answers)

@@ -8,7 +8,6 @@ from bench.figures import decode_rate
 from bench.sides import Side
 from bench.workload import TEMPLATE_TOKENS
 from trifocal.cli.load_generator import Answer, Client, elapsed_seconds, new_question
-from trifocal_kernels.cpu.target import FEATURES
 
 OURS = "Trifocal"
 OURS_INT8 = "Trifocal int8"
@@ -31,17 +30,18 @@ class Measure:
         return ours / theirs if "/s" in self.unit else theirs / ours
 
 
-CROWD = Measure("16 clients, 128 tokens in and out", "tokens/s", 1.7)
-FIRST_TOKEN = Measure("First token for a new photo", "s", 2 if FEATURES & {"avx512bf16", "bf16"} else 1.3)
-PHOTOS = Measure("8 clients, a new photo each", "requests/s", 1.4)
-DECODE = Measure("One client, 16-bit", "tokens/s", 1.1, peers="f16")
-DECODE_INT8 = Measure("One client, 8-bit", "tokens/s", 1.1, peers="q8", ours=OURS_INT8)
+CROWD = Measure("16 clients, 128 tokens in and out", "tokens/s", 2)
+FIRST_TOKEN = Measure("First token for a new photo", "s", 1.5)
+PHOTOS = Measure("8 clients, a new photo each", "requests/s", 1.3)
+DECODE = Measure("One client, 16-bit", "tokens/s", 1.15, peers="f16")
+DECODE_INT8 = Measure("One client, 8-bit", "tokens/s", 1.25, peers="q8", ours=OURS_INT8)
 DECODE_INT4 = Measure("One client, 4-bit", "tokens/s", 1, peers="q4", ours=OURS_INT4)
 FOLLOW_UP = Measure("First token for a follow-up", "s", 1.2)
 GAP = Measure("Longest gap while a photo arrives", "s", 5)
-READY = Measure("Ready, second start", "s", 5, peers="vllm")
+READY = Measure("Ready, second start", "s", 0.8)
 MEMORY = Measure("Resident memory", "GB", 1, peers="f16")
 MEASURES = [CROWD, FIRST_TOKEN, PHOTOS, DECODE, DECODE_INT8, DECODE_INT4, FOLLOW_UP, GAP, READY, MEMORY]
+PAGE = Measure("A document's page, whole", "s", 1.8)  # taken apart, on another model
 
 
 @dataclass(frozen=True)

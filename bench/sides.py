@@ -9,7 +9,7 @@ import shlex
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -17,10 +17,13 @@ from typing import IO
 import httpx
 import psutil
 
+from bench.processor import best_dtype
 from tests.support.servers import free_ports
 from trifocal_models.loading.hub import find_checkpoint
 from trifocal_router.options import CPU_MODEL
 
+OUTPUT = Path("build")  # for the sides' logs, and the figures
+SERVE = f"{shlex.quote(sys.executable)} -m trifocal serve --device cpu --model-id {{model}} --port {{port}}"
 START_SECONDS = 1800  # the most that a side may take to become ready
 _BITS_BY_MARK = {"q8": 8, "int8": 8, "q4": 4, "int4": 4}  # in a side's name
 
@@ -45,7 +48,8 @@ class Side:
         self.bits = next((bits for mark, bits in _BITS_BY_MARK.items() if mark in name.lower()), 16)
         self.url = f"http://127.0.0.1:{port}"
         self.ready_seconds = 0.0  # that the last start took
-        self._command = [word.replace("{port}", port).replace("{model}", str(model)) for word in shlex.split(command)]
+        command = command.replace("{port}", port).replace("{dtype}", best_dtype())
+        self._command = [word.replace("{model}", str(model)) for word in shlex.split(command)]
 
     @contextmanager
     def started(self, log: IO[str]) -> Iterator[None]:
@@ -55,9 +59,10 @@ class Side:
         try:
             with httpx.Client(timeout=60) as http:
                 while not self._is_ready(http):
-                    is_starting = self._process.poll() is None and time.perf_counter() < began + START_SECONDS
+                    waited = time.perf_counter() - began
+                    is_starting = self._process.poll() is None and waited < START_SECONDS
                     assert is_starting, f"{self.name} did not start; see {log.name}"
-                    time.sleep(0.2)
+                    time.sleep(max(0.02, waited / 200))  # no oftener than the figure needs: a poll takes CPU time
             self.ready_seconds = time.perf_counter() - began
             self._signal(signal.SIGSTOP)
             yield
@@ -66,13 +71,14 @@ class Side:
             self._process.wait()
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def turn(self, settle_seconds: float = 0.5) -> Iterator[None]:
+        """Let the server run. It gets `settle_seconds` at each end, for its timers and to drop what was cancelled."""
         self._signal(signal.SIGCONT)
-        time.sleep(0.5)
+        time.sleep(settle_seconds)
         try:
             yield
         finally:
-            time.sleep(0.5)  # to drop what was cancelled
+            time.sleep(settle_seconds)
             self._signal(signal.SIGSTOP)
 
     def resident_bytes(self) -> int:
@@ -101,6 +107,17 @@ class Side:
             return http.get(f"{self.url}/health").status_code == 200
         except httpx.TransportError:
             return False
+
+
+def peer_sides(peers: Sequence[str], model: Path) -> list[Side]:
+    """Return a side for each NAME=COMMAND."""
+    sides = []
+    for peer in peers:
+        name, command = peer.split("=", 1)
+        if "{dtype}" in command:
+            print(f"{name} runs in {best_dtype()}", flush=True)
+        sides.append(Side(name, command, model))
+    return sides
 
 
 if __name__ == "__main__":

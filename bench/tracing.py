@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import tempfile
 import time
 from contextlib import ExitStack
 from statistics import median
@@ -9,6 +10,7 @@ from statistics import median
 import numpy as np
 
 from bench.figures import report, rotated, seconds
+from bench.sides import SERVE, Side
 from bench.workload import (
     NO_DRAFTS,
     QUESTION,
@@ -16,15 +18,16 @@ from bench.workload import (
     cpu_seconds,
     message,
     new_photo,
-    smolvlm_server,
     twin_folder,
 )
 from tests.support.collector import collecting
 from tests.support.servers import Server, free_ports, serving
+from trifocal_models.loading.hub import find_checkpoint
+from trifocal_router.options import CPU_MODEL
 
 CLIENTS = 16
 TOKENS = 64
-WAVES = 2  # in a round; a wave is one request from each client
+WAVES = 5  # in a round; a wave is one request from each client
 TWIN_WAVES = 8
 EXPORT_SECONDS = 6  # a span waits up to five to be sent
 OFF = "tracing off"
@@ -37,18 +40,21 @@ Setups = dict[str, list[str]]  # the server's flags, by name
 def run(rounds: int) -> None:
     with collecting() as collector:
         setups = {
-            OFF: [],
             LIVE: [f"--otlp-endpoint={collector.grpc_url}"],
+            OFF: [],  # in the middle, so that its turn is next to both others'
             DEAD: [f"--otlp-endpoint=http://127.0.0.1:{free_ports()}"],
         }
-        rates = _throughput(setups, rounds)
+        rates = _throughput(setups, WAVES * rounds)
         assert collector.exports, "no span reached the live collector"
         costs = _cpu_costs(setups, rounds)
 
     for name, values in rates.items():
         report(f"SmolVLM, {CLIENTS} clients, {name}", values, "tokens/s")
         if name != OFF:
-            report("  throughput lost (target under 3)", 100 * (1 - values / rates[OFF]), "%")
+            lost = 100 * (1 - values / rates[OFF])
+            report("  throughput lost, wave by wave (target under 3)", lost, "%")
+            low, high = _interval_of_median(lost)
+            print(f"  with 95% confidence, that median of {len(lost)} waves is between {low:.1f} and {high:.1f}%")
     report(f"CPU time for a photo and {TOKENS} tokens on the twin, {OFF}", 1000 * costs[OFF].sum(axis=1), "ms")
     smolvlm_request_seconds = TOKENS / median(rates[OFF])
     for name in LIVE, DEAD:
@@ -59,19 +65,31 @@ def run(rounds: int) -> None:
         report("  both, over SmolVLM's time per request (target under 3)", 100 * share, "%")
 
 
-def _throughput(setups: Setups, rounds: int) -> dict[str, np.ndarray]:
-    """Return tokens a second, by round. One server runs at a time, or its exports would slow another's turn."""
-    warmup, *waves = [
-        [message(f"{wave}.{client}: Tell a long story.") for client in range(CLIENTS)] for wave in range(1 + WAVES)
-    ]
-    rates = {name: np.zeros(rounds) for name in setups}
-    for number in range(rounds):
-        for name in rotated(setups, number):
-            with smolvlm_server(512, *setups[name]) as server:
-                ask_at_once(server, warmup, TOKENS)
-                elapsed = sum(seconds(ask_at_once, server, wave, TOKENS) for wave in waves)
-                rates[name][number] = WAVES * CLIENTS * TOKENS / elapsed
-    return rates
+def _throughput(setups: Setups, waves: int) -> dict[str, np.ndarray]:
+    """Return tokens a second, by wave. All servers are loaded, and each runs only while it is timed.
+
+    So all of a server's exports fall in its own turns. They come every second, so that no wave escapes its share.
+    """
+    command = f"env OTEL_BSP_SCHEDULE_DELAY=1000 {SERVE} {NO_DRAFTS} --max-pixels={512**2}"
+    folder = find_checkpoint(CPU_MODEL).folder
+    sides = [Side(name, " ".join([command, *flags]), folder) for name, flags in setups.items()]
+    rates: dict[str, list[float]] = {name: [] for name in setups}
+    with tempfile.NamedTemporaryFile("w", suffix=".log") as log, ExitStack() as stack:
+        for side in sides:
+            stack.enter_context(side.started(log))
+        for wave in range(1 + waves):  # the first warms up
+            questions = [message(f"{wave}.{client}: Tell a long story.") for client in range(CLIENTS)]
+            for side in sides:
+                with side.turn(settle_seconds=0):
+                    rates[side.name].append(CLIENTS * TOKENS / seconds(ask_at_once, side, questions, TOKENS))
+            sides.reverse()  # so that a steady drift favours none
+    return {name: np.array(values[1:]) for name, values in rates.items()}
+
+
+def _interval_of_median(values: np.ndarray) -> np.ndarray:
+    """Return the ends of the median's 95% confidence interval, by the bootstrap."""
+    resamples = np.random.default_rng(0).choice(values, (10_000, len(values)))
+    return np.percentile(np.median(resamples, axis=1), [2.5, 97.5])
 
 
 def _cpu_costs(setups: Setups, rounds: int) -> dict[str, np.ndarray]:

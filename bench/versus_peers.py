@@ -5,11 +5,13 @@ import json
 import random
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
+from typing import IO, NamedTuple
 
 import torch
 
@@ -35,7 +37,7 @@ from bench.peer_workloads import (
     Measure,
     Result,
 )
-from bench.sides import Side, write_model
+from bench.sides import OUTPUT, SERVE, Side, peer_sides, write_model
 from bench.workload import NO_DRAFTS
 from trifocal.cli.load_generator import Answer, connect, new_question
 from trifocal_kernels.reference import Kernels
@@ -43,9 +45,20 @@ from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.model import ModelConfig
 from trifocal_router.options import CPU_MODEL
 
-OUTPUT = Path("build")
+STARTS = 3  # of a side whose start is quick
+QUICK_START_SECONDS = 30
+EXIT_SECONDS = 0.5  # in which a killed server's processes give up their memory
+BANDWIDTH = "the memory's bandwidth"
+BLAS_RATE = "the float32/bfloat16 BLAS rate"  # which our fixed-point products can pass
 
 Figures = dict[Measure, dict[str, list[float]]]  # by measure, then by side's name, then by round
+
+
+class Yardstick(NamedTuple):
+    """What a measure's figure would be if all the time went into one thing, at the rate that this machine showed."""
+
+    name: str
+    figure: float
 
 
 def run(
@@ -61,12 +74,11 @@ def run(
     with tempfile.TemporaryDirectory() as folder, open(OUTPUT / "peers.log", "w") as log, ExitStack() as stack:
         model = write_model(Path(folder, "SmolVLM"), model_id)
         sides = _sides(peers, model)
-        for side in sides:
-            if not started_before:
+        if not started_before:
+            for side in sides:
                 with side.started(log):
                     pass  # which fills its caches of compiled code
-            stack.enter_context(side.started(log))
-            figures[READY][side.name].append(side.ready_seconds)
+        figures[READY] = _time_starts(sides, log, stack)
 
         bandwidth = limits.bandwidth()
         product_rate = limits.product_rate()
@@ -77,12 +89,12 @@ def run(
             product_rate = max(product_rate, limits.product_rate())
         for side in sides:
             figures[MEMORY][side.name].append(side.resident_bytes() / 1e9)
-        best_possible = _best_possible_figures(model, bandwidth, product_rate)
+        yardsticks = _yardsticks(model, bandwidth, product_rate)
 
-    print(f"Limits: {bandwidth / 1e9:.3g} GB/s read, {product_rate / 1e9:.3g} GFLOP/s in a large product")
+    print(f"Memory is read at {bandwidth / 1e9:.3g} GB/s, and {BLAS_RATE} is {product_rate / 1e9:.3g} GFLOP/s")
     leads = []
     for measure, by_side in figures.items():
-        lead = _summarize(measure, by_side, best_possible.get(measure))
+        lead = _summarize(measure, by_side, yardsticks.get(measure))
         if lead:
             leads.append(lead)
     by_title = {measure.title: by_side for measure, by_side in figures.items()}
@@ -92,12 +104,28 @@ def run(
 
 
 def _sides(peers: Sequence[str], model: Path) -> list[Side]:
-    ours = f"{sys.executable} -m trifocal serve --model-id {{model}} --port {{port}} {NO_DRAFTS}"
-    commands = {OURS: ours, OURS_INT8: f"{ours} --quantize int8", OURS_INT4: f"{ours} --quantize int4"}
-    for peer in peers:
-        name, command = peer.split("=", 1)
-        commands[name] = command
-    return [Side(name, command, model) for name, command in commands.items()]
+    theirs = peer_sides(peers, model)
+    command = f"{SERVE} {NO_DRAFTS}"
+    ours = [Side(OURS, command, model), Side(OURS_INT8, f"{command} --quantize int8", model)]
+    if any(side.bits == 4 for side in theirs):
+        ours.append(Side(OURS_INT4, f"{command} --quantize int4", model))
+    return ours + theirs
+
+
+def _time_starts(sides: list[Side], log: IO[str], stack: ExitStack) -> dict[str, list[float]]:
+    """Start the sides in turn, and the quick ones twice more. Return the times, and leave all loaded on `stack`."""
+    times: dict[str, list[float]] = {side.name: [] for side in sides}
+    running = {side.name: stack.enter_context(ExitStack()) for side in sides}
+    for number in range(STARTS):
+        for side in sides:
+            # Our own start is slow only when it compiles, which the next does not.
+            is_slow = side.ready_seconds >= QUICK_START_SECONDS and not side.name.startswith(OURS)
+            if number == 0 or not is_slow:
+                running[side.name].close()
+                time.sleep(EXIT_SECONDS)
+                running[side.name].enter_context(side.started(log))
+                times[side.name].append(side.ready_seconds)
+    return times
 
 
 def _take_turns(sides: list[Side], workload: str, round_index: int, figures: Figures) -> None:
@@ -130,7 +158,7 @@ def _check_same_work(workload: str, answers: dict[str, list[Answer]]) -> None:
             assert is_same and other.cached_tokens < 8, f"{name} did other work in {workload}: {other}, not {own}"
 
 
-def _summarize(measure: Measure, by_side: dict[str, list[float]], best_possible: float | None) -> Lead | None:
+def _summarize(measure: Measure, by_side: dict[str, list[float]], yardstick: Yardstick | None) -> Lead | None:
     """Print a measure's figures, and return our lead over the best peer if there is a peer."""
     if measure.ours not in by_side:
         return None
@@ -138,8 +166,8 @@ def _summarize(measure: Measure, by_side: dict[str, list[float]], best_possible:
     print(measure.title)
     for name, values in by_side.items():
         report(f"  {name}", values, measure.unit)
-    if best_possible:
-        report("  share of the machine's limit", [100 * measure.lead(value, best_possible) for value in ours], "%")
+    if yardstick:
+        report(f"  share of {yardstick.name}", [100 * measure.lead(value, yardstick.figure) for value in ours], "%")
 
     peers = [name for name in by_side if not name.startswith(OURS) and measure.peers in name.lower()]
     if not peers:
@@ -150,7 +178,7 @@ def _summarize(measure: Measure, by_side: dict[str, list[float]], best_possible:
     return Lead(measure.title, ratios[best], measure.target)
 
 
-def _best_possible_figures(folder: Path, bandwidth: float, product_rate: float) -> dict[Measure, float]:
+def _yardsticks(folder: Path, bandwidth: float, product_rate: float) -> dict[Measure, Yardstick]:
     """Return the figures if all the time went into reading each weight once for a step, or into the arithmetic."""
     kernels = Kernels(torch.device("meta"), torch.bfloat16)
     model = ModelConfig(Checkpoint(folder)).load(kernels)
@@ -165,10 +193,10 @@ def _best_possible_figures(folder: Path, bandwidth: float, product_rate: float) 
 
     tower_seconds = model.tower.flops([PHOTO_TILES, 512, 512, 3]) / product_rate
     return {
-        CROWD: 128 / decoder_seconds(128, 128),
-        FIRST_TOKEN: tower_seconds + decoder_seconds(350, 1),
-        PHOTOS: 1 / (tower_seconds + decoder_seconds(350, 64)),
-        DECODE: bandwidth / step_bytes,
-        DECODE_INT8: bandwidth / (step_bytes / 2),
-        DECODE_INT4: bandwidth / in_int4.decoder.bytes_read_per_step,
+        CROWD: Yardstick(BLAS_RATE, 128 / decoder_seconds(128, 128)),
+        FIRST_TOKEN: Yardstick(BLAS_RATE, tower_seconds + decoder_seconds(350, 1)),
+        PHOTOS: Yardstick(BLAS_RATE, 1 / (tower_seconds + decoder_seconds(350, 64))),
+        DECODE: Yardstick(BANDWIDTH, bandwidth / step_bytes),
+        DECODE_INT8: Yardstick(BANDWIDTH, bandwidth / (step_bytes / 2)),
+        DECODE_INT4: Yardstick(BANDWIDTH, bandwidth / in_int4.decoder.bytes_read_per_step),
     }

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import psutil
 
+from bench.sides import Side
 from tests.support.pictures import data_uri, encoded, picture
 from tests.support.servers import Server, serving
 from trifocal.cli.load_generator import Answer, Client, connect
@@ -88,7 +89,7 @@ def ask(server: Server, messages: Sequence[Json], tokens: int) -> Answer:
     return _with_client(server, lambda client: client.ask(messages, tokens))
 
 
-def ask_at_once(server: Server, questions: Sequence[Json], tokens: int) -> list[Answer]:
+def ask_at_once(server: Server | Side, questions: Sequence[Json], tokens: int) -> list[Answer]:
     """Return the timed answers to questions that each have a client of their own."""
     return _with_client(server, lambda client: client.ask_all(questions, tokens, len(questions)))
 
@@ -99,7 +100,7 @@ def cpu_seconds(process: psutil.Process) -> float:
     return times.user + times.system
 
 
-def _with_client(server: Server, work: Callable[[Client], Awaitable[Result]]) -> Result:
+def _with_client(server: Server | Side, work: Callable[[Client], Awaitable[Result]]) -> Result:
     async def run() -> Result:
         async with connect(server.url, model="any") as client:
             return await work(client)

@@ -8,7 +8,7 @@ import pypdfium2 as pdfium
 import pypdfium2.raw as pdfium_c
 from PIL import Image
 
-from trifocal_models.processor import PixelLimits, PreparedImage, Processor, Size, UnusableMediaError
+from trifocal_models.processor import NO_PIXEL_LIMITS, PixelLimits, PreparedImage, Processor, Size, UnusableMediaError
 from trifocal_router.intake.documents.pdf_job import JobContent
 from trifocal_router.intake.media.files import open_content
 
@@ -36,14 +36,16 @@ class PdfFile:
         return len(self._document)
 
     def prepare(self, number: int, processor: Processor, limits: PixelLimits) -> PreparedImage:
+        return processor.prepare_resized(self.draw(number, processor, limits))
+
+    def draw(self, number: int, processor: Processor, limits: PixelLimits = NO_PIXEL_LIMITS) -> Image.Image:
         """Draw a page at the size at which the model sees it."""
         self._document.init_forms()  # before any page is loaded
         page = self._page(number)
         width, height = page.get_size()  # of the crop box, after the rotation
         if not (width > 0 and height > 0):
             raise UnusableMediaError("this page of the PDF has no area: its crop box lies outside it")
-        size = processor.page_size(width, height, limits)
-        return processor.prepare_resized(self._render(page, size))
+        return self._render(page, processor.page_size(width, height, limits))
 
     def text(self, number: int) -> str:
         text_page = self._page(number).get_textpage()
