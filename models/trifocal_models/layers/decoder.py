@@ -128,8 +128,10 @@ class Decoder:
         return self._run_layers(_Run(range(len(deepstack), len(self.layers)), batch.needs_output), x, cache, context)
 
     def logits(self, hidden: Tensor) -> Tensor:  # [rows, hidden] to [rows, vocabulary], float32
-        padded = gather_columns(self.ranks, self.head.forward(self.kernels, hidden, norm=self.norm))
-        return padded[:, : self.config.vocab_size].float().contiguous()
+        logits = gather_columns(self.ranks, self.head.forward(self.kernels, hidden, norm=self.norm))
+        if logits.shape[1] > self.config.vocab_size:  # the last rank's share is padded
+            logits = logits[:, : self.config.vocab_size]
+        return logits.float().contiguous()
 
     def _run_layers(self, run: _Run, x: Tensor, cache: DecoderCache, context: ForwardContext) -> Tensor:
         forward = partial(self._forward_layers, run, cache.layers)

@@ -38,4 +38,6 @@ def vocab_parallel_embedding(kernels: Kernels, ranks: Ranks, table: Linear, ids:
 
 def gather_columns(ranks: Ranks, x: Tensor) -> Tensor:
     """Put the ranks' results of a column parallel layer side by side: [rows, outputs] to [rows, ranks * outputs]."""
+    if ranks.count == 1:
+        return x
     return ranks.gather(x).transpose(0, 1).flatten(1)

@@ -16,6 +16,7 @@ from torch import Tensor
 from trifocal_kernels.transfer import upload
 from trifocal_models.layers.cache_spec import KeptDrafts
 from trifocal_models.layers.decoder import Decoder, DecoderCache, ForwardBatch
+from trifocal_shard.execution.packing import layout_of, pack, unpack
 from trifocal_shard.execution.state_inputs import KeptDraftInputs
 from trifocal_shard.execution.step_inputs import StepInputs
 from trifocal_shard.speculation.cost import MAX_STEP_DRAFTS
@@ -52,8 +53,9 @@ class DecodeGraphs:
         self._kept_draft_replays: dict[int, tuple[Tensor, _Forward]] = {}  # each with the buffer that it reads
         for size in _KEPT_DRAFT_SIZES if has_states else []:
             padding = KeptDraftInputs.gather([]).padded(size)
-            buffer = upload(padding.packed(), device)
-            replay = capture(partial(_keep_drafts, decoder, padding.kept_drafts(buffer), cache))
+            buffer = upload(pack(padding.arrays()), device)
+            kept = padding.kept_drafts(unpack(buffer, padding.arrays()))
+            replay = capture(partial(_keep_drafts, decoder, kept, cache))
             self._kept_draft_replays[size] = buffer, replay
 
     def forward(self, inputs: StepInputs, pending_token_ids: Tensor | None) -> Tensor:  # [tokens, hidden]
@@ -70,7 +72,7 @@ class DecodeGraphs:
     def keep_drafts(self, inputs: KeptDraftInputs) -> None:
         size = _KEPT_DRAFT_SIZES[bisect_left(_KEPT_DRAFT_SIZES, len(inputs.indexes))]
         buffer, replay = self._kept_draft_replays[size]
-        buffer.copy_(upload(inputs.padded(size).packed(), buffer.device))
+        buffer.copy_(upload(pack(inputs.padded(size).arrays()), buffer.device))
         replay()
 
 
@@ -81,10 +83,11 @@ class _StaticInputs:
         self._size = len(page_table)
         self._spare_page = spare_page
         padding = StepInputs.padding(self._size, 0, spare_page, has_states, has_adapters)  # its page table stands apart
-        self._layout = padding.layout()
-        self._padding = padding.packed()
+        arrays = padding.arrays()
+        self._layout = layout_of(arrays)
+        self._padding = pack(arrays)
         self._buffer = upload(self._padding.copy(), page_table.device)  # a CPU would share the array
-        batch = padding.forward_batch(self._buffer)
+        batch = padding.forward_batch(unpack(self._buffer, arrays))
         self.batch = replace(batch, attention=replace(batch.attention, page_table=page_table))
 
     def write(self, rows: StepInputs) -> None:

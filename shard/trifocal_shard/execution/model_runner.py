@@ -13,6 +13,7 @@ from trifocal_shard.cache.encoder_cache import EncoderCache
 from trifocal_shard.cache.kv_cache import Copy
 from trifocal_shard.cache.page_pool import PAGE_SIZE
 from trifocal_shard.execution.cuda_graphs import MAX_GRAPH_TOKENS, DecodeGraphs
+from trifocal_shard.execution.packing import upload_all
 from trifocal_shard.execution.state_inputs import KeptDraftInputs
 from trifocal_shard.execution.step_inputs import StepInputs
 from trifocal_shard.sampling.metadata import Samples, SamplingMetadata
@@ -96,12 +97,12 @@ class ModelRunner:
         """Start the sampling. Reading the output waits even if it has none, so that vision work is timed in full."""
         if forward.hidden is None or not samples:
             return StepOutput(SamplerOutput.empty(self.device), forward.prompt_scores)
-        hidden = self._select(forward.hidden, samples.logits_indexes)
         outputs = []
         for start in range(0, len(samples), self._logits_rows):
-            stop = min(start + self._logits_rows, len(samples))
-            metadata = SamplingMetadata.gather(samples.select(range(start, stop)), slots)
-            outputs.append(self._sampler.sample(self.decoder.logits(hidden[start:stop]), metadata))
+            part = samples.select(range(start, min(start + self._logits_rows, len(samples))))
+            metadata = SamplingMetadata.gather(part, slots)
+            logits = self.decoder.logits(self._select(forward.hidden, part.logits_indexes))
+            outputs.append(self._sampler.sample(logits, metadata))
         # Ranks on different hardware may round differently, so all take the tokens of rank 0.
         sampled = SamplerOutput(self.decoder.ranks.broadcast(SamplerOutput.concatenate(outputs).packed))
         return StepOutput(sampled, forward.prompt_scores)
@@ -114,7 +115,7 @@ class ModelRunner:
         if self._graphs:
             self._graphs.keep_drafts(inputs)
         else:
-            self.decoder.keep_drafts(inputs.kept_drafts(upload(inputs.packed(), self.device)), self._cache)
+            self.decoder.keep_drafts(inputs.kept_drafts(upload_all(inputs.arrays(), self.device)), self._cache)
 
     def synchronize(self) -> None:
         """Wait for the device. This raises if an earlier error has left a GPU unusable."""
@@ -138,8 +139,8 @@ class ModelRunner:
 
         parts = [part for chunk in plan.prefills for part in chunk.image_parts()]
         embeddings = [encoder_cache.embeddings(part.span)[part.tokens] for part in parts]
-        buffer = upload(inputs.packed(), self.device)
-        batch = inputs.forward_batch(buffer, torch.cat(embeddings) if embeddings else None)
+        tensors = upload_all(inputs.arrays(), self.device)
+        batch = inputs.forward_batch(tensors, torch.cat(embeddings) if embeddings else None)
         if input_ids is not None:
             batch = replace(batch, input_ids=input_ids)
         if not plan.needs_logits:
@@ -165,7 +166,7 @@ class ModelRunner:
 
     def _select(self, tensor: Tensor, rows: np.ndarray) -> Tensor:
         """Return `tensor[rows]`, with no copy in the usual case that these are all of its rows."""
-        if np.array_equal(rows, np.arange(len(tensor))):
+        if len(rows) == tensor.shape[0] and rows.tolist() == list(range(len(rows))):
             return tensor
         return tensor[upload(rows, self.device)]
 

@@ -3,6 +3,10 @@
 from collections.abc import Mapping
 
 import numpy as np
+import torch
+from torch import Tensor
+
+from trifocal_kernels.transfer import upload
 
 _ALIGNMENT = 4  # integers. Triton compiles anew for a pointer that is not on 16 bytes.
 
@@ -23,3 +27,19 @@ def pack(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
     for array, place in zip(arrays.values(), places, strict=True):
         flat[place] = array.ravel()
     return flat
+
+
+def unpack(buffer: Tensor, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+    """Return a view for each array into a device buffer that holds, or will hold, `pack(arrays)`."""
+    views = {}
+    for name, place in layout_of(arrays).items():
+        shape = arrays[name].shape
+        views[name] = buffer[place] if len(shape) == 1 else buffer[place].view(shape)
+    return views
+
+
+def upload_all(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
+    """Return the arrays as int32 tensors on a device. A CPU reads them where they are."""
+    if device.type == "cpu":
+        return {name: torch.from_numpy(np.ascontiguousarray(array, np.int32)) for name, array in arrays.items()}
+    return unpack(upload(pack(arrays), device), arrays)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from trifocal_kernels.operands import NO_STATE, StateMetadata
 from trifocal_models.layers.cache_spec import KeptDrafts
-from trifocal_shard.execution.packing import layout_of, pack
 from trifocal_shard.scheduling.plan import StepPlan
 from trifocal_shard.speculation.draft import KeptDraft
 
@@ -22,7 +21,7 @@ class StateInputs(NamedTuple):
     running_count: int
 
     @classmethod
-    def gather(cls, plan: StepPlan, starts: np.ndarray, query_starts: np.ndarray) -> "StateInputs":
+    def gather(cls, plan: StepPlan, starts: list[int], query_starts: list[int]) -> "StateInputs":
         """starts: [rows], the place of each row's first token in that row."""
         rows = plan.batch.rows + [chunk.row for chunk in plan.prefills]
         states = np.array([row.state for row in rows])
@@ -33,8 +32,8 @@ class StateInputs(NamedTuple):
         for index, row in enumerate(rows):
             for position, snapshot in row.snapshots.items():
                 snapshot_mapping[query_starts[index] + position - 1 - starts[index]] = snapshot
-        sources = np.where(starts > 0, states, NO_STATE)
-        return cls(query_starts, sources, states, draft_counts.cumsum(), snapshot_mapping, len(plan.batch))
+        sources = np.where(np.array(starts) > 0, states, NO_STATE)
+        return cls(np.array(query_starts), sources, states, draft_counts.cumsum(), snapshot_mapping, len(plan.batch))
 
     @classmethod
     def padding(cls, tokens: int) -> "StateInputs":
@@ -68,14 +67,14 @@ class StateInputs(NamedTuple):
             "snapshot_mapping": self.snapshot_mapping,
         }
 
-    def metadata(self, buffer: Tensor, layout: Mapping[str, slice]) -> StateMetadata:
-        """Return views into a device buffer that holds `arrays()` as `layout` says."""
+    def metadata(self, tensors: Mapping[str, Tensor]) -> StateMetadata:
+        """tensors: `arrays()` on the device."""
         return StateMetadata(
-            query_starts=buffer[layout["state_query_starts"]],
-            sources=buffer[layout["sources"]],
-            destinations=buffer[layout["destinations"]],
-            draft_starts=buffer[layout["draft_starts"]],
-            snapshot_mapping=buffer[layout["snapshot_mapping"]],
+            query_starts=tensors["state_query_starts"],
+            sources=tensors["sources"],
+            destinations=tensors["destinations"],
+            draft_starts=tensors["draft_starts"],
+            snapshot_mapping=tensors["snapshot_mapping"],
             running_count=self.running_count,
         )
 
@@ -98,13 +97,9 @@ class KeptDraftInputs(NamedTuple):
     def padded(self, size: int) -> "KeptDraftInputs":
         return KeptDraftInputs(np.pad(self.indexes, (0, size - len(self.indexes))), self.states.padded(size))
 
-    def packed(self) -> np.ndarray:
-        return pack(self._arrays())
-
-    def kept_drafts(self, buffer: Tensor) -> KeptDrafts:
-        """Return views into a device buffer that holds, or will hold, `packed()`."""
-        layout = layout_of(self._arrays())
-        return KeptDrafts(buffer[layout["indexes"]], self.states.metadata(buffer, layout))
-
-    def _arrays(self) -> dict[str, np.ndarray]:
+    def arrays(self) -> dict[str, np.ndarray]:
         return self.states.arrays() | {"indexes": self.indexes}
+
+    def kept_drafts(self, tensors: Mapping[str, Tensor]) -> KeptDrafts:
+        """tensors: `arrays()` on the device."""
+        return KeptDrafts(tensors["indexes"], self.states.metadata(tensors))

@@ -1,5 +1,12 @@
-"""Lays a step's integers out on the host, so that they reach the device in one copy."""
+"""Gathers a step's integers on the host.
 
+On a CPU this runs with cold caches, where each kind of NumPy call costs as much as a hundred turns of a Python loop.
+So what each row has one of is worked out in lists.
+"""
+
+import operator
+from collections.abc import Mapping
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -8,12 +15,19 @@ from torch import Tensor
 from trifocal_kernels.operands import NO_ADAPTER, AttentionMetadata
 from trifocal_models.layers.decoder import ForwardBatch
 from trifocal_shard.cache.page_pool import PAGE_SIZE, pages_for
-from trifocal_shard.execution.packing import layout_of, pack
 from trifocal_shard.execution.state_inputs import StateInputs
-from trifocal_shard.scheduling.plan import StepPlan
+from trifocal_shard.scheduling.plan import Chunk, StepPlan
 from trifocal_shard.state.slots import SlotTable
 
 _NO_TOKENS = np.empty(0, np.int32)
+
+
+class _Tokens(NamedTuple):
+    """Some consecutive tokens of a step."""
+
+    input_ids: np.ndarray  # [tokens]
+    position_ids: np.ndarray  # [3, tokens]
+    slot_mapping: np.ndarray  # [tokens]
 
 
 class StepInputs(NamedTuple):
@@ -31,54 +45,35 @@ class StepInputs(NamedTuple):
 
     @classmethod
     def gather(cls, plan: StepPlan, slots: SlotTable) -> "StepInputs":
-        batch = plan.batch
-        prefill_slots = [chunk.row.slot for chunk in plan.prefills]
-        row_slots = np.concatenate([batch.slots, prefill_slots]) if prefill_slots else batch.slots
-        starts = np.array([row.computed for row in batch.rows] + [chunk.start for chunk in plan.prefills])
-        counts = np.ones_like(starts)
-        counts[len(batch) :] = [chunk.stop - chunk.start for chunk in plan.prefills]
+        running_rows = plan.batch.rows
+        starts = [row.computed for row in running_rows] + [chunk.start for chunk in plan.prefills]
+        counts = [1] * len(running_rows) + [chunk.stop - chunk.start for chunk in plan.prefills]
         for index, draft in plan.drafts.items():
             counts[index] += len(draft)
-        stops = starts + counts
-        query_starts = np.zeros(len(starts) + 1, np.int32)
-        query_starts[1:] = counts.cumsum()
-        page_table = slots.page_table[row_slots, : pages_for(int(stops.max()))]
+        stops = list(map(operator.add, starts, counts))
+        query_starts = [0, *accumulate(counts)]
 
-        # For each token: its row in the step, its place in that row's chunk, and its place in that row's pages.
-        owners = np.arange(len(starts)).repeat(counts)
-        offsets = np.arange(len(owners)) - query_starts[owners]
-        page_indexes, places_in_page = np.divmod(starts[owners] + offsets, PAGE_SIZE)
-        slot_mapping = page_table[owners, page_indexes] * PAGE_SIZE + places_in_page
+        row_slots = plan.batch.slots
+        tokens = _running_tokens(plan, slots, counts[: len(running_rows)])
+        image_tokens = _NO_TOKENS
+        if plan.prefills:
+            row_slots = np.concatenate([row_slots, [chunk.row.slot for chunk in plan.prefills]])
+            pieces = [tokens, *(_chunk_tokens(chunk, slots) for chunk in plan.prefills)]
+            tokens = _Tokens(*(np.concatenate(arrays, axis=-1) for arrays in zip(*pieces, strict=True)))
+            image_tokens = _image_tokens(plan.prefills, query_starts[len(running_rows) : -1])
 
-        # Running rows go on from the tokens and positions in their batch.
-        input_ids = np.empty(len(owners), np.int32)
-        position_ids = np.empty((3, len(owners)), np.int32)
-        running = slice(0, query_starts[len(batch)])
-        input_ids[running] = batch.input_ids.take(owners[running])
-        position_ids[:, running] = batch.position_ids.take(owners[running], axis=1) + offsets[running]
-        for index, draft in plan.drafts.items():
-            input_ids[query_starts[index] + 1 : query_starts[index + 1]] = draft.token_ids
-
-        # Prefilling rows read theirs from the prompt.
-        image_tokens = [_NO_TOKENS]
-        for index, chunk in enumerate(plan.prefills, len(batch)):
-            own = slice(query_starts[index], query_starts[index + 1])
-            input_ids[own] = chunk.row.token_ids(chunk.start, chunk.stop)
-            position_ids[:, own] = chunk.row.position_ids(chunk.start, chunk.stop)
-            for part in chunk.image_parts():
-                image_tokens.append(part.span.token_indexes[part.tokens] - chunk.start + own.start)
-
-        row_adapters = slots.adapters[row_slots]
+        row_adapters = slots.adapters.take(row_slots)
+        has_adapters = max(row_adapters.tolist()) != NO_ADAPTER
         return cls(
-            input_ids=input_ids,
-            position_ids=position_ids,
-            slot_mapping=slot_mapping,
-            query_starts=query_starts,
-            key_counts=stops,
-            page_table=page_table,
-            image_tokens=np.concatenate(image_tokens),
+            input_ids=tokens.input_ids,
+            position_ids=tokens.position_ids,
+            slot_mapping=tokens.slot_mapping,
+            query_starts=np.array(query_starts, np.int32),
+            key_counts=np.array(stops, np.int32),
+            page_table=slots.page_table[row_slots, : pages_for(max(stops))],
+            image_tokens=image_tokens,
             states=StateInputs.gather(plan, starts, query_starts) if plan.has_states else None,
-            adapters=row_adapters[owners] if row_adapters.max() != NO_ADAPTER else None,
+            adapters=row_adapters.repeat(counts) if has_adapters else None,
         )
 
     @classmethod
@@ -116,38 +111,30 @@ class StepInputs(NamedTuple):
             page_table=self.page_table[owners],
         )
 
-    def layout(self) -> dict[str, slice]:
-        """Return where each array stands in `packed()`."""
-        return layout_of(self._arrays())
-
-    def packed(self) -> np.ndarray:
-        return pack(self._arrays())
-
-    def forward_batch(self, buffer: Tensor, image_embeddings: Tensor | None = None) -> ForwardBatch:
-        """Return views into a device buffer that holds, or will hold, `packed()`."""
-        layout = self.layout()
-        query_counts = np.diff(self.query_starts)
-        is_decode = query_counts == 1
+    def forward_batch(self, tensors: Mapping[str, Tensor], image_embeddings: Tensor | None = None) -> ForwardBatch:
+        """tensors: `arrays()` on the device."""
+        query_starts = self.query_starts.tolist()
+        query_counts = list(map(operator.sub, query_starts[1:], query_starts))
         attention = AttentionMetadata(
-            query_starts=buffer[layout["query_starts"]],
-            key_counts=buffer[layout["key_counts"]],
-            page_table=buffer[layout["page_table"]].view(self.page_table.shape),
-            max_queries=int(query_counts.max()),
+            query_starts=tensors["query_starts"],
+            key_counts=tensors["key_counts"],
+            page_table=tensors["page_table"],
+            max_queries=max(query_counts),
             causal=True,
-            decode_count=len(is_decode) if is_decode.all() else int(is_decode.argmin()),
+            decode_count=sum(takewhile(lambda count: count == 1, query_counts)),
         )
         return ForwardBatch(
-            input_ids=buffer[layout["input_ids"]],
-            position_ids=buffer[layout["position_ids"]].view(self.position_ids.shape),
-            slot_mapping=buffer[layout["slot_mapping"]],
+            input_ids=tensors["input_ids"],
+            position_ids=tensors["position_ids"],
+            slot_mapping=tensors["slot_mapping"],
             attention=attention,
-            image_tokens=buffer[layout["image_tokens"]],
+            image_tokens=tensors["image_tokens"],
             image_embeddings=image_embeddings,
-            states=self.states.metadata(buffer, layout) if self.states else None,
-            adapters=None if self.adapters is None else buffer[layout["adapters"]],
+            states=self.states.metadata(tensors) if self.states else None,
+            adapters=tensors.get("adapters"),
         )
 
-    def _arrays(self) -> dict[str, np.ndarray]:
+    def arrays(self) -> dict[str, np.ndarray]:
         arrays = self._asdict()
         del arrays["states"]
         if self.adapters is None:
@@ -155,3 +142,38 @@ class StepInputs(NamedTuple):
         if self.states:
             arrays |= self.states.arrays()
         return arrays
+
+
+def _running_tokens(plan: StepPlan, slots: SlotTable, counts: list[int]) -> _Tokens:
+    """Return each running row's newest token, which its batch has with its position, and then the row's draft."""
+    batch = plan.batch
+    input_ids = batch.input_ids
+    position_ids = batch.position_ids
+    places = [(row.slot, row.computed) for row in batch.rows]
+    if plan.drafts:
+        offsets = [offset for count in counts for offset in range(count)]
+        input_ids = input_ids.repeat(counts)
+        position_ids = position_ids.repeat(counts, axis=1) + np.array(offsets, np.int32)
+        ends = list(accumulate(counts))
+        for index, draft in plan.drafts.items():
+            input_ids[ends[index] - len(draft) : ends[index]] = draft.token_ids
+        owners = zip(places, counts, strict=True)
+        places = [(slot, start + offset) for (slot, start), count in owners for offset in range(count)]
+
+    page_of = slots.page_table.item
+    slot_mapping = [page_of(slot, index // PAGE_SIZE) * PAGE_SIZE + index % PAGE_SIZE for slot, index in places]
+    return _Tokens(input_ids, position_ids, np.array(slot_mapping, np.int32))
+
+
+def _chunk_tokens(chunk: Chunk, slots: SlotTable) -> _Tokens:
+    row, start, stop = chunk
+    page_indexes, places_in_page = np.divmod(np.arange(start, stop, dtype=np.int32), PAGE_SIZE)
+    slot_mapping = slots.page_table[row.slot, page_indexes] * PAGE_SIZE + places_in_page
+    return _Tokens(row.token_ids(start, stop), row.position_ids(start, stop), slot_mapping)
+
+
+def _image_tokens(chunks: list[Chunk], query_starts: list[int]) -> np.ndarray:
+    indexes = [_NO_TOKENS]
+    for chunk, query_start in zip(chunks, query_starts, strict=True):
+        indexes += [part.span.token_indexes[part.tokens] - chunk.start + query_start for part in chunk.image_parts()]
+    return np.concatenate(indexes)

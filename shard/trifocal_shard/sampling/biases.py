@@ -26,8 +26,11 @@ def add_biases(logits: Tensor, metadata: SamplingMetadata) -> None:
 
 def forbid_early_stops(logits: Tensor, metadata: SamplingMetadata, exempt: set[int]) -> None:
     samples = metadata.samples
-    early = np.flatnonzero(samples.generated < metadata.settings["min_new_tokens"]).tolist()
-    early = [index for index in early if index not in exempt]
+    early = [
+        index
+        for index, row in metadata.rows_having("min_new_tokens")
+        if samples.generated[index] < row.group.min_new_tokens and index not in exempt
+    ]
     if early:
         stop_token_ids = [list(samples.rows[index].group.stop_token_ids) for index in early]
         logits[_entries(logits, early, stop_token_ids)] -= math.inf

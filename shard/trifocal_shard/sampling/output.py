@@ -70,7 +70,7 @@ class SampledTokens:
 
     def __init__(self, packed: np.ndarray) -> None:
         self._packed = packed
-        self.ids: list[int] = packed[:, _IDS, _CHOSEN].astype(np.int64).tolist()
+        self.ids: list[int] = list(map(int, packed[:, _IDS, _CHOSEN].tolist()))
         self.logprobs: list[float] = packed[:, _LOGPROBS, _CHOSEN].tolist()
 
     def add_likeliest(self, index: int, token: pb.Token) -> None:

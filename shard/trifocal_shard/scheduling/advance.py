@@ -11,7 +11,7 @@ from trifocal_shard.sampling.metadata import Samples
 from trifocal_shard.scheduling.plan import Chunk, StepPlan
 from trifocal_shard.scheduling.running import RunningRequests
 from trifocal_shard.speculation.draft import Draft
-from trifocal_shard.state.batch import VlmBatch
+from trifocal_shard.state.batch import EMPTY_BATCH, VlmBatch
 from trifocal_shard.state.group import RowGroup
 from trifocal_shard.state.row import Row
 
@@ -51,8 +51,9 @@ def advance(running: RunningRequests, plan: StepPlan) -> Advance:
         if group.is_prompt_done and not was_prompt_done:
             prompts_done.append(group)
 
-    batch = VlmBatch.joining(joining)
+    batch = EMPTY_BATCH
     if joining:
+        batch = VlmBatch.joining(joining)
         samples += Samples(joining, batch.slots, np.array(logits_indexes))
     drafts = {plan.batch.rows[index]: draft for index, draft in plan.drafts.items()}
     return Advance(samples, drafts, batch, prompts_done, decoded_rows)
@@ -65,7 +66,8 @@ def _advance_running_rows(running: RunningRequests, plan: StepPlan) -> Samples:
 
     batch = running.batch(plan.batch_id)
     if batch:
-        has_stepped = samples.index_by_slot(running.slots)[batch.slots] >= 0
+        have_all_stepped = len(samples) - len(samples.drafts) == len(batch)
+        has_stepped = have_all_stepped or samples.index_by_slot(running.slots)[batch.slots] >= 0
         running.batches[plan.batch_id] = batch.advance(has_stepped)
     return samples
 

@@ -58,9 +58,9 @@ class VlmBatch:
         rows = [self.rows[index] for index in kept]
         return VlmBatch(rows, self.slots[indexes], self.input_ids[indexes], self.position_ids[:, indexes])
 
-    def advance(self, has_stepped: np.ndarray) -> "VlmBatch":  # [n], bool
+    def advance(self, has_stepped: np.ndarray | bool) -> "VlmBatch":  # [n], or one for all
         """Return the batch after a step's launch, which gives a pending token to each row that was in it."""
-        return VlmBatch(self.rows, self.slots, self.input_ids, self.position_ids + has_stepped)
+        return VlmBatch(self.rows, self.slots, self.input_ids, self.position_ids + np.int32(has_stepped))
 
     def commit(self, successors: Mapping[Row, Successors]) -> "VlmBatch":
         """Return the batch once its rows have been given their pending tokens."""
