@@ -5,6 +5,7 @@ import math
 from trifocal_proto import generate_pb2 as pb
 
 _DECODE_CALL_SECONDS = 0.05
+_LONG_DECODE_CALL_SECONDS = 0.5  # of one that the next call cuts short
 _MAX_DECODE_STEPS = 64
 _LEAD_SECONDS = 0.005  # enough for the next call to reach the shard
 _IDLE_SLICE_SECONDS = 0.4  # larger slices are no faster, and a newcomer would wait for them
@@ -41,7 +42,11 @@ class Pace:
 
     def decode_steps(self, rows: int) -> int:
         """Return how many steps a Decode call of so many rows runs."""
-        return max(1, min(_MAX_DECODE_STEPS, round(_DECODE_CALL_SECONDS / self._most_seconds_for(rows))))
+        return self._steps_in(_DECODE_CALL_SECONDS, rows)
+
+    def long_decode_steps(self, rows: int) -> int:
+        """Return the same for a call that nobody has to wait for, as the next one cuts it short."""
+        return self._steps_in(_LONG_DECODE_CALL_SECONDS, rows)
 
     def lead_steps(self, rows: int) -> int:
         """The next call is made when the current one has this many steps to go: late, so that it uses a fresh reply."""
@@ -73,6 +78,9 @@ class Pace:
     @property
     def _seconds_per_row(self) -> float:
         return max(1e-6, (self._decode_seconds - self._one_row_seconds) / self._decode_rows)
+
+    def _steps_in(self, seconds: float, rows: int) -> int:
+        return max(1, min(_MAX_DECODE_STEPS, round(seconds / self._most_seconds_for(rows))))
 
     def _most_seconds_for(self, rows: int) -> float:
         """Return the longest that a step may take, if it has more rows than recent ones had."""

@@ -32,6 +32,7 @@ class _CallInFlight:
 
     steps_left: int = 1
     lead_steps: int = 0  # with so many left, the next call is due
+    is_long: bool = False  # so the next call is also due as soon as there is something to tell the shard
     suspect: int | None = None  # the id of the request that it works on alone
     # What it brings to the shard, until a reply accounts for that.
     has_new_requests: bool = False
@@ -68,6 +69,7 @@ class Scheduler:
         self._last_reply = pb.StepReply(free_pages=shard.pages)
         rows = rows_within(shard, self._max_rows)
         self._capacity = Capacity(rows, shard.pages, self._max_running, shard.page_size, shard.states)
+        self._can_cut_calls_short = shard.ranks == 1  # a lone rank ends a Decode when the next call arrives
         self._pace = Pace(shard, self._max_stall_seconds)
         self.pixels = PixelTransfers(shard.pages * shard.page_size)
         self._call_numbers = count()
@@ -127,7 +129,7 @@ class Scheduler:
         self._queue_the_ready()
         calls: list[Call] = []
         self._filter.upload_ids.extend(self.pixels.take_unused_upload_ids())
-        if self._filter.rows or self._filter.grammar_ids or self._filter.upload_ids:
+        if self._has_filter():
             calls.append(self._filter)
             self._filter = pb.FilterCall()
         if self.quarantine.clear_if_passed():
@@ -213,7 +215,15 @@ class Scheduler:
                 return False  # the device has the next one queued already
             if not any(each.has_started for each in self.running.values()):
                 return False  # while nothing decodes, they are so long that the round trip costs little
-        return len(self._in_flight) == 1 and self._in_flight[0].steps_left <= self._in_flight[0].lead_steps
+        if len(self._in_flight) > 1:
+            return False
+        call = self._in_flight[0]
+        if call.is_long and (self.waiting or self._has_filter()):
+            return True
+        return call.steps_left <= call.lead_steps
+
+    def _has_filter(self) -> bool:
+        return bool(self._filter.rows or self._filter.grammar_ids or self._filter.upload_ids)
 
     # The queue.
 
@@ -272,7 +282,8 @@ class Scheduler:
             if on_trial is not None:
                 prefill.except_request = on_trial
             return self._prefill_calls(prefill, admission, call)
-        call.steps_left = self._pace.decode_steps(rows)
+        call.is_long = self._can_cut_calls_short and not self.waiting and not row_limit
+        call.steps_left = self._pace.long_decode_steps(rows) if call.is_long else self._pace.decode_steps(rows)
         self._begin_call(call)
         return [pb.DecodeCall(batch_id=_RUNNING_BATCH, steps=call.steps_left, rows_per_caller=row_limit)]
 

@@ -23,6 +23,11 @@ class ModelThread:
         self._arrived = threading.Condition()
         threading.Thread(target=self._run, name="model", daemon=True).start()
 
+    @property
+    def is_next_job_waiting(self) -> bool:
+        """Whether the job after the one that is running has arrived."""
+        return self._next_number in self._jobs
+
     async def stream(self, number: int, job: Callable[[], Iterator[T]]) -> AsyncIterator[T]:
         """Yield what the job yields, as it yields it. The model does not wait for the reader."""
         loop = asyncio.get_running_loop()

@@ -130,7 +130,14 @@ class ShardService(ShardServicer):
 
     def _decode(self, call: pb.DecodeCall) -> Iterator[pb.StepReply]:
         request_ids = _request_ids(self._core.running.batch(call.batch_id).rows)
-        return self._run_steps("Decode", request_ids, self._core.decode(call))
+        return self._run_steps("Decode", request_ids, self._until_next_call(self._core.decode(call)))
+
+    def _until_next_call(self, replies: Iterator[pb.StepReply]) -> Iterator[pb.StepReply]:
+        """End a call once the next has arrived, but only on a lone rank: several would stop at different steps."""
+        for reply in replies:
+            yield reply
+            if self._info.ranks == 1 and self._model_thread.is_next_job_waiting:
+                return
 
     def _concatenate(self, call: pb.ConcatenateCall) -> Iterator[pb.Done]:
         (done,) = _timed(self._core.concatenate(call))
