@@ -1,12 +1,12 @@
 """Gathers a step's integers on the host.
 
-On a CPU this runs with cold caches, where each kind of NumPy call costs as much as a hundred turns of a Python loop.
-So what each row has one of is worked out in lists.
+On a CPU this runs with cold caches, where each kind of NumPy call costs more than a Python loop over a batch's rows.
+So the starts, counts and stops of the rows are worked out in lists.
 """
 
 import operator
 from collections.abc import Mapping
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -115,13 +115,15 @@ class StepInputs(NamedTuple):
         """tensors: `arrays()` on the device."""
         query_starts = self.query_starts.tolist()
         query_counts = list(map(operator.sub, query_starts[1:], query_starts))
+        max_queries = max(query_counts)
+        decode_count = len(query_counts) if max_queries == 1 else [count > 1 for count in query_counts].index(True)
         attention = AttentionMetadata(
             query_starts=tensors["query_starts"],
             key_counts=tensors["key_counts"],
             page_table=tensors["page_table"],
-            max_queries=max(query_counts),
+            max_queries=max_queries,
             causal=True,
-            decode_count=sum(takewhile(lambda count: count == 1, query_counts)),
+            decode_count=decode_count,
         )
         return ForwardBatch(
             input_ids=tensors["input_ids"],

@@ -72,12 +72,12 @@ def _copy_rows(target: Tensor, source: Tensor, samples: np.ndarray) -> None:
 def _with_logprobs(token_ids: Tensor, logprobs: Tensor, metadata: SamplingMetadata) -> SamplerOutput:
     """Add the chosen tokens' log-probabilities, and as many of the likeliest tokens as each sample needs."""
     settings = metadata.settings
-    top_counts = list(map(max, settings["top_logprobs"].tolist(), settings["beam_candidates"].tolist()))
-    distinct_counts = {int(count) for count in set(top_counts) if count}
+    top_counts = np.maximum(settings["top_logprobs"], settings["beam_candidates"])
+    distinct_counts = {int(count) for count in set(top_counts.tolist()) if count}
 
     output = SamplerOutput.of_chosen(token_ids, logprobs, max(distinct_counts, default=0))
     for count in distinct_counts:  # apart, because how `topk` breaks a tie depends on its k
-        index = index_of(logprobs, np.flatnonzero(np.equal(top_counts, count)))
+        index = index_of(logprobs, np.flatnonzero(top_counts == count))
         top = logprobs[index].topk(min(count, logprobs.shape[1]))
         output.set_likeliest(index, top.indices, top.values)
     return output
