@@ -5,6 +5,8 @@ import weakref
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support.meta_shapes import run_operation
+
 _BLOCK_BYTES = 512  # to which CUDA's allocator rounds up
 CONTEXT_BYTES = 512 << 20  # assumed for what CUDA itself takes of a card
 
@@ -23,7 +25,7 @@ class LiveBytes(TorchDispatchMode):
         self._storages = set()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = operation(*args, **kwargs or {})
+        result = run_operation(operation, args, kwargs or {})
         for value in result if isinstance(result, tuple | list) else [result]:
             if isinstance(value, torch.Tensor) and value.device.type == self._device_type:
                 self._note(value.untyped_storage())
