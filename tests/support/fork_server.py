@@ -16,13 +16,18 @@ import socket
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 PRELOADED = [
     "trifocal.runtime.processes",
+    "trifocal_shard.server.access",
     "trifocal_shard.server.service",
     "trifocal_shard.startup.warmup",
     "trifocal_kernels.cpu.backend",
+    "trifocal_models.families.qwen3_5.model",  # and with it the families that most twins have
+    "trifocal_models.families.qwen3_5.processor",
     "torch.distributed",
+    "numpy.ma",  # which Numba imports when it first sees an array
 ]
 PRELOADED_IF_INSTALLED = ["trifocal.cli.main", "trifocal.cli.serve"]  # the GPU check runs without an HTTP server
 
@@ -34,28 +39,46 @@ def preload():
     with suppress(ModuleNotFoundError):
         for name in PRELOADED_IF_INSTALLED:
             importlib.import_module(name)
-    load_compiled_kernels()
     gc.freeze()  # or each child's collector would walk, and so copy, all that it inherits
     gc.enable()
 
 
-def load_compiled_kernels():
-    """Load the CPU kernels that are in Numba's cache, which would take each shard half a second. None of them runs."""
-    from numba.core.caching import FunctionCache
-    from numba.core.dispatcher import Dispatcher
-    from numba.core.registry import cpu_target
+class CompiledKernels:
+    """Loads the CPU kernels that are in Numba's cache, which would take each shard half a second. None of them runs.
 
-    cpu_target.target_context.refresh()
-    modules = [module for name, module in sys.modules.items() if name.startswith("trifocal_kernels.cpu.")]
-    functions = {value for module in modules for value in vars(module).values() if isinstance(value, Dispatcher)}
-    for function in functions:
-        if isinstance(function._cache, FunctionCache):
-            for signature, *_ in function._cache._cache_file._load_index():
-                function.compile(signature)
+    On a new machine the cache is empty at first, and the tests' shards fill it, so this looks again before each fork.
+    """
+
+    def __init__(self):
+        from numba.core.caching import FunctionCache
+        from numba.core.dispatcher import Dispatcher
+        from numba.core.registry import cpu_target
+
+        cpu_target.target_context.refresh()
+        modules = [module for name, module in sys.modules.items() if name.startswith("trifocal_kernels.cpu.")]
+        functions = {value for module in modules for value in vars(module).values() if isinstance(value, Dispatcher)}
+        self._functions = [function for function in functions if isinstance(function._cache, FunctionCache)]
+        self._seen_files = set()
+
+    def load_new(self):
+        folders = {Path(function.stats.cache_path) for function in self._functions}
+        files = {file.name for folder in folders for file in folder.glob("*.nbc")}
+        new_files = files - self._seen_files
+        if not new_files:
+            return
+        self._seen_files = files
+        for function in self._functions:
+            for (signature, *_), file in function._cache._cache_file._load_index().items():
+                if file in new_files:
+                    # Without our lock, which a shard may hold for as long as it compiles another signature.
+                    type(function).compile(function, signature)
+        gc.freeze()
 
 
 def fork_for_each_client(listener):
     """Return a client's connection, in a new child. The server itself exits when its standard input closes."""
+    kernels = CompiledKernels()
+    kernels.load_new()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that its children leave no zombies
     while True:
         readable, _, _ = select.select([listener, sys.stdin], [], [])
@@ -63,6 +86,7 @@ def fork_for_each_client(listener):
             shutil.rmtree(os.path.dirname(listener.getsockname()))
             os._exit(0)
         connection, _ = listener.accept()
+        kernels.load_new()
         if os.fork() == 0:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             listener.close()
