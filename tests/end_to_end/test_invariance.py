@@ -202,11 +202,12 @@ async def test_rows_that_take_turns(qwen, as_on_a_gpu):
 
 
 async def test_more_images_in_flight_than_the_caches_hold(qwen):
-    asked = [greedy(chat(picture(seed % 20, 560, 560), "What?"), 3) for seed in range(40)]
+    asked = [greedy(chat(picture(seed, 560, 560), "What?"), 3) for seed in range(20)]
     async with running(qwen, image_cache_mb=1, max_batch_total_tokens=2048) as engine:
-        crowded = await together(engine, asked)
+        crowded = await together(engine, [replace(each, ticket=Ticket()) for each in asked * 2])
     async with running(qwen, prefix_caching=False) as engine:
-        assert list(map(outcome, crowded)) == list(map(outcome, await one_by_one(engine, asked)))
+        alone = await one_by_one(engine, asked)
+    assert list(map(outcome, crowded)) == list(map(outcome, alone * 2))
 
 
 async def test_requests_that_arrive_together_compute_their_prefix_once(qwen):

@@ -70,8 +70,9 @@ async def test_alone(engine, expected):
         assert_matches(generation, answer)
 
 
-@pytest.mark.parametrize("size", [2, 3, 4, 9])
+@pytest.mark.parametrize("size", [3, 9])
 async def test_in_a_batch_that_rows_join_and_leave(engine, expected, size):
+    """Three rows are as many as M-RoPE has axes. Nine end one by one, so their batch passes through every size."""
     merges = (await engine.health()).merges
     # A twin's row can end before the next arrives, and nothing would be merged: so the first outlasts the others.
     first = greedy(cases()[0].prompt, 1000, ignore_eos=True)

@@ -2,6 +2,7 @@
 
 import string
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 
@@ -106,9 +107,12 @@ def predicting(request, prediction):
     return replace(request, params=request.params.model_copy(update={"prediction": prediction}))
 
 
-def predicted(model, plain, kind):
-    texts = [generation.choices[0].text for generation in plain]
-    return [predicting(request, PREDICTIONS[kind](text)) for request, text in zip(model.requests, texts, strict=True)]
+def predicted(model, plain, kinds):
+    """Return the model's requests, which take these kinds of prediction in turn."""
+    return [
+        predicting(request, PREDICTIONS[kind](generation.choices[0].text))
+        for request, generation, kind in zip(model.requests, plain, cycle(kinds))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -129,23 +133,30 @@ def predicted(model, plain, kind):
 async def test_any_prediction_gives_the_same_bits_alone_and_in_a_crowd(request, name, mode):
     model = request.getfixturevalue(name)
     plain = await model.plain(MODES[mode].get("num_shard", 1))
-    counts = {}
     async with running(model.folder, **MODES[mode]) as engine:
-        for kind in PREDICTIONS:
-            for send in one_by_one, together, staggered:
-                generations = await send(engine, predicted(model, plain, kind))
-                assert list(map(outcome, generations)) == list(map(outcome, plain)), (kind, send)
-                counts[kind, send] = [generation.drafts for generation in generations]
+
+        async def drafts_of(send, *kinds):
+            generations = await send(engine, predicted(model, plain, kinds))
+            assert list(map(outcome, generations)) == list(map(outcome, plain)), (send, kinds)
+            return [generation.drafts for generation in generations]
+
+        right = await drafts_of(one_by_one, "right")
+        half_right = await drafts_of(one_by_one, "half right")
+        wrong = await drafts_of(one_by_one, "wrong")
+        # In these crowds each request has each kind once, beside rows that keep more and fewer of their drafts.
+        crowded = await drafts_of(together, "right", "half right", "wrong")
+        await drafts_of(staggered, "half right", "wrong", "right")
+        await drafts_of(together, "wrong", "right", "half right")
         assert ((await engine.health()).preemptions > 0) == (mode == "preempted")
 
-    def accepted(kind, send=one_by_one):
-        return sum(each.accepted_predicted for each in counts[kind, send])
+    def accepted(drafts):
+        return sum(each.accepted_predicted for each in drafts)
 
-    *drafting, beams = counts["right", one_by_one]
+    *drafting, beams = right
     assert all(each.accepted_predicted for each in drafting) and beams.accepted == 0
-    assert accepted("right") > accepted("half right") > accepted("wrong")
-    assert accepted("right", together) > 0
-    assert sum(each.rejected_predicted for each in counts["half right", one_by_one]) > 0
+    assert accepted(right) > accepted(half_right) > accepted(wrong)
+    assert accepted(crowded) > 0
+    assert sum(each.rejected_predicted for each in half_right) > 0
 
 
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])

@@ -153,6 +153,8 @@ async def test_adapters_in_one_batch_match_merged_ones(device, qwen3, tmp_path):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.15), ("float32", 1e-3)])
 async def test_twins_match_transformers(device, family, dtype, tolerance, request, sparse_twins, tmp_path):
     """transformers scores the tokens that we chose, so that a near tie in 16 bits does not derail the comparison."""
+    if device == "cpu" and dtype == "float32" and family != "qwen3_5_moe":
+        pytest.skip("test_parity.py and test_beams.py compare every family on a CPU in float32")
     folder = request.getfixturevalue(family)
     if family.endswith("moe") and dtype == "bfloat16":  # nor may one between experts, so all are chosen
         write = sparse_twins.write_qwen3_vl_moe if family == "qwen3_moe" else sparse_twins.write_qwen3_5_moe

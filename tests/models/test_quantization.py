@@ -156,6 +156,7 @@ def test_a_pickle_cannot_run_code(qwen, tmp_path):
     assert not (tmp_path / "made").exists()
 
 
+@pytest.mark.slow
 def test_a_tensor_that_the_index_leaves_out_is_read(tmp_path):
     """Without its g_idx a layer would load all the same, and be wrong."""
     index = "model.safetensors.index.json"

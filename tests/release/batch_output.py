@@ -2,9 +2,9 @@
 
 import json
 import shutil
-import subprocess
 
 from tests.release.facts import Fact, json_fields
+from tests.support.forks import run_forked
 from tests.support.pictures import picture
 from tests.support.servers import COMMAND
 
@@ -32,7 +32,7 @@ def _run_batch(model, folder):
     picture(1).save(folder / "a.png")
     flags = ["--prompt=What?", "--max-tokens=4", "--max-concurrent-requests=1", "--device=cpu", "--dtype=float32"]
     command = [*COMMAND, "batch", INPUT, "--output", OUTPUT, f"--model-id={model}", *flags]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    return run_forked(command, cwd=folder)
 
 
 def write_killed_run(model, scratch, release):

@@ -122,8 +122,9 @@ def test_headers(server):
 
 def test_no_parameters_means_sampling_and_a_seed_alone_does_not(server):
     assert generate(server, seed=1) == generate(server, seed=2)
-    texts = {server.http.post("/generate", json={"inputs": QUESTION}).json()["generated_text"] for _ in range(3)}
-    assert len(texts) > 1
+    texts = (server.http.post("/generate", json={"inputs": QUESTION}).json()["generated_text"] for _ in range(3))
+    first = next(texts)
+    assert any(text != first for text in texts)
 
 
 def test_best_of_reports_seeds_that_give_each_sequence_again(server):

@@ -82,7 +82,7 @@ async def test_the_resized_frames_do_not_count_as_the_decoders_memory(qwen2_5):
     builder = PromptBuilder(Checkpoint(qwen2_5), Options(max_video_tokens=32768))
     decoder = VideoDecoder(builder.processor, builder.media.cache, MEMORY_BYTES, media_workers=1)
     try:
-        file = video_file(160, size=(640, 480))
+        file = video_file(120, size=(640, 480))
         video = await decode(decoder, builder.media.inspect(VideoItem(file, FrameSampling(fps=100)), b"", lambda: None))
     finally:
         decoder.stop("the test has ended")

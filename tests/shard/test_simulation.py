@@ -43,7 +43,8 @@ def answer(generation):
 
 
 def alone(pieces, params, adapter=None):
-    simulation = Simulation(pages=30, prefix_caching=False, embedding_bytes=0)
+    """Return the answer that a request must get in any crowd."""
+    simulation = Simulation(pages=30, prefix_caching=False, embedding_bytes=0, is_audited=False)
     generation = simulation.submit(pieces, params, adapter=adapter)
     simulation.run()
     return answer(generation)

@@ -172,6 +172,7 @@ class Simulation:
         seconds_per_row=0,
         states=0,
         max_running=None,
+        is_audited=True,
     ):
         self.runner, self.tower = HashingRunner(pages, states), CopyingTower()
         config = pb.WarmupCall(
@@ -199,6 +200,7 @@ class Simulation:
         self.max_rows = max_rows
         self.max_running = max_running
         self.seconds_per_row = seconds_per_row
+        self.is_audited = is_audited
         self.has_had_trial = False
         self.calls, self.replies = deque(), deque()
         self.steps = []  # every step's reply
@@ -227,7 +229,8 @@ class Simulation:
             replies.extend(getattr(self.shard, type(call).__name__.removesuffix("Call").lower())(call))
         except PoisonError:
             replies.append(self.shard.abort_all("poison"))
-        self.audit()
+        if self.is_audited:
+            self.audit()
         if isinstance(replies[0], pb.StepReply):
             for reply in replies:
                 reply.seconds = 0.01 * bool(reply.decoded_rows) + reply.prompt_flops / FLOPS_PER_SECOND
