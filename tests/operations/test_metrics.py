@@ -22,7 +22,7 @@ from tests.support.adapters import adapted
 from tests.support.pictures import data_uri, picture
 from tests.support.servers import free_ports, serving
 from trifocal.runtime.replica_metrics import ReplicaMetrics
-from trifocal_router.api import monitoring
+from trifocal_router.api import metrics as metrics_routes
 from trifocal_router.api.app import create_app
 from trifocal_router.options import Options
 
@@ -405,7 +405,7 @@ async def test_scrapes_at_once_are_written_by_one_thread(monkeypatch):
         time.sleep(0.01)  # so that a pool would find none of its threads idle
         return b""
 
-    monkeypatch.setattr(monitoring, "generate_latest", generate_latest)
+    monkeypatch.setattr(metrics_routes, "generate_latest", generate_latest)
     app = create_app(Options())
     app.state.engine = SimpleNamespace(update_gauges=AsyncMock())
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app") as client:

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from trifocal_router.api import monitoring, origins, playground, sagemaker, spec, tokenization
+from trifocal_router.api import metrics, monitoring, origins, playground, sagemaker, spec, tokenization
 from trifocal_router.api.exchange import KEY_NUMBER, CleanupMiddleware
 from trifocal_router.api.openai import errors as openai_errors
 from trifocal_router.api.openai import routes as openai
@@ -66,7 +66,7 @@ def create_app(options: Options) -> FastAPI:
     app.state.allowed_origins = origins.parse_origins(options.cors_allow_origin)
     app.add_middleware(CleanupMiddleware)
     app.add_middleware(monitoring.MonitoringMiddleware)
-    for module in openai, tgi, tokenization, sagemaker, monitoring:
+    for module in openai, tgi, tokenization, sagemaker, metrics:
         app.include_router(module.routes)
     app.include_router(playground.routes, include_in_schema=False)
     spec.add_body_schemas(app, has_key=bool(options.api_key))

@@ -1,28 +1,16 @@
-"""The span around each HTTP request, `/metrics` and `/version`."""
+"""Gives each POST its span, and counts its outcome."""
 
-import asyncio
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
-from importlib import metadata
 
-from fastapi import APIRouter, Response
-from fastapi import Request as HttpRequest
 from opentelemetry import propagate, trace
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from trifocal_router.api.transport import engine_of
 from trifocal_router.errors import RequestError, internal_error
 from trifocal_router.telemetry import metrics, outcome
 from trifocal_router.telemetry.timeline import ARRIVAL, REQUEST_ID
 from trifocal_telemetry.tracing import tracer
-
-routes = APIRouter()
-
-# Writing the series holds the GIL. With one thread for all scrapes, the event loop waits for it behind one at most.
-_SCRAPE_THREAD = ThreadPoolExecutor(1, "scrape")
 
 
 @dataclass
@@ -35,19 +23,6 @@ class _ResponseState:
 
 
 _RESPONSE: ContextVar[_ResponseState] = ContextVar("response")  # to the HTTP request being handled
-
-
-@routes.get("/metrics", response_class=Response)
-async def scrape(http_request: HttpRequest) -> Response:
-    await engine_of(http_request).update_gauges()
-    content = await asyncio.get_running_loop().run_in_executor(_SCRAPE_THREAD, generate_latest, metrics.REGISTRY)
-    return Response(content, media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-
-@routes.get("/version")
-async def version() -> dict[str, str]:
-    """Return Trifocal's version, in the form in which vLLM returns its own."""
-    return {"version": metadata.version("trifocal")}
 
 
 def note_error(error: RequestError) -> None:
