@@ -71,6 +71,14 @@ class CallerFields(Fields):
         return True
 
 
+class PromptKeys(BaseModel):
+    """The keys that tell which kind a body is, on a route that takes several kinds."""
+
+    inputs: Any = None
+    prompt: Any = None
+    messages: Any = None
+
+
 def check_repeats(field: str, characters: int, copies: int, max_answer_tokens: int) -> None:
     """Refuse a request whose reply would repeat its prompts, once in each choice, beyond the limit on its answers."""
     if (copies - 1) * characters > _CHARACTERS_PER_TOKEN * max_answer_tokens:

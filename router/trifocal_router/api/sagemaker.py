@@ -1,12 +1,10 @@
 """SageMaker's route, which takes the bodies of both dialects, as it does in TGI."""
 
-from typing import Any
-
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
-from pydantic import BaseModel
 
 from trifocal_router.api.exchange import Exchange
+from trifocal_router.api.fields import PromptKeys
 from trifocal_router.api.openai import routes as openai
 from trifocal_router.api.openai.request import ChatBody, CompletionBody
 from trifocal_router.api.spec import body_spec
@@ -14,22 +12,6 @@ from trifocal_router.api.tgi import routes as tgi
 from trifocal_router.api.tgi.request import CompatibleBody
 
 routes = APIRouter(tags=["TGI"])
-
-
-class _PromptKeys(BaseModel):
-    """The keys that tell which kind of body this is."""
-
-    messages: Any = None
-    prompt: Any = None
-    inputs: Any = None
-
-    @property
-    def body_type(self) -> type[ChatBody | CompletionBody | CompatibleBody]:
-        if self.inputs is None and self.messages:
-            return ChatBody
-        if self.inputs is None and self.prompt:
-            return CompletionBody
-        return CompatibleBody
 
 
 @routes.post("/invocations", openapi_extra=body_spec(CompatibleBody, ChatBody, CompletionBody))
@@ -44,5 +26,13 @@ async def invocations(http_request: HttpRequest) -> Response:
 
 async def _read_any(exchange: Exchange) -> ChatBody | CompletionBody | CompatibleBody:
     raw = await exchange.read_raw()
-    body_type = (await exchange.parse(raw, _PromptKeys)).body_type
+    body_type = _body_type(await exchange.parse(raw, PromptKeys))
     return await exchange.parse(raw, body_type)
+
+
+def _body_type(keys: PromptKeys) -> type[ChatBody | CompletionBody | CompatibleBody]:
+    if keys.inputs is None and keys.messages:
+        return ChatBody
+    if keys.inputs is None and keys.prompt:
+        return CompletionBody
+    return CompatibleBody

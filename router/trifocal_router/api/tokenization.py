@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import NonNegativeInt
 
 from trifocal_router.api.exchange import Exchange
-from trifocal_router.api.fields import CallerFields, Items, Json
+from trifocal_router.api.fields import CallerFields, Items, Json, PromptKeys
 from trifocal_router.api.openai.request import ChatBody, CompletionBody
 from trifocal_router.api.spec import body_spec
 from trifocal_router.api.tgi.request import GenerateBody
@@ -37,14 +36,6 @@ class TokenizePromptBody(CompletionBody):
 class DetokenizeBody(CallerFields):
     model: str | None = None
     tokens: Items[NonNegativeInt]
-
-
-class _PromptKeys(BaseModel):
-    """The keys that tell which form a body of `/tokenize` has. One with none of them is TGI's to refuse."""
-
-    inputs: Any = None
-    prompt: Any = None
-    messages: Any = None
 
 
 @routes.post("/tokenize", openapi_extra=body_spec(GenerateBody, TokenizePromptBody, TokenizeChatBody))
@@ -85,8 +76,9 @@ async def detokenize(http_request: HttpRequest) -> Response:
 async def _read_any(
     exchange: Exchange, http_request: HttpRequest
 ) -> GenerateBody | TokenizePromptBody | TokenizeChatBody:
+    """Read a body in the form that its keys show. One with none of those keys is TGI's to refuse."""
     raw = await exchange.read_raw()
-    keys = await exchange.parse(raw, _PromptKeys)
+    keys = await exchange.parse(raw, PromptKeys)
     has_prompt = keys.prompt is not None
     has_messages = keys.messages is not None
     is_vllms = keys.inputs is None and (has_prompt or has_messages)
