@@ -16,7 +16,7 @@ _MAX_JITTER_SECONDS = 0.05  # of frames that count as having a constant rate
 _MIN_PAUSE_SECONDS = 0.5  # at the end of a video. Muxers guess the last frame's duration, or pad it to the sound's end.
 
 
-class Timeline(NamedTuple):
+class VideoTimeline(NamedTuple):
     """When a player shows each of a file's frames."""
 
     timestamps: np.ndarray  # [frames], sorted
@@ -24,7 +24,7 @@ class Timeline(NamedTuple):
     time_base: Fraction  # the seconds in a unit of those
 
 
-class Samples(NamedTuple):
+class SampledFrames(NamedTuple):
     """The frames that were chosen from a file."""
 
     timestamps: list[int]  # a frame that is shown for long may be there several times
@@ -48,14 +48,14 @@ def most_frames(sampling: FrameSampling, available: int) -> int:
     return min(available, sampling.max_frames or available, sampling.num_frames or available)
 
 
-def sample(timeline: Timeline, sampling: FrameSampling, rule: FrameRule) -> Samples:
+def sample(timeline: VideoTimeline, sampling: FrameSampling, rule: FrameRule) -> SampledFrames:
     """Choose frames at even steps of time, from a video's start to its end."""
     if _has_constant_rate(timeline):
         return _sample_constant_rate(timeline, sampling, rule)
     return _sample_variable_rate(timeline, sampling, rule)
 
 
-def _has_constant_rate(timeline: Timeline) -> bool:
+def _has_constant_rate(timeline: VideoTimeline) -> bool:
     timestamps = timeline.timestamps
     if timestamps[0] == timestamps[-1]:
         return True
@@ -66,7 +66,7 @@ def _has_constant_rate(timeline: Timeline) -> bool:
     return jitter <= min(interval, _MAX_JITTER_SECONDS / unit) and not ends_in_pause
 
 
-def _sample_constant_rate(timeline: Timeline, sampling: FrameSampling, rule: FrameRule) -> Samples:
+def _sample_constant_rate(timeline: VideoTimeline, sampling: FrameSampling, rule: FrameRule) -> SampledFrames:
     """Choose by index, as transformers does. Each sample has its frame's own time."""
     total = len(timeline.timestamps)
     first = int(timeline.timestamps[0])
@@ -79,10 +79,10 @@ def _sample_constant_rate(timeline: Timeline, sampling: FrameSampling, rule: Fra
     count = _frame_count(sampling, rule, duration, total)
     max_frames = sampling.num_frames or sampling.max_frames or rule.max_frames
     chosen = timeline.timestamps[rule.indexes(count, total, duration, fps, max_frames)].tolist()
-    return Samples(chosen, [seconds_at(timestamp) for timestamp in chosen], count / duration)
+    return SampledFrames(chosen, [seconds_at(timestamp) for timestamp in chosen], count / duration)
 
 
-def _duration(timeline: Timeline) -> float:
+def _duration(timeline: VideoTimeline) -> float:
     """Return the seconds of a video of a constant rate, whose last frame is shown for as long as the others are."""
     total = len(timeline.timestamps)
     span = int(timeline.timestamps[-1] - timeline.timestamps[0]) * timeline.time_base
@@ -95,7 +95,7 @@ def _duration(timeline: Timeline) -> float:
     return float(total / rate)
 
 
-def _sample_variable_rate(timeline: Timeline, sampling: FrameSampling, rule: FrameRule) -> Samples:
+def _sample_variable_rate(timeline: VideoTimeline, sampling: FrameSampling, rule: FrameRule) -> SampledFrames:
     """Choose the frame that is on the screen at each instant. The video counts as one of its own highest rate."""
     unit = float(timeline.time_base)
     offsets = timeline.timestamps - timeline.timestamps[0]
@@ -106,7 +106,7 @@ def _sample_variable_rate(timeline: Timeline, sampling: FrameSampling, rule: Fra
     count = _frame_count(sampling, rule, end * unit, available=round(end / shortest))
     instants = np.linspace(0, end - shortest, count)
     indexes = offsets.searchsorted(instants, side="right") - 1
-    return Samples(timeline.timestamps[indexes].tolist(), (instants * unit).tolist(), count / (end * unit))
+    return SampledFrames(timeline.timestamps[indexes].tolist(), (instants * unit).tolist(), count / (end * unit))
 
 
 def _frame_count(sampling: FrameSampling, rule: FrameRule, seconds: float, available: int) -> int:

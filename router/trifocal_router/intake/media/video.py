@@ -11,7 +11,7 @@ from PIL import Image
 from trifocal_models.processor import Clip, UnusableMediaError
 from trifocal_models.vision.frame_rule import FrameRule
 from trifocal_router.intake.media.frame_lists import in_first_shape
-from trifocal_router.intake.media.frame_sampling import Timeline, sample
+from trifocal_router.intake.media.frame_sampling import VideoTimeline, sample
 from trifocal_router.intake.media.video_display import Display
 from trifocal_router.intake.media.video_stream import VideoStream, open_stream
 from trifocal_router.intake.media.video_timeline import (
@@ -75,7 +75,7 @@ class _VideoFile:
         del stream  # with its decoder's memory
         yield from self.pictures_by_timestamp(wanted[done:], NO_KEYFRAMES)
 
-    def pictures_by_order(self, wanted: list[int], timeline: Timeline) -> Generator[Image.Image, None, None]:
+    def pictures_by_order(self, wanted: list[int], timeline: VideoTimeline) -> Generator[Image.Image, None, None]:
         """Yield the picture at each timestamp of a timeline that has one for every decoded frame."""
         with open_stream(self._file, self._max_source_pixels) as stream:
             frame = None

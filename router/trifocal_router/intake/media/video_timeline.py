@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trifocal_models.processor import UnusableMediaError
-from trifocal_router.intake.media.frame_sampling import Timeline
+from trifocal_router.intake.media.frame_sampling import VideoTimeline
 from trifocal_router.intake.media.video_stream import VideoStream
 
 _MAX_REORDERING = 32  # places between a frame's turn to be decoded and its turn to be shown
@@ -27,7 +27,7 @@ class Keyframes(NamedTuple):
 NO_KEYFRAMES = Keyframes(np.empty(0, np.int64), np.empty(0, np.int64))
 
 
-def timeline_of_packets(stream: VideoStream) -> tuple[Timeline, Keyframes]:
+def timeline_of_packets(stream: VideoStream) -> tuple[VideoTimeline, Keyframes]:
     """Read the timestamps of the packets. Only the start is decoded, since a recording may begin between keyframes."""
     timestamps = array("q")
     key_timestamps = array("q")
@@ -74,10 +74,10 @@ def timeline_of_packets(stream: VideoStream) -> tuple[Timeline, Keyframes]:
     # These paint over earlier pictures, or with earlier colours, even in the frames that they call keyframes.
     if stream.codec.name == "apng" or stream.codec.pix_fmt == "pal8":
         keyframes = NO_KEYFRAMES
-    return Timeline(shown, last_duration, stream.time_base), keyframes
+    return VideoTimeline(shown, last_duration, stream.time_base), keyframes
 
 
-def timeline_of_frames(stream: VideoStream) -> Timeline:
+def timeline_of_frames(stream: VideoStream) -> VideoTimeline:
     """Decode every frame, and give each a timestamp, in the order in which they come."""
     stated: list[int | None] = []
     durations = []
@@ -92,11 +92,12 @@ def timeline_of_frames(stream: VideoStream) -> Timeline:
     steps = np.diff(known)
     has_one_clock = not stream.clock_may_jump and len(np.unique(known)) == len(stated)
     if has_one_clock and _is_one_sequence(known) and (steps > -max_gap).all():
-        return Timeline(np.sort(known), 0, stream.time_base)  # AVI, for one, gives its times in the order of decoding
+        # AVI, for one, gives its times in the order of decoding.
+        return VideoTimeline(np.sort(known), 0, stream.time_base)
 
     usual_duration = int(np.median(steps[steps > 0])) if (steps > 0).any() else stream.nominal_duration
     timestamps = _on_one_clock(_without_spikes(stated), [each or usual_duration for each in durations], max_gap)
-    return Timeline(np.array(timestamps), 0, stream.time_base)
+    return VideoTimeline(np.array(timestamps), 0, stream.time_base)
 
 
 def _without_spikes(stated: list[Any]) -> list[int | None]:
