@@ -16,7 +16,7 @@ from trifocal.offline.inputs import file_source
 from trifocal_router.api.openai.request import ChatBody
 from trifocal_router.engine import Engine
 from trifocal_router.errors import InvalidRequestError
-from trifocal_router.intake.documents.formats import Format, format_of
+from trifocal_router.intake.documents.formats import DocumentFormat, format_of
 from trifocal_router.intake.documents.opener import chosen_pages
 from trifocal_router.intake.media.clock import Subject
 from trifocal_router.pages import ALL_PAGES, PageChoice
@@ -76,7 +76,7 @@ class Entry:
         return sorted({number for span in spans for number in span})
 
     def to_call(self, engine: Engine, defaults: dict[str, Any]) -> Call:
-        """`defaults` holds a prompt, and chat fields, for an entry that has none of its own."""
+        """Return the entry's call. `defaults` has a prompt and chat fields, for an entry with none of its own."""
         if self.error:
             raise InvalidRequestError(self.error)
         _, method, url = self.envelope or Envelope()
@@ -124,7 +124,7 @@ class Entry:
         return {"role": "user", "content": [*image_parts, {"type": "text", "text": prompt}]}
 
 
-def local_format(item: MediaItem) -> Format | None:
+def local_format(item: MediaItem) -> DocumentFormat | None:
     """Return the format of a file that may have pages, if that can be seen with no fetch and no wait."""
     source = item.source
     if not isinstance(source, FileSource) or (isinstance(source, Path) and not os.path.isfile(source)):
@@ -199,5 +199,5 @@ def _parse_line(line: str, number: int, folder: Path) -> Entry:
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    """A table's empty cell is exported as a null, which must not undo the command's --prompt or --temperature."""
+    """Drop the nulls. A table's empty cell is exported as one, and must not undo --prompt or --temperature."""
     return {key: value for key, value in fields.items() if value is not None}

@@ -16,7 +16,7 @@ from trifocal_router.errors import RequestError
 from trifocal_router.fairness.budget import Budget
 from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.fairness.workers import Workers
-from trifocal_router.intake.documents.formats import Format
+from trifocal_router.intake.documents.formats import DocumentFormat
 from trifocal_router.intake.documents.opener import DocumentOpener
 from trifocal_router.intake.documents.pdf_worker import PdfWorker
 from trifocal_router.intake.media.clock import DecodeClock
@@ -68,21 +68,23 @@ class _Surveyor:
     async def _count_pages(self, entry: Entry, item: ImageItem) -> int | None:
         """Return how many pages an entry's file has, if it is a document and that is needed or cheap to learn."""
         file_format = local_format(item)
-        if file_format is Format.PDF or is_url(item.source) or entry.uses_file_key:
+        if file_format is DocumentFormat.PDF or is_url(item.source) or entry.uses_file_key:
             self._output.retry_if_format_was_unknown(entry.id)
-        if file_format is Format.PDF and entry.id not in self._output.done_ids:
-            return await self._opener.count_pages(item, Format.PDF, DecodeClock(_PDF_SECONDS))
-        if file_format is Format.TIFF:
+        if file_format is DocumentFormat.PDF and entry.id not in self._output.done_ids:
+            return await self._opener.count_pages(item, DocumentFormat.PDF, DecodeClock(_PDF_SECONDS))
+        if file_format is DocumentFormat.TIFF:
             return await self._count_tiff_pages(item)
         if entry.id in self._output.older_answer_ids and _is_url_of_a_tiff(item):
             with self._fetched.account(Ticket()) as files:
                 (fetched,) = await Fetcher(self._options, files).fetch_all([RawPrompt("", [item])])
                 (file,) = fetched.media
-                return await self._count_tiff_pages(file) if local_format(file) is Format.TIFF else None
+                return await self._count_tiff_pages(file) if local_format(file) is DocumentFormat.TIFF else None
         return None
 
     async def _count_tiff_pages(self, item: MediaItem) -> int | None:
-        page_count = await self._opener.count_pages(item, Format.TIFF, DecodeClock(self._options.decode_timeout))
+        page_count = await self._opener.count_pages(
+            item, DocumentFormat.TIFF, DecodeClock(self._options.decode_timeout)
+        )
         return page_count if page_count > 1 else None
 
 

@@ -14,18 +14,18 @@ _PDF_SIGNATURE = b"%PDF-"
 _HEAD_BYTES = 1024 + len(_PDF_SIGNATURE)  # viewers let so much come before the signature
 
 
-class Format(Enum):
+class DocumentFormat(Enum):
     PDF = "PDF"
     TIFF = "TIFF"
 
 
-def format_of(source: FileSource) -> Format | None:
+def format_of(source: FileSource) -> DocumentFormat | None:
     """Return a fetched file's format if it may have pages. One that cannot be read is refused later."""
     head = _head_of(source)
     if is_tiff(head):
-        return Format.TIFF
+        return DocumentFormat.TIFF
     if _PDF_SIGNATURE in head and not is_picture(head):  # whose metadata may speak of a PDF
-        return Format.PDF
+        return DocumentFormat.PDF
     return None
 
 

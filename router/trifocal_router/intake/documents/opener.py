@@ -14,7 +14,7 @@ from trifocal_router.fairness.budget import Account
 from trifocal_router.fairness.ticket import Ticket
 from trifocal_router.fairness.workers import Workers
 from trifocal_router.intake.costs import inspect_seconds
-from trifocal_router.intake.documents.formats import Format, format_of
+from trifocal_router.intake.documents.formats import DocumentFormat, format_of
 from trifocal_router.intake.documents.pdf_worker import PdfWorker
 from trifocal_router.intake.media.clock import DecodeClock, Subject, refusal
 from trifocal_router.intake.media.files import content_of, digest_of, open_content
@@ -61,26 +61,28 @@ class DocumentOpener:
             documents.append(opened[key])
         return documents
 
-    async def count_pages(self, item: MediaItem, file_format: Format, clock: DecodeClock) -> int:
+    async def count_pages(self, item: MediaItem, file_format: DocumentFormat, clock: DecodeClock) -> int:
         """Return how many pages a fetched file has, without reading all of it."""
         subject = Subject(item, 1)
         ticket = Ticket()
         content = await self._on_thread(partial(_content_of, item, clock), subject, ticket, clock)
-        if file_format is Format.PDF:
+        if file_format is DocumentFormat.PDF:
             return await self._pdfs.count_pages(content, ticket, clock, subject)
         return len(await self._on_thread(partial(_directories_of, content, clock), subject, ticket, clock))
 
-    async def _formats_of(self, media: Sequence[MediaItem], ticket: Ticket) -> list[Format | None]:
+    async def _formats_of(self, media: Sequence[MediaItem], ticket: Ticket) -> list[DocumentFormat | None]:
         sources = [item.source if item.kind == "image" else None for item in media]
 
-        def read_formats() -> list[Format | None]:
+        def read_formats() -> list[DocumentFormat | None]:
             return [format_of(source) if isinstance(source, FileSource) else None for source in sources]
 
         if len(sources) <= 1 and not any(isinstance(source, Path) for source in sources):
             return read_formats()  # which is quicker than the way to a thread
         return await self._workers.run(ticket, len(sources) * _SECONDS_PER_HEAD, read_formats)
 
-    async def _open(self, subject: Subject, file_format: Format, ticket: Ticket, clock: DecodeClock) -> Document:
+    async def _open(
+        self, subject: Subject, file_format: DocumentFormat, ticket: Ticket, clock: DecodeClock
+    ) -> Document:
         def read_tiff() -> Tiff:
             content = _content_of(subject.item, clock)
             return Tiff(content, digest_of(content), _directories_of(content, clock))
@@ -89,7 +91,7 @@ class DocumentOpener:
             content = _content_of(subject.item, clock)
             return _spooled_if_large(content), digest_of(content)
 
-        if file_format is Format.TIFF:
+        if file_format is DocumentFormat.TIFF:
             return await self._on_thread(read_tiff, subject, ticket, clock)
         content, digest = await self._on_thread(read_pdf, subject, ticket, clock)
         return Pdf(content, digest, await self._pdfs.count_pages(content, ticket, clock, subject))
