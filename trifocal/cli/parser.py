@@ -21,7 +21,10 @@ _LISTS_OF_ANY_TEXT = "--served-model-name", "--api-key", "--allowed-media-domain
 
 
 class CommandParser(argparse.ArgumentParser):
-    """Its result has only our own names, and as `translation` what has become of vLLM's."""
+    """Parses one command's line and its --config file, with our flags or vLLM's.
+
+    The result has only our own names. Its `translation` says what has become of vLLM's.
+    """
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
         try:
@@ -55,7 +58,7 @@ class CommandParser(argparse.ArgumentParser):
         return {name: value for name, value in given.items() if name not in self._defaults}
 
     def _check_no_model_was_swallowed(self, words: Sequence[str]) -> None:
-        """In `--api-key KEY MODEL`, the model would be a second key, and the default model would be served."""
+        """Refuse `--api-key KEY MODEL`: the model would be a second key, and the default model would be served."""
         plain = self._in_plain_form(words)
         for name, first, second in zip(plain, plain[1:], plain[2:], strict=False):
             if name in _LISTS_OF_ANY_TEXT and not (first.startswith("-") or second.startswith("-")):

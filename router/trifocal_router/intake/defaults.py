@@ -10,7 +10,10 @@ from trifocal_router.request import ChatPrompt, FrameSampling, InputPrompt, Medi
 
 
 class RequestDefaults:
-    """With --seed, the n-th request that samples without a seed of its own gets the same one in every run."""
+    """Holds the defaults that the flags give, and applies them to each request.
+
+    With --seed, the n-th request that samples without a seed of its own gets the same one in every run.
+    """
 
     def __init__(self, options: Options, max_video_frames: int) -> None:
         self._template_kwargs = options.default_chat_template_kwargs or {}
@@ -24,7 +27,7 @@ class RequestDefaults:
 
     def apply_to_prompt(self, prompt: InputPrompt) -> InputPrompt:
         if self._frame_sampling != FrameSampling():
-            prompt = replace(prompt, media=[self._item(item) for item in prompt.media])
+            prompt = replace(prompt, media=[self._with_frame_sampling(item) for item in prompt.media])
         if self._template_kwargs and isinstance(prompt, ChatPrompt):
             defaults = dict(self._template_kwargs)
             if prompt.reasoning_effort:  # which these would overrule
@@ -33,10 +36,11 @@ class RequestDefaults:
             prompt = replace(prompt, template_kwargs=defaults | prompt.template_kwargs)
         return prompt
 
-    def _item(self, item: MediaItem) -> MediaItem:
-        """A video's own counts of frames replace all the default ones, which they might contradict.
+    def _with_frame_sampling(self, item: MediaItem) -> MediaItem:
+        """Return a video with the default sampling of frames, and any other item as it is.
 
-        As in vLLM, its own `fps` also drops the default `num_frames`, and the other way round.
+        A video's own counts of frames replace all the default ones, which they might contradict. As in vLLM, its own
+        `fps` also drops the default `num_frames`, and the other way round.
         """
         if not isinstance(item, VideoItem):
             return item

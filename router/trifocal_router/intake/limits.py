@@ -51,7 +51,7 @@ def check_kinds(prompt: InputPrompt, limits: MediaCounts) -> None:
 
 
 def check_page_count(count: int, limit: int) -> None:
-    """`count` is that of a request's media, with the pages of the documents that have been opened so far."""
+    """Refuse too many images. `count` includes the pages of the documents that have been opened so far."""
     if count > limit:
         raise InvalidRequestError(
             f"the request has {count} images with its documents' pages, and the limit is {limit} (--max-images); "

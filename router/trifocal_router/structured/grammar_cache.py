@@ -215,7 +215,7 @@ class GrammarCache:
             self._put_aside(entry, entry.grammar)
 
     async def _try(self, entry: _Entry) -> TrialResult:
-        """A grammar's cost cannot be told from its text, so each is first taken to be quick."""
+        """Run a grammar's trial: first with little time, since its text does not show its cost, and then with all."""
         digest = hashlib.sha256(entry.source.text.encode()).digest() + entry.source.cache_salt
         if known := self._trial_results.get(digest):
             return known
@@ -237,7 +237,10 @@ class GrammarCache:
         )
 
     async def _compile(self, entry: _Entry, grammar: Grammar) -> None:
-        """If the shards are lost meanwhile, the next ones are asked, but only once: the grammar may be the cause."""
+        """Have the shards compile a grammar.
+
+        If they are lost meanwhile, the next ones are asked, but only once: the grammar may be the cause.
+        """
         lost_shard = None
         while True:
             with self.compiling.account(entry.ticket) as turn:

@@ -28,7 +28,7 @@ class ModelStamp(NamedTuple):
 
     @classmethod
     def of_model(cls, options: Options, checkpoint: Checkpoint) -> "ModelStamp":
-        """The arguments are those that `resolve` returns."""
+        """Return the stamp of the model that the launcher's `resolve` has found."""
         return cls(str(options.model_id), _digest(checkpoint), checkpoint.sha, options.lora)
 
     @classmethod

@@ -202,7 +202,10 @@ class OutputFile:
             self._note_answer(record)
 
     def _note_answer(self, record: Record) -> None:
-        """Only answers bind a rerun, so that another model or schema can be tried where there are just errors."""
+        """Note what a stored answer was made with, and refuse a rerun with another schema.
+
+        Errors are not noted, so that another model or schema can be tried where there are only those.
+        """
         if record.get("schema_digest") != self._schema_digest:
             which = "another" if "schema_digest" in record and self._schema_digest else "a"
             having = "with" if "schema_digest" in record else "without"

@@ -20,7 +20,7 @@ Record = dict[str, Any]
 
 
 def answer_record(entry: Entry, line: Line, call: Call, generations: list[Generation], model: str) -> Record:
-    """`model` is the name that the route's reply is to have.
+    """Return the record of an answer. `model` is the name that the route's reply is to have.
 
     An answer never has the key `error`, not even as a null, since readers tell an error by that key.
     """

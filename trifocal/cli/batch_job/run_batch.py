@@ -75,7 +75,7 @@ def _copy_in_order(source: Path, partial: Path, output: Path) -> None:
 
 
 def _as_vllms(record: Record) -> Record:
-    """vLLM's readers expect `error` in every line, and take the reply from `response`."""
+    """Reshape a record for vLLM's readers, which expect `error` in every line and take the reply from `response`."""
     if "response" in record:
         record.pop("reply", None)
     record.setdefault("error", None)

@@ -68,7 +68,7 @@ class Processor(processor.Processor):
     settable = processor.Processor.settable | {"size"}
 
     def overridden(self, config: Json, overrides: Mapping[str, Any]) -> Json:
-        """A `size` gives the same limits by other names, which would lose to the config's own `max_pixels`."""
+        """Apply the overrides, with a `size` as pixel limits, since it would lose to the config's own `max_pixels`."""
         size = overrides.get("size", {})
         by_size = {"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")}
         limits = {name: value for name, value in by_size.items() if value}

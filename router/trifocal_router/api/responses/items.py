@@ -157,7 +157,7 @@ class ReasoningItem(Fields):
 
 
 def _check_item(item: Any) -> Any:
-    """A message and a reference may leave their type out."""
+    """Refuse an item of a kind that we cannot honour. A message and a reference may leave their type out."""
     if isinstance(item, dict) and item.get("type") is None:
         is_reference = "id" in item and "role" not in item
         item = item | {"type": "item_reference" if is_reference else "message"}

@@ -112,7 +112,7 @@ class ResponseBody(ConversationBody, ResponseToolFields):
         return bool(self.top_logprobs) or _LOGPROBS in (self.include or ())
 
     def to_request(self, messages: list[Message], generation_config: Mapping[str, Any]) -> Request:
-        """`messages` are those that `instructions` and `input` amount to (`conversation.py`)."""
+        """Translate the body. `messages` are what `conversation.py` has made of its `instructions` and `input`."""
         prompt = self._chat_prompt(messages)
         prompt = replace(prompt, tools=self.offered_tools(), reasoning_effort=self._effort)
         if self._continues_answer and not messages[-1].tool_calls:  # which a template writes after the text

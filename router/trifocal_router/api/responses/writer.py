@@ -19,7 +19,7 @@ _INLINE_LISTED_TOKENS = 64  # an event that lists no more is not worth a thread
 
 
 class ResponseWriter:
-    """Use either `whole` or `write_events`, once."""
+    """Writes one response. Call either `whole` or `write_events`, once."""
 
     def __init__(self, exchange: Exchange, reply: ResponseReply, settings: bytes) -> None:
         """`settings` is the JSON of the fields that repeat the request."""
@@ -60,7 +60,10 @@ class ResponseWriter:
                 await write(b"".join(encoded))
 
     async def _write_failure(self, write: Write, error: RequestError) -> None:
-        """The event has the error's fields twice: as its type defines them, and where they make OpenAI's SDKs raise."""
+        """Write an `error` event.
+
+        It has the error's fields twice: as its type defines them, and where they make OpenAI's SDKs raise.
+        """
         note_error(error)
         details = error_reply(error).body["error"]
         await write(await self._encode(Event("error", details | {"error": details})))

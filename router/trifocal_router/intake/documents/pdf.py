@@ -59,7 +59,7 @@ class PdfFile:
             raise UnusableMediaError("this page of the PDF is damaged or missing") from None
 
     def _render(self, page: pdfium.PdfPage, size: Size) -> Image.Image:
-        """`PdfPage.render` has one scale for both axes, but a model's grid or tiles stretch the page a little."""
+        """Draw a page at exactly this size, which may stretch it. `PdfPage.render` has one scale for both axes."""
         bitmap = pdfium.PdfBitmap.new_native(size.width, size.height, pdfium_c.FPDFBitmap_BGRx)
         bitmap.fill_rect(_WHITE, 0, 0, size.width, size.height)
         left = top = rotation = 0

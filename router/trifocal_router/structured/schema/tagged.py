@@ -52,7 +52,7 @@ class TaggedParameters:
     """Writes one function's rule. The terminals that it needs are added to those of the whole grammar."""
 
     def __init__(self, document: Document, function: str, terminals: dict[str, str]) -> None:
-        """`terminals` has the name of each, by its definition."""
+        """`terminals` maps the definition of each of the grammar's terminals to its name."""
         self._document = Document(deepcopy(document.root))
         self._function = function
         self._terminals = terminals

@@ -140,7 +140,7 @@ def _is_page(directory: _Directory) -> bool:
 
 
 def _is_camera_raw(head: bytes, first: _Directory) -> bool:
-    """The other directories of such a file hold previews and the sensor's data."""
+    """Return whether this is a camera's raw file, whose other directories hold previews and the sensor's data."""
     return head[8:11] == _CANON_RAW or (not _is_page(first) and Tag.SubIFDs in first.tags)
 
 
