@@ -20,7 +20,6 @@ from pathlib import Path
 
 PRELOADED = [
     "trifocal.runtime.processes",
-    "trifocal_shard.server.access",
     "trifocal_shard.server.service",
     "trifocal_shard.startup.warmup",
     "trifocal_kernels.cpu.backend",
