@@ -9,6 +9,8 @@ from typing import Any
 import numba
 from filelock import FileLock
 from numba.core import config
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 from trifocal_kernels.cpu import target
 
@@ -47,11 +49,24 @@ def handler(function: Callable[..., Any]) -> Any:
     return _cached(function, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
+class _CodeCache(FunctionCache):
+    """Loads compiled code without first importing and setting up the whole compiler, as Numba's own cache does.
+
+    That would take longer than loading all kernels. A compile still does it for itself.
+    """
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        rtsys.initialize(target_context)  # the allocator, which compiled code calls
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(sig, target_context)
+
+
 def _cached(function: Callable[..., Any], **options: Any) -> Any:
+    dispatcher = numba.njit(error_model="numpy", **options)(function)
     users_cache_folder = config.CACHE_DIR
     config.CACHE_DIR = _CACHE_FOLDER
     try:
-        dispatcher = numba.njit(error_model="numpy", cache=True, **options)(function)
+        dispatcher._cache = _CodeCache(function)
     finally:
         config.CACHE_DIR = users_cache_folder
 
