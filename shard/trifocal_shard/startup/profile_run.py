@@ -23,11 +23,13 @@ class StepTimes(NamedTuple):
 
 def time_steps(model: Model, runner: ModelRunner, pages: int, max_request_tokens: int) -> StepTimes:
     """Time a short prompt and a few decode steps, for the router to size its first calls by."""
-    usual_tokens = 512 if runner.device.type == "cuda" else 64
+    on_gpu = runner.device.type == "cuda"
+    usual_tokens = 512 if on_gpu else 64
     prompt_tokens = max(1, min(usual_tokens, max_request_tokens - 1 - _TIMED_DECODE_STEPS))
     encoder = DataParallelEncoder(model.tower, model.decoder.ranks)
     core = EngineCore(runner, encoder, pages, scratch_config(prompt_tokens))
-    _time_request(core, prompt_tokens)  # which compiles what is left to compile
+    # The first request compiles what is left to compile. A CPU's kernels are the same for any number of tokens.
+    _time_request(core, prompt_tokens if on_gpu else 1)
     if model.decoder.adapters:
         _time_request(core, prompt_tokens, adapter=min(model.decoder.adapters))
     return _time_request(core, prompt_tokens)
