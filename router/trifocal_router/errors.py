@@ -1,7 +1,10 @@
 """The ways in which a request fails. Each dialect words and numbers them its own way."""
 
-from pydantic import ValidationError
-from pydantic_core import ErrorDetails
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # a shard is started before pydantic is imported
+    from pydantic import ValidationError
+    from pydantic_core import ErrorDetails
 
 
 class RequestError(Exception):
@@ -82,7 +85,7 @@ class GenerationError(RequestError, RuntimeError):
     """The request was sound, but the shard could not finish it."""
 
 
-def describe(error: ValidationError) -> str:
+def describe(error: "ValidationError") -> str:
     """Return the most specific of pydantic's complaints, without the input, which may be a whole image."""
     deepest = max(error.errors(include_input=False), key=lambda detail: (_is_ours(detail), len(detail["loc"])))
     path = ".".join(str(part) for part in deepest["loc"] if "[" not in str(part))  # omit types: `list[str]`
@@ -92,7 +95,7 @@ def describe(error: ValidationError) -> str:
     return f"`{path}`: {deepest['msg']}" if path else deepest["msg"]
 
 
-def _is_ours(detail: ErrorDetails) -> bool:
+def _is_ours(detail: "ErrorDetails") -> bool:
     return isinstance(detail.get("ctx", {}).get("error"), InvalidRequestError)
 
 

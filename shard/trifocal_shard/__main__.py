@@ -1,7 +1,6 @@
 """A shard process, as `trifocal` starts it. Its rank comes in the variables that torchrun sets."""
 
 import argparse
-import gc
 import json
 import logging
 import os
@@ -12,43 +11,50 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 
-import uvloop
-
+from trifocal_shard.startup.imports import import_libraries
 from trifocal_telemetry.heap import keep_heap_level, restart_without_thread_cache
 from trifocal_telemetry.logs import start_logging
 from trifocal_telemetry.tracing import start_tracing
-
-logger = logging.getLogger("trifocal_shard")
 
 
 def main() -> None:
     if "torch" not in sys.modules:  # a fork of a process that has imported it would lose that head start
         restart_without_thread_cache()
-    arguments = _parser().parse_args()
     keep_heap_level()
-    rank = int(os.environ.get("RANK", 0))
-    start_logging(f"shard {rank}", arguments.log_level, arguments.json_output)
-    start_tracing(arguments.otlp_endpoint, arguments.otlp_service_name, **{"trifocal.rank": rank})
-    exit_process = partial(_exit_at_once, arguments.scratch)
-    if arguments.scratch:
+    launcher, _ = _launcher_parser().parse_known_args()
+    exit_process = partial(_exit_at_once, launcher.scratch)
+    lines: SimpleQueue[bytes] = SimpleQueue()
+    if launcher.scratch:  # before the imports, which take seconds, in which the parent may already be gone
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to all, and the router is still finishing
-        threading.Thread(target=_exit_with_parent, args=[exit_process], daemon=True).start()
+        threading.Thread(target=_follow_parent, args=[lines, exit_process], daemon=True).start()
+
     try:
-        uvloop.run(_serve(arguments, exit_process))
+        words = sys.argv[1:]
+        if launcher.standby:
+            import_libraries(launcher.standby)
+            words = json.loads(lines.get())
+        _run(_parser().parse_args(words), exit_process)
     except KeyboardInterrupt:
         exit_process(130)
 
 
+def _launcher_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--scratch", type=Path, help="a launcher's folder, to remove when standard input closes")
+    parser.add_argument("--standby", help="prepare for this device, and then read all flags as a line of JSON")
+    return parser
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, parents=[_launcher_parser()])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--adapter", type=Path)
     parser.add_argument("--lora-modules", type=json.loads, default={}, help="a JSON object from names to folders")
     parser.add_argument("--listen", required=True, help="unix:PATH or HOST:PORT")
     parser.add_argument("--device", required=True)
     parser.add_argument("--dtype", required=True)
-    parser.add_argument("--scratch", type=Path, help="a launcher's folder, to remove when standard input closes")
     parser.add_argument("--tls-cert", type=Path)
     parser.add_argument("--tls-key", type=Path)
     parser.add_argument("--log-level", type=int, default=logging.INFO)
@@ -58,39 +64,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-async def _serve(arguments: argparse.Namespace, exit_process: Callable[[int], None]) -> None:
-    # Imported late: torch takes seconds, in which the parent may already be gone.
-    gc.disable()  # it would walk the growing heap again and again, and find nothing
-    from trifocal_models.loading.checkpoint import Checkpoint
-    from trifocal_models.ranks import Ranks
-    from trifocal_proto.generate_pb2_grpc import add_ShardServicer_to_server
-    from trifocal_shard.server.access import listen, new_server
-    from trifocal_shard.server.service import ShardService
-    from trifocal_shard.startup.config import ShardConfig
-    from trifocal_shard.startup.warmup import warm_up
+def _run(arguments: argparse.Namespace, exit_process: Callable[[int], None]) -> None:
+    rank = int(os.environ.get("RANK", 0))
+    start_logging(f"shard {rank}", arguments.log_level, arguments.json_output)
+    start_tracing(arguments.otlp_endpoint, arguments.otlp_service_name, **{"trifocal.rank": rank})
+    import_libraries(arguments.device)
+    from trifocal_shard.startup.serving import serve
 
-    gc.freeze()
-    gc.enable()
-
-    lora_modules = {name: Path(folder) for name, folder in arguments.lora_modules.items()}
-    config = ShardConfig(
-        checkpoint=Checkpoint(arguments.folder, adapter=arguments.adapter, lora_modules=lora_modules),
-        device=arguments.device,
-        dtype=arguments.dtype,
-        ranks=Ranks(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))),
-        local_ranks=Ranks(int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))),
-        rendezvous=f"file://{arguments.scratch}/rendezvous" if arguments.scratch else "env://",
-    )
-    server = new_server(arguments.listen)
-    add_ShardServicer_to_server(ShardService(config.info(), partial(warm_up, config), exit_process), server)
-    try:
-        listen(server, arguments.listen, arguments.tls_cert, arguments.tls_key)
-    except (OSError, RuntimeError) as error:
-        sys.exit(f"trifocal: cannot listen on {arguments.listen}: {error}")
-    await server.start()
-    if not arguments.scratch:
-        logger.info("Rank %d of %d waits for a router at %s", config.ranks.index, config.ranks.count, arguments.listen)
-    await server.wait_for_termination()
+    serve(arguments, exit_process)
 
 
 def _exit_at_once(scratch: Path | None, status: int) -> None:
@@ -100,10 +81,13 @@ def _exit_at_once(scratch: Path | None, status: int) -> None:
     os._exit(status)
 
 
-def _exit_with_parent(exit_process: Callable[[int], None]) -> None:
-    """Wait for standard input to close, which it does however the parent ends, SIGKILL included."""
-    while os.read(sys.stdin.fileno(), 1):
-        pass
+def _follow_parent(lines: SimpleQueue[bytes], exit_process: Callable[[int], None]) -> None:
+    """Pass on the lines of standard input, and exit when it closes, which it does however the parent ends."""
+    unfinished = b""
+    while data := os.read(sys.stdin.fileno(), 1 << 16):
+        *finished, unfinished = (unfinished + data).split(b"\n")
+        for line in finished:
+            lines.put(line)
     exit_process(0)
 
 

@@ -5,10 +5,13 @@ the top of a heap to the system, so the holes between them stay resident, and ad
 """
 
 import ctypes
+import gc
 import os
 import sys
 import threading
 import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 _TRIM_INTERVAL_SECONDS = 10
 _THREAD_CACHE_TUNABLE = "glibc.malloc.tcache_count"
@@ -29,20 +32,38 @@ _libc = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_libc, "gnu_get_libc_version")
 
 
-def restart_without_thread_cache() -> None:
-    """Run this process's command again in its place, with malloc's thread cache off, unless its size is already set.
+def without_thread_cache(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return a new process's variables with malloc's thread cache off, unless they already set its size.
 
     Torch aligns each tensor, and malloc frees the few bytes that it cuts off either end. In the thread cache they do
     not merge with their neighbours, and small lasting objects take them, so free space is cut into ever more pieces.
     Only a variable that glibc reads at a process's start turns that cache off.
     """
-    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    tunables = environment.get("GLIBC_TUNABLES", "")
     if not _IS_GLIBC or _THREAD_CACHE_TUNABLE in tunables:
+        return dict(environment)
+    return {**environment, "GLIBC_TUNABLES": f"{tunables}:{_THREAD_CACHE_TUNABLE}=0".removeprefix(":")}
+
+
+def restart_without_thread_cache() -> None:
+    """Run this process's command again in its place, unless it was started `without_thread_cache`."""
+    environment = without_thread_cache(os.environ)
+    if environment == dict(os.environ):
         return
     if _libc.getauxval(ctypes.c_ulong(_AT_SECURE)):
         return  # glibc drops the setting for an interpreter with capabilities, which would restart for ever
-    tunables = f"{tunables}:{_THREAD_CACHE_TUNABLE}=0".removeprefix(":")
-    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": tunables})
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
+@contextmanager
+def lasting_objects() -> Iterator[None]:
+    """Keep Python's collector away from what the block makes, such as modules: it would walk them again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def use_one_arena() -> None:

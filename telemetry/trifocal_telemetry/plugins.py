@@ -5,7 +5,6 @@ library raises as it is imported, by FastAPI among others.
 """
 
 import os
-from importlib import metadata
 
 _ENTRY_POINT_GROUPS = {
     "OTEL_PROPAGATORS": "opentelemetry_propagator",
@@ -20,6 +19,8 @@ def drop_missing_plugins() -> list[str]:
     for variable, group in _ENTRY_POINT_GROUPS.items():
         if variable not in os.environ:
             continue
+        from importlib import metadata  # which is slow to import, and seldom needed
+
         installed = metadata.entry_points(group=group).names
         if variable == "OTEL_PROPAGATORS":
             installed.add("none")

@@ -99,7 +99,7 @@ def test_only_the_missing_propagators_are_dropped(given, kept, dropped):
 
 
 @pytest.mark.parametrize(
-    "module", ["trifocal.cli.main", pytest.param("trifocal_router.api.app", marks=pytest.mark.slow)]
+    "module", ["trifocal.cli.commands", pytest.param("trifocal_router.api.app", marks=pytest.mark.slow)]
 )
 def test_a_missing_plugin_does_not_crash_the_import(module):
     source = (

@@ -262,5 +262,5 @@ async def test_a_page_that_eats_memory_is_refused_by_name(engine):
 
 
 def test_the_routers_own_process_does_not_load_pdfium():
-    code = "import sys, trifocal.cli.main, trifocal.offline.llm; sys.exit('pypdfium2' in sys.modules)"
+    code = "import sys, trifocal.cli.commands, trifocal.offline.llm; sys.exit('pypdfium2' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

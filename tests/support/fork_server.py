@@ -20,15 +20,14 @@ from pathlib import Path
 
 PRELOADED = [
     "trifocal.runtime.processes",
-    "trifocal_shard.server.service",
-    "trifocal_shard.startup.warmup",
+    "trifocal_shard.startup.serving",
     "trifocal_kernels.cpu.backend",
     "trifocal_models.families.qwen3_5.model",  # and with it the families that most twins have
     "trifocal_models.families.qwen3_5.processor",
     "torch.distributed",
     "numpy.ma",  # which Numba imports when it first sees an array
 ]
-PRELOADED_IF_INSTALLED = ["trifocal.cli.main", "trifocal.cli.serve"]  # the GPU check runs without an HTTP server
+PRELOADED_IF_INSTALLED = ["trifocal.cli.main", "trifocal.cli.commands"]  # the GPU check runs without an HTTP server
 
 
 def preload():

@@ -14,6 +14,7 @@ from tests.models.test_hub import hub  # noqa: F401 (a fixture)
 from tests.support.adapters import adapted
 from tests.support.hub import REPO
 from trifocal.cli import main
+from trifocal.cli.commands import build_parser
 from trifocal.cli.flags import options_from
 from trifocal.runtime import launcher
 from trifocal.runtime.adapter_files import find_lora_modules
@@ -24,7 +25,7 @@ B = LoraModule("b", "org/y=z,1")
 
 
 def declared(*words):
-    return options_from(main.build_parser().parse_args(["serve", *words])).adapters
+    return options_from(build_parser().parse_args(["serve", *words])).adapters
 
 
 def test_vllms_forms():

@@ -21,7 +21,7 @@ from trifocal.cli.batch_job import job
 from trifocal.cli.batch_job.command import run_job
 from trifocal.cli.batch_job.lines import Lines
 from trifocal.cli.batch_job.page_queue import PageQueue
-from trifocal.cli.main import build_parser
+from trifocal.cli.commands import build_parser
 from trifocal_router.intake.documents import opener
 from trifocal_router.intake.documents.pdf_worker import PdfWorker
 from trifocal_router.options import Options

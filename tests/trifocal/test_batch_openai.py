@@ -16,7 +16,7 @@ from tests.support.pictures import data_uri, picture
 from tests.support.servers import COMMAND
 from tests.trifocal.test_batch import command, records
 from tests.trifocal.test_batch_documents import write_lines
-from trifocal.cli.main import build_parser
+from trifocal.cli.commands import build_parser
 from trifocal_router.model_files import CheckpointError
 from trifocal_router.options import OptionError, Options
 from trifocal_router.telemetry import outcome

@@ -4,7 +4,8 @@ import argparse
 import re
 from pathlib import Path
 
-from trifocal.cli import flags_page, main, tgi_launcher
+from trifocal.cli import flags_page, tgi_launcher
+from trifocal.cli.commands import build_parser
 from trifocal.cli.vllm_flags import IGNORED_FLAGS, REFUSED_FLAGS
 from trifocal_router.options import flag
 
@@ -21,7 +22,7 @@ def test_the_page_is_current():
 
 
 def test_the_page_lists_the_flags_that_the_parsers_take():
-    (commands,) = (action for action in main.build_parser()._actions if isinstance(action, argparse._SubParsersAction))
+    (commands,) = (action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction))
     parsers = [*commands.choices.values(), tgi_launcher.build_parser()]
     taken = {name for parser in parsers for name in parser._option_string_actions}
     first_cells = re.findall(r"^\| (.*?) \|", flags_page.render(), re.MULTILINE)

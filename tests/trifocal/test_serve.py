@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -80,7 +81,12 @@ def test_health_is_503_until_ready_and_a_signal_ends_the_wait(qwen):
                 assert process.poll() is None
                 time.sleep(0.01)
             shards[0].suspend()
-            assert httpx.get(f"http://127.0.0.1:{port}/health", timeout=60).status_code == 503
+            while True:
+                with suppress(httpx.ConnectError):  # the shard starts before the port is open
+                    assert httpx.get(f"http://127.0.0.1:{port}/health", timeout=60).status_code == 503
+                    break
+                assert process.poll() is None
+                time.sleep(0.05)
         finally:
             process.terminate()
     assert process.returncode == 0 and has_ended(shards[0])

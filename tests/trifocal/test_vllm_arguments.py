@@ -7,8 +7,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from trifocal.cli.commands import build_parser
 from trifocal.cli.flags import options_from
-from trifocal.cli.main import build_parser
 from trifocal.cli.tgi_launcher import build_parser as build_launcher_parser
 from trifocal.offline.options import engine_options
 from trifocal.vllm_arguments import table

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from trifocal.cli import tgi_flags, vllm_flags
+from trifocal.cli.commands import COMMANDS
 from trifocal.cli.flags import Flag
-from trifocal.cli.main import COMMANDS
 from trifocal.cli.serve import SERVE
 from trifocal_router.options import flag
 from trifocal_router.options.spec import Group

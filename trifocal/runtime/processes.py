@@ -9,17 +9,22 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trifocal_router.errors import UnavailableError
-from trifocal_router.model_files import Checkpoint
-from trifocal_router.options import Options
 from trifocal_telemetry.cores import thread_variables
+from trifocal_telemetry.heap import without_thread_cache
+
+if TYPE_CHECKING:  # the standby starts before these slow imports
+    from trifocal_router.model_files import Checkpoint
+    from trifocal_router.options import Options
 
 logger = logging.getLogger(__name__)
 
+_SHARD_PROGRAM = [sys.executable, "-P", "-m", "trifocal_shard"]
 _POLL_SECONDS = 0.25
 _KILLED_POLL_SECONDS = 0.01
 
@@ -53,9 +58,9 @@ def _has_nvidia_driver() -> bool:
     return True
 
 
-def shard_command(options: Options, checkpoint: Checkpoint, address: str) -> list[str]:
+def shard_command(options: "Options", checkpoint: "Checkpoint", address: str) -> list[str]:
     """Return the command line of a shard. Its rank comes in variables, and its other settings in the `Warmup` call."""
-    command = [sys.executable, "-P", "-m", "trifocal_shard", str(checkpoint.folder)]
+    command = [*_SHARD_PROGRAM, str(checkpoint.folder)]
     command += [
         f"--listen={address}",
         f"--device={options.device}",
@@ -75,20 +80,68 @@ def shard_command(options: Options, checkpoint: Checkpoint, address: str) -> lis
     return command
 
 
+class _Standby:
+    """A lone shard that was started before its flags were known. It imports its libraries, and waits for them."""
+
+    def __init__(self) -> None:
+        self.scratch = _new_scratch()
+        likely_device = "cuda" if _has_nvidia_driver() else "cpu"
+        flags = [f"--standby={likely_device}", f"--listen={_address(self.scratch, 0)}", f"--scratch={self.scratch}"]
+        self._process = spawn_shard([*_SHARD_PROGRAM, *flags], _environment(rank=0, world_size=1))
+
+    def run(self, command: list[str]) -> subprocess.Popen:
+        """Have it go on as if this command had started it."""
+        assert self._process.stdin
+        with suppress(BrokenPipeError):  # `watch_process` will say how it ended
+            self._process.stdin.write(json.dumps(command[len(_SHARD_PROGRAM) :]).encode() + b"\n")
+            self._process.stdin.flush()
+        return self._process
+
+    def dismiss(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+_standbys: list[_Standby] = []  # one or none
+
+
+@contextmanager
+def standby_shard() -> Iterator[None]:
+    """Start a shard now, for the block's first `local_shards`, so that its imports run beside this process's."""
+    with suppress(OSError):  # `local_shards` will meet it too, and by then it can be reported in one line
+        _standbys.append(_Standby())
+    try:
+        yield
+    finally:
+        _dismiss_standby()
+
+
+def _dismiss_standby() -> None:
+    if _standbys:
+        _standbys.pop().dismiss()
+
+
 @asynccontextmanager
-async def local_shards(options: Options, checkpoint: Checkpoint) -> AsyncIterator[dict[str, subprocess.Popen]]:
+async def local_shards(options: "Options", checkpoint: "Checkpoint") -> AsyncIterator[dict[str, subprocess.Popen]]:
     """Start a process for each rank, yield them by their addresses, and kill them at the end.
 
     A shard exits when its standard input closes, so it cannot outlive this process.
     """
     world_size = options.num_shard or 1
+    if world_size > 1:
+        _dismiss_standby()  # whose libraries have read the variables of a lone shard
+    standby = _standbys.pop() if _standbys else None
+    scratch = standby.scratch if standby else _new_scratch()
     processes = {}
-    scratch = Path(tempfile.mkdtemp(prefix="trifocal-"))
     try:
         for rank in range(world_size):
-            address = f"unix:{scratch}/rank-{rank}"
+            address = _address(scratch, rank)
             command = [*shard_command(options, checkpoint, address), f"--scratch={scratch}"]
-            processes[address] = spawn_shard(command, _environment(rank, world_size))
+            if standby:
+                processes[address] = standby.run(command)
+            else:
+                processes[address] = spawn_shard(command, _environment(rank, world_size))
         yield processes
     finally:
         for rank, process in enumerate(processes.values()):
@@ -109,7 +162,16 @@ async def watch_process(process: subprocess.Popen) -> None:
 
 def spawn_shard(command: list[str], environment: dict[str, str]) -> subprocess.Popen:
     """Start a shard in a session of its own, so that Ctrl-C reaches only this process, which then ends all in order."""
+    environment = without_thread_cache(environment)  # or it would restart itself for that
     return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
+
+
+def _new_scratch() -> Path:
+    return Path(tempfile.mkdtemp(prefix="trifocal-"))
+
+
+def _address(scratch: Path, rank: int) -> str:
+    return f"unix:{scratch}/rank-{rank}"
 
 
 async def _wait_for_exit(process: subprocess.Popen, poll_seconds: float) -> None:

@@ -118,6 +118,8 @@ class Supervisor:
         """Attach to the shards and warm them up, within a time limit unless they are the first."""
         began = time.monotonic()
         restart_watcher = watchers.create_task(self._watch_restart())
+        # The device of local shards is known, so their call is made ready while they still import.
+        prepared = None if self._remote else await self._prepare(on_cpu=self._options.device == "cpu")
         attach_timeout = self._options.shard_timeout if self._remote and self._engine else None
         adapter_names = [module.name for module in self._options.adapters]
         attached = await shard.attach(self._checkpoint.fingerprint, adapter_names, attach_timeout)
@@ -125,19 +127,25 @@ class Supervisor:
             # Answers in progress would go on with other weights, under the same name.
             raise UnavailableError("an adapter's files have changed since the start; start again to serve the new ones")
         watchers.create_task(shard.watch())
-        engine, info = await self._warm_up(shard, on_cpu=attached.device == "cpu")
+        prompts, call = prepared or await self._prepare(on_cpu=attached.device == "cpu")
+        engine, info = await self._warm_up(shard, prompts, call)
         restart_watcher.cancel()
         if self._first_start_seconds is None:
             self._first_start_seconds = time.monotonic() - began
         return engine, info
 
-    async def _warm_up(self, shard: ShardClient, on_cpu: bool) -> tuple[Engine, pb.ShardInfo]:
-        """Have the shards load the model. After the first that do, make the engine."""
+    async def _prepare(self, on_cpu: bool) -> tuple[PromptBuilder, pb.WarmupCall]:
+        """Load the tokenizer and the processor, unless the engine has them, and make the warm-up call from them."""
         if self._engine:
             prompts = self._engine.prompts
         else:
             prompts = await asyncio.to_thread(PromptBuilder, self._checkpoint, self._options, on_cpu)
-        call = await asyncio.to_thread(warmup_call, self._options, prompts, on_cpu)
+        return prompts, await asyncio.to_thread(warmup_call, self._options, prompts, on_cpu)
+
+    async def _warm_up(
+        self, shard: ShardClient, prompts: PromptBuilder, call: pb.WarmupCall
+    ) -> tuple[Engine, pb.ShardInfo]:
+        """Have the shards load the model. After the first that do, make the engine."""
         info = await shard.warm_up(call)
         self._up_since = time.monotonic()
         if self._engine:

@@ -1,5 +1,6 @@
 """Hands out a checkpoint's tensors by name, and notices those that are missing, misshapen or left over."""
 
+import os
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -45,7 +46,9 @@ class TensorFiles:
         self._unread = {rename(name): _Stored(name, file) for name, file in files.items()}
         self._open_files: dict[str, Any] = {}
         self._bytes_since_opening = 0
-        hidden: dict[str, Any] = {} if shows_progress else {"disable": True}  # otherwise TQDM_DISABLE decides
+        # tqdm reads the variable as it is imported, which may be before `--json-output` has set it.
+        is_hidden = not shows_progress or os.environ.get("TQDM_DISABLE") == "1"
+        hidden: dict[str, Any] = {"disable": True} if is_hidden else {}
         self._progress = tqdm(total=len(files), desc="Loading weights", unit=" tensors", delay=0.5, **hidden)
 
     def __contains__(self, name: str) -> bool:
