@@ -1,4 +1,4 @@
-"""Paged attention, for decoding, prefill and vision towers alike. `CacheArrays` gives the layout of a page.
+"""Paged attention, for decoding, prefill and a tower of floats alike. `CacheArrays` gives the layout of a page.
 
 A query's scores are kept whole and not rescaled block by block. Each of its sums then runs over the
 keys in their order, and comes out the same however the queries are grouped.
@@ -13,10 +13,11 @@ from trifocal_kernels.cpu.jit import kernel, routine
 from trifocal_kernels.cpu.panel import multiply
 from trifocal_kernels.cpu.simd import Pointer, at, keep_alive, lane_max, lane_sum, load, maximum, splat, store
 from trifocal_kernels.cpu.target import LANES, PANEL, ROWS
-from trifocal_kernels.cpu.team import Team, ceil_div, end_phase, new_counters, next_task
+from trifocal_kernels.cpu.team import TASKS_PER_THREAD, Team, ceil_div, end_phase, new_counters, next_task
 
 PHASES = 1
 _BLOCK = 8 * ROWS  # queries in a task. The heads that share a key head count as so many queries.
+_READING_COST = 3  # a task takes as long to read the keys and values as to multiply them by so many queries
 
 
 @routine
@@ -77,12 +78,24 @@ def _multiply_values(
 
 
 @routine
-def _block_rows(query_starts: np.ndarray, group: int, kv_heads: int, threads: int) -> int:
-    """Return the most queries in a task. A lone row's few tokens are cut so that all threads get the same work."""
-    queries = query_starts[1] * group
-    if len(query_starts) > 2 or queries <= ROWS or kv_heads % threads == 0:
-        return _BLOCK
-    return min(_BLOCK, max(ROWS // 2, ceil_div(queries, threads)))
+def queries_in_task(query_starts: np.ndarray, group: int, kv_heads: int, threads: int) -> int:
+    """Return the most queries in a task. Few queries are cut finer, if the threads then finish sooner."""
+    size = 1
+    for sequence in range(len(query_starts) - 1):
+        size = max(size, min(_BLOCK, (query_starts[sequence + 1] - query_starts[sequence]) * group))
+    best_size = size
+    best_time = np.inf
+    while True:
+        tasks = 0
+        for sequence in range(len(query_starts) - 1):
+            tasks += kv_heads * ceil_div((query_starts[sequence + 1] - query_starts[sequence]) * group, size)
+        time = ceil_div(tasks, threads) * (size + _READING_COST)
+        if time < best_time:
+            best_size = size
+            best_time = time
+        if size == 1 or tasks >= TASKS_PER_THREAD * threads:
+            return best_size
+        size = ceil_div(size, 2)
 
 
 @routine
@@ -95,7 +108,7 @@ def team_attend(team: Team, out: np.ndarray, qkv: np.ndarray, cache: CacheArrays
     group = out.shape[1] // (kv_heads * head_dim)  # query heads for each key head
     scale = np.float32(LOG2_E / np.sqrt(head_dim))
 
-    block_rows = _block_rows(query_starts, group, kv_heads, team.threads)
+    block_rows = queries_in_task(query_starts, group, kv_heads, team.threads)
     task_starts = np.zeros(len(query_starts), np.int64)  # of each sequence
     longest = 0
     for sequence in range(len(key_counts)):

@@ -31,6 +31,7 @@ from trifocal_kernels.cpu.lora import add_lora, sort_into_blocks
 from trifocal_kernels.cpu.lora_packing import pack_adapters
 from trifocal_kernels.cpu.norm import normalize
 from trifocal_kernels.cpu.packing import Unpacked, pack_weights, unpack_rows
+from trifocal_kernels.cpu.patch_attention import FixedPointPatchAttention
 from trifocal_kernels.cpu.recorder import record
 from trifocal_kernels.cpu.rotary import rotate_and_cache
 from trifocal_kernels.cpu.rowwise import activate, activated_width
@@ -51,6 +52,7 @@ from trifocal_kernels.operands import (
     StateCache,
     StateMetadata,
 )
+from trifocal_kernels.patch_attention import PatchAttention, PatchSequences
 from trifocal_kernels.quantization import QuantizedWeight, Weight, WeightFormat
 from trifocal_kernels.reference import Forward, FusedForward, Kernels
 
@@ -196,6 +198,13 @@ class CpuKernels(Kernels):
         out = np.empty((tokens, width - 2 * cache.kv_heads * cache.head_dim), np.float32)
         attend(out, source, cache_arrays(cache), metadata_arrays(metadata), self.threads)
         return torch.from_numpy(out)
+
+    def new_patch_attention(
+        self, divisions: Sequence[PatchSequences], heads: int, head_dim: int, page_size: int
+    ) -> PatchAttention:
+        if self.is_fixed_point:
+            return FixedPointPatchAttention(divisions, heads, head_dim, self.threads)
+        return super().new_patch_attention(divisions, heads, head_dim, page_size)
 
     def new_state_cache(self, states: int, shape: DeltaShape, drafted_tokens: int) -> StateCache:
         return StateCache(

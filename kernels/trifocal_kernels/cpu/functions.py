@@ -1,4 +1,4 @@
-"""The exponential and the activations, on vectors, to float32's precision."""
+"""The exponential and the activations, on vectors."""
 
 import math
 
@@ -24,6 +24,18 @@ def exp2(x: Vector) -> Vector:
     power = fma(power, f, 0.240222421)
     power = fma(power, f, 0.693146978)
     power = fma(power, f, 1.0)
+    return power * shift_into_exponent(rounded)
+
+
+@routine
+def rough_exp2(x: Vector) -> Vector:
+    """Return 2 ** x for x from -100 to 127, within 8e-5 of its value. It is for what is then rounded to 14 bits."""
+    x = maximum(-100.0, x)
+    rounded = x + _ROUNDER
+    f = x - (rounded - _ROUNDER)
+    power = fma(0.05517179, f, 0.24261143)
+    power = fma(power, f, 0.693261)
+    power = fma(power, f, 0.99992806)
     return power * shift_into_exponent(rounded)
 
 

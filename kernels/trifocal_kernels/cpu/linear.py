@@ -33,7 +33,7 @@ from trifocal_kernels.cpu.simd import (
     store_until,
 )
 from trifocal_kernels.cpu.target import LANES, PANEL, ROWS
-from trifocal_kernels.cpu.team import Team, ceil_div, end_phase, new_counters, next_task
+from trifocal_kernels.cpu.team import TASKS_PER_THREAD, Team, ceil_div, end_phase, new_counters, next_task
 from trifocal_kernels.operands import Activation
 from trifocal_kernels.quantization import NO_INPUT
 
@@ -50,6 +50,14 @@ def workspace_width(weight: PackedWeight) -> int:
 @routine
 def most_block_rows(depth: int) -> int:
     return max(8 * ROWS, _BLOCK_BYTES // (4 * depth))
+
+
+@routine
+def rows_in_task(rows: int, depth: int, strips: int, threads: int) -> int:
+    """Return the most rows in a task. Many threads get smaller blocks, but none that would waste its weights."""
+    for_threads = min(ceil_div(TASKS_PER_THREAD * threads, strips), rows // (2 * ROWS))
+    blocks = max(ceil_div(rows, most_block_rows(depth)), for_threads)
+    return ceil_div(rows, blocks * ROWS) * ROWS
 
 
 @routine
@@ -196,8 +204,7 @@ def team_linear(
     rows, outputs = out.shape
     strips = weight.panels.shape[1]
     depth = weight.depth
-    blocks = ceil_div(rows, most_block_rows(depth))
-    block_rows = ceil_div(rows, blocks * ROWS) * ROWS
+    block_rows = rows_in_task(rows, depth, strips, team.threads)
     tasks = ceil_div(rows, block_rows) * strips
     sums = np.empty(block_rows * STRIP, np.float32)
     done = 0

@@ -6,6 +6,7 @@ is one chain of multiply-adds in the order of depth, so it does not depend on ho
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -36,6 +37,7 @@ _PREFETCH_NEAR = 1024  # bytes ahead of the weight being read, for few rows
 _PREFETCH_FAR = 4096  # and for many
 _DEEPEST_PREFETCHED = 1024  # of a panel, if two whole ones are to wait in the second-level cache
 _FULL_PACE = 256  # at which a tile prefetches as much of each run as it reads of its panel
+_FETCHING_TILES = 4  # of a panel, which is time enough for memory. Later ones spend no instructions on it.
 _FEW_ROWS = (ROWS - 1) // 2  # so few leave registers for a second panel
 
 
@@ -91,7 +93,7 @@ def _widen(builder: Any, dtype: Any, row: Any) -> list[Any]:
     return [read(index, FLOATS) for index in range(VECTORS)]
 
 
-def _emit_tile(builder: Any, dtype: Any, rows: int, panels: int, operands: _TileOperands) -> None:
+def _emit_tile(builder: Any, dtype: Any, rows: int, panels: int, operands: _TileOperands, prefetches: bool) -> None:
     """Emit the product of `rows` rows with `panels` panels, whose sums stay in registers."""
     out, out_stride, x, x_stride, panel, depth, accumulate, ahead, also_ahead, pace, apart = operands
     is_fixed_point = dtype in (PAIRS, types.int8)
@@ -131,7 +133,8 @@ def _emit_tile(builder: Any, dtype: Any, rows: int, panels: int, operands: _Tile
 
     unrolled = builder.and_(depth, I64(-_UNROLL))
     with cgutils.for_range_slice(builder, I64(0), unrolled, I64(_UNROLL)) as (k, _):
-        prefetch(k)
+        if prefetches:
+            prefetch(k)
         for offset in range(_UNROLL):
             step(builder.add(k, I64(offset)))
     with cgutils.for_range_slice(builder, unrolled, depth, I64(1)) as (k, _):
@@ -142,8 +145,8 @@ def _emit_tile(builder: Any, dtype: Any, rows: int, panels: int, operands: _Tile
         builder.store(builder.sitofp(result, FLOATS) if is_fixed_point else result, output, align=4)
 
 
-def _tile_of(most_rows: int, panels: int) -> Any:
-    """Define an intrinsic that has a tile for each number of rows up to `most_rows`."""
+def _tile_of(row_counts: range, panels: int, prefetches: bool = True) -> Any:
+    """Define an intrinsic that has a tile for each of these numbers of rows."""
 
     @intrinsic
     def tile(_: Any, rows: Any, operands: Any) -> Any:
@@ -151,17 +154,38 @@ def _tile_of(most_rows: int, panels: int) -> Any:
             row_count, packed = args
             values = _TileOperands(*cgutils.unpack_tuple(builder, packed))
             dtype = _TileOperands(*operands).panel.dtype
-            for count in range(1, most_rows + 1):
+            for count in row_counts:
                 with builder.if_then(builder.icmp_signed("==", row_count, I64(count))):
-                    _emit_tile(builder, dtype, count, panels, values)
+                    _emit_tile(builder, dtype, count, panels, values, prefetches)
 
         return types.void(types.int64, operands), emit
 
     return tile
 
 
-_tile = _tile_of(ROWS, panels=1)
-_wide_tile = _tile_of(_FEW_ROWS, panels=2)
+_fetching_tile = _tile_of(range(1, ROWS + 1), panels=1)
+_plain_tile = _tile_of(range(ROWS, ROWS + 1), panels=1, prefetches=False)
+_wide_tile = _tile_of(range(1, _FEW_ROWS + 1), panels=2)
+
+
+@routine
+def _multiply_rows(rows: int, operands: _TileOperands, fetching_tiles: int, share: int) -> None:
+    """Multiply tile after tile by one panel. Each of the first few prefetches the next `share` elements of both runs."""
+    out, out_stride, x, x_stride, panel, depth, accumulate, ahead, also_ahead, pace, apart = operands
+    tiles = (rows + ROWS - 1) // ROWS
+    for tile in range(tiles):
+        count = rows_of_tile(rows, tiles - tile)
+        own = _TileOperands(out, out_stride, x, x_stride, panel, depth, accumulate, ahead, also_ahead, pace, apart)
+        if tile >= fetching_tiles and count == ROWS:
+            _plain_tile(count, own)
+        else:
+            _fetching_tile(count, own)
+        if tile + 1 < fetching_tiles:
+            ahead = at(ahead, share)
+            also_ahead = at(also_ahead, share)
+        out = at(out, count * out_stride)
+        x = at(x, count * x_stride)
+        rows -= count
 
 
 def multiply_panels(rows: int, out: Pointer, x: Pointer, panels: Any, strip: int, depth: int) -> None:
@@ -201,31 +225,25 @@ def multiply_two(rows: int, out: Pointer, x: Pointer, panels: Pointer, depth: in
 
 @routine
 def _multiply_two_while_fetching(rows: int, out: Pointer, x: Pointer, panels: Pointer, depth: int, apart: int) -> None:
-    """Let every tile prefetch its share of the next two panels, so that memory never waits for the arithmetic."""
+    """Let the tiles share the prefetching of the next two panels, so that memory never waits for the arithmetic."""
     panel_size = depth * _width(panels)
-    tiles = (rows + ROWS - 1) // ROWS
-    pace = (_FULL_PACE + 2 * tiles - 1) // (2 * tiles)
+    tiles = min(_FETCHING_TILES, (rows + ROWS - 1) // ROWS)
     for half in range(2):
-        panel = at(panels, half * apart)
-        first = 0
-        for tile in range(tiles):
-            count = rows_of_tile(rows - first, tiles - tile)
-            ahead = at(panels, panel_size + panel_size * (half * tiles + tile) // (2 * tiles))
-            operands = _TileOperands(
-                out=at(out, (2 * first + half) * PANEL),
-                out_stride=2 * PANEL,
-                x=at(x, first * depth),
-                x_stride=depth,
-                panel=panel,
-                depth=depth,
-                accumulate=False,
-                ahead=ahead,
-                also_ahead=at(ahead, apart),
-                pace=pace,
-                apart=0,
-            )
-            _tile(count, operands)
-            first += count
+        ahead = at(panels, panel_size + half * panel_size // 2)
+        operands = _TileOperands(
+            out=at(out, half * PANEL),
+            out_stride=2 * PANEL,
+            x=x,
+            x_stride=depth,
+            panel=at(panels, half * apart),
+            depth=depth,
+            accumulate=False,
+            ahead=ahead,
+            also_ahead=at(ahead, apart),
+            pace=(_FULL_PACE + 2 * tiles - 1) // (2 * tiles),
+            apart=0,
+        )
+        _multiply_rows(rows, operands, tiles, panel_size // (2 * tiles))
 
 
 @routine
@@ -241,19 +259,9 @@ def multiply(
     ahead: Pointer,
 ) -> None:
     """Set `out[:rows, :PANEL] = x[:rows, :depth] @ panel`, or add to it. Prefetches a panel's worth from `ahead`."""
-    tiles = (rows + ROWS - 1) // ROWS
-    while rows > 0:
-        count = rows_of_tile(rows, tiles)
-        also = at(ahead, _UNROLL // 2 * _width(panel))  # so that the two runs take turns through one
-        operands = _TileOperands(
-            out, out_stride, x, x_stride, panel, depth, accumulate, ahead, also, _FULL_PACE, apart=0
-        )
-        _tile(count, operands)
-        out = at(out, count * out_stride)
-        x = at(x, count * x_stride)
-        rows -= count
-        tiles -= 1
-        ahead = panel  # the first tile has prefetched all that there is
+    also = at(ahead, _UNROLL // 2 * _width(panel))  # so that the two runs take turns through one
+    operands = _TileOperands(out, out_stride, x, x_stride, panel, depth, accumulate, ahead, also, _FULL_PACE, apart=0)
+    _multiply_rows(rows, operands, np.int64(1), np.int64(0))
 
 
 @routine

@@ -27,6 +27,15 @@ def _rotate(head: Pointer, cos_sin: Pointer, half: int) -> None:
         store_until(upper_half, i, half, high * cos + low * sin)
 
 
+@kernel
+def rotate(qkv: np.ndarray, cos_sin: np.ndarray, heads: int, head_dim: int) -> None:
+    """Rotate the first `heads` heads of each token in place."""
+    pairs = cos_sin.shape[2]
+    for token in prange(len(qkv)):
+        for head in range(heads):
+            _rotate(at(qkv, token * qkv.shape[1] + head * head_dim), at(cos_sin, token * 2 * pairs), pairs)
+
+
 @routine
 def _write_token(cache: CacheArrays, slot: int, new_keys: Pointer, new_values: Pointer) -> None:
     """Store one token's keys and values, each [kv_heads, head_dim], in its slot."""

@@ -126,6 +126,14 @@ def _shift_into_exponent(builder: Any, v: Any) -> Any:
     return builder.bitcast(builder.shl(builder.bitcast(v, WORDS), WORDS([23] * LANES)), FLOATS)
 
 
+def _round_to_pairs(builder: Any, low: Any, high: Any, scale: Any) -> Any:
+    """Emit words whose halves are `low * scale` and `high * scale`, rounded. Both must be from 0 to 32,767."""
+    rounder = FLOATS([2.0**23] * LANES)  # adding it leaves the nearest integer in the low bits
+    low, high = (builder.bitcast(multiply_add(builder, half, scale, rounder), WORDS) for half in (low, high))
+    pairs = builder.or_(builder.and_(low, WORDS([0xFFFF] * LANES)), builder.shl(high, WORDS([16] * LANES)))
+    return builder.bitcast(pairs, FLOATS)
+
+
 _elementwise(ir.IRBuilder.fadd, 2, function=operator.add)
 _elementwise(ir.IRBuilder.fsub, 2, function=operator.sub)
 _elementwise(ir.IRBuilder.fmul, 2, function=operator.mul)
@@ -138,6 +146,7 @@ minimum = _elementwise(_smaller, 2)
 copysign = _elementwise(lambda builder, a, b: call(builder, f"llvm.copysign.v{LANES}f32", FLOATS, a, b), 2)
 shift_into_exponent = _elementwise(_shift_into_exponent, 1)
 where_at_least = _elementwise(_where_at_least, 3)
+round_to_pairs = _elementwise(_round_to_pairs, 3)
 lane_sum = _elementwise(_fold(ir.IRBuilder.fadd), 1, types.float32)
 lane_max = _elementwise(_fold(_larger), 1, types.float32)
 

@@ -15,6 +15,7 @@ from numba import types
 from trifocal_kernels.cpu.jit import routine
 from trifocal_kernels.cpu.simd import I32, I64, Pointer, at, call, typed_intrinsic
 
+TASKS_PER_THREAD = 8  # are enough that little time is lost to the last of a phase
 _SPACING = 16  # counters lie on different cache lines
 _SPINS = 250_000  # about 0.1 ms, which is longer than a task of a decode step
 
