@@ -12,6 +12,8 @@ from torch import Tensor
 from trifocal_kernels.operands import AttentionMetadata, DeltaRule, KvCache, Norm, QkNorm, StateCache, StateMetadata
 
 _CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+NO_ORDERS = np.empty((0, 0), np.int32)
+NO_SIZES = np.empty((0, 0), np.float32)
 
 
 class PackedWeight(NamedTuple):
@@ -20,7 +22,8 @@ class PackedWeight(NamedTuple):
     panels: np.ndarray  # [2, strips, depth, a panel's row], or from `grouped_packing.py` [2, strips, groups, a group]
     scales_and_biases: np.ndarray  # [strips, 2, STRIP], float32
     depth: int  # the 32-bit words in a row as it enters the product: floats, or pairs of int16 values
-    orders: np.ndarray  # [layers, columns], int32: each one's `QuantizedWeight.order`. Or NO_ORDERS.
+    orders: np.ndarray = NO_ORDERS  # [layers, columns], int32: each one's `QuantizedWeight.order`
+    column_sizes: np.ndarray = NO_SIZES  # [layers, inputs], float32, by which the inputs are multiplied
 
 
 class PackedLora(NamedTuple):
@@ -87,7 +90,6 @@ class StateMetadataArrays(NamedTuple):
 
 
 NO_BLOCKS = AdapterBlocks(np.empty(0, np.int32), np.zeros(1, np.int32), np.empty(0, np.int32))
-NO_ORDERS = np.empty((0, 0), np.int32)
 NO_NORM = NormArrays(np.empty((0, 0), np.float32), 0.0)
 NO_STATES = StateMetadataArrays(*[np.empty(0, np.int32)] * len(StateMetadataArrays._fields))
 

@@ -22,7 +22,7 @@ from trifocal_kernels.cpu.attention import attend
 from trifocal_kernels.cpu.cutoff import cutoff
 from trifocal_kernels.cpu.delta import TILE, gated_delta
 from trifocal_kernels.cpu.experts import mix_experts, workspace_width
-from trifocal_kernels.cpu.fixed_point import round_weight
+from trifocal_kernels.cpu.fixed_point_packing import pack_in_fixed_point
 from trifocal_kernels.cpu.gate import sigmoid_gate
 from trifocal_kernels.cpu.grouped_packing import pack_grouped
 from trifocal_kernels.cpu.linear import linear
@@ -110,17 +110,15 @@ class CpuKernels(Kernels):
         if grouped:
             return pack_grouped(grouped, bias, is_gated, self._arena, as_floats=self.dtype == torch.float32)
         converted = (self._convert(layer, scale, bias) for layer in layers)
+        if self.is_fixed_point and not isinstance(layers[0], QuantizedWeight):
+            return pack_in_fixed_point(converted, len(layers), is_gated, self._arena)
         return pack_weights(converted, len(layers), is_gated, self._arena)
 
     def _convert(self, weight: Weight, scale: Tensor | None, bias: Tensor) -> Unpacked:
         if isinstance(weight, QuantizedWeight):
             return Unpacked(weight.codes, weight.scales[:, 0].float(), bias)
         scale = torch.ones(len(weight)) if scale is None else scale.to(self.dtype).float()
-        weight = weight.to(self.dtype)
-        if self.is_fixed_point:
-            weight, units = round_weight(weight)
-            scale = scale * units
-        return Unpacked(weight, scale, bias)
+        return Unpacked(weight.to(self.dtype), scale, bias)
 
     def pack_lora(self, adapters: Sequence[Sequence[LoraFactors]], inputs: int, outputs: int) -> Lora:
         return Lora(pack_adapters(adapters, inputs, outputs, self.dtype, self._arena), inputs, outputs)

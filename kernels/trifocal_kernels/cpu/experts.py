@@ -6,10 +6,10 @@ The products are those of `linear.py`, and a row's experts are added up from the
 import numpy as np
 from numba import carray, prange
 
-from trifocal_kernels.cpu import linear, routing
-from trifocal_kernels.cpu.arrays import NormArrays, PackedWeight
+from trifocal_kernels.cpu import routing
+from trifocal_kernels.cpu.arrays import PackedWeight
 from trifocal_kernels.cpu.jit import kernel, routine
-from trifocal_kernels.cpu.linear import copy_in_order, most_block_rows, multiply_strip, team_prepare
+from trifocal_kernels.cpu.linear import most_block_rows, multiply_strip, prepare_row
 from trifocal_kernels.cpu.packing import STRIP
 from trifocal_kernels.cpu.routing import WORDS_FOR_PAIR, Routes, routes_in, team_route
 from trifocal_kernels.cpu.simd import at, fma, keep_alive, load_until, splat, store_until
@@ -17,15 +17,12 @@ from trifocal_kernels.cpu.target import LANES
 from trifocal_kernels.cpu.team import Team, end_phase, new_counters, next_task
 from trifocal_kernels.operands import Activation, Experts
 
-PHASES = routing.PHASES + 2 * linear.PHASES + 1
+PHASES = routing.PHASES + 3  # two products, and the sum
 
 
 def workspace_width(experts: Experts) -> int:
-    """Return the floats that a row needs: for its pairs' outputs, activations and routes, and to enter a product."""
-    gate_up = experts.gate_up
-    down = experts.down
-    entering = max(linear.workspace_width(gate_up.weight), experts.active * linear.workspace_width(down.weight))
-    return experts.active * (gate_up.inputs + down.inputs + WORDS_FOR_PAIR) + entering
+    """Return the floats that a row needs: for its pairs' outputs, activations and routes."""
+    return experts.active * (experts.gate_up.inputs + experts.down.inputs + WORDS_FOR_PAIR)
 
 
 @routine
@@ -39,20 +36,18 @@ def _team_multiply(
     routes: Routes,
     blocks: int,
     block_rows: int,
-    workspace: np.ndarray,
 ) -> Team:
     """Put each pair through one layer of its expert. A task is one block times one strip."""
-    no_norm = NormArrays(x[:0], 0.0)
-    team, all_units, all_rows = team_prepare(team, workspace, x, stack, no_norm, np.bool_(False))
-
+    inputs = x.shape[1]
     outputs = out.shape[1]
     depth = stack.depth
     strips = stack.panels.shape[1] // count
-    scratch = np.empty(block_rows * (STRIP + depth + 1), np.float32)
+    scratch = np.empty(block_rows * (STRIP + depth + 1) + inputs + depth, np.float32)
     sums = at(scratch, 0)  # [block_rows, STRIP]
     rows = at(sums, block_rows * STRIP)  # [block_rows, depth]
     units = at(rows, block_rows * depth)  # [block_rows]
-    gathered_block = -1
+    room = at(units, block_rows)
+    prepared_block = -1
     tasks = blocks * strips
     done = 0
     while True:
@@ -63,12 +58,11 @@ def _team_multiply(
         first = routes.block_stops[block - 1] if block else 0
         size = routes.block_stops[block] - first
         expert = np.int64(routes.block_experts[block])
-        if block != gathered_block:
+        if block != prepared_block:
             for index in range(size):
                 row = routes.rows[first + index] if activation == Activation.GATED_SILU.value else first + index
-                copy_in_order(at(rows, index * depth), at(all_rows, row * depth), stack, expert)
-                units[index] = all_units[row]
-            gathered_block = block
+                units[index] = prepare_row(at(rows, index * depth), at(x, row * inputs), inputs, stack, expert, room)
+            prepared_block = block
         first_strip = expert * strips
         results = at(out, first * outputs)
         multiply_strip(
@@ -123,15 +117,14 @@ def team_mix_experts(
     outputs = carray(at(workspace, 0), (pairs, hidden))
     gated = carray(at(workspace, pairs * hidden), (pairs, width))
     routes = routes_in(at(workspace, pairs * (hidden + width)), pairs)
-    rest = workspace[pairs * (hidden + width + WORDS_FOR_PAIR) :]
     block_rows = min(rows, most_block_rows(max(gate_up.depth, down.depth)))
 
     team, blocks = team_route(team, routes, logits, active, block_rows)
     # As plain integers, or Numba would compile the products once for each constant.
     swiglu = np.int64(Activation.GATED_SILU.value)
     none = np.int64(Activation.NONE.value)
-    team = _team_multiply(team, gated, x, gate_up, swiglu, count, routes, blocks, block_rows, rest)
-    team = _team_multiply(team, outputs, gated, down, none, count, routes, blocks, block_rows, rest)
+    team = _team_multiply(team, gated, x, gate_up, swiglu, count, routes, blocks, block_rows)
+    team = _team_multiply(team, outputs, gated, down, none, count, routes, blocks, block_rows)
     return _team_add_up(team, out, outputs, routes, active, accumulate)
 
 

@@ -5,25 +5,21 @@ then holds two steps of depth. No sum of products exceeds the product of the two
 those keeps it within int32, where it is exact.
 
 A row of up to 30,000 values loses less of its length than in bfloat16. But the error is the same for all its values, so
-beside one that is over 200 times the usual size, the others are rounded more coarsely than in bfloat16.
+a very large one makes the others coarse. `fixed_point_packing.py` keeps that from showing in a product.
 """
 
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 import numpy as np
-import torch
 from llvmlite import ir
-from numba import prange
-from torch import Tensor
 
-from trifocal_kernels.cpu.jit import kernel, routine
+from trifocal_kernels.cpu.jit import routine
 from trifocal_kernels.cpu.simd import (
     I16,
     I32,
     WORDS,
     Pointer,
-    at,
     call,
     copysign,
     fma,
@@ -37,7 +33,6 @@ from trifocal_kernels.cpu.target import FEATURES, LANES
 
 SHORTS = ir.VectorType(I16, 2 * LANES)
 LONGEST = 46_000.0  # the square root of 2 ** 31, less what rounding can add
-_ROWS_AT_ONCE = 256  # of a weight, so that there is never a float32 copy of it all
 
 
 class _Instruction(NamedTuple):
@@ -103,20 +98,3 @@ def round_row(out: Pointer, x: Pointer, count: int, longest: float) -> np.float3
     for i in range(count):
         out[i] = np.int32(np.rint(x[i] * per_unit))
     return unit
-
-
-@kernel
-def round_rows(out: np.ndarray, units: np.ndarray, x: np.ndarray, longest: float) -> None:
-    rows, count = x.shape
-    for row in prange(rows):
-        units[row] = round_row(at(out, row * count), at(x, row * count), count, longest)
-
-
-def round_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Return an [outputs, inputs] weight as int16, and what a unit is worth in each output."""
-    shorts = torch.empty(weight.shape, dtype=torch.int16)
-    units = torch.empty(len(weight))
-    for start in range(0, len(weight), _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        round_rows(shorts[rows].numpy(), units[rows].numpy(), weight[rows].float().contiguous().numpy(), LONGEST)
-    return shorts, units

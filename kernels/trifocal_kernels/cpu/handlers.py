@@ -33,7 +33,8 @@ def _norm(record: Any) -> NormArrays:
 def _weight(record: Any, element: Pointer) -> PackedWeight:
     panels = array(record.panels, element, 4)
     scales_and_biases = array(record.scales_and_biases, np.float32, 3)
-    return PackedWeight(panels, scales_and_biases, record.depth, array(record.orders, np.int32, 2))
+    orders = array(record.orders, np.int32, 2)
+    return PackedWeight(panels, scales_and_biases, record.depth, orders, array(record.column_sizes, np.float32, 2))
 
 
 @routine

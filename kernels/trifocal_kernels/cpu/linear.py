@@ -71,6 +71,14 @@ def _is_fixed_point(panels: np.ndarray) -> bool:
 
 
 @routine
+def _longest_row(panels: np.ndarray, inputs: int) -> float:
+    """Return the greatest length that a rounded row may have beside these panels."""
+    if _is_in_integer_groups(panels):
+        return np.inf  # a group is too short to overflow
+    return longest_beside_int8(inputs) if has_dtype(panels, int8) else LONGEST
+
+
+@routine
 def _gather(out: Pointer, size: int, row: Pointer, order: Pointer, columns: int) -> None:
     for column in range(size):
         source = order[column] if column < columns else NO_INPUT
@@ -78,58 +86,66 @@ def _gather(out: Pointer, size: int, row: Pointer, order: Pointer, columns: int)
 
 
 @routine
-def copy_in_order(out: Pointer, row: Pointer, weight: PackedWeight, layer: int) -> None:
-    """Copy a prepared row, from the order of the inputs into that of the columns of one layer of a stack."""
-    layers, columns = weight.orders.shape
-    order = at(weight.orders, layer * columns)
-    if layers == 0:
-        copy_floats(out, row, weight.depth)
-    elif _is_fixed_point(weight.panels):
-        _gather(as_shorts(out), 2 * weight.depth, as_shorts(row), order, columns)
+def prepare_row(out: Pointer, x: Pointer, inputs: int, weight: PackedWeight, layer: int, room: Pointer) -> np.float32:
+    """Write a row as the `depth` words that one layer of a stack multiplies, and return what its unit is worth.
+
+    `room` is for `inputs + depth` floats, and may begin with `x`.
+    """
+    panels = weight.panels
+    depth = weight.depth
+    if len(weight.column_sizes):
+        sizes = at(weight.column_sizes, layer * inputs)
+        for i in range(0, inputs, LANES):
+            store_until(room, i, inputs, load_until(x, i, inputs, 0.0) * load_until(sizes, i, inputs, 0.0))
+        x = room
+
+    is_fixed_point = _is_fixed_point(panels)
+    words = at(room, inputs) if len(weight.orders) else out
+    for word in range(inputs // 2 if is_fixed_point else inputs, depth):
+        words[word] = 0
+    unit = np.float32(1)
+    if is_fixed_point:
+        unit = round_row(as_shorts(words), x, inputs, _longest_row(panels, inputs))
     else:
-        _gather(out, weight.depth, row, order, columns)
+        copy_floats(words, x, inputs)
+
+    if len(weight.orders):
+        columns = weight.orders.shape[1]
+        order = at(weight.orders, layer * columns)
+        if is_fixed_point:
+            _gather(as_shorts(out), 2 * depth, as_shorts(words), order, columns)
+        else:
+            _gather(out, depth, words, order, columns)
+    return unit
 
 
 @routine
-def team_prepare(
-    team: Team, workspace: np.ndarray, x: np.ndarray, weight: PackedWeight, norm: NormArrays, reorder: bool
+def _team_prepare(
+    team: Team, workspace: np.ndarray, x: np.ndarray, weight: PackedWeight, norm: NormArrays
 ) -> tuple[Team, Pointer, Pointer]:
-    """Normalise the rows, round them if the product is in fixed point, and pad them with zeros. A task is a row.
-
-    Returns the team, each row's unit, and the [rows, depth] words to multiply. `reorder` applies the first order.
-    """
+    """Normalise and prepare the rows. A task is a row. Returns the team, the units, and the [rows, depth] words."""
     rows, inputs = x.shape
-    panels = weight.panels
     depth = weight.depth
-    is_fixed_point = _is_fixed_point(panels)
-    is_prepared = is_fixed_point or len(norm.vectors) > 0 or depth != inputs or reorder
-    longest = longest_beside_int8(inputs) if has_dtype(panels, int8) else LONGEST
-    if _is_in_integer_groups(panels):
-        longest = np.inf  # a group is too short to overflow
+    is_ready = not (_is_fixed_point(weight.panels) or len(norm.vectors) or depth != inputs or len(weight.orders))
     units = at(workspace, 0)
-    prepared_rows = at(workspace, rows)
+    prepared = at(workspace, rows)
     scratch = np.empty(inputs + depth, np.float32)
+    room = at(scratch, 0)
     done = 0
     while True:
         row = next_task(team, rows)
         if row < 0:
             break
         source = at(x, row * inputs)
-        prepared = at(scratch, inputs) if reorder else at(prepared_rows, row * depth)
         if len(norm.vectors):
-            out = at(scratch, 0) if is_fixed_point else prepared
-            normalize_row(out, source, inputs, at(norm.vectors, 0), len(norm.vectors) == 2, norm.epsilon)
-            source = out
-        elif is_prepared and not is_fixed_point:
-            copy_floats(prepared, source, inputs)
-        for word in range(inputs // 2 if is_fixed_point else inputs, depth):
-            prepared[word] = 0
-        units[row] = round_row(as_shorts(prepared), source, inputs, longest) if is_fixed_point else 1
-        if reorder:
-            copy_in_order(at(prepared_rows, row * depth), prepared, weight, np.int64(0))
+            normalize_row(room, source, inputs, at(norm.vectors, 0), len(norm.vectors) == 2, norm.epsilon)
+            source = room
+        units[row] = (
+            1 if is_ready else prepare_row(at(prepared, row * depth), source, inputs, weight, np.int64(0), room)
+        )
         done += 1
     keep_alive(scratch)
-    return end_phase(team, done, rows), units, prepared_rows if is_prepared else at(x, 0)
+    return end_phase(team, done, rows), units, at(x, 0) if is_ready else prepared
 
 
 def _multiply(rows: int, out: Pointer, x: Pointer, panels: np.ndarray, strip: int, depth: int) -> None:
@@ -199,7 +215,7 @@ def team_linear(
     workspace: np.ndarray,
 ) -> Team:
     """Compute `Kernels.linear` into `out`. A task is one block of rows times one strip."""
-    team, units, source = team_prepare(team, workspace, x, weight, norm, len(weight.orders) > 0)
+    team, units, source = _team_prepare(team, workspace, x, weight, norm)
 
     rows, outputs = out.shape
     strips = weight.panels.shape[1]

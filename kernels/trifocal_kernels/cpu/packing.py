@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trifocal_kernels.cpu.arena import Arena
-from trifocal_kernels.cpu.arrays import NO_ORDERS, PackedWeight, as_array
+from trifocal_kernels.cpu.arrays import PackedWeight, as_array
 from trifocal_kernels.cpu.panel import stored_column
 from trifocal_kernels.cpu.target import PANEL
 
@@ -16,9 +16,9 @@ STRIP = 2 * PANEL  # the outputs of one task: two panels, which in a gated layer
 
 
 class Unpacked(NamedTuple):
-    """One layer, with the values that its products will take."""
+    """One layer, before it is laid out."""
 
-    weight: Tensor  # [outputs, inputs], of floats, int16 or int8
+    weight: Tensor  # [outputs, inputs], of floats or int8
     scale: Tensor  # [outputs], float32
     bias: Tensor  # [outputs], float32
 
@@ -32,9 +32,8 @@ def pack_weights(layers: Iterable[Unpacked], count: int, is_gated: bool, arena: 
             panels = arena.empty([2, count, strips, depth, width], own_panels.dtype)
             scales_and_biases = arena.empty([count, strips, 2, STRIP], torch.float32)
         panels[:, index] = own_panels
-        scales_and_biases[index, :, 0] = in_strips(layer.scale, is_gated).reshape(-1, STRIP)
-        scales_and_biases[index, :, 1] = in_strips(layer.bias, is_gated).reshape(-1, STRIP)
-    return PackedWeight(as_array(panels.flatten(1, 2)), scales_and_biases.flatten(0, 1).numpy(), depth, NO_ORDERS)
+        scales_and_biases[index] = beside_strips(layer.scale, layer.bias, is_gated)
+    return PackedWeight(as_array(panels.flatten(1, 2)), scales_and_biases.flatten(0, 1).numpy(), depth)
 
 
 def unpack_rows(weight: PackedWeight, ids: np.ndarray, inputs: int, dtype: torch.dtype) -> Tensor:
@@ -51,7 +50,8 @@ def unpack_rows(weight: PackedWeight, ids: np.ndarray, inputs: int, dtype: torch
         rows = np.ascontiguousarray(panels[half, strip, :, column])
         return torch.from_numpy(rows).view(dtype)[:, :inputs].float().contiguous()
     scales = weight.scales_and_biases[strip, 0, strip_column, None]
-    return torch.from_numpy(codes[:, :inputs] * scales)
+    rows = codes[:, :inputs] * scales
+    return torch.from_numpy(rows * weight.column_sizes if len(weight.column_sizes) else rows)
 
 
 def in_strips(rows: Tensor, is_gated: bool) -> Tensor:
@@ -63,8 +63,13 @@ def in_strips(rows: Tensor, is_gated: bool) -> Tensor:
     return halves.unflatten(1, (-1, PANEL)).transpose(0, 1).reshape(-1, 2, PANEL, *rows.shape[1:])
 
 
+def beside_strips(scale: Tensor, bias: Tensor, is_gated: bool) -> Tensor:
+    """Turn two vectors of [outputs] into [strips, 2, STRIP]."""
+    return in_strips(torch.stack([scale, bias], dim=1), is_gated).reshape(-1, STRIP, 2).transpose(1, 2)
+
+
 def _in_panels(weight: Tensor, is_gated: bool) -> Tensor:
-    """Turn [outputs, inputs] into [2, strips, inputs, PANEL], or for integers into half as many pairs of inputs.
+    """Turn [outputs, inputs] into [2, strips, inputs, PANEL], or for int8 into half as many pairs of inputs.
 
     A strip's two panels lie far apart, because a core reads two long runs of memory faster than one.
     """
@@ -72,6 +77,4 @@ def _in_panels(weight: Tensor, is_gated: bool) -> Tensor:
         order = stored_column(torch.arange(PANEL), weight.dtype == torch.bfloat16).argsort()
         return in_strips(weight, is_gated)[:, :, order].permute(1, 0, 3, 2)
     pairs = torch.nn.functional.pad(weight, (0, weight.shape[1] % 2)).contiguous()
-    if weight.dtype == torch.int16:
-        return in_strips(pairs.view(torch.int32), is_gated).permute(1, 0, 3, 2)
     return in_strips(pairs.view(torch.int16), is_gated).permute(1, 0, 3, 2).contiguous().view(torch.int8)

@@ -170,7 +170,7 @@ _wide_tile = _tile_of(range(1, _FEW_ROWS + 1), panels=2)
 
 @routine
 def _multiply_rows(rows: int, operands: _TileOperands, fetching_tiles: int, share: int) -> None:
-    """Multiply tile after tile by one panel. Each of the first few prefetches the next `share` elements of both runs."""
+    """Multiply tile after tile by one panel. Each of the first few prefetches `share` more of both runs."""
     out, out_stride, x, x_stride, panel, depth, accumulate, ahead, also_ahead, pace, apart = operands
     tiles = (rows + ROWS - 1) // ROWS
     for tile in range(tiles):

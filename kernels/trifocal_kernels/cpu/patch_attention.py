@@ -19,6 +19,7 @@ from trifocal_kernels.cpu.jit import kernel, routine
 from trifocal_kernels.cpu.panel import multiply
 from trifocal_kernels.cpu.rotary import rotate
 from trifocal_kernels.cpu.simd import (
+    FLOATS_IN_CACHE_LINE,
     Pointer,
     as_integers,
     as_shorts,
@@ -28,6 +29,7 @@ from trifocal_kernels.cpu.simd import (
     load,
     load_until,
     maximum,
+    prefetch,
     round_to_pairs,
     splat,
     store,
@@ -40,6 +42,7 @@ from trifocal_kernels.patch_attention import PatchSequences
 
 TASK_QUERIES = 64  # share one reading of the keys and values
 _BLOCK = 128  # keys
+_PREFETCH_PATCHES = 6
 _HIGHEST_WEIGHT = 2.0**14
 _LONGEST_VALUES = 11_500.0  # one dimension of a block. Times the length of a block's weights, it is within int32.
 
@@ -109,11 +112,19 @@ def _starts_of_parts(lengths: np.ndarray, part: int) -> np.ndarray:  # [sequence
 
 
 @routine
+def _prefetch_ahead(head: Pointer, stride: int, head_dim: int) -> None:
+    """Prefetch the same head of a later patch. Patches lie too far apart for the processor to do so itself."""
+    for i in range(0, head_dim + FLOATS_IN_CACHE_LINE, FLOATS_IN_CACHE_LINE):
+        prefetch(at(head, _PREFETCH_PATCHES * stride + i))
+
+
+@routine
 def _measure_dimensions(sizes: Pointer, keys: Pointer, stride: int, count: int, head_dim: int) -> None:
     """Find each dimension's length over all keys. Divided by it, a large one does not make the others coarse."""
     for i in range(head_dim):
         sizes[i] = 1e-30
     for key in range(count):
+        _prefetch_ahead(at(keys, key * stride), stride, head_dim)
         for i in range(0, head_dim, LANES):
             value = load_until(at(keys, key * stride), i, head_dim, 0.0)
             store_until(sizes, i, head_dim, fma(value, value, load_until(sizes, i, head_dim, 0.0)))
@@ -130,6 +141,7 @@ def _round_block_of_keys(
     units = at(rounded.key_units, slot * _BLOCK)
     for key in range(count):
         source = at(keys, key * stride)
+        _prefetch_ahead(source, stride, head_dim)
         for i in range(0, head_dim, LANES):
             store(room, i, load_until(source, i, head_dim, 0.0) / load_until(sizes, i, head_dim, 1.0))
         out = at(rounded.keys, (slot * _BLOCK + key) * words)
@@ -143,6 +155,7 @@ def _round_block_of_values(
 ) -> None:
     head_dim = rounded.sizes.shape[2]
     for key in range(count):
+        _prefetch_ahead(at(values, key * stride), stride, head_dim)
         for i in range(head_dim):
             room[i * (_BLOCK + LANES) + key] = values[key * stride + i]
     units = at(rounded.value_units, slot * (head_dim + 1))
@@ -206,6 +219,7 @@ def _begin(
     pairs[words - 1] = 0
     for lane in range(PANEL):
         query = at(queries, min(lane, count - 1) * stride)
+        _prefetch_ahead(query, stride, head_dim)
         for i in range(0, head_dim, LANES):
             store(room, i, load_until(query, i, head_dim, 0.0) * load_until(sizes, i, head_dim, 0.0))
         softmax.units[lane] = round_row(as_shorts(pairs), room, head_dim, LONGEST) * scale

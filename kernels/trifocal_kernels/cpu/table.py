@@ -23,7 +23,7 @@ def _record(**fields: Any) -> np.dtype:
 ARRAY = _record(address=np.int64, shape=(np.int32, MAX_DIMENSIONS))
 # Activations of [tokens, width], which begin `tokens * offset` floats into a run's scratch memory.
 BUFFER = _record(offset=np.int32, width=np.int32)
-_WEIGHT = _record(panels=ARRAY, scales_and_biases=ARRAY, depth=np.int64, orders=ARRAY)
+_WEIGHT = _record(panels=ARRAY, scales_and_biases=ARRAY, depth=np.int64, orders=ARRAY, column_sizes=ARRAY)
 # A row of the table. Each handler reads the fields that it needs. A tuple from `arrays.py` keeps its order of fields.
 OPERATION = _record(
     handler=np.int64,  # the address of its compiled code
