@@ -1,4 +1,4 @@
-"""Memory for weights, on huge pages: decoding reads them all at every step, and would keep missing the TLB."""
+"""Memory on huge pages. Decoding reads the weights and the KV cache at every step, and would keep missing the TLB."""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_BLOCK = 256 << 20  # NumPy asks the system for huge pages for large arrays. What is not used is never resident.
+_BLOCK = 256 << 20  # what is not used is never resident
 _ALIGNMENT = 64
+
+
+def empty_on_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Return an uninitialised tensor that starts on a cache line. NumPy asks for huge pages for a large array."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = torch.from_numpy(np.empty(size + _ALIGNMENT, np.uint8))
+    start = -memory.data_ptr() % _ALIGNMENT
+    return memory[start : start + size].view(dtype).view(*shape)
 
 
 class Arena:
@@ -20,10 +28,8 @@ class Arena:
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Return an uninitialised tensor that starts on a cache line."""
         size = math.prod(shape) * dtype.itemsize
-        if len(self._free) < size + _ALIGNMENT:
-            self._free = torch.from_numpy(np.empty(max(_BLOCK, size + _ALIGNMENT), np.uint8))
-        start = -self._free.data_ptr() % _ALIGNMENT
-        stop = start + size
-        memory = self._free[start:stop]
-        self._free = self._free[stop:]
+        if len(self._free) < size:
+            self._free = empty_on_huge_pages([max(_BLOCK, size)], torch.uint8)
+        memory = self._free[:size]
+        self._free = self._free[size + -size % _ALIGNMENT :]
         return memory.view(dtype).view(*shape)

@@ -41,40 +41,57 @@ def _softmax(scores: Pointer, visible: int, length: int) -> float:
 
 
 @routine
+def _in_page(array: np.ndarray, page: int, head: int) -> Pointer:
+    """Return one head's keys or values in a page."""
+    _, kv_heads, panels, depth, _ = array.shape
+    return at(array, (page * kv_heads + head) * panels * depth * PANEL)
+
+
+@routine
 def _multiply_keys(
-    scores: Pointer, stride: int, queries: Pointer, rows: int, keys: np.ndarray, head: int, pages: Pointer, length: int
+    scores: Pointer,
+    stride: int,
+    queries: Pointer,
+    rows: int,
+    cache: CacheArrays,
+    head: int,
+    pages: Pointer,
+    length: int,
 ) -> None:
-    """Set `scores[:rows, :length]` to the queries times the first `length` keys in the pages."""
-    _, kv_heads, panels, head_dim, _ = keys.shape
+    """Set `scores[:rows, :length]` to the queries times the first `length` keys. Prefetches the first values too."""
+    keys, values = cache
+    _, _, panels, head_dim, _ = keys.shape
     panel_size = head_dim * PANEL
-    last = (length - 1) // (panels * PANEL)
-    for page in range(last + 1):
-        this_page = at(keys, (pages[page] * kv_heads + head) * panels * panel_size)
-        next_page = at(keys, (pages[min(page + 1, last)] * kv_heads + head) * panels * panel_size)
+    count = ceil_div(length, panels * PANEL)
+    for page in range(count):
+        this_page = _in_page(keys, pages[page], head)
+        ahead = _in_page(keys, pages[page + 1], head) if page + 1 < count else _in_page(values, pages[0], head)
         for panel in range(min(panels, ceil_div(length, PANEL) - page * panels)):
             out = at(scores, (page * panels + panel) * PANEL)
-            ahead = at(next_page, panel * panel_size)
-            multiply(rows, out, stride, queries, head_dim, at(this_page, panel * panel_size), head_dim, False, ahead)
+            offset = panel * panel_size
+            multiply(rows, out, stride, queries, head_dim, at(this_page, offset), head_dim, False, at(ahead, offset))
 
 
 @routine
 def _multiply_values(
-    sums: Pointer, weights: Pointer, stride: int, rows: int, values: np.ndarray, head: int, pages: Pointer, length: int
+    sums: Pointer, weights: Pointer, stride: int, rows: int, cache: CacheArrays, head: int, pages: Pointer, length: int
 ) -> None:
-    """Set `sums[:rows]` to the weights times the first `length` values in the pages."""
-    _, kv_heads, panels, page_size, _ = values.shape
+    """Set `sums[:rows]` to the weights times the first `length` values. Prefetches the next head's first keys too."""
+    keys, values = cache
+    _, _, panels, page_size, _ = values.shape
     panel_size = page_size * PANEL
-    last = (length - 1) // page_size
-    for page in range(last + 1):
-        this_page = at(values, (pages[page] * kv_heads + head) * panels * panel_size)
-        next_page = at(values, (pages[min(page + 1, last)] * kv_heads + head) * panels * panel_size)
+    count = ceil_div(length, page_size)
+    for page in range(count):
+        this_page = _in_page(values, pages[page], head)
+        ahead = _in_page(values, pages[page + 1], head) if page + 1 < count else _in_page(keys, pages[0], head + 1)
         source = at(weights, page * page_size)
         depth = min(page_size, length - page * page_size)
         for panel in range(panels):
             out = at(sums, panel * PANEL)
-            ahead = at(next_page, panel * panel_size)
-            this_panel = at(this_page, panel * panel_size)
-            multiply(rows, out, panels * PANEL, source, stride, this_panel, depth, page > 0, ahead)
+            offset = panel * panel_size
+            multiply(
+                rows, out, panels * PANEL, source, stride, at(this_page, offset), depth, page > 0, at(ahead, offset)
+            )
 
 
 @routine
@@ -146,11 +163,11 @@ def team_attend(team: Team, out: np.ndarray, qkv: np.ndarray, cache: CacheArrays
             query = at(qkv, (start + token) * qkv.shape[1] + (head * group + member) * head_dim)
             for i in range(head_dim):
                 queries[row * head_dim + i] = query[i] * scale
-        _multiply_keys(scores, stride, queries, rows, keys, head, pages, length)
+        _multiply_keys(scores, stride, queries, rows, cache, head, pages, length)
         for row in range(rows):
             visible = earlier + (first + row) // group + 1 if causal else length
             totals[row] = _softmax(at(scores, row * stride), visible, length)
-        _multiply_values(sums, scores, stride, rows, values, head, pages, length)
+        _multiply_values(sums, scores, stride, rows, cache, head, pages, length)
         for row in range(rows):
             token, member = divmod(first + row, group)
             result = at(out, (start + token) * out.shape[1] + (head * group + member) * head_dim)

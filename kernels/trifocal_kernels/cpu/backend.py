@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from trifocal_kernels.cpu import target
-from trifocal_kernels.cpu.arena import Arena
+from trifocal_kernels.cpu.arena import Arena, empty_on_huge_pages
 from trifocal_kernels.cpu.arrays import (
     PackedWeight,
     cache_arrays,
@@ -173,8 +173,8 @@ class CpuKernels(Kernels):
         return torch.from_numpy(out) if residual is None else residual
 
     def new_cache(self, pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> KvCache:
-        keys = torch.empty(pages, kv_heads, page_size // PANEL, head_dim, PANEL, dtype=dtype)
-        values = torch.empty(pages, kv_heads, -(-head_dim // PANEL), page_size, PANEL, dtype=dtype)
+        keys = empty_on_huge_pages([pages, kv_heads, page_size // PANEL, head_dim, PANEL], dtype)
+        values = empty_on_huge_pages([pages, kv_heads, -(-head_dim // PANEL), page_size, PANEL], dtype)
         return KvCache(keys, values, page_size, kv_heads, head_dim)
 
     def copy_pages(self, caches: list[KvCache], sources: list[int], destinations: list[int]) -> None:

@@ -29,11 +29,12 @@ from trifocal_kernels.cpu.simd import (
     has_dtype,
     multiply_add,
 )
-from trifocal_kernels.cpu.target import LANES, PANEL, ROWS, VECTORS
+from trifocal_kernels.cpu.target import IS_AMD, LANES, PANEL, ROWS, VECTORS
 
 _UNROLL = 4
 _CACHE_LINE = 64
-_PREFETCH_NEAR = 1024  # bytes ahead of the weight being read, for few rows
+# Bytes ahead of the weight being read, for few rows. On AMD's processors, more would hinder their own prefetching.
+_PREFETCH_NEAR = 256 if IS_AMD else 1024
 _PREFETCH_FAR = 4096  # and for many
 _DEEPEST_PREFETCHED = 1024  # of a panel, if two whole ones are to wait in the second-level cache
 _FULL_PACE = 256  # at which a tile prefetches as much of each run as it reads of its panel

@@ -34,4 +34,6 @@ NAME, LANES, VECTORS, ROWS = _tile(FEATURES)
 # Whether bfloat16 weights are multiplied in fixed point. Arm's integer instructions would be no faster than its floats.
 FIXED_POINT = "avx2" in FEATURES
 
+IS_AMD = "sse4a" in FEATURES  # which no other maker has
+
 PANEL = VECTORS * LANES  # columns in a tile
