@@ -4,6 +4,7 @@ import platform
 import subprocess
 import sys
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -13,7 +14,8 @@ from hypothesis import strategies as st
 from trifocal_kernels.check import AttentionShape, DeltaShape, compare_with_reference
 from trifocal_kernels.cpu import target
 from trifocal_kernels.cpu.backend import CpuKernels
-from trifocal_kernels.cpu.fixed_point import LONGEST, longest_beside_int8, round_rows
+from trifocal_kernels.cpu.fixed_point import LONGEST, longest_beside_int8, round_row
+from trifocal_kernels.cpu.simd import at
 from trifocal_kernels.operands import Activation, AttentionMetadata, Norm
 from trifocal_kernels.quantization import QuantizedWeight, WeightFormat, quantize_int8
 from trifocal_kernels.reference import Kernels
@@ -32,6 +34,13 @@ SHAPES = [
     DeltaShape(key_heads=2, value_heads=4, key_dim=128, value_dim=128, taps=4),
 ]
 REFERENCE = Kernels(CPU, torch.float32)
+
+
+@numba.njit
+def round_rows(out, units, x, longest):
+    rows, count = x.shape
+    for row in range(rows):
+        units[row] = round_row(at(out, row * count), at(x, row * count), count, longest)
 
 
 def rounded(x, longest=LONGEST):
@@ -79,7 +88,8 @@ def test_linear_of_any_shape_is_right_and_ignores_other_rows(
         exact, entering = entering, rounded(entering, longest_beside_int8.py_func(inputs))
         assert (entering - exact).abs().max() <= exact.abs().max() / 32766
     elif kernels.is_fixed_point:
-        entering, weight = rounded(entering), rounded(weight)
+        sizes = torch.from_numpy(layer.weight.column_sizes)
+        entering, weight = rounded(entering * sizes), rounded(weight * (1 / sizes))
     expected = REFERENCE.linear(entering, REFERENCE.pack(weight, None, activation))
     torch.testing.assert_close(whole, expected, atol=5e-5, rtol=1e-5)
     for part in slice(0, 1), slice(0, 2), slice(rows // 2, rows), slice(rows - 1, rows):
@@ -140,6 +150,22 @@ def test_a_product_loses_less_than_bfloat16_activations_would(kernels, depth, ou
     assert (kernels.linear(x, kernels.pack(weight)) - exact).norm() < (in_bfloat16 - exact).norm()
 
 
+@pytest.mark.parametrize("column_size", [0, 1e-4, 1, 1e4])
+@pytest.mark.parametrize("input_size", [1e-4, 1, 1e4])
+def test_outliers_of_any_size_lose_less_than_in_bfloat16(kernels, input_size, column_size):
+    """One row is large too, as in the layer that makes the next one's outliers. One has NaN, and one only zeros."""
+    torch.manual_seed(0)
+    weight, x = torch.randn(200, 576), torch.randn(32, 576)
+    x[:, [7, 300, 301]] *= input_size
+    weight[:, [7, 300, 301]] *= column_size
+    weight[:3] *= torch.tensor([1e4, torch.nan, 0])[:, None]
+    weight = weight.to(kernels.dtype)
+    exact = x.double() @ weight.double().T
+    in_bfloat16 = x.bfloat16().double() @ weight.double().T
+    error = kernels.linear(x, kernels.pack(weight)) - exact
+    assert error[:, 3:].norm() < (in_bfloat16 - exact)[:, 3:].norm() / 2
+
+
 def test_a_wrong_kernel_is_noticed_and_replaced(monkeypatch, caplog):
     correct = CpuKernels.attend
     monkeypatch.setattr(CpuKernels, "attend", lambda *args: correct(*args) * 1.001)
@@ -156,12 +182,14 @@ target.NAME, target.PANEL = sys.argv[1], target.LANES * target.VECTORS
 from tests.kernels.test_cpu import *
 from tests.kernels.test_cpu_delta import test_delta_rule_of_any_shape_is_right_in_any_chunks
 from tests.kernels.test_cpu_experts import test_experts_of_any_shape_are_right_and_ignore_other_rows
+from tests.kernels.test_cpu_patch_attention import test_any_division_is_right_and_ignores_pauses_and_neighbours
 from tests.kernels.test_cpu_quantized import GROUPED_FORMATS, test_any_shape_is_right_and_ignores_other_rows
 del CpuKernels.fuse  # which has no tile of its own, and is slow to compile
 kernels = CpuKernels(CPU, torch.bfloat16)
 results = list(compare_with_reference(kernels, SHAPES))
 assert results and all(result.passed for result in results), results
 test_linear_of_any_shape_is_right_and_ignores_other_rows(kernels)
+test_any_division_is_right_and_ignores_pauses_and_neighbours()
 test_delta_rule_of_any_shape_is_right_in_any_chunks(kernels)
 test_experts_of_any_shape_are_right_and_ignore_other_rows((torch.bfloat16, None, None))
 for format in GROUPED_FORMATS:
