@@ -30,6 +30,7 @@ from trifocal_kernels.cpu.simd import (
     load,
     load_until,
     prefetch,
+    prefetch_for_later,
     store_until,
 )
 from trifocal_kernels.cpu.target import LANES, PANEL, ROWS
@@ -159,20 +160,35 @@ def _choose_inner_loop(rows: Any, out: Any, x: Any, panels: Any, strip: Any, dep
 
 @routine
 def _epilogue(
-    out: Pointer, columns: int, sums: Pointer, unit: float, scales: Pointer, activation: int, accumulate: bool
+    out: Pointer,  # the strip's first column of [rows, outputs]
+    outputs: int,
+    columns: int,
+    sums: Pointer,  # [rows, STRIP]
+    units: Pointer,
+    rows: int,
+    scales: Pointer,  # [STRIP], and then as many biases
+    activation: int,
+    accumulate: bool,
 ) -> None:
-    """Scale one row of a strip's sums, and apply the bias, the activation and the residual. Biases follow `scales`."""
+    """Scale a strip's sums, and apply the bias, the activation and the residual."""
     biases = at(scales, STRIP)
-    for i in range(0, columns, LANES):
-        value = fma(load(sums, i), load(scales, i) * unit, load(biases, i))
-        if activation == Activation.GATED_SILU.value:
-            up = fma(load(sums, PANEL + i), load(scales, PANEL + i) * unit, load(biases, PANEL + i))
-            value = times_sigmoid(value, value) * up
-        else:
-            value = activate(value, activation)
-        if accumulate:
-            value = value + load_until(out, i, columns, 0.0)
-        store_until(out, i, columns, value)
+    for row in range(rows):
+        # Rows lie too far apart for the processor to foresee them, so fetch this row's part of the next strip.
+        for i in range(columns, 2 * columns, FLOATS_IN_CACHE_LINE):
+            prefetch_for_later(at(out, i + FLOATS_IN_CACHE_LINE - 1))
+        unit = units[row]
+        for i in range(0, columns, LANES):
+            value = fma(load(sums, i), load(scales, i) * unit, load(biases, i))
+            if activation == Activation.GATED_SILU.value:
+                up = fma(load(sums, PANEL + i), load(scales, PANEL + i) * unit, load(biases, PANEL + i))
+                value = times_sigmoid(value, value) * up
+            else:
+                value = activate(value, activation)
+            if accumulate:
+                value = value + load_until(out, i, columns, 0.0)
+            store_until(out, i, columns, value)
+        out = at(out, outputs)
+        sums = at(sums, STRIP)
 
 
 @routine
@@ -198,9 +214,7 @@ def multiply_strip(
     strip_outputs = PANEL if activation == Activation.GATED_SILU.value else STRIP
     column = strip * strip_outputs
     columns = min(strip_outputs, outputs - column)
-    for row in range(rows):
-        destination = at(out, row * outputs + column)
-        _epilogue(destination, columns, at(sums, row * STRIP), units[row], scales, activation, accumulate)
+    _epilogue(at(out, column), outputs, columns, sums, units, rows, scales, activation, accumulate)
 
 
 @routine

@@ -76,10 +76,11 @@ class Program:
             if context.states is None:
                 raise ValueError("recurrent layers need a forward context with `states`")
             states = state_metadata_arrays(context.states)
-        cos_sin = context.rotation.cos_sin.numpy()
+        rotation = context.rotation
+        angles = rotation.positions.numpy(), rotation.frequencies.numpy(), rotation.axes.numpy()
         attention = metadata_arrays(context.attention)
         slots = context.slot_mapping.numpy()
-        run(self.table, self.sizes, x.numpy(), cos_sin, slots, attention, states, blocks, self.threads)
+        run(self.table, self.sizes, x.numpy(), angles, slots, attention, states, blocks, self.threads)
         return x
 
 
@@ -108,6 +109,18 @@ def _call_handler(_: Any, address: Any, team: Any, op: Any, this_run: Any) -> An
 
 
 @routine
+def _cos_sin(positions: np.ndarray, frequencies: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """Compute `Rotation.cos_sin`, whose calls of torch take far longer than the arithmetic of a decode step's."""
+    cos_sin = np.empty((positions.shape[1], 2, len(frequencies)), np.float32)
+    for token in range(len(cos_sin)):
+        for pair in range(len(frequencies)):
+            angle = np.float64(np.float32(positions[axes[pair], token]) * frequencies[pair])
+            cos_sin[token, 0, pair] = np.cos(angle)
+            cos_sin[token, 1, pair] = np.sin(angle)
+    return cos_sin
+
+
+@routine
 def _team_run(team: Team, table: np.ndarray, this_run: Run) -> None:
     for op in table:
         team = _call_handler(op.handler, team, op, this_run)
@@ -118,13 +131,14 @@ def run(
     table: np.ndarray,
     sizes: Sizes,
     x: np.ndarray,
-    cos_sin: np.ndarray,
+    angles: tuple[np.ndarray, np.ndarray, np.ndarray],
     slot_mapping: np.ndarray,
     attention: MetadataArrays,
     states: StateMetadataArrays,
     adapter_blocks: AdapterBlocks,
     threads: int,
 ) -> None:
+    cos_sin = _cos_sin(angles[0], angles[1], angles[2])
     scratch = np.empty(len(x) * sizes.scratch_width, np.float32)
     workspace = np.empty(len(x) * sizes.workspace_width, np.float32)
     counters = new_counters(sizes.phases, threads)

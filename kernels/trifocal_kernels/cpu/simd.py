@@ -288,6 +288,12 @@ def prefetch(_: Any, pointer: Any) -> Any:
 
 
 @typed_intrinsic
+def prefetch_for_later(_: Any, pointer: Any) -> Any:
+    """Prefetch into the second-level cache."""
+    return types.void(pointer), lambda context, builder, signature, args: emit_prefetch(builder, args[0], level=2)
+
+
+@typed_intrinsic
 def keep_alive(_: Any, array: Any) -> Any:
     """Keep an array alive up to here. Numba frees it after its last use, and a pointer into it does not count."""
     return types.void(array), lambda *emit_arguments: None
