@@ -42,6 +42,7 @@ class StubShard(ShardServicer):
         self._digests: set[bytes] = set()
         self._steps = 0
         self._next_number = 0
+        self._latest_number = 0  # of the calls that have arrived
         self._turns = asyncio.Condition()
 
     async def Info(self, call: Any, context: Any) -> pb.ShardInfo:
@@ -84,6 +85,8 @@ class StubShard(ShardServicer):
             await self._step(reply)
             if self._info.rank == 0:
                 yield reply
+            if self._info.ranks == 1 and self._latest_number > call.number:
+                break
         await self._end()
 
     async def Concatenate(self, call: pb.ConcatenateCall, context: Any) -> pb.Done:
@@ -115,6 +118,7 @@ class StubShard(ShardServicer):
         reply.seconds = STEP_SECONDS
 
     async def _begin(self, number: int) -> None:
+        self._latest_number = max(self._latest_number, number)
         async with self._turns:
             await self._turns.wait_for(lambda: self._next_number == number)
 

@@ -295,6 +295,9 @@ class Kernels:
         bits = allowed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1
         logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
+    def log_softmax(self, logits: Tensor) -> Tensor:  # [rows, vocabulary], float32
+        return logits.log_softmax(-1)
+
     def argmax(self, x: Tensor) -> Tensor:  # [rows, vocabulary] to [rows]
         return x.argmax(-1)
 

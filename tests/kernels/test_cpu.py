@@ -166,6 +166,17 @@ def test_outliers_of_any_size_lose_less_than_in_bfloat16(kernels, input_size, co
     assert error[:, 3:].norm() < (in_bfloat16 - exact)[:, 3:].norm() / 2
 
 
+def test_log_softmax_of_a_large_vocabulary_keeps_its_tail_and_what_is_not_finite():
+    torch.manual_seed(0)
+    logits = torch.randn(5, 151_941)
+    logits[0, 3] = 18  # beside which each of the others is less than float32's last bit
+    logits[1, 5:] = -torch.inf
+    logits[2] = -torch.inf
+    logits[3, 77] = torch.nan
+    actual = CpuKernels(CPU, torch.float32).log_softmax(logits)
+    torch.testing.assert_close(actual, logits.double().log_softmax(-1).float(), atol=2e-6, rtol=0, equal_nan=True)
+
+
 def test_a_wrong_kernel_is_noticed_and_replaced(monkeypatch, caplog):
     correct = CpuKernels.attend
     monkeypatch.setattr(CpuKernels, "attend", lambda *args: correct(*args) * 1.001)
@@ -220,6 +231,7 @@ PAIR_PRODUCT = """
 import numba, numpy as np
 from trifocal_kernels.cpu.panel import multiply_two
 from trifocal_kernels.cpu.simd import at
+from trifocal_kernels.cpu.target import ROWS, VECTORS
 @numba.njit
 def product(out, x, panels):
     multiply_two(len(x), at(out, 0), at(x, 0), at(panels, 0), len(out), 256)
@@ -227,6 +239,9 @@ for kind in "int32", "int8":
     product.compile(f"(float32[::1], float32[::1], {kind}[::1])")
     code = product.inspect_asm(product.signatures[-1])
     assert code.count("vpdpwssd") > 100 and "vpmaddwd" not in code and "vfmadd" not in code, kind
+    loops = [block for block in code.split("\\n.LBB") if block.count("vpdpwssd") == 4 * ROWS * VECTORS]
+    spills = [line for loop in loops for line in loop.splitlines() if "mm" in line and "(%rsp)" in line]
+    assert loops and not spills, spills
 from trifocal_kernels.cpu.grouped_panel import multiply_groups
 in_groups = numba.njit(multiply_groups)
 in_groups.compile("(int64, CPointer(float32), CPointer(float32), uint32[:, :, :, ::1], int64, int64)")

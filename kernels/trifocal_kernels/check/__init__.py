@@ -64,6 +64,7 @@ def cases(kernels: Kernels, shapes: Sequence[LayerShape]) -> Iterator[Case]:
     yield Case("lookup", _embedding, kernels.product_precision)
     for width in 50, 8300, 8301:
         yield Case(f"cutoff, {width} wide", partial(_cutoff, width), activation_precision)
+    yield Case("log-softmax", _log_softmax, torch.finfo(torch.float32).eps)
     yield Case("penalties", _penalize, torch.finfo(torch.float32).eps)
     yield Case("grammar masks", _mask_logits, torch.finfo(torch.float32).eps)
 
@@ -107,6 +108,12 @@ def _cutoff(width: int, kernels: Kernels, inputs: Inputs) -> Tensor:
     uneven = inputs.integers(torch.randint(3, scores.shape, generator=inputs.generator)).float()  # whose sums are exact
     cutoffs = [kernels.cutoff(scores, weights, targets) for weights in (torch.ones_like(scores), uneven)]
     return torch.cat([scores >= cutoff[:, None] for cutoff in cutoffs]).float()
+
+
+def _log_softmax(kernels: Kernels, inputs: Inputs) -> Tensor:
+    logits = inputs.floats(3, 2101, scale=4).float()
+    logits[1, ::2] = -torch.inf
+    return kernels.log_softmax(logits).nan_to_num(neginf=-10)
 
 
 def _penalize(kernels: Kernels, inputs: Inputs) -> Tensor:

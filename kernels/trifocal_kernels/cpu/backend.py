@@ -26,7 +26,7 @@ from trifocal_kernels.cpu.fixed_point_packing import pack_in_fixed_point
 from trifocal_kernels.cpu.gate import sigmoid_gate
 from trifocal_kernels.cpu.grouped_packing import pack_grouped
 from trifocal_kernels.cpu.linear import linear
-from trifocal_kernels.cpu.logits import mask_logits, penalize
+from trifocal_kernels.cpu.logits import log_softmax, mask_logits, penalize
 from trifocal_kernels.cpu.lora import add_lora, sort_into_blocks
 from trifocal_kernels.cpu.lora_packing import pack_adapters
 from trifocal_kernels.cpu.norm import normalize
@@ -225,6 +225,12 @@ class CpuKernels(Kernels):
 
     def mask_logits(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         mask_logits(logits.numpy(), rows.numpy(), allowed.numpy())
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        source = logits.numpy()
+        out = np.empty_like(source)
+        log_softmax(out, source)
+        return torch.from_numpy(out)
 
     def argmax(self, x: Tensor) -> Tensor:
         return torch.from_numpy(x.numpy().argmax(-1))  # torch's does not use vector instructions

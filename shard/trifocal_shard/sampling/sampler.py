@@ -34,15 +34,15 @@ class Sampler:
         processed = metadata.having("processed_logprobs")
         if len(processed) == len(metadata.samples) and len(beams) == 0:
             token_ids = self._choose(logits, metadata)
-            logprobs = logits.log_softmax(-1)
+            logprobs = self._kernels.log_softmax(logits)
         else:
-            logprobs = logits.log_softmax(-1)
+            logprobs = self._kernels.log_softmax(logits)
             # transformers' beam search penalises log-probabilities, and does not normalise again.
             _copy_rows(logits, logprobs, beams)
             token_ids = self._choose(logits, metadata)
             if len(processed):
                 index = index_of(logits, processed)
-                logprobs[index] = logits[index].log_softmax(-1)
+                logprobs[index] = self._kernels.log_softmax(logits[index])
             _copy_rows(logprobs, logits, beams)
 
         banning = metadata.having("has_bans")
