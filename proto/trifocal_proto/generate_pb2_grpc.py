@@ -158,7 +158,7 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Decode(self, request, context):
-        """One reply a step, and at least one. Ends early when the batch is empty.
+        """One reply a step, and at least one. Ends early when the batch is empty, or on a lone rank when the next call is there.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
