@@ -67,8 +67,8 @@ class Engine:
         )
         self.intake = Intake(prompts, options, self.workers, self.grammars, lambda: self.info)
         # How many of each there have ever been. The supervisor reads progress from them.
-        self.calls = 0
-        self.replies = 0
+        self.call_count = 0
+        self.reply_count = 0
         self._shard: ShardClient | None = None
         self._sent_calls: asyncio.Queue[_SentCall | Exception] = asyncio.Queue()  # or why an upload failed
         self._uploads: set[asyncio.Task[None]] = set()
@@ -118,7 +118,7 @@ class Engine:
                 raise
         for generation in generations:
             request_id = self.scheduler.submit(generation)
-            self._count(generation.ticket.caller, 1)
+            self._count_for_caller(generation.ticket.caller, 1)
             generation.on_end = partial(self._on_generation_end, request_id, generation)
             if self._stop_reason:
                 generation.end(UnavailableError(self._stop_reason))
@@ -200,14 +200,14 @@ class Engine:
         """Count the prompts as in progress while they are in intake, or raise if there is no room for them."""
         self.check_room(caller, prompts)
         self._requests_in_intake += prompts
-        self._count(caller, prompts)
+        self._count_for_caller(caller, prompts)
         try:
             yield
         finally:
             self._requests_in_intake -= prompts
-            self._count(caller, -prompts)
+            self._count_for_caller(caller, -prompts)
 
-    def _count(self, caller: int, requests: int) -> None:
+    def _count_for_caller(self, caller: int, requests: int) -> None:
         self._requests_by_caller[caller] += requests
         if not self._requests_by_caller[caller]:
             del self._requests_by_caller[caller]
@@ -220,7 +220,7 @@ class Engine:
 
     def _on_generation_end(self, request_id: int, generation: Generation) -> None:
         self.scheduler.forget(request_id)
-        self._count(generation.ticket.caller, -1)
+        self._count_for_caller(generation.ticket.caller, -1)
         self._schedule_send()
         adapter = generation.prompt.adapter
         outcome.end(generation, None if adapter is None else self.models.name_of(adapter))
@@ -242,12 +242,12 @@ class Engine:
         if not self._shard:
             return
         for upload in self.scheduler.pixels.take_new_uploads():
-            self.calls += 1
+            self.call_count += 1
             task = asyncio.create_task(self._upload(self._shard, upload))
             self._uploads.add(task)
             task.add_done_callback(self._uploads.discard)
         for call in self.scheduler.next_calls():
-            self.calls += 1
+            self.call_count += 1
             self._sent_calls.put_nowait(_SentCall(call, self._shard.send(call)))
             if isinstance(call, pb.PrefillCall) and call.requests:
                 metrics.NEXT_SIZE.observe(len(call.requests))
@@ -258,12 +258,12 @@ class Engine:
         except Exception as error:
             self._sent_calls.put_nowait(error)
             return
-        self.replies += 1
+        self.reply_count += 1
         self.scheduler.pixels.end_upload(upload.id)
         self._send_calls()
 
     def _handle_reply(self, call: Call, reply: pb.StepReply | pb.Done) -> None:
-        self.replies += 1
+        self.reply_count += 1
         if isinstance(reply, pb.StepReply):
             started = time.perf_counter()
             self.scheduler.handle_reply(reply)

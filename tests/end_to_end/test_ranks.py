@@ -13,7 +13,7 @@ from trifocal_kernels.reference import Kernels
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.model import ModelConfig
 from trifocal_models.ranks import Ranks
-from trifocal_models.vision.budget import Budget
+from trifocal_models.vision.budget import FlopsBudget
 from trifocal_models.vision.data_parallel import DataParallelEncoder
 from trifocal_router.params import Params
 from trifocal_router.request import Request
@@ -85,7 +85,7 @@ def test_each_rank_encodes_only_its_own_frames_and_all_pause_alike(idefics, monk
     images = [torch.randint(256, (frames, 54, 54, 3), dtype=torch.uint8) for frames in (3, 2)]
 
     def encode(ranks):
-        budget, slices = Budget(), 0
+        budget, slices = FlopsBudget(), 0
         progress = DataParallelEncoder(tower, ranks).encode(images, budget)
         try:
             while True:

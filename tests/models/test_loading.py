@@ -12,7 +12,7 @@ from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
 from trifocal_models.loading.weights import Weights
 from trifocal_models.model import ModelConfig
 from trifocal_models.ranks import Ranks
-from trifocal_models.vision.budget import Budget
+from trifocal_models.vision.budget import FlopsBudget
 
 CPU = torch.device("cpu")
 
@@ -88,7 +88,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_by_name(copy, change, message
 def test_a_step_that_the_image_processor_turns_off_is_left_out(copy, flag, neutral):
     def embeddings(change):
         edit_json(copy / "preprocessor_config.json", lambda config: config.update(change))
-        pixels, budget = torch.arange(28 * 28 * 3).view(1, 28, 28, 3).to(torch.uint8), Budget()
+        pixels, budget = torch.arange(28 * 28 * 3).view(1, 28, 28, 3).to(torch.uint8), FlopsBudget()
         budget.left, progress = 1e18, load(copy).tower.encode([pixels], budget)
         with pytest.raises(StopIteration) as finished:
             while True:

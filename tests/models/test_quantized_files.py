@@ -16,7 +16,7 @@ from trifocal_kernels.select import tuned_kernels
 from trifocal_models.layers.decoder import ForwardBatch
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.model import ModelConfig
-from trifocal_models.vision.budget import Budget
+from trifocal_models.vision.budget import FlopsBudget
 from trifocal_router.intake.prompt import PromptBuilder
 
 CPU = torch.device("cpu")
@@ -166,7 +166,7 @@ def integers(values):
 
 
 def encode(tower, pixels):
-    progress = tower.encode([pixels], Budget(2**60))
+    progress = tower.encode([pixels], FlopsBudget(2**60))
     while True:
         try:
             next(progress)

@@ -9,7 +9,7 @@ from trifocal_kernels.select import tuned_kernels
 from trifocal_models.loading.checkpoint import Checkpoint
 from trifocal_models.model import ModelConfig
 from trifocal_models.ranks import Ranks
-from trifocal_models.vision.budget import Budget
+from trifocal_models.vision.budget import FlopsBudget
 from trifocal_models.vision.data_parallel import DataParallelEncoder
 from trifocal_router.intake.prompt import PromptBuilder
 
@@ -27,7 +27,7 @@ def test_the_tower_gives_the_same_bits_however_it_is_paused_or_grouped(tower_and
     tower, images = tower_and_images
 
     def encode(pixels, flops_per_slice):
-        budget, most_overdrawn, slices = Budget(flops_per_slice), 0, 1
+        budget, most_overdrawn, slices = FlopsBudget(flops_per_slice), 0, 1
         progress = tower.encode(pixels, budget)
         try:
             while True:
@@ -50,6 +50,6 @@ def test_the_work_is_known_exactly_from_the_shapes(tower_and_images, ranks, monk
     monkeypatch.setattr(Ranks, "all_reduce", lambda self, x: x)
     encoder = DataParallelEncoder(tower, ranks)
     for together in images[:1], images[:2], images:
-        budget = Budget(2**50)
+        budget = FlopsBudget(2**50)
         list(encoder.encode(together, budget))
         assert 2**50 - budget.left == encoder.joint_flops([image.shape for image in together])

@@ -74,7 +74,7 @@ class Supervisor:
                 raise error
 
             engine.scheduler.suspect(list(engine.scheduler.running), str(error))
-            work = engine.calls + engine.grammars.shard_calls
+            work = engine.call_count + engine.grammars.shard_calls
             was_steady = self._up_since is not None and time.monotonic() - self._up_since > _STEADY_SECONDS
             crashes = 0 if work > work_at_last_crash or was_steady else crashes + 1
             if crashes == _CRASH_LOOP_LIMIT:
@@ -170,9 +170,9 @@ class Supervisor:
         """
         silent_ticks = 0
         while silent_ticks < _TICKS_PER_SECOND * self._options.shard_timeout:
-            replies_before = engine.replies
+            replies_before = engine.reply_count
             await asyncio.sleep(1 / _TICKS_PER_SECOND)
-            if engine.scheduler.awaits_reply and engine.replies == replies_before:
+            if engine.scheduler.awaits_reply and engine.reply_count == replies_before:
                 silent_ticks += 1
             else:
                 silent_ticks = 0

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 _ROW_MULTIPLE = 24  # a whole number of register tiles; fewer rows would waste the pass over the weights
 
 
-class Budget:
+class FlopsBudget:
     """The floating-point operations that are left to the current step. Its owner refills it between steps.
 
     Work is paid for by the row of a matrix: a patch or a token. The budget can be overdrawn by up to `_ROW_MULTIPLE`

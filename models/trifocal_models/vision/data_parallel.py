@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trifocal_kernels.operands import NO_ADAPTER
 from trifocal_models.ranks import Ranks
-from trifocal_models.vision.budget import Budget
+from trifocal_models.vision.budget import FlopsBudget
 from trifocal_models.vision.tower import VisionTower
 
 
@@ -36,7 +36,7 @@ class DataParallelEncoder:
         return self._assign(shapes).busiest_flops
 
     def encode(
-        self, images: list[Tensor], budget: Budget, adapter: int = NO_ADAPTER
+        self, images: list[Tensor], budget: FlopsBudget, adapter: int = NO_ADAPTER
     ) -> Generator[None, None, list[Tensor]]:
         """Do what `VisionTower.encode` does. Every rank must call it with the same images and the same budget."""
         if self.ranks.count == 1:
@@ -74,10 +74,10 @@ class DataParallelEncoder:
         return _Assignment(own_frames, max(loads))
 
     def _encode_in_lockstep(
-        self, frames: list[Tensor], flops: float, budget: Budget, adapter: int
+        self, frames: list[Tensor], flops: float, budget: FlopsBudget, adapter: int
     ) -> Generator[None, None, list[Tensor]]:
         """Encode this rank's frames, but charge the budget and pause as if the work were `flops`."""
-        own_budget = Budget()
+        own_budget = FlopsBudget()
         progress = self.tower.encode(frames, own_budget, adapter)
         embeddings: list[Tensor] | None = None if frames else []
         while flops > 0:

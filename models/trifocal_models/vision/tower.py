@@ -14,7 +14,7 @@ from trifocal_kernels.patch_attention import PatchAttention, PatchSequences
 from trifocal_models.layers.projection import Projection
 from trifocal_models.loading.checkpoint import Checkpoint, CheckpointError
 from trifocal_models.loading.weights import Weights
-from trifocal_models.vision.budget import Budget
+from trifocal_models.vision.budget import FlopsBudget
 from trifocal_models.vision.embeddings import EmbeddingWriter
 from trifocal_models.vision.patches import VISION_PAGE_SIZE, FrameCounts, PatchConfig, Patches, patchify
 
@@ -149,7 +149,7 @@ class VisionTower(ABC):
         return frame_count * self.config.patch_config.frame_counts(height, width).tokens
 
     def encode(
-        self, images: list[Tensor], budget: Budget, adapter: int = NO_ADAPTER
+        self, images: list[Tensor], budget: FlopsBudget, adapter: int = NO_ADAPTER
     ) -> Generator[None, None, list[Tensor]]:
         """Turn each image's [frames, height, width, channels] pixels into [tokens, *embedding_shape] embeddings.
 
@@ -197,7 +197,7 @@ class VisionTower(ABC):
         per_token = block.deepstack_merger.flops_per_token if block.deepstack_merger else 0
         return sum(frame.patches * per_patch + frame.tokens * per_token for frame in frames)
 
-    def _encode_frames(self, frames: list[Tensor], writer: EmbeddingWriter, budget: Budget) -> Iterator[None]:
+    def _encode_frames(self, frames: list[Tensor], writer: EmbeddingWriter, budget: FlopsBudget) -> Iterator[None]:
         config = self.config
         x, patches = yield from self._embed_frames(frames, budget)  # x: [patches, width]
         divisions = [patches.frames, patches.windows]
@@ -210,7 +210,7 @@ class VisionTower(ABC):
                 yield from self._merge(block.deepstack_merger, x, patches, writer, vector, budget)
         yield from self._merge(self.merger, x, patches, writer, 0, budget)
 
-    def _embed_frames(self, frames: list[Tensor], budget: Budget) -> Generator[None, None, tuple[Tensor, Patches]]:
+    def _embed_frames(self, frames: list[Tensor], budget: FlopsBudget) -> Generator[None, None, tuple[Tensor, Patches]]:
         pixels, patches = patchify(frames, self.config.patch_config, self.kernels.device)
         x = None
         for rows in self._ranges(budget, len(pixels), self.patch_embedding.flops_per_row):
@@ -220,7 +220,7 @@ class VisionTower(ABC):
         return x, patches
 
     def _run_block(
-        self, block: VisionBlock, x: Tensor, patches: Patches, attention: PatchAttention, budget: Budget
+        self, block: VisionBlock, x: Tensor, patches: Patches, attention: PatchAttention, budget: FlopsBudget
     ) -> Iterator[None]:
         """Add the block's attention and then its MLP to `x`, in place."""
         sequences = patches.windows if block.is_windowed else patches.frames
@@ -237,7 +237,7 @@ class VisionTower(ABC):
             yield
 
     def _merge(
-        self, merger: Merger, x: Tensor, patches: Patches, writer: EmbeddingWriter, vector: int, budget: Budget
+        self, merger: Merger, x: Tensor, patches: Patches, writer: EmbeddingWriter, vector: int, budget: FlopsBudget
     ) -> Iterator[None]:
         for rows in self._ranges(budget, len(patches.by_token), merger.flops_per_token):
             writer.append(vector, self._merge_tokens(merger, x, patches.by_token[rows]))
@@ -280,7 +280,7 @@ class VisionTower(ABC):
         attention = 4 * keys * self.config.width
         return attention + block.output.flops_per_row + block.up.flops_per_row + block.down.flops_per_row
 
-    def _ranges(self, budget: Budget, rows: int, flops_per_row: int) -> Iterator[slice]:
+    def _ranges(self, budget: FlopsBudget, rows: int, flops_per_row: int) -> Iterator[slice]:
         # A few rows more than the kernels like, such as a class token, are better than a call for those alone.
         return budget.ranges(rows, flops_per_row, max_rows=self.kernels.best_rows * 9 // 8)
 

@@ -3,7 +3,7 @@
 import math
 
 from trifocal_kernels.timestamp import Timestamp
-from trifocal_models.vision.budget import Budget
+from trifocal_models.vision.budget import FlopsBudget
 from trifocal_models.vision.data_parallel import DataParallelEncoder
 from trifocal_shard.cache.encoder_cache import EncoderCache, EncoderJob
 from trifocal_shard.scheduling.plan import EncoderWork
@@ -16,7 +16,7 @@ class EncoderRunner:
     def __init__(self, encoder: DataParallelEncoder, cache: EncoderCache) -> None:
         self._encoder = encoder
         self._cache = cache
-        self._budget = Budget()  # which every paused job goes on reading
+        self._budget = FlopsBudget()  # which every paused job goes on reading
 
     def launch(self, work: EncoderWork) -> float:
         """Return the floating-point operations launched. The tower may overshoot the plan to reach a pause."""

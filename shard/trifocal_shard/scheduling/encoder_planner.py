@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from trifocal_models.vision.budget import Budget
+from trifocal_models.vision.budget import FlopsBudget
 from trifocal_shard.cache.encoder_cache import EncoderCache, EncoderJob, NeededImage
 from trifocal_shard.scheduling.image_room import ImageRoom, is_at_hand, token_count
 from trifocal_shard.scheduling.plan import EncoderWork
@@ -19,7 +19,7 @@ _SMALL_JOB_SHARE = 1 / 8  # of the tokens of each of those. One job so small may
 class EncoderSlice:
     """The tower's work in one step, while it is being planned for one row after another, the most urgent first."""
 
-    budget: Budget
+    budget: FlopsBudget
     rows: list[Row]  # whose images the step may work on
     is_trial: bool  # of a suspect, which has steps of its own
     work: list[EncoderWork] = field(default_factory=list)

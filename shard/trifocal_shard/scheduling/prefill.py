@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from trifocal_models.vision.budget import Budget
+from trifocal_models.vision.budget import FlopsBudget
 from trifocal_proto import generate_pb2 as pb
 from trifocal_shard.scheduling.encoder_planner import EncoderPlanner, EncoderSlice
 from trifocal_shard.scheduling.image_room import first_token
@@ -66,7 +66,7 @@ class PrefillPlanner:
         rows = self._in_this_slices_order(by_work_left)
         overtakes_a_caller = bool(rows) and rows[0].group.caller != by_work_left[0].group.caller
         is_idle = running_rows == 0 and not holds_tokens and not overtakes_a_caller
-        budget = Budget(call.idle_flops if is_idle else busy_flops)
+        budget = FlopsBudget(call.idle_flops if is_idle else busy_flops)
         planned = self._fill_slice(EncoderSlice(budget, rows, is_trial=call.HasField("only_request")), busy_flops)
         self._encoder.drop_unclaimed_embeddings()
         self._slice_count += 1

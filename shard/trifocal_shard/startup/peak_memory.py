@@ -19,7 +19,7 @@ from trifocal_kernels.operands import NO_ADAPTER
 from trifocal_models.layers.decoder_layer import DecoderLayer
 from trifocal_models.layers.projection import Projection
 from trifocal_models.model import Model
-from trifocal_models.vision.budget import Budget
+from trifocal_models.vision.budget import FlopsBudget
 from trifocal_models.vision.data_parallel import DataParallelEncoder
 from trifocal_models.vision.tower import VisionTower
 from trifocal_proto import generate_pb2 as pb
@@ -134,7 +134,7 @@ class _BlankEncoder(DataParallelEncoder):
         return 0
 
     def encode(
-        self, images: list[Tensor], budget: Budget, adapter: int = NO_ADAPTER
+        self, images: list[Tensor], budget: FlopsBudget, adapter: int = NO_ADAPTER
     ) -> Generator[None, None, list[Tensor]]:
         yield
         blank = torch.zeros(self.tower.embedding_shape, dtype=self.tower.kernels.activation_dtype, device=self.device)
@@ -216,7 +216,9 @@ def _encode_largest_images(model: Model, load: Load) -> _Use:
 def _encode(encoder: VisionTower | DataParallelEncoder, shapes: Sequence[Shape], adapter: int) -> _Use:
     start = _start_measuring()
     held = 0
-    for _ in encoder.encode([torch.zeros(shape, dtype=torch.uint8) for shape in shapes], Budget(math.inf), adapter):
+    for _ in encoder.encode(
+        [torch.zeros(shape, dtype=torch.uint8) for shape in shapes], FlopsBudget(math.inf), adapter
+    ):
         held = max(held, torch.cuda.memory_allocated() - start)
     return _Use(held, peak=torch.cuda.max_memory_allocated() - start)
 
