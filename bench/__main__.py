@@ -45,6 +45,7 @@ PARTS = {
     "stalls": stalls.run,
     "burst": stalls.burst,
     "accuracy": accuracy.run,
+    "outliers": accuracy.outliers,
     "tracing": tracing.run,
     "queue": footprint.router_cost,
     "memory": footprint.memory,

@@ -1,7 +1,10 @@
 """How far SmolVLM's log-probabilities are from those of transformers in float32, on the tokens that we generate."""
 
+import asyncio
 import io
+import tempfile
 from collections import defaultdict
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -11,6 +14,7 @@ from PIL import Image
 from bench.workload import CHAT_ROUTE, QUESTION, chat_body, message, new_photo, smolvlm_server
 from tests.support.engines import chat, greedy
 from tests.support.oracle import Oracle
+from tests.support.outliers import mean_errors, write_with_outliers
 from tests.support.prompts import build_prompt
 from trifocal_kernels.select import tuned_kernels
 from trifocal_models.loading.hub import find_checkpoint
@@ -57,6 +61,14 @@ def run(rounds):
             f"{same_answers} of {len(cases)} greedy answers of {TOKENS} tokens are identical"
         )
     print(f"transformers in bfloat16: largest difference {max(their_errors):.1e}, mean {np.mean(their_errors):.1e}")
+
+
+def outliers(rounds):
+    for size, has_small_weights in (1, True), (2**10, True), (2**13, True), (2**13, False):
+        with tempfile.TemporaryDirectory() as folder:
+            ours, theirs = asyncio.run(mean_errors(write_with_outliers(Path(folder), size, has_small_weights)))
+        weights = "small" if has_small_weights else "usual"
+        print(f"Outliers of {size} times, {weights} weights: mean difference {ours:.1e}; transformers' {theirs:.1e}")
 
 
 def rounding(rounds):

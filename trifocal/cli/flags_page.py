@@ -23,7 +23,7 @@ _FURTHER_READING = {
     Group.MODEL: (
         "See the [supported families](models.md), [merging an adapter](models.md#fine-tunes), "
         "[an adapter for each request](adapters.md), "
-        "[how the dtype decides a CPU's arithmetic](architecture.md#kernels), and "
+        "[how the dtype decides a CPU's arithmetic](cpu.md#products), and "
         "[quantised models](quantization.md)."
     ),
     Group.REQUESTS: "See [sampling](http.md#chat-completions) and [thoughts](reasoning.md).",

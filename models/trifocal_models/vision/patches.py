@@ -10,7 +10,7 @@ from torch import Tensor
 from trifocal_kernels.patch_attention import PatchSequences
 from trifocal_kernels.transfer import upload
 
-VISION_PAGE_SIZE = 128  # of the temporary cache in which a CPU holds one block's keys and values
+VISION_PAGE_SIZE = 128  # of the temporary cache in which `PagedPatchAttention` holds a block's keys and values
 
 
 class FrameCounts(NamedTuple):
