@@ -6,7 +6,7 @@ PDF, and get a PNG of the pixels that Trifocal draws.
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from statistics import median
+from itertools import product
 
 import httpx
 
@@ -49,7 +49,6 @@ def run(rounds: int, peers: Sequence[str] = ()) -> None:
                 tokens = f"{answer.prompt_tokens} tokens in and {answer.tokens} out"
                 times = f"{answer.first_token_seconds:.1f} + {answer.decode_seconds:.1f} s"
                 print(f"  {side.name}: {tokens}, {times}", flush=True)
-            _warn_of_other_work({name: timed[-1] for name, timed in answers.items()})
     _summarize(answers)
 
 
@@ -64,14 +63,10 @@ def _read_page(side: Side, page_part: Json) -> Timed:
         return ask(http, page_body(page_part))
 
 
-def _warn_of_other_work(answers: dict[str, Timed]) -> None:
-    own = answers[OURS]
-    for name, answer in answers.items():
-        if answer.has_loop:
-            print(f"  {name} loops on this page, so its time does not compare.")
-        is_same_prompt = abs(answer.prompt_tokens - own.prompt_tokens) <= 2
-        if not is_same_prompt or abs(answer.tokens / own.tokens - 1) > _LENGTH_TOLERANCE:
-            print(f"  {name} did other work than {OURS}, so its time does not compare.")
+def _is_same_work(own: Timed, other: Timed) -> bool:
+    is_same_prompt = abs(other.prompt_tokens - own.prompt_tokens) <= 2
+    is_same_length = abs(other.tokens / own.tokens - 1) <= _LENGTH_TOLERANCE
+    return is_same_prompt and is_same_length and not (own.has_loop or other.has_loop)
 
 
 def _summarize(answers: dict[str, list[Timed]]) -> None:
@@ -82,12 +77,11 @@ def _summarize(answers: dict[str, list[Timed]]) -> None:
         report(f"  {name}: whole", [answer.seconds for answer in timed], "s")
         report(f"  {name}: output", [answer.tokens for answer in timed], "tokens")
 
-    seconds = {name: [answer.seconds for answer in timed] for name, timed in answers.items()}
-    own_sides = [name for name in seconds if name.startswith(OURS)]
-    peers = [name for name in seconds if name not in own_sides]
-    if not peers:
-        return
-    for own in own_sides:
-        ratios = {peer: list(map(PAGE.lead, seconds[own], seconds[peer])) for peer in peers}
-        best = min(peers, key=lambda peer: median(ratios[peer]))
-        report(f"  lead of {own} over {best} (target {PAGE.target})", ratios[best], "x")
+    own_sides = [name for name in answers if name.startswith(OURS)]
+    peers = [name for name in answers if name not in own_sides]
+    for own, peer in product(own_sides, peers):
+        pages = zip(answers[own], answers[peer], strict=True)
+        leads = [PAGE.lead(ours.seconds, theirs.seconds) for ours, theirs in pages if _is_same_work(ours, theirs)]
+        print(f"  {own} and {peer} did the same work on {len(leads)} of {len(answers[own])} pages")
+        if leads:
+            report(f"  lead on those (target {PAGE.target})", leads, "x")

@@ -39,6 +39,7 @@ _MODULES = {
     "TextPrompt": "trifocal.inputs",
     "TokensPrompt": "trifocal.inputs",
 }
+_SUBMODULES = {"inputs", "outputs", "sampling_params"}  # which are there after a bare `import trifocal`
 
 
 def __dir__() -> list[str]:
@@ -48,6 +49,8 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES:
+            return import_module(f"trifocal.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module 'trifocal' has no attribute {name!r}")
         return getattr(import_module(_MODULES[name]), name)

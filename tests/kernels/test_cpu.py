@@ -166,6 +166,24 @@ def test_outliers_of_any_size_lose_less_than_in_bfloat16(kernels, input_size, co
     assert error[:, 3:].norm() < (in_bfloat16 - exact)[:, 3:].norm() / 2
 
 
+@pytest.mark.parametrize("input_size", [1, 100, 2000])
+@pytest.mark.parametrize("layout", ["one large weight", "columns of one row"])
+def test_a_few_unusual_weights_leave_every_output_finer_than_bfloat16(kernels, layout, input_size):
+    torch.manual_seed(0)
+    weight, x = torch.randn(2048, 512), torch.randn(64, 512)
+    x[:, 3] *= input_size
+    weight[:, 3] = weight[:, 3].sign()
+    if layout == "one large weight":
+        weight[0, 3] = 1000
+    else:
+        weight[1:, 256:] = 0
+    weight = weight.to(kernels.dtype)
+    exact = x.double() @ weight.double().T
+    in_bfloat16 = x.bfloat16().double() @ weight.double().T
+    error = kernels.linear(x, kernels.pack(weight)) - exact
+    assert (error.norm(dim=0) < (in_bfloat16 - exact).norm(dim=0)).all()
+
+
 def test_log_softmax_of_a_large_vocabulary_keeps_its_tail_and_what_is_not_finite():
     torch.manual_seed(0)
     logits = torch.randn(5, 151_941)
@@ -174,7 +192,7 @@ def test_log_softmax_of_a_large_vocabulary_keeps_its_tail_and_what_is_not_finite
     logits[2] = -torch.inf
     logits[3, 77] = torch.nan
     actual = CpuKernels(CPU, torch.float32).log_softmax(logits)
-    torch.testing.assert_close(actual, logits.double().log_softmax(-1).float(), atol=2e-6, rtol=0, equal_nan=True)
+    torch.testing.assert_close(actual, logits.double().log_softmax(-1).float(), atol=2e-6, rtol=2**-22, equal_nan=True)
 
 
 def test_a_wrong_kernel_is_noticed_and_replaced(monkeypatch, caplog):

@@ -62,3 +62,8 @@ async def test_only_the_first_lone_shard_is_the_standby(spawned, qwen, ranks, is
                 assert len(shards) == ranks
                 assert (standby in shards.values()) == expected
                 assert (standby.poll() is None) == expected
+
+
+def test_a_bare_import_still_gives_the_modules_of_inputs_and_outputs():
+    code = "import trifocal; trifocal.outputs.RequestOutput, trifocal.inputs.TextPrompt, trifocal.sampling_params"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -23,10 +23,10 @@ from trifocal_kernels.cpu.simd import (
     as_shorts,
     at,
     copysign,
-    fma,
     keep_alive,
     lane_sum,
     load_until,
+    maximum,
     splat,
     store_until,
 )
@@ -34,6 +34,7 @@ from trifocal_kernels.cpu.target import LANES, PANEL
 
 _PADDING = -1  # in place of the row that a panel's column holds
 _PARTS = 16  # in which rows are added up, whatever the number of threads, so that the sizes do not depend on it
+_HIGHEST_PEAK = 2  # times the usual size, to which a small column's largest entry may be raised
 _SMALLEST_SIZE = 1e-9  # which a column of zeros gets
 
 
@@ -57,24 +58,32 @@ def pack_in_fixed_point(layers: Iterable[Unpacked], count: int, is_gated: bool, 
 
 
 def _column_sizes(weight: np.ndarray) -> np.ndarray:
-    """Return each column's root mean square. Each row counts alike, as each will have a unit of its own."""
+    """Return each column's mean magnitude, on which one large entry has little effect.
+
+    A column that is small but for a few entries keeps the usual size, or those would make their own rows coarse.
+    """
     outputs, inputs = weight.shape
-    squares = np.zeros((_PARTS, inputs), np.float32)
-    _add_squares(squares, weight)
-    return np.sqrt(squares.sum(0) / outputs) + _SMALLEST_SIZE
+    totals = np.zeros((_PARTS, inputs), np.float32)
+    peaks = np.zeros((_PARTS, inputs), np.float32)
+    _measure_columns(totals, peaks, weight)
+    means = totals.sum(0) / outputs
+    usual = np.partition(means, inputs // 2)[inputs // 2]
+    return np.maximum(means, np.minimum(usual, peaks.max(0) / _HIGHEST_PEAK)) + _SMALLEST_SIZE
 
 
 @kernel
-def _add_squares(squares: np.ndarray, weight: np.ndarray) -> None:
+def _measure_columns(totals: np.ndarray, peaks: np.ndarray, weight: np.ndarray) -> None:
     outputs, inputs = weight.shape
-    for part in prange(_PARTS):
-        first = outputs * np.int64(part) // _PARTS
-        end = outputs * (np.int64(part) + 1) // _PARTS
-        _add_squares_of_rows(at(squares, np.int64(part) * inputs), weight, first, end)
+    for index in prange(_PARTS):
+        part = np.int64(index)
+        first = outputs * part // _PARTS
+        end = outputs * (part + 1) // _PARTS
+        _measure_rows(at(totals, part * inputs), at(peaks, part * inputs), weight, first, end)
 
 
 @routine
-def _add_squares_of_rows(squares: Pointer, weight: np.ndarray, first: int, end: int) -> None:
+def _measure_rows(totals: Pointer, peaks: Pointer, weight: np.ndarray, first: int, end: int) -> None:
+    """Each row's magnitudes count beside their own mean, as each row will have a unit of its own."""
     inputs = weight.shape[1]
     room = np.empty(inputs, np.float32)
     values = at(room, 0)
@@ -83,11 +92,12 @@ def _add_squares_of_rows(squares: Pointer, weight: np.ndarray, first: int, end: 
         total = splat(0.0)
         for i in range(0, inputs, LANES):
             total = total + copysign(load_until(values, i, inputs, 0.0), 1.0)
-        usual = lane_sum(total) / inputs
-        if 1e-30 < usual < np.inf:  # a row of zeros says nothing, and one with a NaN must not spoil the others
+        mean = lane_sum(total) / inputs
+        if 1e-30 < mean < np.inf:  # a row of zeros says nothing, and one with a NaN must not spoil the others
             for i in range(0, inputs, LANES):
-                value = load_until(values, i, inputs, 0.0) * (1 / usual)
-                store_until(squares, i, inputs, fma(value, value, load_until(squares, i, inputs, 0.0)))
+                size = copysign(load_until(values, i, inputs, 0.0), 1.0) * (1 / mean)
+                store_until(totals, i, inputs, size + load_until(totals, i, inputs, 0.0))
+                store_until(peaks, i, inputs, maximum(size, load_until(peaks, i, inputs, 0.0)))
     keep_alive(room)
 
 
