@@ -11,6 +11,8 @@ from trifocal_router.intake.media.files import PixelKey, open_content
 from trifocal_router.intake.media.frame_lists import FrameFiles, clip_of_files
 from trifocal_router.request import FrameSampling
 
+_REUSED_BLOCKS = 10  # of 16 MiB, which hold a picture in 8K
+
 
 class VideoJob(NamedTuple):
     """A video file or the files of its frames, and how to sample and resize it."""
@@ -31,6 +33,7 @@ class VideoReader:
         import trifocal_router.intake.media.video  # noqa: F401 (loaded once here, and not by every job)
 
         Image.MAX_IMAGE_PIXELS = None  # a job has its own limit, which may be above Pillow's
+        Image.core.set_blocks_max(_REUSED_BLOCKS)  # or the system would clear new pages for every frame
         self._processor = processor
 
     def __call__(self, job: VideoJob) -> PreparedImage | UnusableMediaError:
