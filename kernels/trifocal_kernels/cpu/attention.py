@@ -13,7 +13,7 @@ from trifocal_kernels.cpu.jit import kernel, routine
 from trifocal_kernels.cpu.panel import multiply
 from trifocal_kernels.cpu.simd import Pointer, at, keep_alive, lane_max, lane_sum, load, maximum, splat, store
 from trifocal_kernels.cpu.target import LANES, PANEL, ROWS
-from trifocal_kernels.cpu.team import TASKS_PER_THREAD, Team, ceil_div, end_phase, new_counters, next_task
+from trifocal_kernels.cpu.team import TASKS_PER_THREAD, Team, ceil_div, end_phase, new_counters, next_task, sequence_of
 
 PHASES = 1
 _BLOCK = 8 * ROWS  # queries in a task. The heads that share a key head count as so many queries.
@@ -146,9 +146,7 @@ def team_attend(team: Team, out: np.ndarray, qkv: np.ndarray, cache: CacheArrays
         task = next_task(team, tasks)
         if task < 0:
             break
-        sequence = 0
-        while task >= task_starts[sequence + 1]:
-            sequence += 1
+        sequence = sequence_of(task, task_starts)
         start = query_starts[sequence]
         tokens = query_starts[sequence + 1] - start
         head, block = divmod(task - task_starts[sequence], ceil_div(tokens * group, block_rows))

@@ -13,30 +13,33 @@ _GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 
 
 @routine
+def _split_exponent(x: Vector) -> tuple[Vector, Vector]:
+    """Return 2 ** n for the integer n nearest to x, and x - n."""
+    rounded = x + _ROUNDER
+    return shift_into_exponent(rounded), x - (rounded - _ROUNDER)
+
+
+@routine
 def exp2(x: Vector) -> Vector:
     """Return 2 ** x for x <= 127, within 2e-7 of its value. Below -126.5 it is exactly zero."""
-    x = maximum(-127.0, x)
-    rounded = x + _ROUNDER
-    f = x - (rounded - _ROUNDER)
+    whole_power, f = _split_exponent(maximum(-127.0, x))
     # A minimax fit of 2 ** f on [-0.5, 0.5].
     power = fma(0.001326473, f, 0.009671513)
     power = fma(power, f, 0.055507337)
     power = fma(power, f, 0.240222421)
     power = fma(power, f, 0.693146978)
     power = fma(power, f, 1.0)
-    return power * shift_into_exponent(rounded)
+    return power * whole_power
 
 
 @routine
 def rough_exp2(x: Vector) -> Vector:
     """Return 2 ** x for x from -100 to 127, within 8e-5 of its value. It is for what is then rounded to 14 bits."""
-    x = maximum(-100.0, x)
-    rounded = x + _ROUNDER
-    f = x - (rounded - _ROUNDER)
+    whole_power, f = _split_exponent(maximum(-100.0, x))
     power = fma(0.05517179, f, 0.24261143)
     power = fma(power, f, 0.693261)
     power = fma(power, f, 0.99992806)
-    return power * shift_into_exponent(rounded)
+    return power * whole_power
 
 
 @routine

@@ -36,7 +36,7 @@ from trifocal_kernels.cpu.simd import (
     store_until,
 )
 from trifocal_kernels.cpu.target import LANES, PANEL
-from trifocal_kernels.cpu.team import Team, ceil_div, end_phase, new_counters, next_task
+from trifocal_kernels.cpu.team import Team, ceil_div, end_phase, new_counters, next_task, sequence_of
 from trifocal_kernels.operands import Rotation
 from trifocal_kernels.patch_attention import PatchSequences
 
@@ -318,9 +318,7 @@ def _team_attend(
         task = next_task(team, tasks)
         if task < 0:
             break
-        sequence = 0
-        while task >= task_starts[sequence + 1]:
-            sequence += 1
+        sequence = sequence_of(task, task_starts)
         start = query_starts[sequence]
         stop = query_starts[sequence + 1]
         head, part = divmod(task - task_starts[sequence], ceil_div(stop - start, TASK_QUERIES))

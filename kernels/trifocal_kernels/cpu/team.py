@@ -75,6 +75,15 @@ def next_task(team: Team, tasks: int) -> int:
 
 
 @routine
+def sequence_of(task: int, task_starts: np.ndarray) -> int:
+    """Return the sequence that a task belongs to. task_starts: [sequences + 1]."""
+    sequence = 0
+    while task >= task_starts[sequence + 1]:
+        sequence += 1
+    return sequence
+
+
+@routine
 def end_phase(team: Team, done: int, tasks: int) -> Team:
     """Report this thread's tasks, and wait for the rest. A long wait is slept, to free a core for the straggler."""
     total = at(team.counters, team.threads * _SPACING)
